@@ -1,0 +1,1 @@
+"""All that is vendor-specific. This package imports torch and the standard library, nothing else."""
