@@ -1,0 +1,87 @@
+"""cpu+gloo."""
+
+import ctypes
+import platform
+import resource
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+
+import torch
+
+from backends.base import Backend, Placement, Precision, Support
+
+# x86 and Arm. Without them torch converts each number in software, ten times slower than fp32.
+_BF16_INSTRUCTIONS = ("amx_bf16", "avx512_bf16", "bf16")
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def _cpu_info(*keys: str) -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            key, _, value = line.partition(":")
+            if key.strip() in keys:
+                return value.strip()
+    return ""
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns each large tensor to the kernel, so that every step pays for its page faults again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    device_type = "cpu"
+    collectives = ("gloo",)
+    # Ranks forked from one server import torch once between them. macOS libraries do not survive a fork.
+    start_method = "forkserver" if sys.platform == "linux" else "spawn"
+
+    device = torch.device("cpu")
+
+    def device_count(self) -> None:
+        return None
+
+    def activate(self, placement: Placement) -> None:
+        _keep_freed_memory()
+
+    def device_name(self) -> str:
+        return _cpu_info("model name") or platform.processor() or platform.machine()
+
+    def precision_support(self, precision: Precision) -> Support:
+        if precision == "fp32":
+            return super().precision_support(precision)
+        features = _cpu_info("flags", "Features").split()
+        if precision == "bf16" and (found := [name for name in _BF16_INSTRUCTIONS if name in features]):
+            return Support("native", f"this processor has {found[0]}")
+        return Support("emulated", f"this processor has no fast {precision} matrix multiply, so fp32 is faster")
+
+    def fp8_support(self) -> Support:
+        return Support("emulated", "a CPU rounds to FP8, then multiplies in higher precision")
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+
+    def rng_state(self) -> torch.Tensor:
+        return torch.get_rng_state()
+
+    def set_rng_state(self, state: torch.Tensor) -> None:
+        torch.set_rng_state(state)
+
+    def squared_norms(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        # torch's CPU norm adds in sequence and loses digits on a large matrix. Dot products are closer, and faster.
+        flat = [tensor.reshape(-1) for tensor in tensors]
+        return torch.stack([torch.dot(values, values) for values in flat])
+
+    def synchronize(self) -> None:
+        pass
+
+    def peak_memory(self) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def trace_range(self, name: str) -> AbstractContextManager[object]:
+        return torch.profiler.itt.range(name) if torch.profiler.itt.is_available() else nullcontext()
