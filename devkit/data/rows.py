@@ -1,0 +1,83 @@
+"""Tokens cut into the rows that a batch is made of."""
+
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+import numpy as np
+
+IGNORE = -100  # the target at a padded position, which cross-entropy skips
+
+
+class Tokens(Protocol):
+    """Token ids that can be sliced, such as a memory-mapped array."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> np.ndarray: ...
+
+
+class Rows(ABC):
+    """Sequences of `seq_len` inputs, each with the next token as its target."""
+
+    def __init__(self, tokens: Tokens, seq_len: int) -> None:
+        self.tokens = tokens
+        self.seq_len = seq_len
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where each row starts in the tokens, and how many targets it has."""
+
+    def read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Inputs and targets, both int64 of shape [len(indices), seq_len], already shifted and padded on the right."""
+        inputs = np.empty((len(indices), self.seq_len), np.int64)
+        targets = np.full_like(inputs, IGNORE)
+        starts, counts = self._spans(self._checked(indices))
+        for row, (start, count) in enumerate(zip(starts.tolist(), counts.tolist(), strict=True)):
+            tokens = self.tokens[start : start + count + 1]
+            inputs[row, :count] = tokens[:-1]
+            inputs[row, count:] = tokens[-1]  # any valid id: a causal model cannot see what follows its last target
+            targets[row, :count] = tokens[1:]
+        return inputs, targets
+
+    def count_targets(self, indices: np.ndarray) -> int:
+        """The targets in these rows that count towards the loss. Reads no tokens."""
+        return int(self._spans(self._checked(indices))[1].sum())
+
+    def _checked(self, indices: np.ndarray) -> np.ndarray:
+        indices = np.asarray(indices, np.int64)
+        if indices.size and not 0 <= indices.min() <= indices.max() < len(self):
+            raise IndexError(f"rows {indices.min()} to {indices.max()} were asked for, out of {len(self)}")
+        return indices
+
+
+class Windows(Rows):
+    """One token stream. Window i is tokens i*seq_len to (i+1)*seq_len, both included, counted from `start`."""
+
+    def __init__(self, tokens: Tokens, seq_len: int, start: int = 0, stop: int | None = None) -> None:
+        super().__init__(tokens, seq_len)
+        self.start = start
+        self.stop = len(tokens) if stop is None else stop
+
+    def __len__(self) -> int:
+        return max(0, self.stop - self.start - 1) // self.seq_len
+
+    def _spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.start + indices * self.seq_len, np.full(len(indices), self.seq_len)
+
+
+class Documents(Rows):
+    """One document a row, with its end-of-text token. Document i is tokens `bounds[i]` up to `bounds[i + 1]`."""
+
+    def __init__(self, tokens: Tokens, seq_len: int, bounds: np.ndarray) -> None:
+        super().__init__(tokens, seq_len)
+        self.bounds = bounds
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def _spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        starts = self.bounds[indices]
+        return starts, np.minimum(self.bounds[indices + 1] - starts - 1, self.seq_len)
