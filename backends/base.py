@@ -147,8 +147,11 @@ class Backend:
         self.device_module.synchronize(self.device)
 
     def peak_memory(self) -> int:
-        """The most bytes that this rank has held so far."""
+        """The most bytes that this rank has held since the last reset."""
         return self.device_module.max_memory_allocated(self.device)
+
+    def reset_peak_memory(self) -> None:
+        self.device_module.reset_peak_memory_stats(self.device)
 
     def profiler_activities(self) -> list[torch.profiler.ProfilerActivity]:
         return [torch.profiler.ProfilerActivity.CPU]

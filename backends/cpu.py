@@ -17,19 +17,22 @@ _BF16_INSTRUCTIONS = ("amx_bf16", "avx512_bf16", "bf16")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def _cpu_info(*keys: str) -> str:
+def _system_field(file: str, *keys: str) -> str:
     with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
+        for line in Path(file).read_text().splitlines():
             key, _, value = line.partition(":")
             if key.strip() in keys:
                 return value.strip()
     return ""
 
 
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
 def _keep_freed_memory() -> None:
     """glibc returns each large tensor to the kernel, so that every step pays for its page faults again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
+    if libc := _glibc():
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
@@ -50,12 +53,12 @@ class CpuBackend(Backend):
         _keep_freed_memory()
 
     def device_name(self) -> str:
-        return _cpu_info("model name") or platform.processor() or platform.machine()
+        return _system_field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
 
     def precision_support(self, precision: Precision) -> Support:
         if precision == "fp32":
             return super().precision_support(precision)
-        features = _cpu_info("flags", "Features").split()
+        features = _system_field("/proc/cpuinfo", "flags", "Features").split()
         if precision == "bf16" and (found := [name for name in _BF16_INSTRUCTIONS if name in features]):
             return Support("native", f"this processor has {found[0]}")
         return Support("emulated", f"this processor has no fast {precision} matrix multiply, so fp32 is faster")
@@ -81,7 +84,15 @@ class CpuBackend(Backend):
         pass
 
     def peak_memory(self) -> int:
+        if kibibytes := _system_field("/proc/self/status", "VmHWM").removesuffix("kB"):
+            return int(kibibytes) * 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def reset_peak_memory(self) -> None:
+        if libc := _glibc():
+            libc.malloc_trim(0)
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
 
     def trace_range(self, name: str) -> AbstractContextManager[object]:
         return torch.profiler.itt.range(name) if torch.profiler.itt.is_available() else nullcontext()

@@ -68,6 +68,7 @@ class Settings:
     fp8: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp", "off"] = _setting(
         "speed", "off", "how FP8 linear layers are scaled"
     )
+    against: Literal["bf16", "fp32"] | None = _setting("speed", None, "also train without FP8, and compare the two")
     compile: bool = _setting("speed", False, "compile each block with torch.compile")
     activation_checkpointing: bool = _setting("speed", False, "recompute each block's activations to save memory")
     profile_steps: str | None = _setting("speed", None, "write a profiler trace of steps A to B", metavar="A:B")
@@ -100,6 +101,10 @@ class Settings:
             value, least = getattr(self, setting.name), setting.metadata.get("least")
             if value is not None and least is not None and not (math.isfinite(value) and value >= least):
                 raise Refusal(f"{flag_name(setting.name)} is {value}. Give a number that is at least {least}.")
+        if self.steps is not None and self.epochs is not None:
+            raise Refusal("--steps and --epochs both set the length of the run. Give one of them.")
+        if self.against is not None and self.fp8 == "off":
+            raise Refusal("--against compares FP8 with a baseline, but FP8 is off. Add --fp8 tensorwise.")
         if self.epochs == 0:
             raise Refusal("--epochs is 0, so there is nothing to train. Give a number above 0.")
         if self.val_fraction is not None and self.val_fraction >= 1:

@@ -1,0 +1,49 @@
+"""The `devkit` command. Each subcommand is a module with `main(argv)`, imported only when it is called."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module, metadata
+
+from devkit.errors import Failure, Refusal, did_you_mean
+
+COMMANDS = {
+    "pretrain": ("devkit.recipes.pretrain", "train a language model"),
+    "fp8": ("devkit.recipes.fp8", "train in FP8, and find out whether it pays"),
+    "parallel3d": ("devkit.recipes.parallel3d", "train over a data x tensor x context x pipeline mesh"),
+    "prepare": ("devkit.commands.prepare", "tokenise data ahead of time"),
+    "plan": ("devkit.commands.plan", "find a layout that fits in memory"),
+    "doctor": ("devkit.commands.doctor", "check this machine's backends and collectives"),
+    "checkpoint": ("devkit.commands.checkpoint", "list, verify or export checkpoints"),
+    "compare": ("devkit.commands.compare", "find out whether two runs trained alike"),
+    "plot": ("devkit.commands.plot", "draw loss, learning rate and throughput"),
+    "sample": ("devkit.commands.sample", "generate text from a run"),
+}
+
+
+def _usage() -> str:
+    lines = [f"  {name:<12}{summary}" for name, (_, summary) in COMMANDS.items()]
+    return "\n".join(["usage: devkit COMMAND [flags]", "", *lines, "", "`devkit COMMAND --help` lists its flags."])
+
+
+def _dispatch(name: str = "--help", *flags: str) -> int:
+    if name in ("-h", "--help"):
+        print(_usage())
+    elif name == "--version":
+        print(f"devkit {metadata.version('torch-devkit')}")
+    elif name in COMMANDS:
+        return import_module(COMMANDS[name][0]).main(list(flags)) or 0
+    else:
+        raise Refusal(f"There is no command {name!r}. {did_you_mean(name, COMMANDS)} See `devkit --help`.")
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(*(sys.argv[1:] if argv is None else argv))
+    except (Refusal, Failure) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, Refusal) else 1
+    except SystemExit as stop:
+        if isinstance(stop.code, str):
+            raise
+        return stop.code or 0
