@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, ClassVar, Literal
 
@@ -34,6 +34,17 @@ class Placement:
     local_size: int = 1
 
 
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    """What `devkit doctor` shows about a backend. Each warning and error gives its fix."""
+
+    devices: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    variable_prefixes: tuple[str, ...] = ()  # of the environment variables that steer the vendor's libraries
+    warnings: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+
 class Backend:
     """One vendor's device and collective. A subclass names them, and overrides only what differs."""
 
@@ -54,6 +65,14 @@ class Backend:
     def unavailable_reason(self) -> str | None:
         """What is missing and how to get it, or None if the backend can run here."""
         return None if self.device_module.is_available() else f"torch finds no {self.device_type} device."
+
+    def has_hardware(self) -> bool:
+        """Whether the machine is known to have such a device, even one that torch cannot use."""
+        return False
+
+    def diagnose(self) -> Diagnosis:
+        """Called whether or not the backend can run here."""
+        return Diagnosis()
 
     def device_count(self) -> int | None:
         """The devices that this process sees, or None if any number of ranks can share the hardware."""

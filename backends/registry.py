@@ -49,6 +49,20 @@ def select_backend(name: str = "auto") -> Backend:
     return backend
 
 
+def passed_over() -> list[str]:
+    """Why `auto` fell to the CPU, for each accelerator that the machine has or whose backend is broken."""
+    notes = []
+    for name in backend_names():
+        try:
+            backend = load_backend(name)
+        except Refusal as refusal:
+            notes.append(str(refusal))
+            continue
+        if backend.has_hardware() and (reason := backend.unavailable_reason()):
+            notes.append(f"This machine has a GPU that --backend {name} cannot use, so the CPU trains. {reason}")
+    return notes
+
+
 def _first_usable_accelerator() -> Backend | None:
     for name in backend_names():
         try:

@@ -1,0 +1,180 @@
+"""cuda+nccl, on NVIDIA GPUs and, through torch's ROCm builds, on AMD's."""
+
+import os
+import re
+import warnings
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from backends.base import Backend, Diagnosis, Placement, Precision, Support
+from backends.hardware import Vendor, missing_build, reinstall_hint
+from backends.peaks import cuda_peak
+from backends.refusal import Refusal
+
+NVIDIA = Vendor(
+    name="NVIDIA",
+    pci_id="0x10de",
+    device_files="dev/nvidiactl",
+    masks=("CUDA_VISIBLE_DEVICES",),
+    driver="NVIDIA's driver (https://www.nvidia.com/drivers) until nvidia-smi lists the GPU",
+)
+AMD = Vendor(
+    name="AMD",
+    pci_id="0x1002",
+    device_files="dev/kfd",
+    masks=("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
+    driver="AMD's amdgpu driver (https://rocm.docs.amd.com) until rocminfo lists the GPU",
+)
+
+_AMD_WITHOUT_BF16 = ("gfx8", "gfx900", "gfx906", "gfx10")
+_AMD_FP8_SINCE_ROCM = {"gfx94": (6, 0), "gfx120": (6, 3), "gfx95": (6, 5)}
+
+# A variable, the values that deserve a warning, and what they do.
+_SUSPECT_VARIABLES = (
+    ("CUDA_LAUNCH_BLOCKING", "1", "makes the host wait for every kernel"),
+    ("NCCL_P2P_DISABLE", "1", "keeps NCCL off the direct links between GPUs"),
+    ("NCCL_IB_DISABLE", "1", "keeps NCCL off InfiniBand"),
+    ("TORCH_NCCL_BLOCKING_WAIT", "1", "makes the host wait for every collective"),
+    ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0", "lets a collective hang past its timeout"),
+    ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1", "rounds fp32 matrix products to 10 bits"),
+)
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    device_type = "cuda"
+    collectives = ("nccl", "gloo")  # gloo is for builds without NCCL, and goes through the host's memory
+    pin_memory = True
+
+    def unavailable_reason(self) -> str | None:
+        if not (torch.version.cuda or torch.version.hip):
+            return missing_build("CUDA or ROCm", self.has_hardware(), "NVIDIA or AMD")
+        # A driver that is too old shows only as a warning.
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            if torch.cuda.is_available():
+                return None if torch.version.hip else _missing_kernels()
+        complaint = re.split(r" Please | \(Triggered", str(caught[0].message))[0] if caught else ""
+        return (AMD if torch.version.hip else NVIDIA).why_no_device(complaint)
+
+    def has_hardware(self) -> bool:
+        return NVIDIA.has_gpu() or AMD.has_gpu()
+
+    def diagnose(self) -> Diagnosis:
+        found = [torch.cuda.get_device_properties(i) for i in range(self._usable_count())]
+        versions = {"CUDA": torch.version.cuda, "ROCm": torch.version.hip}
+        if found and dist.is_nccl_available():
+            versions["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+        return Diagnosis(
+            devices=[f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, {_architecture(gpu)}" for gpu in found],
+            versions={name: version for name, version in versions.items() if version},
+            variable_prefixes=("CUDA_", "CUBLAS_", "NCCL_", "NVIDIA_", "HIP_", "HSA_", "RCCL_", "ROCR_"),
+            warnings=[
+                f"{name}={value} {effect}. Unset it unless you need that."
+                for name, value, effect in _SUSPECT_VARIABLES
+                if os.environ.get(name) == value
+            ],
+        )
+
+    def choose_collective(self, requested: str) -> str:
+        if dist.is_nccl_available():
+            return super().choose_collective(requested)
+        if requested == "nccl":
+            raise Refusal(f"torch {torch.__version__} was built without NCCL. Use a Linux build, or --collective gloo.")
+        return super().choose_collective("gloo" if requested == "auto" else requested)
+
+    def make_deterministic(self) -> None:
+        # cuBLAS reads it at the first matrix product.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+        super().make_deterministic()
+
+    def init_process_group(self, collective: str, placement: Placement, store: dist.Store, timeout: timedelta) -> None:
+        # Given the device, NCCL connects at once: a broken link shows at the start, not in the first step.
+        dist.init_process_group(
+            collective,
+            store=store,
+            rank=placement.rank,
+            world_size=placement.world_size,
+            timeout=timeout,
+            device_id=self.device if collective == "nccl" else None,
+        )
+
+    def device_id(self) -> str:
+        if torch.version.hip:  # The partitions of one AMD card can share a UUID.
+            return f"{self._gpu.uuid} {AMD.masks_in_force()} {self.device.index}"
+        return str(self._gpu.uuid)
+
+    def precision_support(self, precision: Precision) -> Support:
+        # torch.cuda.is_bf16_supported counts emulation, and passes every AMD GPU.
+        if precision == "fp32":
+            return super().precision_support(precision)
+        if torch.version.hip:
+            native = precision == "fp16" or not self._gpu.gcnArchName.startswith(_AMD_WITHOUT_BF16)
+        else:
+            native = self._gpu.major >= (8 if precision == "bf16" else 7)
+        if native:
+            return Support("native", f"{_architecture(self._gpu)} multiplies in {precision}")
+        return Support("emulated", f"{_architecture(self._gpu)} has no matrix units for {precision}")
+
+    def fp8_support(self) -> Support:
+        architecture = _architecture(self._gpu)
+        if not torch.version.hip:
+            if (self._gpu.major, self._gpu.minor) >= (8, 9):
+                return Support("native", f"{architecture} multiplies in FP8")
+            return Support("unavailable", f"FP8 needs compute capability 8.9, and this GPU has {architecture}")
+        since = next((rocm for family, rocm in _AMD_FP8_SINCE_ROCM.items() if architecture.startswith(family)), None)
+        if since is None:
+            return Support("unavailable", f"FP8 needs an MI300 or later, and this GPU is a {architecture}")
+        if tuple(map(int, torch.version.hip.split(".")[:2])) < since:
+            return Support("unavailable", f"FP8 on {architecture} needs torch for ROCm {since[0]}.{since[1]} or later")
+        return Support("native", f"{architecture} multiplies in FP8")
+
+    def carries_fp8(self, collective: str) -> bool:
+        return collective == "nccl"
+
+    def peak_tflops(self, number_format: str) -> float | None:
+        if number_format == "bf16" and self.precision_support("bf16").level != "native":
+            return None
+        return cuda_peak(self._gpu.name, number_format)
+
+    def profiler_activities(self) -> list[torch.profiler.ProfilerActivity]:
+        return [*super().profiler_activities(), torch.profiler.ProfilerActivity.CUDA]
+
+    def trace_range(self, name: str) -> AbstractContextManager[object]:
+        return torch.cuda.nvtx.range("{}", name)
+
+    @property
+    def _gpu(self) -> Any:
+        return torch.cuda.get_device_properties(self.device)
+
+    def _usable_count(self) -> int:
+        # device_count alone asks the management library, which also lists GPUs that CUDA cannot start.
+        with warnings.catch_warnings(action="ignore"):
+            return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def _architecture(gpu: Any) -> str:
+    return gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"compute capability {gpu.major}.{gpu.minor}"
+
+
+def _missing_kernels() -> str | None:
+    """torch counts a GPU that it was not compiled for as available, then fails at the first kernel."""
+    built = [(kind, int(number)) for kind, number in re.findall(r"(\w+)_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+
+    def runs_on(gpu: Any) -> bool:
+        # Machine code (sm) runs within its major version. PTX (compute) also runs on every later one.
+        needed = 10 * gpu.major + gpu.minor
+        return any(number <= needed and (kind == "compute" or number // 10 == gpu.major) for kind, number in built)
+
+    if not built or not gpus or any(map(runs_on, gpus)):
+        return None
+    return (
+        f"The build is wrong: torch {torch.__version__} has no kernels for the {gpus[0].name} "
+        f"({_architecture(gpus[0])}). {reinstall_hint('a CUDA version that supports this GPU')}"
+    )

@@ -1,0 +1,154 @@
+"""xpu+xccl on Intel GPUs, or xpu+ccl on a torch that has no xccl."""
+
+import os
+import warnings
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.torch_version import TorchVersion
+
+from backends import legacy_ccl
+from backends.base import Backend, Diagnosis, Placement, Precision, Support
+from backends.hardware import Vendor, missing_build, reinstall_hint
+from backends.peaks import intel_peak
+from backends.refusal import Refusal
+
+INTEL = Vendor(
+    name="Intel",
+    pci_id="0x8086",
+    device_files="dev/dri/renderD*",
+    masks=("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"),
+    driver="Intel's GPU driver and Level Zero runtime (https://dgpu-docs.intel.com)",
+)
+
+# oneCCL can use MPI only where its own family of MPI started the ranks.
+_MPI_ENVIRONMENTS = {
+    "hydra": {"CCL_ATL_TRANSPORT": "mpi", "CCL_PROCESS_LAUNCHER": "hydra"},
+    "pals": {
+        "CCL_ATL_TRANSPORT": "mpi",
+        "CCL_PROCESS_LAUNCHER": "pmix",
+        "CCL_KVS_MODE": "mpi",
+        "FI_MR_CACHE_MONITOR": "userfaultfd",
+    },
+}
+_SUSPECT_VARIABLES = (
+    ("FI_PROVIDER", "tcp", "keeps oneCCL off every fast fabric"),
+    ("ZE_FLAT_DEVICE_HIERARCHY", "COMPOSITE", "joins a card's tiles into one device, where one rank a tile is advised"),
+    ("CCL_ZE_IPC_EXCHANGE", "sockets", "can hang when each rank has its own ZE_AFFINITY_MASK"),
+)
+
+
+class XpuBackend(Backend):
+    name = "xpu"
+    device_type = "xpu"
+    collectives = ("xccl", "ccl")
+    pin_memory = True
+
+    def unavailable_reason(self) -> str | None:
+        if not torch.version.xpu:
+            return missing_build("XPU", self.has_hardware(), "Intel")
+        if not _usable_count():
+            return INTEL.why_no_device()
+        if not dist.is_xccl_available() and (no_ccl := legacy_ccl.unavailable_reason()):
+            return f"The collective is missing. {_no_xccl()} Legacy ccl cannot stand in: {no_ccl}"
+        return None
+
+    def has_hardware(self) -> bool:
+        return INTEL.has_gpu()
+
+    def diagnose(self) -> Diagnosis:
+        found = [torch.xpu.get_device_properties(index) for index in range(_usable_count())]
+        versions = {"oneAPI": torch.version.xpu, "driver": found[0].driver_version if found else None}
+        return Diagnosis(
+            devices=[f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, {gpu.max_compute_units} units" for gpu in found],
+            versions={name: version for name, version in versions.items() if version} | legacy_ccl.installed_versions(),
+            variable_prefixes=("CCL_", "FI_", "I_MPI_", "ONEAPI_", "SYCL_", "ZE_"),
+            warnings=[
+                f"{name}={value} {effect}. Unset it unless you need that."
+                for name, value, effect in _SUSPECT_VARIABLES
+                if os.environ.get(name) == value
+            ],
+            errors=legacy_ccl.mismatches(),
+        )
+
+    def choose_collective(self, requested: str) -> str:
+        if requested == "auto":
+            requested = "xccl" if dist.is_xccl_available() else "ccl"
+        if requested == "xccl" and not dist.is_xccl_available():
+            raise Refusal(f"--collective xccl cannot run here. {_no_xccl()}")
+        if requested == "ccl" and (reason := legacy_ccl.unavailable_reason()):
+            raise Refusal(f"--collective ccl cannot run here. {reason} Or use --collective xccl.")
+        return super().choose_collective(requested)
+
+    def environment(self, placement: Placement, collective: str) -> dict[str, str]:
+        if placement.launcher in _MPI_ENVIRONMENTS:
+            return dict(_MPI_ENVIRONMENTS[placement.launcher])
+        # The transport is always named: left unset, a PMI_RANK inherited from srun or mpiexec would select MPI.
+        if placement.launcher == "torchrun":
+            return {"CCL_ATL_TRANSPORT": "ofi", "CCL_PROCESS_LAUNCHER": "torchrun"}
+        rank, size = str(placement.local_rank), str(placement.local_size)
+        variables = {"CCL_ATL_TRANSPORT": "ofi", "CCL_PROCESS_LAUNCHER": "none"}
+        variables |= {"CCL_LOCAL_RANK": rank, "CCL_LOCAL_SIZE": size}
+        # Legacy ccl overwrites those two from torchrun's names, or else with the global rank.
+        return variables | ({"LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": size} if collective == "ccl" else {})
+
+    def make_deterministic(self) -> None:
+        torch.backends.mkldnn.deterministic = True  # oneDNN runs the matrix products
+        super().make_deterministic()
+
+    def init_process_group(self, collective: str, placement: Placement, store: dist.Store, timeout: timedelta) -> None:
+        if collective == "ccl":
+            legacy_ccl.register()
+        # No device_id: DeviceMesh would then split this group, which neither collective can do.
+        super().init_process_group(collective, placement, store, timeout)
+
+    def device_id(self) -> str | None:
+        # torch 2.8 has no UUID. The mask and the index keep two tiles of one card apart.
+        uuid = getattr(self._gpu, "uuid", None)
+        return None if uuid is None else f"{uuid} {INTEL.masks_in_force()} {self.device.index}"
+
+    def precision_support(self, precision: Precision) -> Support:
+        gpu = self._gpu
+        if precision == "fp32":
+            return super().precision_support(precision)
+        if precision == "fp16":
+            return Support("native", "this GPU has fp16") if gpu.has_fp16 else Support("unavailable", "it has no fp16")
+        # Some drivers clear this flag on GPUs that do multiply in bf16, so those that we know count too.
+        if gpu.has_bfloat16_conversions or intel_peak(gpu.name, gpu.max_compute_units):
+            return Support("native", "this GPU multiplies in bf16")
+        return Support("emulated", "the driver reports no bf16 instructions")
+
+    def fp8_support(self) -> Support:
+        if TorchVersion(torch.__version__) < (2, 10):
+            return Support("unavailable", f"FP8 on Intel GPUs needs torch 2.10, and this is {torch.__version__}")
+        if not self._gpu.has_fp64:
+            return Support("unavailable", "torchao computes its scales in float64, which this GPU lacks")
+        return Support("emulated", "Intel GPUs round to FP8, then multiply in 16 bits")
+
+    def carries_fp8(self, collective: str) -> bool:
+        return collective == "xccl"
+
+    def peak_tflops(self, number_format: str) -> float | None:
+        return intel_peak(self._gpu.name, self._gpu.max_compute_units) if number_format in ("bf16", "fp16") else None
+
+    def profiler_activities(self) -> list[torch.profiler.ProfilerActivity]:
+        return [*super().profiler_activities(), torch.profiler.ProfilerActivity.XPU]
+
+    def trace_range(self, name: str) -> AbstractContextManager[object]:
+        return torch.profiler.itt.range("{}", name) if torch.profiler.itt.is_available() else nullcontext()
+
+    @property
+    def _gpu(self) -> Any:
+        return torch.xpu.get_device_properties(self.device)
+
+
+def _usable_count() -> int:
+    with warnings.catch_warnings(action="ignore"):  # torch warns that it counted none
+        return torch.xpu.device_count()
+
+
+def _no_xccl() -> str:
+    return f"torch {torch.__version__} was built without xccl, which its Linux builds have. {reinstall_hint('XPU')}"
