@@ -1,0 +1,80 @@
+"""Hears the signals that ask a job to stop, even while the main thread is busy inside torch."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+# A terminal sends Ctrl-C to the spawn parent and to its ranks alike. The parent passes it on under another number, so
+# that a rank does not take one key press for two.
+RELAYED_SIGINT = signal.SIGUSR2
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, RELAYED_SIGINT)
+_ECHO_SECONDS = 0.05  # A wrapper such as `timeout` signals both its child and the child's process group.
+
+_listening = False
+
+
+def in_main_thread() -> bool:
+    """Python lets no other thread set a handler."""
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextmanager
+def handlers_restored(numbers: Iterable[signal.Signals]) -> Iterator[None]:
+    before = {number: signal.getsignal(number) for number in numbers} if in_main_thread() else {}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def disregard(numbers: Iterable[signal.Signals]) -> None:
+    """Unlike SIG_IGN, this still wakes a listener, and does not pass to the programs that the process runs."""
+    for number in numbers if in_main_thread() else ():
+        signal.signal(number, lambda *_: None)
+
+
+@contextmanager
+def listening(on_signal: Callable[[signal.Signals], None]) -> Iterator[None]:
+    """Call `on_signal` from a thread for each stop signal, instead of what the signal would do."""
+    global _listening
+    if not in_main_thread():
+        yield
+        return
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    thread = threading.Thread(target=_listen, args=(reader, on_signal), daemon=True)
+    thread.start()
+    with handlers_restored(STOP_SIGNALS):
+        previous, _listening = signal.set_wakeup_fd(writer), True
+        disregard(STOP_SIGNALS)
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(previous)
+            _listening = False
+            os.write(writer, b"\0")  # Closing is not enough: a forked child may hold the pipe open.
+            thread.join()
+            os.close(reader)
+            os.close(writer)
+
+
+def _listen(reader: int, on_signal: Callable[[signal.Signals], None]) -> None:
+    heard_at: dict[int, float] = {}
+    while number := os.read(reader, 1)[0]:
+        if number in STOP_SIGNALS and time.monotonic() - heard_at.get(number, -1.0) > _ECHO_SECONDS:
+            heard_at[number] = time.monotonic()
+            on_signal(signal.Signals(number))
+
+
+def _detach_child() -> None:
+    """A pool ends its workers with SIGTERM. They must obey, and their signal must not count as this rank's."""
+    if _listening:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_detach_child)

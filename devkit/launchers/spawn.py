@@ -1,0 +1,179 @@
+"""Starts ranks on this machine, passes signals on to them, and leaves none behind."""
+
+import gc
+import importlib
+import os
+import pickle
+import signal
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing import connection, resource_tracker
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch.multiprocessing
+
+from backends.base import Placement
+from devkit.errors import Refusal
+from devkit.launchers.channel import LOOPBACK, Address, Channel, StoreLost, serve
+from devkit.launchers.rank import Request, run_rank
+from devkit.launchers.signals import RELAYED_SIGINT, STOP_SIGNALS, listening
+from devkit.launchers.verdict import INTERRUPTED, Verdict, exit_now, kill_tree
+
+_LEAVE_SECONDS = 8.0  # for ranks to read a verdict and clean up, before they are killed
+
+
+def spawn_ranks(request: Request, ranks: int, start_method: str, preload: Sequence[str]) -> None:
+    context = _context(request, start_method, ["devkit.runtime", __name__, *preload])
+    listener = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
+    address = Address(*listener.getsockname())
+    inherited = listener if context.get_start_method() == "fork" else None
+    processes: list[BaseProcess] = []
+    try:
+        with _starting():
+            for rank in range(ranks):
+                placement = Placement(launcher="spawn", rank=rank, world_size=ranks, local_rank=rank, local_size=ranks)
+                arguments = (request, placement, address, dict(os.environ), inherited)
+                process = context.Process(target=_rank_main, args=arguments, name=f"rank {rank}")
+                process.start()
+                processes.append(process)
+        server = serve(listener)  # Its thread must not start before the last fork.
+        verdict = _Supervisor(processes, Channel(address, "spawn", -1, ranks, request.start_timeout)).wait()
+        del server
+    finally:
+        listener.close()
+        for process in processes:
+            _kill(process)
+        for process in processes:
+            process.join()
+    if verdict:
+        verdict.show()
+        raise SystemExit(verdict.status)
+
+
+def _context(request: Request, start_method: str, preload: list[str]) -> Any:
+    """Where a backend allows a fork server, forking this very process is faster still: it has torch imported."""
+    if start_method == "forkserver" and _is_safe_to_fork():
+        for module in preload:
+            importlib.import_module(module)
+        return torch.multiprocessing.get_context("fork")
+    try:
+        pickle.dumps(request.main)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise Refusal(f"New processes cannot import {request.main!r}. Define it at the top of a module.") from error
+    context = torch.multiprocessing.get_context(start_method)
+    context.set_forkserver_preload(preload)
+    with _starting():  # It would otherwise start later, and unblock signals as it does.
+        resource_tracker.ensure_running()
+    return context
+
+
+def _is_safe_to_fork() -> bool:
+    """Not with other threads: a child waits for ever for an OpenMP pool or a GPU driver that it does not have."""
+    if (child := os.fork()) == 0:  # OpenBLAS, which numpy loads, ends its idle threads at a fork.
+        os._exit(0)
+    os.waitpid(child, 0)
+    with suppress(OSError):
+        names = [(task / "comm").read_text() for task in Path("/proc/self/task").iterdir()]
+        return sum(not name.startswith("jemalloc") for name in names) == 1  # pyarrow's allocator survives a fork.
+    return False
+
+
+@contextmanager
+def _starting() -> Iterator[None]:
+    """Children begin with the stop signals blocked. A fork server never unblocks them, so it outlives its ranks."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    gc.freeze()  # A collection in a forked rank would copy every page of the imports.
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _rank_main(
+    request: Request,
+    placement: Placement,
+    address: Address,
+    environment: dict[str, str],
+    listener: socket.socket | None,
+) -> None:
+    if listener:
+        listener.close()
+    os.environ.clear()  # A fork server's may be that of an earlier launch.
+    os.environ.update(environment)
+    _interrupt_once()
+    try:
+        channel = Channel(address, "spawn", placement.rank, placement.world_size, request.start_timeout)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    except (StoreLost, KeyboardInterrupt):
+        exit_now(1)
+    run_rank(request, placement, channel)
+
+
+def _interrupt_once() -> None:
+    def interrupt(*_: object) -> None:
+        for number in (signal.SIGINT, RELAYED_SIGINT):
+            signal.signal(number, lambda *_: None)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
+    signal.signal(RELAYED_SIGINT, interrupt)
+
+
+def _kill(process: BaseProcess) -> None:
+    with suppress(psutil.Error):
+        if process.exitcode is None:
+            kill_tree(psutil.Process(process.pid))
+
+
+class _Supervisor:
+    def __init__(self, processes: list[BaseProcess], channel: Channel) -> None:
+        self._processes, self._channel = processes, channel
+        self._signals: list[signal.Signals] = []
+
+    def wait(self) -> Verdict | None:
+        """Until every rank has ended, or has had its time to."""
+        verdict, deadline = None, float("inf")
+        with listening(self._relay):
+            while True:
+                running = [process.sentinel for process in self._processes if process.exitcode is None]
+                if not verdict and (verdict := self._judge()):
+                    deadline = time.monotonic() + (2 if verdict.status == INTERRUPTED else _LEAVE_SECONDS)
+                    for rank in verdict.silent_ranks:
+                        _kill(self._processes[rank])
+                if not running or time.monotonic() > deadline:
+                    self._channel.close()
+                    return verdict
+                connection.wait(running, timeout=0.1)
+
+    def _relay(self, number: signal.Signals) -> None:
+        self._signals.append(number)
+        for process in self._processes:
+            with suppress(ProcessLookupError):
+                if process.pid and not connection.wait([process.sentinel], timeout=0):
+                    os.kill(process.pid, RELAYED_SIGINT if number == signal.SIGINT else number)
+
+    def _judge(self) -> Verdict | None:
+        if self._signals.count(signal.SIGINT) > 1:
+            Verdict(INTERRUPTED, "stopped at once by a second Ctrl-C.").post(self._channel, show=False)
+        for rank, process in enumerate(self._processes):
+            code = process.exitcode
+            if code or (code == 0 and self._channel.count("finished") < len(self._processes)):
+                own = self._death(rank, code)
+                own.post(self._channel, show=False)
+                return Verdict.read(self._channel) or own
+        return Verdict.read(self._channel)
+
+    def _death(self, rank: int, code: int) -> Verdict:
+        if code >= 0:
+            return Verdict(1, f"rank {rank} exited with status {code} before its work was done.")
+        name = next((number.name for number in signal.Signals if number == -code), f"signal {-code}")
+        if -code in self._signals:
+            return Verdict(128 - code, f"the job was stopped by {name}.")
+        hint = " The kernel does that when memory runs out." if -code == signal.SIGKILL else ""
+        return Verdict(1, f"rank {rank} was killed by {name}.{hint}")

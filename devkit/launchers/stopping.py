@@ -1,0 +1,152 @@
+"""Stops all ranks after the same step, on a signal or ahead of a deadline, so that the run can be saved."""
+
+import math
+import re
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from devkit.errors import Failure, Refusal
+from devkit.launchers import slurm
+from devkit.launchers.job import Job
+from devkit.launchers.signals import RELAYED_SIGINT, disregard, listening
+from devkit.launchers.verdict import INTERRUPTED, Verdict, note
+
+TIME_LIMIT = "the time limit"
+# When ranks have different reasons, the later one here wins.
+_REASONS = (None, TIME_LIMIT, "SIGUSR1", "SIGTERM", "SIGINT")
+_LONG_STEP_SECONDS = 0.5  # Beside such a step, waiting for the vote costs nothing.
+_FIRST_STEP_SECONDS = 10.0  # how long a signal during start-up waits for a step to save
+
+
+def parse_time_limit(text: str) -> float:
+    """SECONDS, HH:MM:SS, or Slurm's DAYS-HH:MM:SS."""
+    seconds = math.nan
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]?\d):([0-5]?\d)", text):
+        seconds = sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
+    elif re.fullmatch(r"\d+(\.\d*)?", text):
+        seconds = float(text)
+    if not seconds > 0:
+        raise Refusal(f"--time-limit is {text!r}. Give seconds above 0, such as 5400, or HH:MM:SS, such as 01:30:00.")
+    return seconds
+
+
+class Stopper:
+    """A context manager that every rank enters at the start of a run."""
+
+    def __init__(self, job: Job, time_limit: str | None, requeue: bool) -> None:
+        self._job, self._requeue = job, requeue
+        self._deadline = job.started_at + (math.inf if time_limit is None else parse_time_limit(str(time_limit)))
+        if requeue and not slurm.job_id():
+            raise Refusal("--requeue puts a Slurm job back in the queue, but this is not one. Drop it, or use sbatch.")
+        if requeue and job.placement.rank == 0 and not shutil.which("scontrol"):
+            raise Refusal("--requeue needs Slurm's scontrol, which is not on the PATH. Add it, or drop --requeue.")
+        self._reason: str | None = None  # agreed by all ranks
+        self._wish = 0  # this rank's, as an index of _REASONS
+        self._pressed_ctrl_c = False
+        self._vote: Callable[[], list[int]] | None = None
+        self._steps_are_long = True
+        self._steps = 0
+        self._step_began: float | None = None
+        self._longest_step = self._longest_save = 0.0
+        self._start_up_timer = threading.Timer(_FIRST_STEP_SECONDS, self._abandon_start_up)
+        self._start_up_timer.daemon = True
+        self._stack = ExitStack()
+
+    def __enter__(self) -> "Stopper":
+        # Rank 0 alone watches the clock, so hosts need not agree on the time, and squeue is asked once.
+        if self._job.placement.rank != 0:
+            self._deadline = math.inf
+        elif slurm.job_id():
+            try:
+                self._deadline = min(self._deadline, slurm.end_time() or math.inf)
+            except Failure as error:
+                note(f"Slurm's time limit is unknown, so give --time-limit to stop ahead of it. {error}")
+        self._stack.enter_context(listening(self._hear))
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._stack.close()
+        self._start_up_timer.cancel()
+        if self._reason:  # The run is saved. A requeue, or a launcher that repeats itself, must not spoil the exit.
+            disregard([signal.SIGTERM, signal.SIGUSR1])
+        if self._vote and error_type is None:
+            self._vote()
+
+    def begin_steps(self) -> None:
+        """Start-up is over. Without this call the first step is not timed."""
+        self._step_began = time.monotonic()
+
+    def record_save(self, seconds: float) -> None:
+        self._longest_save = max(self._longest_save, seconds)
+
+    def should_stop(self) -> str | None:
+        """Call after each step on every rank. All get the same reason at the same step."""
+        if self._reason:
+            return self._reason
+        seconds = self._time_step()
+        if self._vote:
+            self._count_vote()
+        if not self._reason:
+            wish = max(self._wish, _REASONS.index(TIME_LIMIT) if self._is_out_of_time() else 0)
+            self._vote = self._job.host.start_maximum([wish, int(seconds > _LONG_STEP_SECONDS)])
+            # After a short step the vote travels during the next one, and no rank waits for it.
+            if self._steps_are_long or self._job.placement.world_size == 1:
+                self._count_vote()
+        return self._reason
+
+    def requeue(self) -> None:
+        """Call on every rank once the run is safe on disk. Does nothing unless --requeue applies to this stop."""
+        if not self._requeue or self._reason in (None, "SIGINT"):
+            return
+        self._job.host.barrier()
+        if self._job.placement.rank == 0 and not (self._reason == "SIGTERM" and slurm.is_ending()):
+            note(f"putting Slurm job {slurm.job_id()} back in the queue.")
+            try:
+                slurm.requeue()
+            except Failure as error:
+                raise Failure(f"The run is saved, but its job must be submitted again. {error}") from error
+
+    def _time_step(self) -> float:
+        now = time.monotonic()
+        seconds, self._step_began = now - (self._step_began or now), now
+        self._steps += 1
+        # The first step includes compilation, so it stands for the others only until there is one.
+        self._longest_step = seconds if self._steps <= 2 else max(self._longest_step, seconds)
+        return seconds
+
+    def _count_vote(self) -> None:
+        assert self._vote
+        (reason, long_steps), self._vote = self._vote(), None
+        self._reason, self._steps_are_long = _REASONS[reason], bool(long_steps)
+
+    def _is_out_of_time(self) -> bool:
+        """Whether it would be too late to decide after the next step."""
+        steps = 1 if self._steps_are_long else 2
+        # For the exit, and for a save where none has been timed yet.
+        reserve = min(max((self._deadline - self._job.started_at) / 20, 3), 120)
+        # Two saves, because one in the background may have to finish first.
+        return time.time() + 1.25 * (steps * self._longest_step + 2 * self._longest_save) + reserve > self._deadline
+
+    def _hear(self, number: signal.Signals) -> None:
+        # torchrun passes the first Ctrl-C on as it is, and the second as SIGTERM.
+        via_torchrun = number == signal.SIGTERM and self._job.placement.launcher == "torchrun"
+        if self._pressed_ctrl_c and (number == signal.SIGINT or via_torchrun):
+            self._job.host.watchdog.abort(Verdict(INTERRUPTED, "stopped at once by a second Ctrl-C."))
+        self._pressed_ctrl_c |= number == signal.SIGINT
+        name = "SIGINT" if number == RELAYED_SIGINT else number.name
+        first, self._wish = not self._wish, max(self._wish, _REASONS.index(name))
+        if first and name == "SIGINT" and self._job.placement.rank == 0:
+            note("saving after this step. Press Ctrl-C again to stop at once, without saving.")
+        # A job that is to be requeued has to get as far as a step, or it would never come back.
+        if first and not self._steps and not (self._requeue and name == "SIGUSR1"):
+            self._start_up_timer.start()
+
+    def _abandon_start_up(self) -> None:
+        if not self._steps:
+            name = str(_REASONS[self._wish])
+            cause = f"stopped by {name} before the first step, so there was nothing to save."
+            self._job.host.watchdog.abort(Verdict(128 + signal.Signals[name], cause))

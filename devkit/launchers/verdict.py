@@ -1,0 +1,85 @@
+"""Why a job ends early: one message and one exit status, however many ranks meet the trouble."""
+
+import os
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import NoReturn
+
+import psutil
+
+from devkit.errors import Failure, Refusal
+from devkit.launchers.channel import Channel
+
+INTERRUPTED = 128 + signal.SIGINT
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: int
+    cause: str
+    details: str = ""  # a traceback
+    silent_ranks: list[int] = field(default_factory=list)  # dead or frozen, so they will not leave by themselves
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> "Verdict":
+        if isinstance(error, Refusal):
+            return cls(2, str(error))
+        if isinstance(error, Failure):
+            return cls(1, f"rank {rank} failed: {error}")
+        if isinstance(error, KeyboardInterrupt):
+            return cls(INTERRUPTED, f"rank {rank} was stopped by Ctrl-C.")
+        summary = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+        return cls(1, f"rank {rank} failed: {summary}", "".join(traceback.format_exception(error)))
+
+    def show(self) -> None:
+        flush_output()
+        with suppress(OSError, ValueError):
+            sys.stderr.write(f"{self.details}error: {self.cause}\n")
+        flush_output()
+
+    def post(self, channel: Channel, show: bool) -> None:
+        """Make this the job's verdict, unless it has one. Print first: a launcher kills all once one rank exits."""
+        if channel.count("verdicts", 1) == 1:
+            if show:
+                self.show()
+            channel.write("verdict", asdict(self))
+
+    @classmethod
+    def read(cls, channel: Channel) -> "Verdict | None":
+        posted = channel.read("verdict")
+        return cls(**posted) if posted else None
+
+
+def note(text: str) -> None:
+    with suppress(OSError, ValueError):
+        sys.stderr.write(f"note: {text}\n")
+        sys.stderr.flush()
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+
+
+def kill_descendants(process: psutil.Process) -> None:
+    with suppress(psutil.Error):
+        for descendant in process.children(recursive=True):
+            with suppress(psutil.Error):
+                descendant.kill()
+
+
+def kill_tree(process: psutil.Process) -> None:
+    kill_descendants(process)
+    with suppress(psutil.Error):
+        process.kill()
+
+
+def exit_now(status: int) -> NoReturn:
+    """Python's own shutdown would wait for threads that are stuck in a collective."""
+    flush_output()
+    kill_descendants(psutil.Process())
+    os._exit(status)

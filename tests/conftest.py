@@ -1,0 +1,34 @@
+import os
+
+# Before torch loads. Tests run side by side, and most of them start several processes.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+# Tests that run inside a cluster job must not take its variables for their own.
+for name in [name for name in os.environ if name.startswith(("SLURM_", "PMI_", "OMPI_COMM_", "PALS_", "PBS_"))]:
+    if name != "SLURM_CONF":
+        del os.environ[name]
+
+import harness  # noqa: E402
+import pytest  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DEVKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _no_process_outlives_its_test():
+    yield
+    harness.clean_up()
+
+
+def pytest_runtest_setup(item):
+    for name in ("cuda", "xpu"):
+        if item.get_closest_marker(name):
+            from backends.registry import load_backend
+
+            if reason := load_backend(name).unavailable_reason():
+                pytest.skip(f"needs the {name} backend: {reason}")

@@ -1,0 +1,30 @@
+"""What the harness's fork server imports, once for all tests."""
+
+import gc
+import importlib
+import pkgutil
+from contextlib import suppress
+
+import devkit
+
+_LIBRARIES = (
+    "pytest",
+    "harness",
+    "torch._dynamo",
+    "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.fsdp",
+    "torch.distributed.pipelining",
+    "torch.distributed.tensor.parallel",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.llama.modeling_llama",
+)
+_OWN = [module.name for module in pkgutil.walk_packages(devkit.__path__, "devkit.", onerror=lambda name: None)]
+
+for name in (*_LIBRARIES, *_OWN):
+    # A module that is broken fails the tests that use it, not the server.
+    with suppress(Exception):
+        if not name.endswith("__main__"):
+            importlib.import_module(name)
+gc.freeze()
