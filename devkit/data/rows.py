@@ -27,6 +27,10 @@ class Rows(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
+    def coverage(self) -> tuple[int, int]:
+        """The targets in all rows, and how many there would be if nothing were cut off."""
+
+    @abstractmethod
     def _spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where each row starts in the tokens, and how many targets it has."""
 
@@ -64,6 +68,9 @@ class Windows(Rows):
     def __len__(self) -> int:
         return max(0, self.stop - self.start - 1) // self.seq_len
 
+    def coverage(self) -> tuple[int, int]:
+        return len(self) * self.seq_len, self.stop - self.start - 1
+
     def _spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.start + indices * self.seq_len, np.full(len(indices), self.seq_len)
 
@@ -77,6 +84,12 @@ class Documents(Rows):
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
+
+    def coverage(self) -> tuple[int, int]:
+        block = 1 << 20
+        lengths = (np.diff(self.bounds[start : start + block + 1]) for start in range(0, len(self), block))
+        targets = sum(int(np.minimum(length - 1, self.seq_len).sum()) for length in lengths)
+        return targets, int(self.bounds[-1] - self.bounds[0]) - len(self)
 
     def _spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         starts = self.bounds[indices]

@@ -1,17 +1,41 @@
 """The tokenizer that --tokenizer names."""
 
+import json
+import os
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from devkit.models import hub
+
 END_OF_TEXT = "<|endoftext|>"
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+    """`name` is "bytes", a Hub id or a folder."""
     if name == "bytes":
         return bytes_tokenizer()
-    return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    name = os.path.expanduser(name)
+
+    def from_files(local_files_only: bool) -> Any:
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, trust_remote_code=trust_remote_code, local_files_only=local_files_only
+        )
+        # Given a config but no tokenizer files, transformers makes a tokenizer that turns all text into nothing.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+            raise ValueError("it has no vocabulary")
+        return tokenizer
+
+    return hub.load("tokenizer", name, from_files, "Or choose another with --tokenizer, such as bytes.")
+
+
+def is_bytes_tokenizer(tokenizer: Any) -> bool:
+    """Also true of one that was saved with a model and loaded again."""
+    if len(tokenizer) != 257 or not hasattr(tokenizer, "backend_tokenizer"):
+        return False
+    theirs, ours = (json.loads(each.backend_tokenizer.to_str()) for each in (tokenizer, bytes_tokenizer()))
+    return all(theirs[part] == ours[part] for part in ("normalizer", "pre_tokenizer", "model", "added_tokens"))
 
 
 def bytes_tokenizer() -> Any:

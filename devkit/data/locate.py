@@ -1,0 +1,139 @@
+"""What a --data value names: which files, in which order, or which dataset."""
+
+import glob
+import os
+import re
+import sysconfig
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Literal
+
+from devkit.errors import Refusal
+
+_FORMATS = {
+    **dict.fromkeys([".txt", ".text", ".md", ".rst", ".raw"], "text"),
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
+    **dict.fromkeys([".csv", ".tsv", ".tab"], "csv"),
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    **dict.fromkeys([".arrow", ".feather", ".ipc"], "arrow"),
+    ".zip": "zip",
+    ".bin": "tokens",
+}
+_COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd|lz4)$")
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+", re.ASCII)
+_SPLIT_WORD = re.compile(r"(?<![A-Za-z])(train|training|val|valid|validation|dev|test)(?![A-Za-z])")
+_SPLIT_NAMES = {"training": "train", "val": "validation", "valid": "validation", "dev": "validation"}
+
+
+@dataclass(frozen=True)
+class Location:
+    name: str
+    kind: Literal["files", "tokens", "saved", "repository", "hub"]
+    files: Sequence[Path] = ()
+    splits: dict[str, list[Path]] | None = None  # for a folder whose files are all named after splits
+    left_out: Sequence[Path] = ()
+
+
+def format_of(name: str) -> str | None:
+    return _FORMATS.get(PurePath(_COMPRESSED.sub("", name.lower())).suffix)
+
+
+def is_data_file(path: PurePath) -> bool:
+    """Whether a folder or an archive contributes this file."""
+    return format_of(path.name) is not None and not _ABOUT_THE_DATA.fullmatch(path.name)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name in ("__MACOSX", "__pycache__")
+
+
+def split_name(word: str) -> str:
+    return _SPLIT_NAMES.get(word, word)
+
+
+def locate(name: str | None) -> Location:
+    if name is None:
+        modules = Path(sysconfig.get_path("stdlib")).glob("*.py")
+        local = ("_sysconfig", "sitecustomize")  # they differ between machines that have the same Python
+        return Location(
+            "Python's standard library", "files", sorted(m for m in modules if not m.name.startswith(local))
+        )
+    path = Path(os.path.expanduser(name))
+    if name and os.path.isdir(path):
+        return _locate_folder(name, path)
+    if os.path.isfile(path):
+        return _of_files(name, [path])
+    if name and os.path.exists(path):
+        raise Refusal(f"{name} is a pipe or a device, which cannot be read again at a resume. Save it as a file.")
+    if re.search(r"[*?[]", name):
+        if matches := sorted(Path(match) for match in glob.glob(str(path), recursive=True) if not os.path.isdir(match)):
+            return _of_files(name, matches)
+        raise Refusal(f"No file matches {name}. Check the pattern; ** matches folders at any depth.")
+    if _HUB_ID.fullmatch(name) and format_of(name) is None and not os.path.isdir(path.parent):
+        return Location(name, "hub")
+    raise Refusal(f"There is no file or folder {name!r}. Check the path, or name a Hub dataset as OWNER/NAME.")
+
+
+def _locate_folder(name: str, folder: Path) -> Location:
+    found = _walk(folder)
+    if (folder / "dataset_dict.json").is_file() or {folder / "state.json", folder / "dataset_info.json"} <= {*found}:
+        return Location(name, "saved", [path for path in found if not path.name.startswith("cache-")])
+    if _has_dataset_card(folder):
+        return Location(name, "repository", found)
+    # A nanoGPT folder also holds the text that its tokens were made from.
+    files = [path for path in found if path.parent == folder and path.name.lower() in ("train.bin", "val.bin")]
+    if not any(path.stem.lower() == "train" for path in files):
+        files = [path for path in found if is_data_file(path)]
+    if not files:
+        extensions = sorted({path.suffix for path in found if format_of(path.name) is None}) or [".py"]
+        raise Refusal(
+            f"{name} holds no data files ({', '.join(_FORMATS)}). To read other files as text, "
+            f"give a pattern such as '{folder / '**' / '*'}{extensions[0]}'."
+        )
+    kind = _of_files(name, files).kind
+    left_out = sorted({*found} - {*files}) if kind == "files" else []
+    return Location(name, kind, files, _by_split(folder, files), left_out)
+
+
+def _of_files(name: str, files: list[Path]) -> Location:
+    tokens = [path for path in files if format_of(path.name) == "tokens"]
+    if tokens and len(tokens) < len(files):
+        raise Refusal(f"{name} mixes raw tokens ({tokens[0].name}) with text. Choose with a pattern, such as '*.bin'.")
+    if packed := [path for path in tokens if path.suffix.lower() != ".bin"]:
+        raise Refusal(f"{packed[0]} is compressed, but raw tokens are read in place. Decompress it first.")
+    return Location(name, "tokens" if tokens else "files", files)
+
+
+def _walk(folder: Path) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        raise Refusal(f"{error.filename} cannot be listed: {error.strerror}. Check its permissions.") from error
+
+    found: list[Path] = []
+    visited = set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not is_hidden(name))
+        found += (Path(parent, name) for name in names if not is_hidden(name))
+    return sorted(found)
+
+
+def _has_dataset_card(folder: Path) -> bool:
+    """Whether README.md declares configurations, as a clone of a Hub dataset does."""
+    card = folder / "README.md"
+    text = card.read_text("utf-8-sig", "replace") if card.is_file() else ""
+    return text.startswith("---") and "\nconfigs:" in text.partition("\n---")[0]
+
+
+def _by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]] | None:
+    splits: dict[str, list[Path]] = {}
+    for path in files:
+        words = _SPLIT_WORD.findall(str(path.relative_to(folder)).lower())
+        if not words:
+            return None
+        splits.setdefault(split_name(words[-1]), []).append(path)
+    return splits if "train" in splits else None

@@ -1,0 +1,101 @@
+"""Documents from CSV or TSV. Every cell is text: nothing is read as a number or as missing."""
+
+import csv
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from devkit.data import files
+from devkit.data.columns import choose_column, matching_columns, unclear_column
+from devkit.data.files import DataFile
+from devkit.errors import Refusal
+
+_HEADER_WITHIN = 50  # lines
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\uffff"  # not a character, so the commas in a table of one column stay in its text
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    names: list[str]
+    separator: str
+    padded: bool  # a space follows each separator
+    quoted: bool = True
+
+
+def read_csv(file: DataFile, column: str | None, note: Callable[[str], None]) -> Iterator[str | None]:
+    csv.field_size_limit(max(csv.field_size_limit(), files.RECORD_LIMIT))
+    filled = ((number, line) for number, line in enumerate(file.lines(), 1) if line.strip())
+    top = list(itertools.islice(filled, _HEADER_WITHIN))
+    if not top:
+        return
+    header = _find_header(top, column, file.name)
+    if header.line > top[0][0]:
+        note(f"{file.name}: the header is on line {header.line}. The lines above it are left out.")
+    if header.separator == "\t" and not _parses(file, header) and _parses(file, replace(header, quoted=False)):
+        note(f"{file.name} does not quote its cells, so quotation marks are read as text.")
+        header = replace(header, quoted=False)
+    index = choose_column(header.names, column, f"{file.name}, line {header.line}")
+    for cells in _rows(file, header):
+        yield cells[index] if index < len(cells) else None
+
+
+def _find_header(top: list[tuple[int, str]], column: str | None, name: str) -> _Header:
+    """The first line that names the column, unless it is a title right above a wider line that does."""
+    headers = [_likeliest_reading(number, line, column) for number, line in top]
+    for header, below in itertools.zip_longest(headers, headers[1:]):
+        is_title = below and matching_columns(below.names, column) and len(below.names) > len(header.names)
+        if matching_columns(header.names, column) and not is_title:
+            return header if len(header.names) > 1 else replace(header, separator=_NO_SEPARATOR)
+    shown = next((header for header in headers if sum(map(bool, header.names)) > 1), headers[0])
+    raise unclear_column(shown.names, column, f"{name}, line {shown.line}")
+
+
+def _likeliest_reading(number: int, line: str, column: str | None) -> _Header:
+    readings = [_as_header(number, line, separator) for separator in _SEPARATORS]
+    return max(readings, key=lambda header: (bool(matching_columns(header.names, column)), len(header.names)))
+
+
+def _as_header(number: int, line: str, separator: str) -> _Header:
+    names = next(csv.reader([line[:100_000].rstrip("\n")], delimiter=separator, skipinitialspace=True))
+    return _Header(number, names, separator, padded=line.count(separator + " ") == len(names) - 1 > 0)
+
+
+def _parses(file: DataFile, header: _Header) -> bool:
+    try:
+        for _ in _rows(file, header):
+            pass
+    except Refusal:
+        return False
+    return True
+
+
+def _rows(file: DataFile, header: _Header) -> Iterator[list[str]]:
+    reader: Any = csv.reader(
+        itertools.islice(file.lines(), header.line, None),
+        delimiter=header.separator,
+        skipinitialspace=header.padded,
+        quoting=csv.QUOTE_MINIMAL if header.quoted else csv.QUOTE_NONE,
+        strict=True,
+    )
+    width = max(index for index, name in enumerate(header.names, 1) if name.strip())
+    line = header.line + 1
+    try:
+        for cells in reader:
+            if (len(cells) < width and "".join(cells).strip()) or "".join(cells[len(header.names) :]).strip():
+                raise Refusal(
+                    f"{file.name}, line {line}: the row has {len(cells)} cells, but the header on line {header.line} "
+                    f"has {width}. Put double quotes around text that holds {header.separator!r} or a line break."
+                )
+            if cells:
+                yield cells
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise files.record_too_long(f"{file.name}, line {line}") from error
+        raise Refusal(
+            f"{file.name}, line {line}: a quoted cell does not end where it should. Close its quotes, and double "
+            "each quotation mark inside it."
+        ) from error
