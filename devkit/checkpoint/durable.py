@@ -1,0 +1,71 @@
+"""Writes that a crash or a full disk cannot leave half done."""
+
+import errno
+import os
+import shutil
+import uuid
+from pathlib import Path
+
+PARTIAL = ".partial-"  # the prefix of whatever is not yet written, or not yet deleted
+
+
+def partial_path(path: Path) -> Path:
+    """An unused name beside `path`, and so on the same filesystem."""
+    return path.with_name(f"{PARTIAL}{path.name}-{uuid.uuid4().hex[:8]}")
+
+
+def sync(path: Path) -> None:
+    """Force a file, or the list of names in a folder, onto the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some filesystems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def publish(staged: Path, path: Path) -> None:
+    """Give a finished file or folder its name, once all of it is on the disk."""
+    for entry in (*staged.rglob("*"), staged):
+        sync(entry)
+    staged.replace(path)
+    sync(path.parent)
+
+
+def write_text(path: Path, text: str) -> None:
+    staged = partial_path(path)
+    try:
+        staged.write_text(text, encoding="utf-8")
+        publish(staged, path)
+    finally:
+        erase(staged)
+
+
+def erase(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def retire(path: Path) -> None:
+    """Delete a folder so that no part of it is ever seen under its name."""
+    erase(path.rename(partial_path(path)))
+
+
+def erase_partials(folder: Path) -> None:
+    """Clear away what a killed job left. Only the holder of the run's lock may call this."""
+    for leftover in folder.glob(PARTIAL + "*"):
+        erase(leftover)
+
+
+def explain(error: BaseException) -> str:
+    """The system's own reason for a failed write, which torch wraps in errors that do not state it."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OSError):
+        cause = cause.__cause__ or cause.__context__
+    if cause is None:
+        return str(error)
+    return f"the disk is full ({cause.strerror})" if cause.errno == errno.ENOSPC else cause.strerror or str(cause)

@@ -1,0 +1,98 @@
+"""`devkit checkpoint list|verify|export`, each in one process."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from devkit.checkpoint import durable
+from devkit.checkpoint.folder import CHECKPOINTS, RUN_FILE, list_checkpoints, list_set_aside, read_run
+from devkit.checkpoint.manifest import Damaged, checkpoints_at, read_checkpoint, verify
+from devkit.errors import Refusal
+from devkit.flags import Parser
+
+
+def _build_parser() -> Parser:
+    parser = Parser("devkit checkpoint", description="List, verify or export checkpoints.")
+    actions = parser.add_subparsers(dest="action", required=True)
+    listing = actions.add_parser("list", help="show a run's checkpoints")
+    listing.add_argument("--json", action="store_true", help="print one JSON object")
+    checking = actions.add_parser("verify", help="check every byte; the exit status is 1 if any is damaged")
+    exporting = actions.add_parser("export", help="write the weights as a transformers folder, or as one .pt file")
+    for action in (listing, checking, exporting):
+        action.add_argument("path", type=Path, metavar="RUN|CHECKPOINT")
+    exporting.add_argument("target", type=Path, nargs="?", metavar="FOLDER|FILE.pt", help="must not exist yet")
+    exporting.add_argument("--out", type=Path, metavar="FOLDER|FILE.pt", help="another way to name the target")
+    exporting.add_argument("--trust-remote-code", action="store_true", help="let the model run the code that it ships")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    flags = _build_parser().parse_args(argv)
+    return {"list": _list, "verify": _verify, "export": _export}[flags.action](flags)
+
+
+def _list(flags: argparse.Namespace) -> int:
+    run = read_run(flags.path) if (flags.path / RUN_FILE).exists() else None
+    rows = [_summarise(path) for path in (list_checkpoints(flags.path) if run else checkpoints_at(flags.path))]
+    aside = [str(path) for path in list_set_aside(flags.path)]
+    if flags.json:
+        print(json.dumps({"status": run["status"] if run else None, "checkpoints": rows, "set_aside": aside}, indent=2))
+        return 0
+    if run:
+        print(f"{flags.path}: {run['status']}, {len(rows) or 'none'} in {CHECKPOINTS}/")
+    for row in rows:
+        facts = f"damaged: {row['fault']}" if "fault" in row else _describe(row)
+        print(f"{Path(row['path']).name}  {facts}")
+    for path in aside:
+        print(f"{Path(path).name}  set aside")
+    return 0
+
+
+def _summarise(path: Path) -> dict[str, Any]:
+    try:
+        checkpoint = read_checkpoint(path)
+    except Damaged as damage:
+        return {"path": str(path), "fault": damage.fault}
+    facts = {key: checkpoint.manifest[key] for key in ("step", "tokens", "saved_at", "world_size")}
+    size = sum(file["bytes"] for file in checkpoint.files.values())
+    return {"path": str(path), **facts, "backend": checkpoint.manifest["backend"]["name"], "bytes": size}
+
+
+def _describe(row: dict[str, Any]) -> str:
+    return "{tokens:>15,} tokens  {0:>10,.1f} MB  {saved_at}  {world_size} x {backend}".format(
+        row["bytes"] / 1e6, **row
+    )
+
+
+def _verify(flags: argparse.Namespace) -> int:
+    from devkit.checkpoint.metadata import read_metadata  # It imports torch, which `list` can do without.
+
+    status = 0
+    for path in checkpoints_at(flags.path):
+        try:
+            read_metadata(verify(path))
+            print(f"{path}: ok")
+        except Damaged as damage:
+            print(f"{path}: damaged: {damage.fault}")
+            status = 1
+    return status
+
+
+def _export(flags: argparse.Namespace) -> int:
+    if (flags.target is None) == (flags.out is None):
+        raise Refusal("Name one place for the weights: `devkit checkpoint export CHECKPOINT FOLDER`, or FILE.pt.")
+    out: Path = flags.target or flags.out
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise Refusal(f"{out} already exists, and would be overwritten. Remove it, or give another name.")
+    checkpoint = verify(checkpoints_at(flags.path)[-1])
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Refusal(f"{out.parent} cannot be made: {durable.explain(error)}. Give another place.") from None
+    from devkit.checkpoint.export import export  # It imports transformers, so a refusal comes first.
+
+    export(checkpoint, out.absolute(), flags.trust_remote_code)
+    print(f"Wrote the weights of step {checkpoint.step} to {out}.")
+    return 0
