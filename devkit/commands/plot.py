@@ -1,0 +1,43 @@
+"""`devkit plot`: loss, learning rate and throughput of one run or several."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from devkit.errors import Refusal
+from devkit.flags import Parser
+from devkit.report.drawing import draw_curve, new_panels, run_labels, save_figure
+from devkit.report.metrics import FILE_NAME, read_metrics, series
+
+_PANELS = {"loss": "loss", "lr": "learning rate", "tokens_per_s": "tokens/s"}
+
+
+def draw_runs(folders: Sequence[Path]) -> Any:
+    runs = [read_metrics(folder) for folder in folders]
+    for folder, lines in zip(folders, runs, strict=True):
+        if not lines:
+            raise Refusal(f"{folder} has no logged steps in a {FILE_NAME}. Give the --out folder of a run.")
+    figure, panels = new_panels(list(_PANELS.values()))
+    for index, (label, lines) in enumerate(zip(run_labels(folders), runs, strict=True)):
+        # Runs that agree lie on top of each other, so later ones are thinner.
+        style = {"color": f"C{index}", "linewidth": 1.2 + 0.6 * min(len(runs) - 1 - index, 2), "alpha": 0.85}
+        for panel, field in zip(panels, _PANELS, strict=True):
+            draw_curve(panel, *series(lines, field), label=label, **style)
+        dots = {"linestyle": "", "marker": "o", "markeredgecolor": "black", "zorder": 3}
+        draw_curve(panels[0], *series(lines, "val_loss"), label=f"{label}, validation", **style, **dots)
+    if panels[0].lines:
+        panels[0].legend(frameon=False, fontsize="small")
+    for panel in panels[1:]:
+        panel.set_ylim(0, panel.get_ylim()[1] * 1.05)
+    return figure
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser("devkit plot", description="Draw the loss, learning rate and throughput of runs, finished or not.")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder")
+    parser.add_argument("--out", type=Path, metavar="FILE", help=".png, .svg or .pdf (default: the first RUN/plot.png)")
+    flags = parser.parse_args(argv)
+    folders = [path.parent if path.name == FILE_NAME else path for path in flags.runs]
+    out = flags.out or folders[0] / "plot.png"
+    save_figure(draw_runs(folders), out)
+    print(f"Wrote {out}")
