@@ -1,4 +1,4 @@
-"""What Linux knows of the GPUs. torch only says that it finds none; this tells a missing device from a missing driver."""
+"""What Linux knows of the GPUs, which tells a missing device from a missing driver where torch cannot."""
 
 import os
 from collections.abc import Sequence

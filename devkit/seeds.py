@@ -24,3 +24,11 @@ def random_state_kept(backend: Backend) -> Iterator[None]:
     finally:
         torch.set_rng_state(host_state)
         backend.set_rng_state(device_state)
+
+
+def branch_random_state(backend: Backend, branch: int) -> int:
+    """Part ranks that have drawn the same numbers so far. Returns a seed that makes them agree again."""
+    # Drawn from the host's generator, which activation checkpointing restores, so a recomputation branches alike.
+    common_seed = int(torch.randint(2**62, ()))
+    backend.seed(derive_seed(common_seed, branch))
+    return common_seed

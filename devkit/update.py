@@ -26,6 +26,16 @@ def local(tensor: Any) -> torch.Tensor:
     return tensor.to_local() if _is_sharded(tensor) else tensor
 
 
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The same storage and sharding, without the wrapper that float8 all-gather puts around a weight."""
+    inner = getattr(local(tensor.detach()), "_tensor", None)
+    if inner is None:
+        return tensor
+    sharded: Any = tensor
+    layout = {"shape": tensor.shape, "stride": tensor.stride()}
+    return sys.modules["torch.distributed.tensor"].DTensor.from_local(inner, sharded.device_mesh, sharded.placements, **layout)
+
+
 def shard_count(tensor: Any) -> int:
     """Into how many different parts a tensor is cut."""
     if not _is_sharded(tensor):

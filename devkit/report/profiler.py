@@ -63,6 +63,7 @@ class Profiler:
         path = folder / "profile" / f"steps-{self._steps[0]}-{last_step}.rank-{self._rt.rank}.pt.trace.json"
         path.parent.mkdir(exist_ok=True)
         self._profile.export_chrome_trace(str(path))
+        path.stat()  # torch only logs a write that fails.
         return path
 
     def _open_optimizer_range(self, *_: Any) -> None:

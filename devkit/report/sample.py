@@ -1,13 +1,18 @@
 """Text from a trained model."""
 
 import re
+import shlex
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoModelForCausalLM
 
-from devkit.errors import Refusal
+from devkit.errors import Failure, Refusal
+from devkit.models import hub
+from devkit.models.tokenizer import load_tokenizer
 from devkit.report.console import write
 from devkit.settings import Settings
 
@@ -26,9 +31,19 @@ def has_tokenizer(model_folder: Path) -> bool:
 
 
 def load_model(model_folder: Path, trust_remote_code: bool) -> Any:
-    from transformers import AutoModelForCausalLM
+    # Naming the attention keeps a config from asking for a kernel, which is code from the Hub.
+    options = {"trust_remote_code": trust_remote_code, "attn_implementation": "eager"}
+    return hub.load(
+        "weights", str(model_folder), partial(AutoModelForCausalLM.from_pretrained, model_folder, **options)
+    )
 
-    return AutoModelForCausalLM.from_pretrained(model_folder, trust_remote_code=trust_remote_code).eval()
+
+def context_length(model: Any, seq_len: int | None, pretrained: bool) -> int | None:
+    """The most tokens that the model has learned to see at once."""
+    if seq_len and not pretrained:
+        return seq_len
+    positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    return positions if positions and positions > 0 else None
 
 
 def prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
@@ -60,6 +75,7 @@ def continue_text(
     """
     ids, cache, start = prompt_ids(tokenizer, prompt), None, 0
     generator, deadline = torch.Generator().manual_seed(seed), time.monotonic() + seconds
+    known = len(tokenizer)  # The model's vocabulary may be padded beyond it.
     for _ in range(tokens):
         if context and len(ids) - start > context:
             # Half a window at once, so that the cache serves the other half.
@@ -67,8 +83,7 @@ def continue_text(
         unseen = torch.tensor([ids[start:] if cache is None else ids[-1:]], device=model.device)
         output = model(input_ids=unseen, use_cache=True, **({} if cache is None else {"past_key_values": cache}))
         cache = getattr(output, "past_key_values", None)
-        # A vocabulary may be padded beyond the tokenizer's.
-        token = _draw(output.logits[0, -1, : len(tokenizer)].float().cpu(), temperature, top_k, generator)
+        token = _draw(output.logits[0, -1, :known].float().cpu(), temperature, top_k, generator)
         if token == tokenizer.eos_token_id or time.monotonic() > deadline:
             break
         ids.append(token)
@@ -76,6 +91,8 @@ def continue_text(
 
 
 def _draw(logits: torch.Tensor, temperature: float, top_k: int, generator: torch.Generator) -> int:
+    if logits.isnan().any():
+        raise Failure("The model's output is not finite, so its training diverged. Use an earlier checkpoint.")
     if temperature == 0:
         return int(logits.argmax())
     best, indices = logits.topk(min(top_k or len(logits), len(logits)))
@@ -91,16 +108,15 @@ def print_sample(model_folder: Path, settings: Settings) -> None:
             return
         if size <= _QUICK_WEIGHT_BYTES:
             write(f"\n{printable(_quick_sample(model_folder, settings)).strip()}\n")
-        write(f'Generate text with: devkit sample {model_folder.parent} --prompt "..."')
+        write(f'Generate text with: devkit sample {shlex.quote(str(model_folder.parent))} --prompt "..."')
     except Exception as error:
         write(f"warning: No sample could be made ({type(error).__name__}: {error}).")
 
 
 def _quick_sample(model_folder: Path, settings: Settings) -> str:
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(model_folder, trust_remote_code=settings.trust_remote_code)
+    tokenizer = load_tokenizer(str(model_folder), settings.trust_remote_code)
     model = load_model(model_folder, settings.trust_remote_code)
+    context = context_length(model, settings.seq_len, settings.pretrained)
     # A line break, because a model that trained on one long text has hardly seen a document start.
-    limits: dict[str, Any] = {"tokens": _QUICK_TOKENS, "context": settings.seq_len, "seconds": _QUICK_SECONDS}
+    limits: dict[str, Any] = {"tokens": _QUICK_TOKENS, "context": context, "seconds": _QUICK_SECONDS}
     return "Sample:\n" + continue_text(model, tokenizer, "\n", seed=settings.seed, **limits).strip("\n")

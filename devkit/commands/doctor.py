@@ -1,0 +1,86 @@
+"""devkit doctor: what can this machine train on, and does it compute rightly?"""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from devkit.errors import Refusal
+from devkit.flags import Parser
+
+FORMAT_VERSION = 1
+_LET_RANK_0_REPORT_SECONDS = 3.0  # A launcher ends every rank once one has failed.
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "devkit doctor",
+        description="List the backends, devices and versions. With --spawn or under a launcher, also test the ranks.",
+    )
+    parser.add_argument("--backend", default="auto", metavar="NAME", help="the backend to test (default: auto)")
+    parser.add_argument("--collective", default="auto", metavar="NAME", help="the collective to test (default: auto)")
+    parser.add_argument("--spawn", type=int, metavar="N", help="start N ranks on this machine and test them")
+    parser.add_argument("--threads", type=int, metavar="N", help="threads per rank")
+    parser.add_argument(
+        "--timeout", type=float, default=60.0, metavar="SECONDS", help="when a check counts as hung (default: 60)"
+    )
+    parser.add_argument("--checks", nargs="+", metavar="GROUP", help="only these: device, collectives, speed, training")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, without secrets, for a bug report")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    flags = _parser().parse_args(argv)
+    # After the flags, so that --help does not wait for torch.
+    from backends.registry import backend_names, load_backend
+    from devkit.doctor.conformance import GROUPS, check_groups
+    from devkit.doctor.examination import Order, examine
+    from devkit.doctor.report import check_text, summary_text, survey_text, without_secrets
+    from devkit.launchers.launch import find_placement, reported_errors
+
+    with reported_errors():
+        check_groups(groups := tuple(flags.checks or GROUPS))
+        if not all(
+            1 <= number < math.inf for number in (flags.spawn, flags.threads, flags.timeout) if number is not None
+        ):
+            raise Refusal("--spawn, --threads and --timeout each take a number that is at least 1.")
+        if flags.backend not in ("auto", *backend_names()):
+            load_backend(flags.backend)  # refuses, with the nearest name
+        placement = find_placement()
+        order = Order(
+            placement=placement,
+            backend=flags.backend,
+            collective=flags.collective,
+            spawn=flags.spawn or (1 if flags.checks and placement.launcher == "single" else None),
+            threads=flags.threads,
+            timeout=flags.timeout,
+            groups=groups,
+        )
+
+    report: dict[str, Any] = {"format_version": FORMAT_VERSION, "ok": False, "errors": [], "job": None, "checks": []}
+    is_main = placement.rank == 0
+    for kind, raw in examine(order):
+        content = without_secrets(raw)
+        if kind == "stderr":
+            print(content, file=sys.stderr, flush=True)
+            continue
+        if kind == "survey":
+            report, text = report | content, survey_text(content) + "\n"
+        elif kind == "job":
+            report["job"] = text = content
+        else:
+            report["checks"].append(content)
+            text = check_text(content)
+        if is_main and not flags.json:
+            print(text, flush=True)
+
+    report["ok"] = not report["errors"] and all(check["status"] != "failed" for check in report["checks"])
+    if is_main:
+        print(json.dumps(report, indent=2) if flags.json else summary_text(report), flush=True)
+    elif not report["ok"]:
+        for error in report["errors"] if placement.local_rank == 0 else ():  # Each host has its own installation.
+            print(f"error: on the host of rank {placement.rank}, {error}", file=sys.stderr, flush=True)
+        time.sleep(_LET_RANK_0_REPORT_SECONDS)
+    return 0 if report["ok"] else 1

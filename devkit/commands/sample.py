@@ -1,0 +1,85 @@
+"""`devkit sample`: text from a run's model, or from the newest checkpoint of a run that has not finished."""
+
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from devkit.checkpoint.folder import MODEL, RUN_FILE, read_run
+from devkit.checkpoint.manifest import Damaged, checkpoints_at, verify
+from devkit.errors import Refusal
+from devkit.flags import Parser
+from devkit.report.console import write
+
+
+def _parse(argv: Sequence[str] | None) -> Namespace:
+    parser = Parser("devkit sample", description="Generate text from a run.")
+    parser.add_argument("path", type=Path, metavar="RUN", help="a run, one of its checkpoints, or a model's folder")
+    parser.add_argument("--prompt", default="\n", metavar="TEXT", help="the text to continue (default: a line break)")
+    parser.add_argument("--tokens", type=int, default=200, metavar="N", help="the most to add (default: 200)")
+    parser.add_argument("--temperature", type=float, default=0.8, metavar="X", help="0 for greedy (default: 0.8)")
+    parser.add_argument("--top-k", type=int, default=50, metavar="N", help="0 for all tokens (default: 50)")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
+    parser.add_argument("--tokenizer", metavar="bytes|HUB_ID|FOLDER", help="for a run that trained on raw tokens")
+    parser.add_argument("--backend", default="auto", metavar="NAME", help="auto, cuda, xpu, cpu or a plug-in")
+    parser.add_argument("--trust-remote-code", action="store_true", help="let the model run the code that it ships")
+    flags = parser.parse_args(argv)
+    for name, least in (("tokens", 1), ("temperature", 0), ("top_k", 0), ("seed", 0)):
+        if not least <= getattr(flags, name) < 2**63:
+            raise Refusal(f"--{name.replace('_', '-')} is {getattr(flags, name)}. Give a number from {least} up.")
+    return flags
+
+
+def _find_weights(flags: Namespace, scratch: Path) -> tuple[Path, dict[str, Any]]:
+    """A transformers folder, and the settings that trained it where they are known."""
+    path: Path = flags.path
+    if (path / "config.json").is_file():
+        return path, read_run(path.parent)["settings"] if (path.parent / RUN_FILE).is_file() else {}
+    # A run that was extended keeps its earlier model/ until it finishes again.
+    if (path / MODEL).is_dir() and (run := read_run(path))["status"] == "finished":
+        return path / MODEL, run["settings"]
+    for candidate in reversed(checkpoints_at(path)):
+        try:
+            checkpoint = verify(candidate)
+        except Damaged as damage:
+            print(f"warning: {candidate} is damaged: {damage.fault}.", file=sys.stderr)
+            continue
+        from devkit.checkpoint.export import export
+
+        print(f"Sampling from {candidate}.", file=sys.stderr)
+        export(checkpoint, scratch / MODEL, flags.trust_remote_code)
+        return scratch / MODEL, checkpoint.manifest["settings"]
+    raise Refusal(f"{path} has no whole checkpoint. Restore one from a copy.")
+
+
+def _generate(flags: Namespace, folder: Path, settings: dict[str, Any]) -> str:
+    from backends.base import Placement
+    from backends.registry import select_backend
+    from devkit.models.tokenizer import load_tokenizer
+    from devkit.report.sample import context_length, continue_text, has_tokenizer, load_model, printable, prompt_ids
+
+    backend = select_backend(flags.backend)
+    if not flags.tokenizer and not has_tokenizer(folder):
+        raise Refusal(f"{flags.path} has no tokenizer. Name the one that made its tokens with --tokenizer.")
+    tokenizer = load_tokenizer(flags.tokenizer or str(folder), flags.trust_remote_code)
+    model = load_model(folder, flags.trust_remote_code)
+    ids, vocabulary = prompt_ids(tokenizer, flags.prompt), model.get_input_embeddings().weight.shape[0]
+    if max(ids) >= vocabulary:
+        raise Refusal(f"The prompt has token {max(ids)}, but the model knows {vocabulary}. Give its own --tokenizer.")
+    context = context_length(model, settings.get("seq_len"), settings.get("pretrained", False))
+    if context and len(ids) > context:
+        print(f"warning: The model sees only the last {context} of the prompt's {len(ids)} tokens.", file=sys.stderr)
+    backend.activate(Placement())
+    options = {name: getattr(flags, name) for name in ("tokens", "temperature", "top_k", "seed")}
+    return printable(continue_text(model.to(backend.device), tokenizer, flags.prompt, context=context, **options))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags = _parse(argv)
+    from devkit.quiet import silence_libraries
+
+    silence_libraries()
+    with tempfile.TemporaryDirectory(prefix="devkit-sample-") as scratch:
+        write(_generate(flags, *_find_weights(flags, Path(scratch))))

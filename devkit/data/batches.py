@@ -1,0 +1,98 @@
+"""Cuts each global batch among the ranks, and reads ahead of training."""
+
+import math
+import time
+import zlib
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from devkit.data.rows import IGNORE, Rows
+from devkit.data.sampler import step_indices
+from devkit.parallel.layout import Layout
+from devkit.runtime import Runtime
+from devkit.settings import Settings
+
+_READ_AHEAD_TOKENS = 2**15  # Small batches are read several at a time: each hand-over between threads costs a wait.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """This rank's part of one step's batch."""
+
+    step: int
+    inputs: torch.Tensor  # [micro-batch, row, position]
+    targets: torch.Tensor  # the same shape; -100 where nothing is predicted
+    tokens: int  # the targets that count, over all ranks
+    checksum: int = 0  # summed over the ranks, modulo 2**32, it identifies the global batch
+    waited: float = 0.0  # seconds that training waited for it
+
+
+class Feed:
+    def __init__(self, rt: Runtime, settings: Settings) -> None:
+        assert settings.batch_size and settings.micro_batch_size and settings.seq_len
+        self._rt, self._settings = rt, settings
+        self._layout = Layout.of(settings, rt.world_size)
+        self._at = self._layout.coordinates(rt.rank)
+        self._batch_size, self._micro_batch_size = settings.batch_size, settings.micro_batch_size
+        self._seq_len = settings.seq_len
+
+    def training(self, rows: Rows, first_step: int) -> Generator[Batch, None, None]:
+        steps = range(first_step, (self._settings.steps or 0) + 1)
+        together = max(1, _READ_AHEAD_TOKENS // (self._batch_size * self._seq_len))
+
+        def read(start: int) -> list[Batch]:
+            return [self._training_batch(rows, step) for step in steps[start : start + together]]
+
+        with ThreadPoolExecutor(1, "devkit-data") as reader:
+            upcoming = reader.submit(read, 0)
+            for start in range(0, len(steps), together):
+                asked_at = time.perf_counter()
+                batches = upcoming.result()
+                upcoming = reader.submit(read, start + together)
+                for batch in batches:
+                    yield self._to_device(batch, asked_at)
+                    asked_at = time.perf_counter()
+
+    def validation(self, rows: Rows) -> Iterator[Batch]:
+        """The first rows, each once, in batches of whole micro-batches: the last is filled up with ignored targets."""
+        count = min(len(rows), self._settings.eval_batches * self._batch_size or len(rows))
+        for start in range(0, count, self._batch_size):
+            indices = np.arange(start, min(start + self._batch_size, count))
+            micro_batches = math.ceil(len(indices) / (self._layout.dp * self._micro_batch_size))
+            filled = np.resize(indices, micro_batches * self._layout.dp * self._micro_batch_size)
+            mine = self._my_rows(len(filled))
+            inputs, targets = rows.read(filled[mine])
+            targets = np.where(mine[:, None] < len(indices), targets, IGNORE)
+            batch = Batch(step=0, inputs=self._cut(inputs), targets=self._cut(targets), tokens=rows.count_targets(indices))
+            yield self._to_device(batch, time.perf_counter())
+
+    def _training_batch(self, rows: Rows, step: int) -> Batch:
+        indices = step_indices(self._settings.seed, len(rows), self._batch_size, step)
+        mine = self._my_rows(self._batch_size)
+        inputs, targets = rows.read(indices[mine])
+        checksum = 0
+        if self._at.pp == self._at.cp == self._at.tp == 0:
+            checksum = sum(zlib.crc32(row.tobytes(), int(place)) for place, row in zip(mine, targets, strict=True))
+        tokens = rows.count_targets(indices)
+        return Batch(step=step, inputs=self._cut(inputs), targets=self._cut(targets), tokens=tokens, checksum=checksum)
+
+    def _my_rows(self, count: int) -> np.ndarray:
+        each = count // self._layout.dp
+        return np.arange(self._at.dp * each, (self._at.dp + 1) * each)
+
+    def _cut(self, tokens: np.ndarray) -> torch.Tensor:
+        # Targets are shifted already, so a context-parallel rank needs nothing from its neighbour's positions.
+        positions = np.split(tokens, self._layout.cp, axis=1)[self._at.cp]
+        return torch.from_numpy(np.ascontiguousarray(positions).reshape(-1, self._micro_batch_size, positions.shape[1]))
+
+    def _to_device(self, batch: Batch, asked_at: float) -> Batch:
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            # Pinned here and not by the reader: a new thread would open a context on the first GPU.
+            return (tensor.pin_memory() if self._rt.backend.pin_memory else tensor).to(self._rt.device, non_blocking=True)
+
+        inputs, targets = move(batch.inputs), move(batch.targets)
+        return replace(batch, inputs=inputs, targets=targets, waited=time.perf_counter() - asked_at)

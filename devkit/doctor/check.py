@@ -1,0 +1,49 @@
+"""What a check is, and how one reports."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+Status = Literal["passed", "warning", "skipped", "failed"]
+
+
+@dataclass(frozen=True)
+class Check:
+    """The result of one check, the same on every rank."""
+
+    name: str
+    status: Status
+    detail: str
+    per_rank: list[float] = field(default_factory=list)  # of a measurement, in the unit that `detail` names
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one rank found."""
+
+    detail: str = ""
+    status: Status = "passed"
+    per_rank: list[float] = field(default_factory=list)
+
+
+# A check that finds a wrong value returns a failed outcome after its last collective, so that no rank is left waiting.
+Probe = Callable[[], Outcome]
+
+
+def verdict(problems: list[str | None], passed: str) -> Outcome:
+    found = [problem for problem in problems if problem]
+    more = f" (and {len(found) - 1} more)" if len(found) > 1 else ""
+    return Outcome(found[0] + more, "failed") if found else Outcome(passed)
+
+
+def difference(what: str, got: torch.Tensor, expected: torch.Tensor, tolerance: float = 0.0) -> str | None:
+    """The first value that is off by more than `tolerance` times the largest expected one."""
+    got, expected = got.detach().cpu().double().flatten(), expected.double().flatten()
+    if got.shape != expected.shape:
+        return f"{what}: got {len(got)} values, expected {len(expected)}"
+    wrong = (~((got - expected).abs() <= tolerance * expected.abs().max())).nonzero().flatten()
+    if not len(wrong):
+        return None
+    return f"{what}: {len(wrong)} of {len(got)} values are wrong, such as {got[wrong[0]]:g} for {expected[wrong[0]]:g}"

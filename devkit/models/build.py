@@ -1,0 +1,99 @@
+"""Builds a transformers model in fp32, with or without its weights."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from devkit.errors import Refusal
+from devkit.models.fresh import IncompleteInitialisation, fresh_weights
+from devkit.models.spec import ModelSpec
+from devkit.seeds import derive_seed
+
+
+def _construct(config: Any, trust_remote_code: bool) -> Any:
+    return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code)
+
+
+def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
+    """The model on the meta device: shapes, and no memory."""
+    with torch.device("meta"):
+        return _construct(config, trust_remote_code)
+
+
+def whole_model(spec: ModelSpec, *, pretrained: bool, seed: int) -> Any:
+    """The model with all its weights, in host memory."""
+    if pretrained:
+        return _load_pretrained(spec)
+    model = empty_model(spec.config, spec.trust_remote_code)
+    try:
+        weights = dict(fresh_weights(empty_model(spec.config, spec.trust_remote_code), seed))
+    except IncompleteInitialisation:
+        # Its constructor does part of the work, so it has to run whole. The result still depends on the seed alone.
+        torch.default_generator.manual_seed(derive_seed(seed, "model"))
+        return _construct(spec.config, spec.trust_remote_code)
+    with ties_kept(model):
+        for name, empty in named_tensors(model).items():
+            tensor = weights[name]
+            _assign(model, name, nn.Parameter(tensor, empty.requires_grad) if isinstance(empty, nn.Parameter) else tensor)
+    return model
+
+
+def _load_pretrained(spec: ModelSpec) -> Any:
+    options = {"dtype": torch.float32, "trust_remote_code": spec.trust_remote_code, "ignore_mismatched_sizes": True}
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            spec.source, config=copy.deepcopy(spec.config), output_loading_info=True, **options
+        )
+    except Exception as error:
+        raise unreadable_weights(spec, error) from error
+    # transformers would fill these with random numbers and go on.
+    if lacking := sorted(report["missing_keys"]) + sorted(key for key, *_ in report["mismatched_keys"]):
+        raise unfitting_weights(spec, lacking)
+    return model.train()
+
+
+def unreadable_weights(spec: ModelSpec, error: Exception) -> Refusal:
+    cause = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
+    return Refusal(f"The weights of {spec.source} cannot be loaded: {cause}. Check them, or drop --pretrained.")
+
+
+def unfitting_weights(spec: ModelSpec, names: list[str], advice: str = "") -> Refusal:
+    return Refusal(
+        f"The weights of {spec.source} do not fit the model: {len(names)} are missing or have another shape, such as "
+        f"{names[0]}. Drop --pretrained, or the --model-set that changes the shapes{advice}."
+    )
+
+
+def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Every parameter and buffer, a shared one under its first name."""
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def tied_names(model: nn.Module) -> list[list[str]]:
+    """For each tensor that has several names, all of them, in the order of `named_tensors`."""
+    names = defaultdict(list)
+    for name, tensor in (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)):
+        names[id(tensor)].append(name)
+    return [group for group in names.values() if len(group) > 1]
+
+
+@contextmanager
+def ties_kept(model: nn.Module) -> Iterator[None]:
+    """Moving, sharding or replacing weights unties them in silence. On the way out they are tied again."""
+    groups = tied_names(model)
+    yield
+    for first, *others in groups:
+        owner, _, attribute = first.rpartition(".")
+        for name in others:
+            _assign(model, name, getattr(model.get_submodule(owner), attribute))
+
+
+def _assign(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)

@@ -1,0 +1,26 @@
+"""How large a model is, and how much arithmetic a token costs it."""
+
+from typing import Any
+
+from torch import nn
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def flops_per_token(model: Any, seq_len: int) -> float:
+    """Forward and backward, by the usual count: 6 for each weight in a matrix multiply, and attention unmasked."""
+    config = model.config.get_text_config()
+    experts_used = getattr(config, "num_experts_per_tok", None) or 0
+    weights = 0.0
+    for name, module in model.named_modules():
+        if not isinstance(module, nn.Embedding):
+            for weight in module.parameters(recurse=False):
+                if weight.dim() == 3 and experts_used and "experts" in name:
+                    weights += weight[0].numel() * experts_used
+                elif weight.dim() >= 2:
+                    weights += weight.numel()
+    heads, layers = getattr(config, "num_attention_heads", 0), getattr(config, "num_hidden_layers", 0)
+    width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+    return 6 * weights + 12 * layers * width * seq_len

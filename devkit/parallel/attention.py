@@ -1,0 +1,151 @@
+"""Causal attention for planned architectures, on torch's SDPA alone, over a sequence that ranks may share.
+
+No mask function is registered beside it, so transformers builds no mask, and never asks the device about one.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from transformers import AttentionInterface
+
+from backends.base import Backend
+from devkit.errors import Refusal
+from devkit.seeds import branch_random_state
+
+_NAME = "devkit"
+_UNSUPPORTED = ("softcap", "s_aux", "position_bias")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sharing:
+    """How the ranks share one attention layer's work."""
+
+    backend: Backend
+    cp_group: dist.ProcessGroup | None = None
+    cp_size: int = 1
+    cp_rank: int = 0
+    dropout_branch: int | None = None  # set where ranks hold different heads but draw the same random numbers
+
+
+def use_shared_attention(model: Any, sharing: Sharing) -> None:
+    if not model._supports_attention_backend:
+        raise Refusal(
+            f"{model.config.model_type} does not call transformers' attention interface, so a plan cannot describe "
+            "it. Remove its register_plan call, and use --dp-mode fsdp to save memory."
+        )
+    AttentionInterface.register(_NAME, _attention)
+    model.config._attn_implementation = _NAME
+    for module in model.modules():
+        module.devkit_sharing = sharing
+
+
+def _attention(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **extras: Any,
+) -> tuple[torch.Tensor, None]:
+    """Takes [batch, heads, positions, features], and returns [batch, positions, heads, features]."""
+    if mask is not None or extras.get("is_causal") is False or any(extras.get(x) is not None for x in _UNSUPPORTED):
+        raise Refusal(
+            f"{type(module).__name__} needs more than causal attention with a sliding window, so a plan cannot "
+            "describe it. Remove its register_plan call, and use --dp-mode fsdp to save memory."
+        )
+    sharing: Any = module.devkit_sharing
+    # Rotary embeddings promote to fp32 under autocast. SDPA would cast down anyway, so do it before any exchange.
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    options = (sharing, dropout, scaling, sliding_window)
+    if sharing.cp_size == 1:
+        return _attend(query, key, value, *options).transpose(1, 2), None
+    if query.size(1) % sharing.cp_size == 0:
+        return _attend_by_heads(query, key, value, *options).transpose(1, 2), None
+    return _attend_by_positions(query, key, value, *options).transpose(1, 2), None
+
+
+def _attend_by_heads(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sharing: Sharing, *options: Any
+) -> torch.Tensor:
+    """Ulysses: trade some positions of all heads for all positions of some heads, and back."""
+    copies = sharing.cp_size // math.gcd(key.size(1), sharing.cp_size)
+    if copies > 1:
+        key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
+    query, key, value = (_exchange(part, sharing, cut=1, join=2) for part in (query, key, value))
+    return _exchange(_attend(query, key, value, sharing, *options), sharing, cut=2, join=1)
+
+
+def _attend_by_positions(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sharing: Sharing, *options: Any
+) -> torch.Tensor:
+    """Where heads do not divide, each rank keeps its queries and gathers everyone's keys and values."""
+    seen = (sharing.cp_rank + 1) * query.size(2)
+    both = _exchange(torch.cat([key, value] * sharing.cp_size, 1), sharing, cut=1, join=2)
+    key, value = both[:, :, :seen].chunk(2, 1)
+    return _attend(query, key, value, sharing, *options)
+
+
+def _attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    sharing: Sharing,
+    dropout: float,
+    scaling: float | None,
+    window: int | None,
+) -> torch.Tensor:
+    """The queries stand at the last of the keys' positions."""
+    queries, keys, groups = query.size(2), key.size(2), query.size(1) // key.size(1)
+    mask = None
+    if queries != keys or (window is not None and window < keys):
+        positions = torch.arange(keys, device=query.device)
+        behind = positions[keys - queries :, None] - positions
+        mask = (behind >= 0) & (behind < (window or keys))
+    if groups > 1 and (mask is not None or not sharing.backend.attends_grouped_heads(query.dtype)):
+        key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
+    options = {"attn_mask": mask, "dropout_p": dropout, "is_causal": mask is None, "scale": scaling, "enable_gqa": groups > 1}
+    if dropout and sharing.dropout_branch is not None:
+        return _attend_with_own_dropout(query, key, value, sharing, options)
+    return F.scaled_dot_product_attention(query, key, value, **options)
+
+
+@torch.compiler.disable
+def _attend_with_own_dropout(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sharing: Sharing, options: dict[str, Any]
+) -> torch.Tensor:
+    common_seed = branch_random_state(sharing.backend, sharing.dropout_branch or 0)
+    output = F.scaled_dot_product_attention(query, key, value, **options)
+    sharing.backend.seed(common_seed)
+    return output
+
+
+def _exchange(tensor: torch.Tensor, sharing: Sharing, *, cut: int, join: int) -> torch.Tensor:
+    """Send each rank its part along `cut`, and join what arrives along `join`."""
+    parts = tensor.unflatten(cut, (sharing.cp_size, -1)).movedim(cut, 0)
+    return _AllToAll.apply(parts, sharing.cp_group).movedim(0, join).flatten(join, join + 1)
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parts: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+        ctx.group = group
+        return _all_to_all(parts, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _all_to_all(gradients, ctx.group), None
+
+
+def _all_to_all(parts: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    parts = parts.contiguous()
+    received = torch.empty_like(parts)
+    dist.all_to_all_single(received, parts, group=group)
+    return received

@@ -1,0 +1,1 @@
+"""An accelerator and a collective that run on the CPU, and refuse what real ones refuse."""
