@@ -53,6 +53,7 @@ class Backend:
     collectives: ClassVar[tuple[str, ...]]  # best first
     start_method: ClassVar[str] = "spawn"  # Forking is unsafe once a GPU driver has been touched.
     pin_memory: ClassVar[bool] = False  # whether batches reach the device faster from page-locked memory
+    chunk_logits: ClassVar[int] = 2**28  # how many logits the loss holds at once
 
     device: torch.device  # this rank's, once `activate` has run
 
@@ -142,6 +143,10 @@ class Backend:
 
     def carries_fp8(self, collective: str) -> bool:
         """Whether the collective can all-gather FP8 tensors."""
+        return False
+
+    def attends_grouped_heads(self, dtype: torch.dtype) -> bool:
+        """Whether a fused attention kernel takes fewer KV heads than query heads. If not, they are repeated for it."""
         return False
 
     def peak_tflops(self, number_format: str) -> float | None:

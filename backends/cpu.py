@@ -43,6 +43,7 @@ class CpuBackend(Backend):
     collectives = ("gloo",)
     # Ranks forked from one server import torch once between them. macOS libraries do not survive a fork.
     start_method = "forkserver" if sys.platform == "linux" else "spawn"
+    chunk_logits = 3 * 2**22
 
     device = torch.device("cpu")
 
@@ -65,6 +66,9 @@ class CpuBackend(Backend):
 
     def fp8_support(self) -> Support:
         return Support("emulated", "a CPU rounds to FP8, then multiplies in higher precision")
+
+    def attends_grouped_heads(self, dtype: torch.dtype) -> bool:
+        return True
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)

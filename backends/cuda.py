@@ -137,6 +137,10 @@ class CudaBackend(Backend):
     def carries_fp8(self, collective: str) -> bool:
         return collective == "nccl"
 
+    def attends_grouped_heads(self, dtype: torch.dtype) -> bool:
+        # Flash attention does, in half precision from Ampere on. Others would fall back to the unfused kernel.
+        return dtype != torch.float32 and not torch.version.hip and self.precision_support("bf16").level == "native"
+
     def peak_tflops(self, number_format: str) -> float | None:
         if number_format == "bf16" and self.precision_support("bf16").level != "native":
             return None

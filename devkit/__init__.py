@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from backends.base import Backend, Placement, Support
+    from backends.base import Backend, Diagnosis, Placement, Support
     from devkit.errors import Failure, Refusal
     from devkit.flags import parse_settings
     from devkit.launchers.launch import launch
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Backend",
+    "Diagnosis",
     "Failure",
     "Placement",
     "Plan",
@@ -37,7 +38,7 @@ __all__ = [
 
 # Imported on first use: --help needs no torch, and a loop of your own needs no transformers.
 _HOMES = {
-    "backends.base": ("Backend", "Placement", "Support"),
+    "backends.base": ("Backend", "Diagnosis", "Placement", "Support"),
     "devkit.errors": ("Failure", "Refusal"),
     "devkit.flags": ("parse_settings",),
     "devkit.launchers.launch": ("launch",),

@@ -21,7 +21,9 @@ from devkit.runtime import Runtime
 
 def require_torchao() -> None:
     if find_spec("torchao") is None:
-        raise Refusal("FP8 needs torchao. Install the fp8 extra (pip install '.[fp8]' in a checkout), or use --fp8 off.")
+        raise Refusal(
+            "FP8 needs torchao. Install the fp8 extra (pip install '.[fp8]' in a checkout), or use --fp8 off."
+        )
 
 
 def _import_float8() -> ModuleType:

@@ -110,7 +110,7 @@ class Run:
             self._corpus = load_corpus(self.settings, self.spec, self._rt.print)
         if checkpoint:
             record.require_same_data(checkpoint, self.settings, self._corpus)
-        self.settings = choose_schedule(self.settings, self.spec, self._corpus.train, earlier)
+        self.settings = choose_schedule(self.settings, self.spec, len(self._corpus.train), earlier)
 
     def _begin(self, model: Any, optimizer: torch.optim.Optimizer) -> None:
         rt, start = self._rt, self._start

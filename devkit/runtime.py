@@ -119,7 +119,9 @@ class Runtime:
     def sum(self, value: torch.Tensor | float) -> torch.Tensor:
         """The total over all ranks."""
         dtype = torch.float32 if isinstance(value, float) else None
-        total = torch.as_tensor(value, dtype=dtype).detach().to(self.device).clone(memory_format=torch.contiguous_format)
+        total = (
+            torch.as_tensor(value, dtype=dtype).detach().to(self.device).clone(memory_format=torch.contiguous_format)
+        )
         dist.all_reduce(total)
         return total
 

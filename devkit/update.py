@@ -33,14 +33,18 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     sharded: Any = tensor
     layout = {"shape": tensor.shape, "stride": tensor.stride()}
-    return sys.modules["torch.distributed.tensor"].DTensor.from_local(inner, sharded.device_mesh, sharded.placements, **layout)
+    return sys.modules["torch.distributed.tensor"].DTensor.from_local(
+        inner, sharded.device_mesh, sharded.placements, **layout
+    )
 
 
 def shard_count(tensor: Any) -> int:
     """Into how many different parts a tensor is cut."""
     if not _is_sharded(tensor):
         return 1
-    return math.prod(tensor.device_mesh.size(axis) for axis, how in enumerate(tensor.placements) if not how.is_replicate())
+    return math.prod(
+        tensor.device_mesh.size(axis) for axis, how in enumerate(tensor.placements) if not how.is_replicate()
+    )
 
 
 def declare_copies(parameter: torch.Tensor, copies: int) -> None:

@@ -67,7 +67,9 @@ class Feed:
             mine = self._my_rows(len(filled))
             inputs, targets = rows.read(filled[mine])
             targets = np.where(mine[:, None] < len(indices), targets, IGNORE)
-            batch = Batch(step=0, inputs=self._cut(inputs), targets=self._cut(targets), tokens=rows.count_targets(indices))
+            batch = Batch(
+                step=0, inputs=self._cut(inputs), targets=self._cut(targets), tokens=rows.count_targets(indices)
+            )
             yield self._to_device(batch, time.perf_counter())
 
     def _training_batch(self, rows: Rows, step: int) -> Batch:
@@ -92,7 +94,9 @@ class Feed:
     def _to_device(self, batch: Batch, asked_at: float) -> Batch:
         def move(tensor: torch.Tensor) -> torch.Tensor:
             # Pinned here and not by the reader: a new thread would open a context on the first GPU.
-            return (tensor.pin_memory() if self._rt.backend.pin_memory else tensor).to(self._rt.device, non_blocking=True)
+            return (tensor.pin_memory() if self._rt.backend.pin_memory else tensor).to(
+                self._rt.device, non_blocking=True
+            )
 
         inputs, targets = move(batch.inputs), move(batch.targets)
         return replace(batch, inputs=inputs, targets=targets, waited=time.perf_counter() - asked_at)

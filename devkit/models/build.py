@@ -17,7 +17,9 @@ from devkit.seeds import derive_seed
 
 
 def _construct(config: Any, trust_remote_code: bool) -> Any:
-    return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code)
+    return AutoModelForCausalLM.from_config(
+        copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code
+    )
 
 
 def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
@@ -40,7 +42,9 @@ def whole_model(spec: ModelSpec, *, pretrained: bool, seed: int) -> Any:
     with ties_kept(model):
         for name, empty in named_tensors(model).items():
             tensor = weights[name]
-            _assign(model, name, nn.Parameter(tensor, empty.requires_grad) if isinstance(empty, nn.Parameter) else tensor)
+            _assign(
+                model, name, nn.Parameter(tensor, empty.requires_grad) if isinstance(empty, nn.Parameter) else tensor
+            )
     return model
 
 

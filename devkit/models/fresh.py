@@ -74,7 +74,9 @@ def _initialise(template: Any, unit: dict[str, Any], seed: int) -> Iterator[tupl
 
 
 def _unset(tensor: torch.Tensor) -> float:
-    return torch.nan if tensor.is_floating_point() else 0 if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max
+    return (
+        torch.nan if tensor.is_floating_point() else 0 if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max
+    )
 
 
 def _is_unset(tensor: torch.Tensor) -> bool:

@@ -111,7 +111,13 @@ def _attend(
         mask = (behind >= 0) & (behind < (window or keys))
     if groups > 1 and (mask is not None or not sharing.backend.attends_grouped_heads(query.dtype)):
         key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
-    options = {"attn_mask": mask, "dropout_p": dropout, "is_causal": mask is None, "scale": scaling, "enable_gqa": groups > 1}
+    options = {
+        "attn_mask": mask,
+        "dropout_p": dropout,
+        "is_causal": mask is None,
+        "scale": scaling,
+        "enable_gqa": groups > 1,
+    }
     if dropout and sharing.dropout_branch is not None:
         return _attend_with_own_dropout(query, key, value, sharing, options)
     return F.scaled_dot_product_attention(query, key, value, **options)

@@ -22,16 +22,22 @@ def _sum_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[to
 def replicate(network: nn.Module) -> DistributedDataParallel:
     """DDP over all ranks."""
     # Every rank has made the same weights, and no architecture's buffers need another rank's values.
-    replicated = DistributedDataParallel(network, gradient_as_bucket_view=True, broadcast_buffers=False, init_sync=False)
+    replicated = DistributedDataParallel(
+        network, gradient_as_bucket_view=True, broadcast_buffers=False, init_sync=False
+    )
     replicated.register_comm_hook(None, _sum_bucket)
     return replicated
 
 
-def shard(network: nn.Module, blocks: Iterable[nn.Module], mesh: DeviceMesh, dtype: torch.dtype, regather: bool) -> None:
+def shard(
+    network: nn.Module, blocks: Iterable[nn.Module], mesh: DeviceMesh, dtype: torch.dtype, regather: bool
+) -> None:
     """FSDP2. The embedding and the head stay together in the root, because they may be one weight."""
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for module in (*blocks, network):
-        sharded: Any = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=regather and module is not network)
+        sharded: Any = fully_shard(
+            module, mesh=mesh, mp_policy=policy, reshard_after_forward=regather and module is not network
+        )
         sharded.set_force_sum_reduction_for_comms(True)  # Legacy oneCCL has no AVG, and xccl's can divide twice.
         sharded.set_gradient_divide_factor(1.0)
 

@@ -139,7 +139,11 @@ def model_problem(settings: Settings, config: Any) -> str | None:
         return f"--tp {tp} leaves a rank with none of the vocabulary's {config.vocab_size} tokens"
     if pp > config.num_hidden_layers:
         return f"--pp {pp} needs a layer for each stage, but the model has {config.num_hidden_layers}"
-    cuts, flags = (cp * tp, f"--cp {cp} x --tp {tp} with --sequence-parallel") if settings.sequence_parallel else (cp, f"--cp {cp}")
+    cuts, flags = (
+        (cp * tp, f"--cp {cp} x --tp {tp} with --sequence-parallel")
+        if settings.sequence_parallel
+        else (cp, f"--cp {cp}")
+    )
     if seq_len % cuts:
         return f"{flags} does not divide --seq-len {seq_len} ({seq_len} / {cuts} = {seq_len / cuts:.4g})"
     if cp > 1 and (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":

@@ -37,7 +37,9 @@ class LanguageModel:
 
     def parameters(self) -> list[nn.Parameter]:
         """What the optimizer trains on this rank."""
-        return [tensor for tensor in self._tensors.values() if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
+        return [
+            tensor for tensor in self._tensors.values() if isinstance(tensor, nn.Parameter) and tensor.requires_grad
+        ]
 
     def forward_backward(self, batch: Batch) -> torch.Tensor:
         """Make the gradients of the batch's mean loss. Returns this rank's share of it: `rt.sum` gives the whole."""

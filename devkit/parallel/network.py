@@ -100,7 +100,9 @@ class Network(nn.Module):
         if self.head_loss is None:
             return hidden.contiguous()
         part = local if self.head_loss.group is not None else _whole
-        return self.head_loss(hidden, part(head.weight), None if head.bias is None else part(head.bias), targets, self._lift)
+        return self.head_loss(
+            hidden, part(head.weight), None if head.bias is None else part(head.bias), targets, self._lift
+        )
 
     def _own_head_loss(self, tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         if not (self.adds_loss_terms and self.training):

@@ -86,7 +86,10 @@ class _Builder:
 
         self.model = model = self._build()
         self.blocks = list(find_blocks(model).values())
-        self.sizes = {"parameter_count": count_parameters(model), "flops_per_token": flops_per_token(model, settings.seq_len)}
+        self.sizes = {
+            "parameter_count": count_parameters(model),
+            "flops_per_token": flops_per_token(model, settings.seq_len),
+        }
         self.details: dict[str, Any] = {"type": spec.config.model_type, "parameters": self.sizes["parameter_count"]}
         self.first_names = {name: group[0] for group in tied_names(model) for name in group}
         self.samples = {
@@ -188,7 +191,9 @@ class _Builder:
         reports = []
         with torch.no_grad():
             self.network.eval()
-            self.network(tokens if hidden is None else hidden, tokens, lambda _: reports.append(probe_head(self.network, tokens)))
+            self.network(
+                tokens if hidden is None else hidden, tokens, lambda _: reports.append(probe_head(self.network, tokens))
+            )
             self.network.train()
         data.release_gathered_weights(self.network)
         return reports[0]
