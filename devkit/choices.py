@@ -22,8 +22,7 @@ def _first(*choices: Any) -> Any:
     return next((choice for choice in choices if choice is not None), None)
 
 
-def choose_shape(settings: Settings, spec: "ModelSpec", world_size: int, earlier: Mapping[str, Any]) -> Settings:
-    """The sequence length, the batch and the micro-batch. Refuses a layout that cannot work."""
+def choose_seq_len(settings: Settings, spec: "ModelSpec", earlier: Mapping[str, Any]) -> int:
     positions = spec.max_positions or math.inf
     usual_length = min(64 if settings.model == "tiny" else 256, positions)
     seq_len = _first(settings.seq_len, earlier.get("seq_len"), usual_length)
@@ -32,6 +31,12 @@ def choose_shape(settings: Settings, spec: "ModelSpec", world_size: int, earlier
             f"--seq-len {seq_len} is longer than the model's {positions} positions. Use --seq-len {positions} or less, "
             f"or for a model trained from scratch, --model-set max_position_embeddings={seq_len}."
         )
+    return seq_len
+
+
+def choose_shape(settings: Settings, spec: "ModelSpec", world_size: int, earlier: Mapping[str, Any]) -> Settings:
+    """The sequence length, the batch and the micro-batch. Refuses a layout that cannot work."""
+    seq_len = choose_seq_len(settings, spec, earlier)
     settings = replace(settings, seq_len=seq_len, batch_size=_first(settings.batch_size, earlier.get("batch_size")))
     try:
         layout = check_layout(settings, spec.config, world_size)

@@ -1,17 +1,28 @@
 """Loading from a folder or the Hub: one clear message when that fails, and no network once it has worked."""
 
 import hashlib
+import json
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from huggingface_hub import errors
+from huggingface_hub import errors, hf_hub_download
+from huggingface_hub.utils import disable_progress_bars
 
 from devkit.errors import Refusal
 
 T = TypeVar("T")
+# In the order in which transformers looks for them.
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 def cache_folder() -> Path:
@@ -20,13 +31,15 @@ def cache_folder() -> Path:
 
 
 def load(part: str, name: str, loader: Callable[..., T], alternative: str = "") -> T:
-    """`loader(local_files_only=...)` for a model's "config", "tokenizer" or "weights"."""
+    """`loader(local_files_only=...)` for a model's "config", "tokenizer", "code" or "weights"."""
     # The Hub's cache may hold some of the files only, so it is trusted alone only after a load that succeeded.
     fetched = cache_folder() / "fetched" / hashlib.sha256(f"{part} {name}".encode()).hexdigest()[:32]
     is_folder = os.path.isdir(name)
     if not is_folder and os.path.exists(fetched):
         with suppress(Exception):
             return loader(local_files_only=True)
+    if not sys.stderr.isatty() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        disable_progress_bars()
     try:
         loaded = loader(local_files_only=is_folder)
     except Exception as error:  # transformers passes on the errors of every library below it
@@ -36,6 +49,39 @@ def load(part: str, name: str, loader: Callable[..., T], alternative: str = "") 
             fetched.parent.mkdir(parents=True, exist_ok=True)
             fetched.touch()
     return loaded
+
+
+def weights_folder(source: str) -> str:
+    """The local folder with the weights of a folder or a Hub model. Only the first call downloads anything."""
+    return source if os.path.isdir(source) else load("weights", source, partial(_fetch_weights, source))
+
+
+def snapshot_folder(name: str, local_files_only: bool = True) -> str:
+    """Where the Hub's cache keeps the files of this model that have been downloaded."""
+    return os.path.dirname(hf_hub_download(name, "config.json", local_files_only=local_files_only))
+
+
+def _fetch_weights(name: str, local_files_only: bool) -> str:
+    """File by file, because many repositories hold the same weights in several formats."""
+    folder = snapshot_folder(name, local_files_only)
+    fetch = partial(hf_hub_download, name, revision=os.path.basename(folder), local_files_only=local_files_only)
+
+    def fetch_if_there(file: str) -> str | None:
+        try:
+            return fetch(file)
+        except errors.EntryNotFoundError as error:
+            if isinstance(error, errors.LocalEntryNotFoundError) and not local_files_only:
+                raise  # The Hub gave no answer, so the file may well be there.
+            return None
+
+    fetch_if_there("generation_config.json")
+    first = next(filter(None, map(fetch_if_there, _WEIGHT_FILES)), None)
+    if first is None:
+        raise ValueError(f"it has no {_WEIGHT_FILES[0]} or {_WEIGHT_FILES[2]}")
+    if first.endswith(".json"):
+        for shard in sorted(set(json.loads(Path(first).read_bytes())["weight_map"].values())):
+            fetch(shard)
+    return folder
 
 
 def is_unreachable(error: BaseException) -> bool:
@@ -50,12 +96,11 @@ def _explain(part: str, name: str, error: Exception) -> str:
         return any(isinstance(cause, kind) for cause in _causes(error))
 
     if "trust_remote_code" in str(error):
-        return (
-            f"The {part} of {name} needs to run code that ships with it. Read that code, then add --trust-remote-code."
-        )
+        return f"{name} needs to run code that ships with it. Read that code, then add --trust-remote-code."
     if caused_by(errors.GatedRepoError):
         return (
-            f"The {part} of {name} is gated. Accept its licence on the Hub, then run `hf auth login` or set HF_TOKEN."
+            f"{name} is gated, so its {part} cannot be downloaded. Accept its licence on the Hub, then run "
+            "`hf auth login` or set HF_TOKEN."
         )
     if caused_by(errors.RepositoryNotFoundError) or caused_by(errors.HFValidationError):
         return f"{name} is neither a folder nor a model on the Hub. Check the name; if private, run `hf auth login`."
@@ -67,11 +112,11 @@ def _explain(part: str, name: str, error: Exception) -> str:
             )
     if is_unreachable(error) or caused_by(errors.LocalEntryNotFoundError):
         return (
-            f"The {part} of {name} is not on this machine, and the Hub cannot be reached. Run `devkit prepare` with "
-            "the same flags on a machine that has a network and shares HF_HOME and DEVKIT_CACHE, or give a folder."
+            f"This machine does not have the {part} of {name}, and the Hub cannot be reached. Run `devkit prepare` "
+            "with the same flags on a machine that has a network and shares HF_HOME and DEVKIT_CACHE, or give a folder."
         )
     detail = " ".join(str(error).split())[:300].rstrip(".")
-    return f"The {part} of {name} cannot be loaded: {detail}. Check that it was saved by transformers."
+    return f"The {part} of {name} cannot be loaded: {detail}. Check that transformers saved the model."
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from transformers import AutoConfig
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from devkit.data.locate import locate
@@ -37,6 +38,8 @@ def resolve_config(settings: Settings) -> Any:
     if name := _repository(settings):
         load = partial(AutoConfig.from_pretrained, name, trust_remote_code=settings.trust_remote_code)
         config = hub.load("config", name, load, "" if "/" in name else f"The presets are {', '.join(PRESETS)}.")
+        if settings.trust_remote_code:
+            _fetch_code(config, name)
     else:
         preset = PRESETS[settings.model]
         config = AutoConfig.for_model(preset.model_type, **copy.deepcopy(preset.fields))
@@ -50,6 +53,7 @@ def resolve_config(settings: Settings) -> Any:
 
 
 def resolve_model(settings: Settings) -> ModelSpec:
+    """Downloads all that the model will need, so call it where the other ranks can wait."""
     config = resolve_config(settings)
     text = config.get_text_config(decoder=True)
     tokenizer = _resolve_tokenizer(settings)
@@ -58,6 +62,8 @@ def resolve_model(settings: Settings) -> ModelSpec:
             text, tokenizer, {item.partition("=")[0].strip().split(".")[-1] for item in settings.model_set}
         )
     source = _repository(settings) if settings.pretrained else None
+    if source:
+        hub.weights_folder(source)
     limits = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len"))
     positions = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
     return ModelSpec(config, tokenizer, source, settings.trust_remote_code, text.vocab_size, positions)
@@ -85,6 +91,13 @@ def _repository(settings: Settings) -> str | None:
             f"--model {name} is not a preset. Did you mean {nearest[0]}? The presets are {', '.join(PRESETS)}."
         )
     return name
+
+
+def _fetch_code(config: Any, name: str) -> None:
+    if reference := getattr(config, "auto_map", {}).get("AutoModelForCausalLM"):
+        hub.load("code", name, partial(get_class_from_dynamic_module, reference, name))
+        if not os.path.isdir(name):  # Given a Hub id, transformers asks the Hub again each time it builds the model.
+            config.name_or_path = hub.snapshot_folder(name)
 
 
 def _require_causal(config: Any, name: str) -> None:

@@ -1,0 +1,26 @@
+"""`devkit prepare`: download and tokenise ahead of time, so that training starts at once and needs no network."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from devkit.flags import parse_settings
+from devkit.quiet import silence_libraries
+
+_DESCRIPTION = (
+    "Download the model's files and tokenise the data, with no accelerator. Give the flags or the --config file of the "
+    "training run: those that do not concern the model or the data are ignored."
+)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    settings = parse_settings(argv, prog="devkit prepare", description=_DESCRIPTION)
+    silence_libraries()
+    from devkit.choices import choose_seq_len
+    from devkit.data.corpus import load_corpus
+    from devkit.models.spec import resolve_model
+
+    spec = resolve_model(settings)
+    settings = replace(settings, seq_len=choose_seq_len(settings, spec, {}))
+    print(load_corpus(settings, spec, partial(print, flush=True), check_all=True).summary)
+    print("Ready. Training with this model and data needs no network.")
