@@ -1,4 +1,4 @@
-"""Keeps other libraries' chatter out of a run's output. Their errors still show, and DEVKIT_VERBOSE=1 shows the rest."""
+"""Keeps other libraries' chatter out of a run's output. Their errors still show; DEVKIT_VERBOSE=1 shows the rest."""
 
 import logging
 import os
