@@ -1,5 +1,6 @@
 """Data parallelism. Gradients are summed, never averaged: each loss is already divided by the global token count."""
 
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -22,9 +23,9 @@ def _sum_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[to
 def replicate(network: nn.Module) -> DistributedDataParallel:
     """DDP over all ranks."""
     # Every rank has made the same weights, and no architecture's buffers need another rank's values.
-    replicated = DistributedDataParallel(
-        network, gradient_as_bucket_view=True, broadcast_buffers=False, init_sync=False
-    )
+    known = inspect.signature(DistributedDataParallel).parameters
+    buffers: dict[str, Any] = {"forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False}
+    replicated = DistributedDataParallel(network, gradient_as_bucket_view=True, init_sync=False, **buffers)
     replicated.register_comm_hook(None, _sum_bucket)
     return replicated
 

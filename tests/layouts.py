@@ -1,0 +1,215 @@
+"""Trains many small cases in one launch, through the real Run, and holds each to the plain loop."""
+
+import functools
+import json
+import random
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+import harness
+import plain
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig
+
+import devkit
+from devkit.data.sampler import step_indices
+from devkit.models.build import whole_model
+from devkit.models.gpt2 import to_transformers
+from devkit.models.spec import ModelSpec
+from devkit.report.metrics import read_metrics
+from devkit.update import plain as unwrapped
+
+STEPS, BATCH, SEQ_LEN, LR, CLIP_NORM, END = 3, 8, 16, 1e-3, 0.25, 256
+TOLERANCE = 1e-5
+
+# Three layers and 257 tokens divide by no axis. Weights this large make every path matter to the loss.
+_SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4}
+_COMMON = {"vocab_size": 257, "initializer_range": 0.15, "bos_token_id": END, "eos_token_id": END, "pad_token_id": None}
+_GROUPED = {**_SHAPE, "num_key_value_heads": 2, "head_dim": 8}
+_NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+FAMILIES = {
+    "llama": ("llama", {**_GROUPED, "tie_word_embeddings": True}),
+    "mistral": ("mistral", {**_GROUPED, "sliding_window": 5}),
+    "qwen2": ("qwen2", {**_GROUPED, "use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {**_GROUPED, "tie_word_embeddings": True}),
+    "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 3, "n_head": 4, "n_positions": 32, **_NO_DROPOUT}),
+    "one-kv-head": ("llama", {**_GROUPED, "num_key_value_heads": 1}),
+    "three-heads": ("mistral", {**_GROUPED, "num_attention_heads": 3, "num_key_value_heads": 1, "sliding_window": 11}),
+    "wide": ("llama", {**_GROUPED, "hidden_size": 64, "head_dim": 16, "tie_word_embeddings": True}),  # for FP8
+    # Architectures without a plan, whose heads scale, cap or bias their logits.
+    "granite": ("granite", {**_GROUPED, "logits_scaling": 4.0}),
+    "cohere": ("cohere", {**_GROUPED, "logit_scale": 0.5}),
+    "gemma2": ("gemma2", {**_GROUPED, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None}),
+    "phi": ("phi", _SHAPE),
+    "bert": ("bert", {**_SHAPE, "is_decoder": True, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}),
+    "mixtral": ("mixtral", {**_GROUPED, "num_local_experts": 4}),
+}
+
+
+def config_of(family):
+    model_type, fields = FAMILIES[family]
+    return AutoConfig.for_model(model_type, **_COMMON, **fields)
+
+
+def _documents(count, seed):
+    draw = random.Random(seed)
+    return ["".join(draw.choices("abcdefgh é~", k=draw.randint(1, 22))) + "." for _ in range(count)]
+
+
+TRAINING, VALIDATION = _documents(40, 0), _documents(11, 1)
+
+
+def _rows(documents, packing):
+    ids = [[*document.encode(), END] for document in documents]
+    if not packing:
+        return [row[: SEQ_LEN + 1] for row in ids]
+    stream = [token for row in ids for token in row][:-1]
+    return [stream[start : start + SEQ_LEN + 1] for start in range(0, len(stream) - SEQ_LEN, SEQ_LEN)]
+
+
+@functools.cache
+def first_weights(family):
+    spec = ModelSpec(config_of(family), None, None, False, 257, None)
+    return {name: weight.detach() for name, weight in whole_model(spec, pretrained=False, seed=0).named_parameters()}
+
+
+@functools.cache
+def reference(family, packing=True):
+    rows = _rows(TRAINING, packing)
+    batches = [[rows[index] for index in step_indices(0, len(rows), BATCH, step)] for step in range(1, STEPS + 1)]
+    model = plain.load(config_of(family), first_weights(family))
+    return plain.train(model, batches, _rows(VALIDATION, packing), lr=LR, clip_norm=CLIP_NORM)
+
+
+@dataclass
+class Outcome:
+    """Of one case. Tensors are whole, and under transformers' own names."""
+
+    family: str
+    packing: bool
+    out: Path
+    first: dict
+    gradients: list
+    last: dict
+
+    @property
+    def metrics(self):
+        return read_metrics(self.out)
+
+    @property
+    def run_json(self):
+        return json.loads((self.out / "run.json").read_text())
+
+
+def _whole(tensor):
+    tensor = unwrapped(tensor).detach()
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).to("cpu", copy=True)
+
+
+def _train(rt, argv):
+    settings = devkit.parse_settings(argv)
+    rt = devkit.Runtime(rt.job, precision=settings.precision)
+    with devkit.Run(rt, settings) as run:
+        model = devkit.prepare_model(rt, run.spec, run.settings)
+        optimizer = devkit.build_optimizer(model, run.settings)
+        weights = {name: weight for name, weight in model.tensors().items() if weight.requires_grad}
+        snapshots = [{name: _whole(weight) for name, weight in weights.items()}]
+        for batch in run.batches(model, optimizer):
+            lr = devkit.set_learning_rate(optimizer, batch.step, run.settings)
+            loss = model.forward_backward(batch)
+            scale = rt.scaler.scale.item() if rt.scaler else 1
+            snapshots.append({name: _whole(w.grad) / scale for name, w in weights.items() if w.grad is not None})
+            run.report(loss=loss, grad_norm=rt.step(optimizer, clip_norm=CLIP_NORM, check_finite=False), lr=lr)
+        return [*snapshots, {name: _whole(weight) for name, weight in weights.items()}]
+
+
+def _train_all(rt, commands):
+    from devkit import run
+
+    run.print_sample = lambda *args: None
+    return [_train(rt, argv) for argv in commands]
+
+
+def _merge(config, by_rank):
+    """Ranks that hold the same tensor must hold it bit for bit, or replicas would drift apart."""
+    merged = {}
+    for tensors in by_rank:
+        for name, tensor in tensors.items():
+            torch.testing.assert_close(tensor, merged.setdefault(name, tensor), rtol=0, atol=0, equal_nan=True)
+    return to_transformers(config, merged)
+
+
+def command(folder, case, out, backend="cpu"):
+    """A case is a family's name and then flags."""
+    family, *flags = shlex.split(case)
+    if not (folder / family).exists():
+        plain.load(config_of(family), first_weights(family)).save_pretrained(folder / family)
+    for name, documents in (("train", TRAINING), ("val", VALIDATION)):
+        if not (folder / f"{name}.jsonl").exists():
+            (folder / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+    words = [
+        *("--backend", backend, "--precision", "fp32", "--model", folder / family, "--tokenizer", "bytes"),
+        *("--data", folder / "train.jsonl", "--val-data", folder / "val.jsonl", "--seq-len", SEQ_LEN),
+        *("--batch-size", BATCH, "--micro-batch-size", 1 if "--pp" in flags else 2, "--steps", STEPS, "--lr", LR),
+        *("--warmup-steps", 0, "--log-every", 1, "--eval-every", 2, "--out", out, *flags),
+    ]
+    return [str(word) for word in words]
+
+
+def train_cases(folder, ranks, cases, backend="cpu", **options):
+    """The outcome of each case, by the case."""
+    outs = [folder / f"run-{ranks}-{number}" for number in range(len(cases))]
+    commands = [command(folder, case, out, backend) for case, out in zip(cases, outs, strict=True)]
+    by_rank = harness.run_ranks(_train_all, ranks, commands, backend=backend, threads=1, timeout=900, **options)
+    outcomes = {}
+    for case, out, snapshots in zip(cases, outs, zip(*by_rank, strict=True), strict=True):
+        family = case.split()[0]
+        first, *gradients, last = (_merge(config_of(family), same) for same in zip(*snapshots, strict=True))
+        outcomes[case] = Outcome(family, "--no-packing" not in case, out, first, gradients, last)
+    return outcomes
+
+
+def matrix(cases_by_ranks, **options):
+    """A fixture that gives each case's outcome in turn, from one launch for each number of ranks."""
+    pairs = [(ranks, case) for ranks, cases in cases_by_ranks.items() for case in cases]
+    launches = {}
+
+    @pytest.fixture(params=pairs, ids=[f"{ranks} ranks: {case}" for ranks, case in pairs])
+    def outcome(request, tmp_path_factory):
+        ranks, case = request.param
+        if ranks not in launches:
+            launches[ranks] = None
+            launches[ranks] = train_cases(tmp_path_factory.mktemp("cases"), ranks, cases_by_ranks[ranks], **options)
+        assert launches[ranks], "This launch has failed already."
+        return launches[ranks][case]
+
+    return outcome
+
+
+def gradient_gap(outcome, step):
+    """The largest error in any gradient, against that gradient's own largest value."""
+    expected = reference(outcome.family, outcome.packing).gradients[step]
+    assert outcome.gradients[step].keys() >= expected.keys()
+    # Some gradients, such as a key's bias, are zero but for rounding.
+    floor = max(gradient.abs().max() for gradient in expected.values()) / 20
+    gaps = {name: (outcome.gradients[step][name] - g).abs().max() / g.abs().max().clamp(min=floor) for name, g in expected.items()}
+    return max((float(gap.nan_to_num(torch.inf)), name) for name, gap in gaps.items())
+
+
+def assert_matches_plain(outcome, tolerance=TOLERANCE):
+    expected = reference(outcome.family, outcome.packing)
+    torch.testing.assert_close(outcome.first, first_weights(outcome.family), rtol=0, atol=0)
+    assert [line["loss"] for line in outcome.metrics] == pytest.approx(expected.losses, abs=tolerance)
+    assert [line["grad_norm"] for line in outcome.metrics] == pytest.approx(expected.norms, rel=tolerance)
+    assert outcome.metrics[-1]["val_loss"] == pytest.approx(expected.val_loss, abs=tolerance)
+    assert min(expected.norms) > CLIP_NORM, "Clipping must take part."
+    for step in range(STEPS):
+        gap, name = gradient_gap(outcome, step)
+        assert gap <= tolerance, f"{name} at step {step + 1}"
+    exported = load_file(outcome.out / "model" / "model.safetensors")
+    assert {tensor.dtype for tensor in exported.values()} == {torch.float32}
+    loaded = type(plain.load(config_of(outcome.family), outcome.last)).from_pretrained(outcome.out / "model")
+    torch.testing.assert_close({n: p.detach() for n, p in loaded.named_parameters()}, outcome.last, rtol=0, atol=0)

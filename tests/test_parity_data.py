@@ -1,0 +1,35 @@
+"""Data parallelism and accumulation against the plain loop, for every kind of head."""
+
+import layouts
+
+outcome = layouts.matrix(
+    {
+        1: [
+            *(f"llama --micro-batch-size {size}" for size in (1, 8)),
+            *layouts.FAMILIES,
+            "llama --no-packing",
+            "gpt2 --pretrained --deferred-init",
+            "llama --activation-checkpointing --deterministic",
+        ],
+        2: [
+            *(f"llama --micro-batch-size {size}" for size in (1, 2, 4)),
+            "llama --no-packing",
+            "llama --pretrained",
+            "llama --dp-mode fsdp",
+            "gpt2 --dp-mode fsdp --deferred-init --no-packing",
+            "qwen3 --dp-mode fsdp --deferred-init --pretrained --activation-checkpointing",
+            *(f"{family} --dp-mode {mode}" for family in ("gemma2", "phi", "bert", "mixtral") for mode in ("ddp", "fsdp")),
+        ],
+        4: [
+            *(f"llama --micro-batch-size {size}" for size in (1, 2)),
+            "mistral --no-packing",
+            "llama --dp-mode fsdp --deferred-init",
+            "llama --dp-mode hsdp --dp-shard 2 --micro-batch-size 1",
+        ],
+    }
+)
+
+
+def test_it_matches_the_plain_loop(outcome):
+    layouts.assert_matches_plain(outcome)
+    assert outcome.run_json["model"]["loss"] == "chunked"
