@@ -1,8 +1,6 @@
 """The optimizer step: the whole model's gradient norm, clipping, and the guard against non-finite gradients."""
 
 import functools
-import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,40 +9,9 @@ import torch.distributed as dist
 from torch.utils.weak import WeakIdKeyDictionary
 
 from backends.base import Backend
+from devkit.shards import local, shard_count
 
 _declared_copies = WeakIdKeyDictionary()
-
-
-def _is_sharded(tensor: torch.Tensor) -> bool:
-    # DTensor takes a second to import, and none can exist before something else has imported it.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local(tensor: Any) -> torch.Tensor:
-    """The part of a tensor that this rank holds."""
-    return tensor.to_local() if _is_sharded(tensor) else tensor
-
-
-def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """The same storage and sharding, without the wrapper that float8 all-gather puts around a weight."""
-    inner = getattr(local(tensor.detach()), "_tensor", None)
-    if inner is None:
-        return tensor
-    sharded: Any = tensor
-    layout = {"shape": tensor.shape, "stride": tensor.stride()}
-    return sys.modules["torch.distributed.tensor"].DTensor.from_local(
-        inner, sharded.device_mesh, sharded.placements, **layout
-    )
-
-
-def shard_count(tensor: Any) -> int:
-    """Into how many different parts a tensor is cut."""
-    if not _is_sharded(tensor):
-        return 1
-    return math.prod(
-        tensor.device_mesh.size(axis) for axis, how in enumerate(tensor.placements) if not how.is_replicate()
-    )
 
 
 def declare_copies(parameter: torch.Tensor, copies: int) -> None:

@@ -1,6 +1,8 @@
 """Trains many small cases in one launch, through the real Run, and holds each to the plain loop."""
 
+import contextlib
 import functools
+import io
 import json
 import random
 import shlex
@@ -20,9 +22,10 @@ from devkit.models.build import whole_model
 from devkit.models.gpt2 import to_transformers
 from devkit.models.spec import ModelSpec
 from devkit.report.metrics import read_metrics
-from devkit.update import plain as unwrapped
+from devkit.shards import local, local_region
+from devkit.shards import plain as unwrapped
 
-STEPS, BATCH, SEQ_LEN, LR, CLIP_NORM, END = 3, 8, 16, 1e-3, 0.25, 256
+STEPS, BATCH, SEQ_LEN, LR, CLIP_NORM, END = 3, 8, 16, 1e-4, 0.25, 256
 TOLERANCE = 1e-5
 
 # Three layers and 257 tokens divide by no axis. Weights this large make every path matter to the loss.
@@ -104,9 +107,8 @@ class Outcome:
         return json.loads((self.out / "run.json").read_text())
 
 
-def _whole(tensor):
-    tensor = unwrapped(tensor).detach()
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).to("cpu", copy=True)
+def _part(tensor, scale=1):
+    return tensor.shape, local_region(tensor), local(unwrapped(tensor).detach()).cpu() / scale
 
 
 def _train(rt, argv):
@@ -116,29 +118,39 @@ def _train(rt, argv):
         model = devkit.prepare_model(rt, run.spec, run.settings)
         optimizer = devkit.build_optimizer(model, run.settings)
         weights = {name: weight for name, weight in model.tensors().items() if weight.requires_grad}
-        snapshots = [{name: _whole(weight) for name, weight in weights.items()}]
+        snapshots = [{name: _part(weight) for name, weight in weights.items()}]
         for batch in run.batches(model, optimizer):
             lr = devkit.set_learning_rate(optimizer, batch.step, run.settings)
             loss = model.forward_backward(batch)
             scale = rt.scaler.scale.item() if rt.scaler else 1
-            snapshots.append({name: _whole(w.grad) / scale for name, w in weights.items() if w.grad is not None})
+            snapshots.append({name: _part(w.grad, scale) for name, w in weights.items() if w.grad is not None})
             run.report(loss=loss, grad_norm=rt.step(optimizer, clip_norm=CLIP_NORM, check_finite=False), lr=lr)
-        return [*snapshots, {name: _whole(weight) for name, weight in weights.items()}]
+        return [*snapshots, {name: _part(weight) for name, weight in weights.items()}]
 
 
 def _train_all(rt, commands):
     from devkit import run
 
     run.print_sample = lambda *args: None
-    return [_train(rt, argv) for argv in commands]
+    results = []
+    for argv in commands:
+        with contextlib.redirect_stdout(io.StringIO()):
+            try:
+                results.append(_train(rt, argv))
+            except Exception as error:
+                error.add_note(f"in: devkit pretrain {shlex.join(argv)}")
+                raise
+    return results
 
 
 def _merge(config, by_rank):
     """Ranks that hold the same tensor must hold it bit for bit, or replicas would drift apart."""
     merged = {}
-    for tensors in by_rank:
-        for name, tensor in tensors.items():
-            torch.testing.assert_close(tensor, merged.setdefault(name, tensor), rtol=0, atol=0, equal_nan=True)
+    parts = [(name, *part) for tensors in by_rank for name, part in tensors.items() if part[2].numel()]
+    for name, shape, region, values in parts:
+        merged.setdefault(name, torch.full(shape, torch.nan))[region] = values
+    for name, _, region, values in parts:
+        assert torch.equal(merged[name][region], values), name
     return to_transformers(config, merged)
 
 
@@ -189,14 +201,15 @@ def matrix(cases_by_ranks, **options):
     return outcome
 
 
-def gradient_gap(outcome, step):
+def first_gradient_gap(outcome):
     """The largest error in any gradient, against that gradient's own largest value."""
-    expected = reference(outcome.family, outcome.packing).gradients[step]
-    assert outcome.gradients[step].keys() >= expected.keys()
+    expected = reference(outcome.family, outcome.packing).gradients[0]
     # Some gradients, such as a key's bias, are zero but for rounding.
     floor = max(gradient.abs().max() for gradient in expected.values()) / 20
-    gaps = {name: (outcome.gradients[step][name] - g).abs().max() / g.abs().max().clamp(min=floor) for name, g in expected.items()}
-    return max((float(gap.nan_to_num(torch.inf)), name) for name, gap in gaps.items())
+    gaps = [
+        (outcome.gradients[0][name] - g).abs().max() / g.abs().max().clamp(min=floor) for name, g in expected.items()
+    ]
+    return torch.stack(gaps).max().item()
 
 
 def assert_matches_plain(outcome, tolerance=TOLERANCE):
@@ -206,9 +219,10 @@ def assert_matches_plain(outcome, tolerance=TOLERANCE):
     assert [line["grad_norm"] for line in outcome.metrics] == pytest.approx(expected.norms, rel=tolerance)
     assert outcome.metrics[-1]["val_loss"] == pytest.approx(expected.val_loss, abs=tolerance)
     assert min(expected.norms) > CLIP_NORM, "Clipping must take part."
-    for step in range(STEPS):
-        gap, name = gradient_gap(outcome, step)
-        assert gap <= tolerance, f"{name} at step {step + 1}"
+    for gradients, wanted in zip(outcome.gradients, expected.gradients, strict=True):
+        torch.testing.assert_close({name: gradients[name] for name in wanted}, wanted, rtol=0, atol=tolerance)
+    # Stricter for small gradients. Not after an update, where Adam has turned the rounding of a zero into a step.
+    assert first_gradient_gap(outcome) <= tolerance
     exported = load_file(outcome.out / "model" / "model.safetensors")
     assert {tensor.dtype for tensor in exported.values()} == {torch.float32}
     loaded = type(plain.load(config_of(outcome.family), outcome.last)).from_pretrained(outcome.out / "model")

@@ -18,7 +18,11 @@ outcome = layouts.matrix(
             "llama --dp-mode fsdp",
             "gpt2 --dp-mode fsdp --deferred-init --no-packing",
             "qwen3 --dp-mode fsdp --deferred-init --pretrained --activation-checkpointing",
-            *(f"{family} --dp-mode {mode}" for family in ("gemma2", "phi", "bert", "mixtral") for mode in ("ddp", "fsdp")),
+            *(
+                f"{family} --dp-mode {mode}"
+                for family in ("gemma2", "phi", "bert", "mixtral")
+                for mode in ("ddp", "fsdp")
+            ),
         ],
         4: [
             *(f"llama --micro-batch-size {size}" for size in (1, 2)),

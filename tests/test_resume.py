@@ -1,6 +1,8 @@
 """Running the same command again: what continues, what is finished, what branches and what is refused."""
 
+import functools
 import json
+import os
 import shutil
 import signal
 
@@ -11,6 +13,7 @@ import torch
 from checkpoint_kit import DROPOUT, STEPS, checkpoint, refused, run_json, saved_steps, train
 
 import devkit
+from devkit.checkpoint import lock
 
 
 @pytest.fixture(scope="module")
@@ -79,15 +82,123 @@ def _overflow_and_stop(rank):
 
 
 def _edited_recipe(rt, argv, leave_after):
-    """Another optimizer, a frozen weight, noise of its own, and a `break`."""
+    """Another optimizer, a frozen weight, and a `break`."""
     with devkit.Run(rt, devkit.parse_settings([str(word) for word in argv[1:]])) as run:
         model = devkit.prepare_model(rt, run.spec, run.settings)
-        optimizer = torch.optim.NAdam(list(model.tensors().values())[1:], lr=0.01)
-        noise = torch.zeros(())
+        optimizer = torch.optim.NAdam(model.parameters()[1:], lr=0.01)
         for batch in run.batches(model, optimizer):
             loss = model.forward_backward(batch)
-            rt.backend.set_rng_state(_between_steps) if batch.step > run._start.step + 1 else None
-            run.report(loss=loss, grad_norm=rt.step(optimizer), lr=0.01, noise=noise)
+            run.report(loss=loss, grad_norm=rt.step(optimizer), lr=0.01)
             if batch.step == leave_after:
                 break
     return run.status
+
+
+def test_an_edited_recipe_resumes_too(tmp_path):
+    def run(name, leave_after):
+        return harness.run_ranks(_edited_recipe, 1, kit.command(tmp_path / name), leave_after, precision="fp32")
+
+    assert (run("whole", None), run("parts", 3), run("parts", None)) == (["finished"], ["interrupted"], ["finished"])
+    kit.assert_identical(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_a_finished_run_says_so_and_is_left_alone(finished):
+    before = kit.contents(finished)
+    assert "already finished" in train(finished, *DROPOUT).stdout
+    assert kit.contents(finished) == before
+
+
+def test_more_steps_extend_a_run(finished, reference):
+    train(finished, *DROPOUT, "--steps", STEPS + 2)
+    assert [line["step"] for line in kit.numbers(finished)] == list(range(1, STEPS + 3))
+    assert kit.numbers(finished)[:STEPS] == kit.numbers(reference)
+    weights = "model/model.safetensors"
+    assert (finished / weights).read_bytes() != (reference / weights).read_bytes()
+
+
+def test_a_lost_model_is_exported_again(finished, reference):
+    shutil.rmtree(finished / "model")
+    train(finished, *DROPOUT)
+    kit.assert_identical(finished, reference)
+
+
+def test_a_branch_continues_and_leaves_its_origin_alone(reference, tmp_path):
+    before, flags = kit.contents(reference), (*DROPOUT, "--resume", checkpoint(reference, 4))
+    train(tmp_path / "branch", *flags, before=kit.stop_at(6))
+    assert "after step 6" in train(tmp_path / "branch", *flags).stdout
+    assert kit.numbers(tmp_path / "branch") == kit.numbers(reference)[4:]
+    assert kit.contents(reference) == before
+
+
+def test_a_run_is_never_overwritten(stopped):
+    assert "will not overwrite" in refused(stopped, *DROPOUT, "--resume", "never")
+    assert "would overwrite" in refused(stopped, *DROPOUT, "--resume", checkpoint(stopped, 2))
+    assert "leaves nothing to train" in refused(stopped, *DROPOUT, "--steps", 2)
+    shutil.rmtree(stopped / "checkpoints")
+    assert "no checkpoint left" in refused(stopped, *DROPOUT)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (("--seq-len", 4), "--seq-len was 8 and is now 4"),
+        (("--batch-size", 4), "--batch-size was 6 and is now 4"),
+        (("--seed", 1), "--seed"),
+        (("--model-set", "num_hidden_layers=3"), "num_hidden_layers was 2 and is now 3"),
+        (("--val-fraction", 0.3), "--val-fraction"),
+    ],
+)
+def test_a_changed_run_is_refused_by_name(stopped, flags, named):
+    assert named in refused(stopped, *DROPOUT, *flags)
+
+
+def test_changed_data_under_the_same_name_is_refused(stopped):
+    assert "--data" in refused(stopped, *DROPOUT, data=kit.write_tokens(stopped.parent / "tokens.bin", seed=1))
+
+
+def test_run_json_works_as_a_config(stopped, reference):
+    data = kit.write_tokens(stopped.parent / "tokens.bin")
+    result = harness.run_cli(["pretrain", "--config", stopped / "run.json", "--out", stopped, "--data", data])
+    assert result.returncode == 0, result.output
+    kit.assert_identical(stopped, reference)
+
+
+def test_a_chosen_batch_size_is_rounded_up_printed_and_kept(tmp_path):
+    def run(ranks, steps):
+        argv = kit.command(tmp_path / "run", "--spawn", ranks, "--steps", steps)
+        del argv[argv.index("--batch-size") : argv.index("--batch-size") + 2]
+        return harness.run_cli(argv).stdout
+
+    assert "batch size 15 x 8" in run(5, 1)
+    assert "batch size 15 x 8" in run(1, 2)
+    assert run_json(tmp_path / "run")["settings"]["batch_size"] == 15
+
+
+def test_keep_prunes_the_oldest(tmp_path):
+    train(tmp_path / "run", "--keep", 2)
+    assert saved_steps(tmp_path / "run") == [6, 8]
+
+
+def test_two_live_jobs_cannot_share_a_folder(tmp_path):
+    out = tmp_path / "run"
+    with harness.start_cli(kit.command(out), before=kit.at_step(2, kit.send(signal.SIGSTOP))) as first:
+        first.wait_for_output("step 1/")
+        assert "Another job is running" in train(out, status=2).stderr
+
+
+def _go_to_own_folder(root, rank):
+    (root / str(rank)).mkdir()
+    os.chdir(root / str(rank))
+    lock._SHARING_PATIENCE = 0.2
+
+
+def test_a_folder_that_not_all_ranks_see_is_refused(tmp_path):
+    flags = ("--spawn", 2, "--out", "run")
+    result = train(tmp_path / "run", *flags, status=2, before=functools.partial(_go_to_own_folder, tmp_path))
+    assert "not seen by rank 1" in result.stderr
+
+
+def test_a_newer_format_is_refused_and_not_taken_for_damage(stopped):
+    manifest = checkpoint(stopped, 3) / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
+    assert "Upgrade" in refused(stopped, *DROPOUT)

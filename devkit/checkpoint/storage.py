@@ -16,12 +16,11 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-from torch.distributed.tensor import DTensor
 
 from devkit.checkpoint import durable
 from devkit.checkpoint.manifest import Checkpoint, Damaged
 from devkit.checkpoint.metadata import read_metadata
-from devkit.update import plain
+from devkit.shards import local, local_region, plain
 
 
 @dataclass(frozen=True)
@@ -35,13 +34,10 @@ class Piece:
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Piece":
         """Shares the tensor's memory."""
-        data = plain(tensor).detach()
-        if not isinstance(tensor, DTensor):
-            return cls(data, torch.Size([0] * tensor.ndim), tensor.shape)
-        (chunk,) = tensor.__create_chunk_list__()
-        if data.numel() and chunk.sizes != data.shape:
-            raise RuntimeError(f"A shard of {tensor.shape} under {tensor.placements} is not the block {chunk}.")
-        return cls(data, chunk.offsets, tensor.shape)
+        data, region = local(plain(tensor).detach()), local_region(tensor)
+        if data.numel() and data.shape != tuple(span.stop - span.start for span in region):
+            raise RuntimeError(f"A shard of {data.shape} is not the block {region} of a tensor of {tensor.shape}.")
+        return cls(data, torch.Size([span.start for span in region]), tensor.shape)
 
     @property
     def chunk(self) -> ChunkStorageMetadata:

@@ -115,7 +115,7 @@ def _check_one_backend(names: list[str]) -> None:
     for rank, name in enumerate(names):
         if name != names[0]:
             raise Refusal(
-                f"Rank 0 chose {names[0]}, but rank {rank} chose {name}. Name one with --backend to see what is missing."
+                f"Rank 0 chose {names[0]}, but rank {rank} chose {name}. Name one with --backend to learn why."
             )
 
 
@@ -165,7 +165,8 @@ def _gloo_environment(roster: list[dict[str, Any]]) -> dict[str, str]:
     elif len({entry["host"] for entry in roster}) > 1:
         return {}
     interfaces = psutil.net_if_addrs().items()
-    return {"GLOO_SOCKET_IFNAME": name for name, entries in interfaces if own_ip in [e.address for e in entries]}
+    names = [name for name, entries in interfaces if own_ip in [entry.address for entry in entries]]
+    return {"GLOO_SOCKET_IFNAME": names[0]} if names else {}
 
 
 @contextmanager

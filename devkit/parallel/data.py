@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from devkit.update import local
+from devkit.shards import local
 
 
 def _sum_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -24,7 +24,9 @@ def replicate(network: nn.Module) -> DistributedDataParallel:
     """DDP over all ranks."""
     # Every rank has made the same weights, and no architecture's buffers need another rank's values.
     known = inspect.signature(DistributedDataParallel).parameters
-    buffers: dict[str, Any] = {"forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False}
+    buffers: dict[str, Any] = {
+        "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
+    }
     replicated = DistributedDataParallel(network, gradient_as_bucket_view=True, init_sync=False, **buffers)
     replicated.register_comm_hook(None, _sum_bucket)
     return replicated

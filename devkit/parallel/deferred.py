@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from devkit.errors import Refusal
 from devkit.models.build import empty_model
@@ -16,7 +14,7 @@ from devkit.models.gpt2 import from_transformers
 from devkit.models.spec import ModelSpec
 from devkit.models.stored import stored_weights
 from devkit.settings import Settings
-from devkit.update import local, plain
+from devkit.shards import local, local_region, plain
 
 
 @torch.no_grad()
@@ -36,7 +34,7 @@ def fill_weights(tensors: Mapping[str, torch.Tensor], spec: ModelSpec, settings:
         for stored_name, stored in source:
             for name, whole in from_transformers(spec.config, {stored_name: stored}).items():
                 if (tensor := unfilled.pop(name, None)) is not None:
-                    local(plain(tensor)).copy_(whole[_local_region(tensor)])
+                    local(plain(tensor)).copy_(whole[local_region(tensor)])
                     if tensor.requires_grad and whole.dim() >= 2:
                         samples[name] = sample_weight(whole)
         if unfilled:
@@ -47,10 +45,3 @@ def fill_weights(tensors: Mapping[str, torch.Tensor], spec: ModelSpec, settings:
             "Use --no-deferred-init."
         ) from None
     return samples
-
-
-def _local_region(tensor: torch.Tensor) -> tuple[slice, ...]:
-    if not isinstance(tensor, DTensor):
-        return ()
-    shape, offsets = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
-    return tuple(slice(offset, offset + size) for offset, size in zip(offsets, shape, strict=True))

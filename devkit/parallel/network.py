@@ -13,7 +13,7 @@ from devkit.data.rows import IGNORE
 from devkit.loss import HeadLoss
 from devkit.runtime import Runtime
 from devkit.seeds import derive_seed
-from devkit.update import local
+from devkit.shards import local
 
 
 class Reached(Exception):
@@ -53,6 +53,7 @@ class Network(nn.Module):
         self.head_loss: HeadLoss | None = None  # None: the model's own head makes the logits
         self.adds_loss_terms = False  # such as a router's load balancing
         self.is_first = self.is_last = True
+        self.is_planned = context_part is not None
         self.received: torch.Tensor | None = None  # the hidden states from the stage before
         self._rt, self._stream, self._context_part = rt, stream, context_part
         self._step = self._passes = 0
@@ -79,7 +80,7 @@ class Network(nn.Module):
                 output = self._run(inputs, targets)
         finally:
             self.received = None
-        if self._context_part is None and self.training:
+        if not self.is_planned and self.training:
             output = _UsesEveryWeight.apply(output, *self.parameters())
         return output
 

@@ -12,7 +12,7 @@ from devkit.data.batches import Batch
 from devkit.errors import Refusal
 from devkit.parallel.network import Network, leave_with
 from devkit.parallel.plans import Plan
-from devkit.update import local
+from devkit.shards import local
 
 
 def keep_stage(network: Network, plan: Plan, kept: range) -> None:

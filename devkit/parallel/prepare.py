@@ -31,7 +31,8 @@ from devkit.quiet import silence_libraries
 from devkit.runtime import Runtime
 from devkit.seeds import random_state_kept
 from devkit.settings import Settings
-from devkit.update import declare_copies, shard_count
+from devkit.shards import shard_count
+from devkit.update import declare_copies
 
 
 def prepare_model(rt: Runtime, spec: ModelSpec, settings: Settings) -> LanguageModel:
@@ -183,7 +184,7 @@ class _Builder:
             self.rt.print(f"note: using the model's own head, which holds all the logits, because {obstacle}.")
 
     def _probe(self) -> HeadReport:
-        # The fewest tokens that every layout and FP8 accept. Later context parts differ throughout, as if attended to.
+        # The fewest tokens that every layout and FP8 accept.
         length = min(8 * self.layout.tp, self.micro_batch_shape[1])
         length, rows = (length, 2) if length % 8 == 0 else (self.micro_batch_shape[1], 16)
         tokens = probe_tokens(rows, max(length, 2), self.spec.vocab_size, shared=1).to(self.rt.device)

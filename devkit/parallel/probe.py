@@ -71,6 +71,8 @@ def _is_cross_entropy(loss: Any, logits: torch.Tensor, tokens: torch.Tensor) -> 
 
 
 def _check_causal(network: Network, outputs: torch.Tensor) -> None:
+    if network.is_planned:  # Its attention is ours.
+        return
     first, second = outputs[:2, 0].detach().float().cpu()
     if (first - second).abs().median() > 1e-5 * first.abs().median():
         raise Refusal(
