@@ -54,6 +54,7 @@ class Backend:
     start_method: ClassVar[str] = "spawn"  # Forking is unsafe once a GPU driver has been touched.
     pin_memory: ClassVar[bool] = False  # whether batches reach the device faster from page-locked memory
     chunk_logits: ClassVar[int] = 2**28  # how many logits the loss holds at once
+    tile_tokens: ClassVar[int | None] = None  # how much of the vocabulary it works on at once, if not all
 
     device: torch.device  # this rank's, once `activate` has run
 
@@ -113,6 +114,11 @@ class Backend:
     def create_mesh(self, shape: tuple[int, ...], names: tuple[str, ...]) -> DeviceMesh:
         return init_device_mesh(self.device_type, shape, mesh_dim_names=names)
 
+    def start_sum(self, gradients: torch.Tensor) -> torch.futures.Future[torch.Tensor]:
+        """Sum a bucket of gradients over all ranks, in place."""
+        work: Any = dist.all_reduce(gradients, async_op=True)
+        return work.get_future().then(lambda done: done.value()[0])
+
     # The active device
 
     def device_name(self) -> str:
@@ -162,6 +168,13 @@ class Backend:
 
     def set_rng_state(self, state: torch.Tensor) -> None:
         self.device_module.set_rng_state(state, self.device)
+
+    def matmul(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        """The product of two matrices, by the device's fastest route. It need not be differentiable."""
+        return torch.mm(left, right)
+
+    def tune_layers(self, model: torch.nn.Module) -> None:
+        """Give a model's layers faster kernels for the same arithmetic."""
 
     def squared_norms(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         """Each tensor's sum of squares, as one vector on the device."""

@@ -1,6 +1,7 @@
 """cpu+gloo."""
 
 import ctypes
+import functools
 import platform
 import resource
 import sys
@@ -9,8 +10,11 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
+from backends import onednn
 from backends.base import Backend, Placement, Precision, Support
+from backends.shared_memory import SharedSum
 
 # x86 and Arm. Without them torch converts each number in software, ten times slower than fp32.
 _BF16_INSTRUCTIONS = ("amx_bf16", "avx512_bf16", "bf16")
@@ -37,6 +41,18 @@ def _keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+@functools.cache
+def _prefers_onednn() -> bool:
+    """Decided by the processor and not by a timing, so that a resumed run rounds as before."""
+    is_amd = _system_field("/proc/cpuinfo", "vendor_id") == "AuthenticAMD"
+    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and onednn.is_available()
+
+
+def _linear(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    route = onednn.Linear.apply if onednn.accepts(inputs, layer.weight) else torch.nn.functional.linear
+    return route(inputs, layer.weight, layer.bias)
+
+
 class CpuBackend(Backend):
     name = "cpu"
     device_type = "cpu"
@@ -44,6 +60,7 @@ class CpuBackend(Backend):
     # Ranks forked from one server import torch once between them. macOS libraries do not survive a fork.
     start_method = "forkserver" if sys.platform == "linux" else "spawn"
     chunk_logits = 3 * 2**22
+    tile_tokens = 768
 
     device = torch.device("cpu")
 
@@ -52,6 +69,18 @@ class CpuBackend(Backend):
 
     def activate(self, placement: Placement) -> None:
         _keep_freed_memory()
+
+    def start_sum(self, gradients: torch.Tensor) -> torch.futures.Future[torch.Tensor]:
+        if gradients.dtype != torch.float32 or self._shared_sum is None:
+            return super().start_sum(gradients)
+        self._shared_sum(gradients)  # At once: in the background it would only take the cores from training.
+        done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+        done.set_result(gradients)
+        return done
+
+    @functools.cached_property
+    def _shared_sum(self) -> SharedSum | None:
+        return SharedSum.connect() if dist.get_backend() == "gloo" and dist.get_world_size() > 1 else None
 
     def device_name(self) -> str:
         return _system_field("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
@@ -78,6 +107,14 @@ class CpuBackend(Backend):
 
     def set_rng_state(self, state: torch.Tensor) -> None:
         torch.set_rng_state(state)
+
+    def matmul(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        return onednn.matmul(left, right) if _prefers_onednn() and onednn.accepts(left, right) else left @ right
+
+    def tune_layers(self, model: torch.nn.Module) -> None:
+        for layer in model.modules() if _prefers_onednn() else ():
+            if type(layer) is torch.nn.Linear:
+                vars(layer).setdefault("forward", functools.partial(_linear, layer))
 
     def squared_norms(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         # torch's CPU norm adds in sequence and loses digits on a large matrix. Dot products are closer, and faster.

@@ -24,7 +24,7 @@ class Meter:
 
     def step_done(self, loss: torch.Tensor) -> None:
         self._step += 1
-        if self._step % self._workload.log_every == 0 or self._step == self._workload.steps:
+        if self._step % self._workload.log_every == 0 or self._step in (1, self._workload.steps):
             self._backend.synchronize()
             self.lines.append({"step": self._step, "loss": loss.item(), "time": time.time()})
 

@@ -1,19 +1,42 @@
 """The output head and the cross-entropy in one pass over chunks of rows, so that the logits are never held whole."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from backends.base import Backend
 from devkit.data.rows import IGNORE
+
+_LOG2_E = math.log2(math.e)  # The softmax is taken in base 2, whose exponential is the faster one on a CPU.
+
+
+class _Tile(NamedTuple):
+    """Some rows' logits for a stretch of the vocabulary, which is narrow enough to stay in the cache."""
+
+    powers: torch.Tensor  # 2 ** (logit - shift)
+    shift: torch.Tensor  # each row's largest logit here
+    total: torch.Tensor  # of each row's powers
+    target: torch.Tensor  # the target's logit, in the rows whose target lies here
+    slope: torch.Tensor | None  # the cap's derivative
+
+
+class _Gradients(NamedTuple):
+    """In fp32, and already multiplied by `lift`."""
+
+    hidden: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    lift: torch.Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
 class HeadLoss:
     """The summed loss of the logits `cap * tanh(scale * (hidden @ weight.T + bias) / cap)`."""
 
-    chunk_logits: int  # how many logits to hold at once
+    backend: Backend
     dtype: torch.dtype = torch.float32  # of the matrix multiplies; the softmax is always fp32
     scale: float = 1.0
     cap: float | None = None
@@ -42,86 +65,83 @@ class HeadLoss:
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         targets: torch.Tensor,
-        gradients: "_Gradients | None" = None,
+        gradients: _Gradients | None = None,
     ) -> torch.Tensor:
-        hidden, weight = hidden.to(self.dtype), weight.to(self.dtype)
-        counts = (targets != IGNORE).unsqueeze(1)
-        columns = targets.unsqueeze(1) - self.first_token
-        held_here = (columns >= 0) & (columns < len(weight))
-        columns = columns * held_here
-        chunks = -(-len(hidden) * (self.part_size or len(weight)) // self.chunk_logits)
-        rows_per_chunk = -(-len(hidden) // chunks)
-        workspace = hidden.new_empty(rows_per_chunk, len(weight))
+        hidden, weight, targets = hidden.to(self.dtype), weight.to(self.dtype), targets.unsqueeze(1)
+        chunks = math.ceil(len(hidden) * (self.part_size or len(weight)) / self.backend.chunk_logits)
+        size = math.ceil(len(hidden) / chunks)
         losses = []
-        for start in range(0, len(hidden), rows_per_chunk):
-            rows = slice(start, start + rows_per_chunk)
-            logits, slope = self._logits(hidden[rows], weight, bias, workspace)
-            loss, total = self._exponentiate(logits, columns[rows], held_here[rows])
-            losses.append(loss)
-            if gradients is not None:
-                # total * (softmax - one-hot), whose rows are divided later, where they are narrow.
-                logits.scatter_add_(1, columns[rows], -total * held_here[rows])
-                if slope is not None:
-                    logits.mul_(slope)
-                gradients.add(rows, logits, counts[rows] * self.scale / total, hidden[rows], weight)
-        return torch.cat(losses).masked_fill(~counts, 0).sum()
+        for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
+            own = gradients and gradients._replace(hidden=gradients.hidden[rows])
+            losses.append(self._chunk(hidden[rows], weight, bias, targets[rows], own))
+        return torch.cat(losses).masked_fill(targets == IGNORE, 0).sum()
 
-    def _logits(
-        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, workspace: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The logits in fp32, and the cap's derivative at each."""
-        logits = torch.mm(hidden, weight.T, out=workspace[: len(hidden)]).float()
+    def _chunk(
+        self,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        targets: torch.Tensor,
+        gradients: _Gradients | None,
+    ) -> torch.Tensor:
+        """Each row's loss. Adds the rows' gradients to `gradients`."""
+        width = self.backend.tile_tokens or len(weight)
+        spans = [slice(start, start + width) for start in range(0, len(weight), width)]
+        tokens = targets - self.first_token
+        # For each tile, the rows whose target lies in it, and the target's column there.
+        holds = (torch.arange(len(spans), device=hidden.device).view(-1, 1, 1) == tokens // width) & (
+            tokens < len(weight)
+        )
+        columns = holds * (tokens % width)
+        tiles = [
+            self._tile(hidden, weight[span], None if bias is None else bias[span], column)
+            for span, column in zip(spans, columns, strict=True)
+        ]
+        losses, shares = self._join(tiles, holds)
+        if gradients is None:
+            return losses
+        factors = (targets != IGNORE) * self.scale * gradients.lift
+        for tile, span, share, column, hit in zip(
+            tiles, spans, shares * factors, columns, holds * -factors, strict=True
+        ):
+            errors = tile.powers.mul_(share).scatter_add_(1, column, hit)  # softmax - one-hot
+            if tile.slope is not None:
+                errors.mul_(tile.slope)
+            if gradients.bias is not None:
+                gradients.bias[span].add_(errors.sum(0))
+            errors = errors.to(self.dtype)
+            gradients.hidden.add_(self.backend.matmul(errors, weight[span]))
+            gradients.weight[span].add_(self.backend.matmul(errors.T, hidden))
+        return losses
+
+    def _tile(
+        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, column: torch.Tensor
+    ) -> _Tile:
+        logits, slope = self.backend.matmul(hidden, weight.T).float(), None
         if bias is not None:
             logits.add_(bias)
-        if self.cap is None:
-            return (logits if self.scale == 1 else logits.mul_(self.scale)), None
-        logits.mul_(self.scale / self.cap).tanh_()
-        slope = logits.square().neg_().add_(1)
-        return logits.mul_(self.cap), slope
+        if self.cap is not None:
+            slope = logits.mul_(self.scale / self.cap).tanh_().square().neg_().add_(1)
+            logits.mul_(self.cap)
+        elif self.scale != 1:
+            logits.mul_(self.scale)
+        shift = logits.amax(1, keepdim=True).mul_(_LOG2_E)
+        target = torch.add(-shift, logits, alpha=_LOG2_E, out=logits).gather(1, column)
+        return _Tile(logits.exp2_(), shift, logits.sum(1, keepdim=True), target, slope)
 
-    def _exponentiate(
-        self, logits: torch.Tensor, columns: torch.Tensor, held_here: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Turn logits into unnormalised probabilities in place. Returns each row's loss, and its total."""
-        largest = logits.amax(1, keepdim=True)
+    def _join(self, tiles: list[_Tile], holds: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each row's loss, and for each tile what turns its powers into probabilities."""
+        shifts = torch.stack([tile.shift for tile in tiles])
+        largest = shifts.amax(0)
         if self.group is not None:
             dist.all_reduce(largest, dist.ReduceOp.MAX, self.group)
-        target_logit = (logits.gather(1, columns) - largest) * held_here
-        total = logits.sub_(largest).exp_().sum(1, keepdim=True)
+        shifts -= largest
+        totals = torch.stack([tile.total for tile in tiles]) * shifts.exp2()
+        targets = (torch.stack([tile.target for tile in tiles]) + shifts).masked_fill(~holds, 0)
+        total, target = both = torch.stack([totals.sum(0), targets.sum(0)])
         if self.group is not None:
-            both = torch.stack([total, target_logit])
             dist.all_reduce(both, group=self.group)
-            total, target_logit = both
-        return total.log() - target_logit, total
-
-
-class _Gradients:
-    """The head's gradients in fp32, built up chunk by chunk."""
-
-    def __init__(self, hidden: torch.Tensor, has_bias: bool, lift: torch.Tensor | None) -> None:
-        self.hidden = torch.empty_like(hidden, dtype=torch.float32, memory_format=torch.contiguous_format)
-        self.weight: torch.Tensor | None = None
-        self.bias: torch.Tensor | None = None
-        self.has_bias, self.lift = has_bias, lift
-
-    def add(
-        self, rows: slice, errors: torch.Tensor, row_factors: torch.Tensor, hidden: torch.Tensor, weight: torch.Tensor
-    ) -> None:
-        """The gradient of these rows' logits is `errors * row_factors`."""
-        if self.lift is not None:
-            row_factors = row_factors * self.lift
-        if self.has_bias:
-            part = torch.mm(row_factors.T, errors).squeeze(0)
-            self.bias = part if self.bias is None else self.bias.add_(part)
-        if weight.dtype == torch.float32:
-            torch.mm(errors, weight, out=self.hidden[rows]).mul_(row_factors)
-            scaled = hidden * row_factors
-            self.weight = torch.mm(errors.T, scaled) if self.weight is None else self.weight.addmm_(errors.T, scaled)
-        else:
-            errors = errors.mul_(row_factors).to(weight.dtype)
-            self.hidden[rows] = torch.mm(errors, weight)
-            part = torch.mm(errors.T, hidden)
-            self.weight = part.float() if self.weight is None else self.weight.add_(part)
+        return (total.log2() - target) / _LOG2_E, shifts.exp2() / total
 
 
 class _GradientsInForward(torch.autograd.Function):
@@ -137,7 +157,13 @@ class _GradientsInForward(torch.autograd.Function):
         lift: torch.Tensor | None,
         head: HeadLoss,
     ) -> torch.Tensor:
-        ctx.gradients = _Gradients(hidden, bias is not None, lift)
+        def zeros(*shape: int) -> torch.Tensor:
+            return hidden.new_zeros(shape, dtype=torch.float32)
+
+        for_bias = None if bias is None else zeros(*bias.shape)
+        ctx.gradients = _Gradients(
+            zeros(*hidden.shape), zeros(*weight.shape), for_bias, zeros() + 1 if lift is None else lift
+        )
         loss = head.compute(hidden, weight, bias, targets, ctx.gradients)
         if head.group is not None:
             dist.all_reduce(ctx.gradients.hidden, group=head.group)
@@ -145,9 +171,6 @@ class _GradientsInForward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gradients = ctx.gradients
+        *made, lift = ctx.gradients
         del ctx.gradients  # With no other holder, autograd adds to these tensors in place.
-        if gradients.lift is not None:
-            factor = factor / gradients.lift
-        made = (gradients.hidden, gradients.weight, gradients.bias)
-        return *(None if gradient is None else gradient.mul_(factor) for gradient in made), None, None, None
+        return *(None if gradient is None else gradient.mul_(factor / lift) for gradient in made), None, None, None

@@ -12,23 +12,25 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from backends.base import Backend
 from devkit.shards import local
 
 
-def _sum_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    work: Any = dist.all_reduce(bucket.buffer(), async_op=True)
-    return work.get_future().then(lambda done: done.value()[0])
+def _sum_bucket(backend: Backend, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    return backend.start_sum(bucket.buffer())
 
 
-def replicate(network: nn.Module) -> DistributedDataParallel:
-    """DDP over all ranks."""
+def replicate(network: nn.Module, backend: Backend, tokens: torch.Tensor) -> DistributedDataParallel:
+    """DDP over all ranks. `tokens` is any small batch."""
     # Every rank has made the same weights, and no architecture's buffers need another rank's values.
-    known = inspect.signature(DistributedDataParallel).parameters
-    buffers: dict[str, Any] = {
-        "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
-    }
-    replicated = DistributedDataParallel(network, gradient_as_bucket_view=True, init_sync=False, **buffers)
-    replicated.register_comm_hook(None, _sum_bucket)
+    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    options: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+    replicated = DistributedDataParallel(network, gradient_as_bucket_view=True, init_sync=False, **options)
+    replicated.register_comm_hook(backend, _sum_bucket)
+    # DDP rearranges its buckets after one pass, and a sum's rounding depends on its place in a bucket. Without this
+    # pass, the first step after a resume would differ from that step in a run that never stopped.
+    replicated(tokens, tokens).backward()
+    replicated.zero_grad()
     return replicated
 
 

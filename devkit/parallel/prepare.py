@@ -46,6 +46,7 @@ def prepare_model(rt: Runtime, spec: ModelSpec, settings: Settings) -> LanguageM
         builder.shard()
         builder.place_weights()
         builder.choose_loss()
+        builder.replicate()
         builder.wrap_blocks()
         return builder.finish()
 
@@ -101,6 +102,7 @@ class _Builder:
         self.partly_trained: list[tuple[nn.Module, str]] = []
         stream = (settings.seed, self.at.pp, self.at.dp, self.at.cp)
         self.network = Network(rt, model, stream, self.at.cp if self.plan else None)
+        self.wrapped: nn.Module = self.network
 
     def _build(self) -> Any:
         with self.rt.job.host.patient():  # Weights may have to be downloaded.
@@ -177,17 +179,20 @@ class _Builder:
                 mesh, vocabulary = self.meshes["tp"], self.model.get_output_embeddings().out_features
                 first_token, part_size = tensor.vocabulary_part(vocabulary, mesh)
                 options |= {"group": mesh.get_group(), "first_token": first_token, "part_size": part_size}
-            self.network.head_loss = HeadLoss(chunk_logits=self.rt.backend.chunk_logits, **options)
+            self.network.head_loss = HeadLoss(backend=self.rt.backend, **options)
         obstacle = self.rt.job.host.gather(report and report.obstacle)[-1]
         self.details["loss"] = "chunked" if obstacle is None else "the model's own head"
         if obstacle is not None:
             self.rt.print(f"note: using the model's own head, which holds all the logits, because {obstacle}.")
 
-    def _probe(self) -> HeadReport:
-        # The fewest tokens that every layout and FP8 accept.
+    def _few_tokens(self) -> torch.Tensor:
+        """The smallest batch that every layout and FP8 accept."""
         length = min(8 * self.layout.tp, self.micro_batch_shape[1])
         length, rows = (length, 2) if length % 8 == 0 else (self.micro_batch_shape[1], 16)
-        tokens = probe_tokens(rows, max(length, 2), self.spec.vocab_size, shared=1).to(self.rt.device)
+        return probe_tokens(rows, max(length, 2), self.spec.vocab_size, shared=1).to(self.rt.device)
+
+    def _probe(self) -> HeadReport:
+        tokens = self._few_tokens()
         hidden = None if self.network.is_first else self._hidden(tokens.shape).zero_()
         reports = []
         with torch.no_grad():
@@ -202,6 +207,10 @@ class _Builder:
     def _hidden(self, shape: Sequence[int]) -> torch.Tensor:
         return torch.empty(*shape, self.spec.config.hidden_size, dtype=self.weight_dtype, device=self.rt.device)
 
+    def replicate(self) -> None:
+        if "dp" not in self.meshes and self.layout.replicas > 1:
+            self.wrapped = data.replicate(self.network, self.rt.backend, self._few_tokens())
+
     def wrap_blocks(self) -> None:
         """Replacing `forward` keeps the weights' names, and keeps FSDP's hooks outside what is compiled."""
         if not self.blocks and (self.settings.activation_checkpointing or self.settings.compile):
@@ -210,6 +219,7 @@ class _Builder:
                 "no list of blocks. Turn them off."
             )
         for block in self.blocks:
+            self.rt.backend.tune_layers(block)
             forward: Any = block.forward
             if self.settings.activation_checkpointing:
                 forward = functools.partial(_checkpointed, forward)
@@ -222,7 +232,6 @@ class _Builder:
     def finish(self) -> LanguageModel:
         saved = {self.first_names.get(name, name) for name in self.model.state_dict()}
         tensors = {name: value for name, value in self._named_tensors().items() if name in saved}
-        uses_ddp = "dp" not in self.meshes and self.layout.replicas > 1
         pipeline, after_backward = None, []
         if self.partly_trained:
             weights = [getattr(module, key) for module, key in self.partly_trained]
@@ -241,7 +250,7 @@ class _Builder:
             **self.sizes,
             _rt=self.rt,
             _network=self.network,
-            _wrapped=data.replicate(self.network) if uses_ddp else self.network,
+            _wrapped=self.wrapped,
             _tensors=tensors,
             _loss_copies=self.layout.tp,
             _pipeline=pipeline,

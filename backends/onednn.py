@@ -1,0 +1,41 @@
+"""fp32 matrix products through oneDNN. torch gives them to MKL, which leaves AVX-512 unused on AMD processors."""
+
+from typing import Any
+
+import torch
+
+
+def is_available() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def accepts(*tensors: torch.Tensor) -> bool:
+    """Plain fp32 tensors, outside autocast and the compiler."""
+    plain = all(
+        type(t) in (torch.Tensor, torch.nn.Parameter) and t.dtype == torch.float32 and t.numel() for t in tensors
+    )
+    return plain and not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
+
+
+def matmul(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    # For any other strides oneDNN falls back on a kernel that is a thousand times slower.
+    right = right if right.T.is_contiguous() else right.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+
+
+class Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        ctx.save_for_backward(inputs, weight)
+        return matmul(inputs, weight.T, bias)
+
+    @staticmethod
+    def backward(ctx: Any, errors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        rows = errors.reshape(-1, errors.size(-1))
+        for_inputs, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            matmul(errors, weight) if for_inputs else None,
+            matmul(rows.T, inputs.reshape(len(rows), -1)) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+        )

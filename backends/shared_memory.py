@@ -1,0 +1,58 @@
+"""Sums over the ranks of one Linux host through shared memory. gloo would send every byte through TCP, twice."""
+
+import mmap
+import os
+import uuid
+from contextlib import suppress
+
+import torch
+import torch.distributed as dist
+
+_AREA_VALUES = 2**22  # over all ranks. It stays in the cache, and adds little to a rank's memory.
+
+
+class SharedSum:
+    """Every rank makes one with `connect`, and calls it with tensors of the same sizes in the same order."""
+
+    def __init__(self, area: torch.Tensor) -> None:
+        self._slots, self._result = area[:-1], area[-1]
+
+    @classmethod
+    def connect(cls) -> "SharedSum | None":
+        """None unless every rank can map rank 0's memory."""
+        ranks, name, area = dist.get_world_size(), f"devkit-{uuid.uuid4().hex}", None
+        size = _AREA_VALUES // ranks * (ranks + 1) * torch.float32.itemsize
+        own = None
+        # A file with no name is freed however the job ends, and is not limited by a container's /dev/shm.
+        with suppress(OSError, AttributeError):
+            own = os.memfd_create(name)
+            os.ftruncate(own, size)
+        offer = [f"/proc/{os.getpid()}/fd/{own}", name]
+        dist.broadcast_object_list(offer, 0)
+        path, name = offer
+        with suppress(OSError, ValueError):
+            if name in os.readlink(path):  # On another host that path is some other process's file.
+                with open(path, "r+b") as file:
+                    area = torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.float32).view(ranks + 1, -1)
+        dist.all_reduce(failures := torch.tensor([int(area is None)]))
+        if own is not None:
+            os.close(own)
+        return None if area is None or failures.item() else cls(area)
+
+    def __call__(self, tensor: torch.Tensor) -> None:
+        rank, ranks = dist.get_rank(), len(self._slots)
+        for piece in tensor.view(-1).split(len(self._result)):
+            count = len(piece)
+            mine = slice(count * rank // ranks, count * (rank + 1) // ranks)
+            self._slots[rank, :count] = piece
+            _wait_for_all()
+            total = torch.add(self._slots[0, mine], self._slots[1, mine], out=self._result[mine])
+            for slot in self._slots[2:]:
+                total.add_(slot[mine])
+            _wait_for_all()
+            piece.copy_(self._result[:count])
+
+
+def _wait_for_all() -> None:
+    # Through gloo, which brings the timeout and notices a rank that has died.
+    dist.all_reduce(torch.zeros(1))
