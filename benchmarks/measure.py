@@ -34,8 +34,9 @@ from devkit.precision import DTYPES
 from devkit.report.metrics import read_metrics
 
 RECIPE = Path(__file__).resolve().parents[1] / "recipes" / "pretrain.py"
-# Other projects' only, and the same for all, so that every contender starts with the same memory.
+# The same for all, so that every contender starts with the same memory.
 _PRELOAD = [
+    "devkit.models",
     "torch._dynamo",
     "transformers.models.llama.modeling_llama",
     "transformers.trainer",

@@ -22,8 +22,8 @@ def _first(*choices: Any) -> Any:
     return next((choice for choice in choices if choice is not None), None)
 
 
-def choose_seq_len(settings: Settings, spec: "ModelSpec", earlier: Mapping[str, Any]) -> int:
-    positions = spec.max_positions or math.inf
+def choose_seq_len(settings: Settings, max_positions: int | None, earlier: Mapping[str, Any]) -> int:
+    positions = max_positions or math.inf
     usual_length = min(64 if settings.model == "tiny" else 256, positions)
     seq_len = _first(settings.seq_len, earlier.get("seq_len"), usual_length)
     if seq_len > positions:
@@ -36,7 +36,7 @@ def choose_seq_len(settings: Settings, spec: "ModelSpec", earlier: Mapping[str, 
 
 def choose_shape(settings: Settings, spec: "ModelSpec", world_size: int, earlier: Mapping[str, Any]) -> Settings:
     """The sequence length, the batch and the micro-batch. Refuses a layout that cannot work."""
-    seq_len = choose_seq_len(settings, spec, earlier)
+    seq_len = choose_seq_len(settings, spec.max_positions, earlier)
     settings = replace(settings, seq_len=seq_len, batch_size=_first(settings.batch_size, earlier.get("batch_size")))
     try:
         layout = check_layout(settings, spec.config, world_size)

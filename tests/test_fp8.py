@@ -59,7 +59,9 @@ def test_fp8_can_be_switched_on_and_off_at_a_resume(tmp_path):
 
 
 def test_layers_that_cuda_would_refuse_are_named_and_left(tmp_path):
-    result = kit.train(tmp_path / "run", "--fp8", "tensorwise", "--steps", 1, "--model-set", "intermediate_size=24")
+    result = kit.train(
+        tmp_path / "run", "--fp8", "tensorwise", "--steps", 1, "--model-set", "intermediate_size=24", "head_dim=16"
+    )
     assert "converted 8 layers" in result.stdout and "mlp.gate_proj" in result.stdout and "24 x 16" in result.stdout
     assert result.stderr == ""
 
@@ -67,7 +69,7 @@ def test_layers_that_cuda_would_refuse_are_named_and_left(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
-        (("--model-set", "hidden_size=24"), "would convert no layer"),
+        (("--model-set", "hidden_size=24", "head_dim=16"), "would convert no layer"),
         (("--seq-len", 7), "multiple of 16 tokens"),
     ],
 )
@@ -76,7 +78,7 @@ def test_what_cannot_work_is_refused(tmp_path, flags, said):
 
 
 def test_against_trains_both_ways_and_compares(tmp_path):
-    argv = ["fp8", *kit.command(tmp_path / "run", "--no-compile", "--against", "fp32", "--spawn", 2)[1:]]
+    argv = ["fp8", *kit.command(tmp_path / "run", "--no-compile", "--against", "fp32")[1:]]
     result = harness.run_cli(argv)
     assert result.returncode == 0, result.output
     fp8, baseline = (kit.numbers(tmp_path / name) for name in ("run", "run/against-fp32"))

@@ -1,5 +1,7 @@
 """bf16, fp16, compile and dropout, under each kind of layout."""
 
+from itertools import chain
+
 import harness
 import layouts
 import pytest
@@ -96,6 +98,6 @@ def test_replicas_of_an_activation_share_a_dropout_mask_and_others_do_not(tmp_pa
     assert [distinct(masks) for masks in tp] == [4] * 4  # over micro-batches and steps
     assert distinct([*tp[0], *tp[1]]) == distinct([*tp[2], *tp[3]]) == 4
     assert distinct([*tp[0], *tp[2]]) == 8
-    assert distinct(sum(cp, [])) == distinct(sum(by_position, [])) == 16
+    assert distinct(chain(*cp)) == distinct(chain(*by_position)) == 16
     stored, recomputed = ([line["grad_norm"] for line in layouts.read_metrics(tmp_path / n)] for n in "03")
     assert recomputed == pytest.approx(stored, rel=1e-6)

@@ -21,6 +21,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     from devkit.models.spec import resolve_model
 
     spec = resolve_model(settings)
-    settings = replace(settings, seq_len=choose_seq_len(settings, spec, {}))
+    settings = replace(settings, seq_len=choose_seq_len(settings, spec.max_positions, {}))
     print(load_corpus(settings, spec, partial(print, flush=True), check_all=True).summary)
     print("Ready. Training with this model and data needs no network.")

@@ -62,7 +62,7 @@ def survey_text(found: dict[str, Any]) -> str:
 
 def check_text(check: dict[str, Any]) -> str:
     status = check["status"].upper() if check["status"] == "failed" else check["status"]
-    return _row(f"{status:<12}{check['name']}", check["detail"], width=40)
+    return _row(f"{status:<12}{check['name']}", check["detail"], width=42)
 
 
 def summary_text(report: dict[str, Any]) -> str:

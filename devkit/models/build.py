@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from devkit.errors import Refusal
 from devkit.models.fresh import IncompleteInitialisation, fresh_weights
+from devkit.models.hub import weights_folder
 from devkit.models.spec import ModelSpec
 from devkit.seeds import derive_seed
 
@@ -52,7 +53,7 @@ def _load_pretrained(spec: ModelSpec) -> Any:
     options = {"dtype": torch.float32, "trust_remote_code": spec.trust_remote_code, "ignore_mismatched_sizes": True}
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
-            spec.source, config=copy.deepcopy(spec.config), output_loading_info=True, **options
+            weights_folder(str(spec.source)), config=copy.deepcopy(spec.config), output_loading_info=True, **options
         )
     except Exception as error:
         raise unreadable_weights(spec, error) from error

@@ -64,9 +64,13 @@ def resolve_model(settings: Settings) -> ModelSpec:
     source = _repository(settings) if settings.pretrained else None
     if source:
         hub.weights_folder(source)
+    return ModelSpec(config, tokenizer, source, settings.trust_remote_code, text.vocab_size, max_positions(config))
+
+
+def max_positions(config: Any) -> int | None:
+    text = config.get_text_config(decoder=True)
     limits = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len"))
-    positions = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
-    return ModelSpec(config, tokenizer, source, settings.trust_remote_code, text.vocab_size, positions)
+    return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
 def _repository(settings: Settings) -> str | None:

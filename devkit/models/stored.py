@@ -7,17 +7,23 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from devkit.errors import Refusal
 from devkit.models.build import tied_names, unfitting_weights, unreadable_weights
+from devkit.models.hub import weights_folder
 from devkit.models.spec import ModelSpec
 
 
 def _files_by_key(spec: ModelSpec) -> dict[str, str]:
+    folder = Path(weights_folder(str(spec.source)))
+    if not any(folder.glob("*.safetensors")):
+        raise Refusal(f"--deferred-init reads safetensors files, and {spec.source} has none. Use --no-deferred-init.")
     try:
-        index = cached_file(spec.source, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False)
-        names = set(json.loads(Path(index).read_text())["weight_map"].values()) if index else {SAFE_WEIGHTS_NAME}
-        files = [cached_file(spec.source, name) for name in sorted(names)]
+        index = folder / SAFE_WEIGHTS_INDEX_NAME
+        is_single = (folder / SAFE_WEIGHTS_NAME).exists() or not index.exists()
+        names = {SAFE_WEIGHTS_NAME} if is_single else set(json.loads(index.read_text())["weight_map"].values())
+        files = [str(folder / name) for name in sorted(names)]
         return {key: file for file in files for key in safe_open(file, "pt").keys()}  # noqa: SIM118
     except Exception as error:
         raise unreadable_weights(spec, error) from error

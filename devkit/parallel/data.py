@@ -20,18 +20,29 @@ def _sum_bucket(backend: Backend, bucket: dist.GradBucket) -> torch.futures.Futu
     return backend.start_sum(bucket.buffer())
 
 
-def replicate(network: nn.Module, backend: Backend, tokens: torch.Tensor) -> DistributedDataParallel:
-    """DDP over all ranks. `tokens` is any small batch."""
-    # Every rank has made the same weights, and no architecture's buffers need another rank's values.
-    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    options: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
-    replicated = DistributedDataParallel(network, gradient_as_bucket_view=True, init_sync=False, **options)
-    replicated.register_comm_hook(backend, _sum_bucket)
-    # DDP rearranges its buckets after one pass, and a sum's rounding depends on its place in a bucket. Without this
-    # pass, the first step after a resume would differ from that step in a run that never stopped.
-    replicated(tokens, tokens).backward()
-    replicated.zero_grad()
-    return replicated
+class Replicated(DistributedDataParallel):
+    """DDP over all ranks."""
+
+    def __init__(self, network: nn.Module, backend: Backend, tokens: torch.Tensor) -> None:
+        """`tokens` is any small batch."""
+        # Every rank has made the same weights, and no architecture's buffers need another rank's values.
+        is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        options: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+        super().__init__(network, gradient_as_bucket_view=True, init_sync=False, **options)
+        self.register_comm_hook(backend, _sum_bucket)
+        # DDP rearranges its buckets in the second pass, and a sum's rounding depends on its place in a bucket. Left
+        # to training, that would make the first step after a resume differ from a run that never stopped.
+        for _ in range(2):
+            self.zero_grad()
+            self(tokens, tokens).backward()
+        self._bucket_views = [(weight, weight.grad) for weight in self.parameters() if weight.grad is not None]
+        self.zero_grad()
+
+    def accumulate_in_buckets(self) -> None:
+        """Passes without synchronisation would otherwise make a second copy of every gradient."""
+        for weight, view in self._bucket_views:
+            if weight.grad is None:
+                weight.grad = view.zero_()
 
 
 def shard(
@@ -52,7 +63,8 @@ def accumulating(network: nn.Module, *, last: bool) -> Iterator[None]:
     """One micro-batch. Replicas exchange gradients after the last only; shards always do, to stay small."""
     if isinstance(network, FSDPModule):
         network.set_requires_all_reduce(last)
-    if isinstance(network, DistributedDataParallel) and not last:
+    if isinstance(network, Replicated) and not last:
+        network.accumulate_in_buckets()
         with network.no_sync():
             yield
     else:

@@ -54,6 +54,10 @@ class LanguageModel:
                     summed = self._wrapped(inputs, targets)
                     self._rt.scaled(summed / tokens).backward()
                 losses.append(summed.detach())
+        # DDP gives a weight that no rank used a zero gradient, on which AdamW still acts. So must every layout.
+        for weight in () if self._network.is_planned else self.parameters():
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
         for finish in self._after_backward:
             finish()
         return self._share(losses) / tokens

@@ -53,10 +53,8 @@ def prepare_model(rt: Runtime, spec: ModelSpec, settings: Settings) -> LanguageM
 
 def _create_meshes(rt: Runtime, layout: Layout) -> dict[str, DeviceMesh]:
     """The mesh of each kind of parallelism in use. Plain DDP needs none."""
-    meshes = {}
-    uses_fsdp = layout.shards > 1 or (layout.replicas > 1 and layout.tp * layout.pp > 1)
+    meshes, uses_fsdp = {}, layout.uses_fsdp
     sizes = {"pp": layout.pp, "replicate": layout.replicas, "shard": layout.shards, "tp": layout.tp}
-    # DDP is wrong beside tensor parallelism, so replicas there are FSDP groups with one shard.
     sizes = {axis: size for axis, size in sizes.items() if size > 1 or (axis == "shard" and uses_fsdp)}
     if uses_fsdp or layout.tp * layout.pp > 1:
         whole = rt.backend.create_mesh(tuple(sizes.values()), tuple(sizes))
@@ -209,7 +207,7 @@ class _Builder:
 
     def replicate(self) -> None:
         if "dp" not in self.meshes and self.layout.replicas > 1:
-            self.wrapped = data.replicate(self.network, self.rt.backend, self._few_tokens())
+            self.wrapped = data.Replicated(self.network, self.rt.backend, self._few_tokens())
 
     def wrap_blocks(self) -> None:
         """Replacing `forward` keeps the weights' names, and keeps FSDP's hooks outside what is compiled."""

@@ -1,0 +1,1 @@
+"""Estimates what each layout of a model needs, with no accelerator."""

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from devkit.errors import Failure, Refusal
 from devkit.models import hub
+from devkit.models.spec import max_positions
 from devkit.models.tokenizer import load_tokenizer
 from devkit.report.console import write
 from devkit.settings import Settings
@@ -42,8 +43,7 @@ def context_length(model: Any, seq_len: int | None, pretrained: bool) -> int | N
     """The most tokens that the model has learned to see at once."""
     if seq_len and not pretrained:
         return seq_len
-    positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
-    return positions if positions and positions > 0 else None
+    return max_positions(model.config)
 
 
 def prompt_ids(tokenizer: Any, prompt: str) -> list[int]:

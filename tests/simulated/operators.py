@@ -65,7 +65,7 @@ def _draw(op, *args, **kwargs):
 
 def _run(op, *args, **kwargs):
     _check_arguments(op, [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)])
-    originals = {}
+    originals, is_random = {}, torch.Tag.nondeterministic_seeded in op.tags
 
     def to_host(value):
         if not on_device(value):
@@ -84,7 +84,9 @@ def _run(op, *args, **kwargs):
         return original if original.shape == value.shape else original.set_(as_device(value))
 
     args, kwargs = tree_map(to_host, (args, kwargs))
-    kernel = functools.partial(_draw, op) if torch.Tag.nondeterministic_seeded in op.tags else op
+    if len(args) > 1 and type(args[1]) in (int, float) and str(op._schema.arguments[1].type) == "Tensor":
+        op = op.overloadpacket  # On its way here a wrapped number became a Python one, which needs another overload.
+    kernel = functools.partial(_draw, op) if is_random else op
     return tree_map(to_device, kernel(*args, **kwargs))
 
 
@@ -133,6 +135,7 @@ def register():
     kernels = {name: functools.partial(_run, _overload(name)) for name in names if _has_own_cpu_kernel(f"aten::{name}")}
     kernels |= {name: functools.partial(run_cpu_kernel, _overload(name)) for name in _VIEWS}
     kernels |= {"_copy_from": _copy, "resize_": _resize, "record_stream": lambda *_: None}
+    kernels["_has_compatible_shallow_copy_type"] = lambda *_: True  # for `weight.data = weight.to(device)`
     for name, kernel in kernels.items():
         library.impl(name, kernel, "PrivateUse1")
 

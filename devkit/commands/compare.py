@@ -1,0 +1,72 @@
+"""`devkit compare`: did another vendor, launcher or layout change the training?"""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from devkit.errors import Refusal
+from devkit.flags import Parser
+from devkit.report.comparison import Comparison, Recording
+from devkit.report.drawing import draw_curve, new_panels, run_labels, save_figure
+from devkit.settings import flag_name
+
+
+def _describe_differences(comparison: Comparison) -> Iterator[str]:
+    differences = comparison.differences()
+    yield "What differs:" if differences else "The settings and versions are the same."
+    for name, (first, second) in differences.items():
+        label = flag_name(name.removeprefix("settings.")) if name.startswith("settings.") else name
+        yield f"  {label:<28} {str(first)[:44]} | {str(second)[:44]}"
+
+
+def _judge(comparison: Comparison) -> Iterator[tuple[bool, str]]:
+    same_weights = comparison.same_first_weights()
+    yield same_weights, f"Initial weights: {'the same' if same_weights else 'DIFFERENT'}."
+    step, steps = comparison.first_other_batch(), comparison.steps
+    compared = f"at the {len(steps)} steps that both logged, from {steps[0]} to {steps[-1]}"
+    yield step is None, f"Batches: the same {compared}." if step is None else f"Batches: DIFFERENT at step {step}."
+    if gap := comparison.first_parting():
+        values = f"{gap.field} is {gap.first:.6g} against {gap.second:.6g}"
+        yield False, f"Numbers: they PART at step {gap.step}: {values}, beyond the tolerance of {gap.tolerance:.1e}."
+    else:
+        gaps = comparison.gaps()
+        loss, norm = (max(gap.size for gap in gaps if gap.field == field) for field in ("loss", "grad_norm"))
+        largest = f"the largest relative gap is {loss:.1e} in loss and {norm:.1e} in gradient norm"
+        yield True, f"Numbers: within {comparison.number_format} rounding; {largest}."
+
+
+def _draw(comparison: Comparison, path: Path) -> None:
+    figure, (curves, apart) = new_panels(["loss", "relative difference in loss"])
+    runs = (comparison.first, comparison.second)
+    for run, label, width in zip(runs, run_labels([run.folder for run in runs]), (2.4, 1.0), strict=True):
+        losses = [math.nan if line["loss"] is None else line["loss"] for line in run.lines.values()]
+        draw_curve(curves, list(run.lines), losses, label=label, linewidth=width)
+    gaps = [gap for gap in comparison.gaps() if gap.field == "loss"]
+    draw_curve(apart, comparison.steps, [gap.size for gap in gaps], label="difference", color="C2")
+    draw_curve(apart, comparison.steps, [gap.tolerance for gap in gaps], label="tolerance", color="grey", linestyle=":")
+    apart.set_yscale("symlog", linthresh=1e-7)
+    for panel in (curves, apart):
+        panel.legend(frameon=False, fontsize="small")
+    save_figure(figure, path)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser("devkit compare", description="Exit 0 if two runs trained alike, and 1 if they did not.")
+    parser.add_argument("runs", nargs=2, type=Path, metavar="RUN", help="a run's folder")
+    parser.add_argument("--tolerance", type=float, metavar="X", help="relative, for the loss (default: by precision)")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw both losses and their difference")
+    flags = parser.parse_args(argv)
+    if flags.tolerance is not None and not 0 < flags.tolerance < 1:
+        raise Refusal(f"--tolerance is {flags.tolerance}. Give a share of the loss between 0 and 1, such as 0.01.")
+    first, second = map(Recording.read, flags.runs)
+    comparison = Comparison(first, second, flags.tolerance)
+    if flags.plot:
+        _draw(comparison, flags.plot)
+    passed, findings = zip(*_judge(comparison), strict=True)
+    speeds = f"{second.tokens_per_s:,.0f} against {first.tokens_per_s:,.0f} tokens/s"
+    print(f"A is {first.folder}, and B is {second.folder}.", *_describe_differences(comparison), *findings, sep="\n")
+    print(f"Speed: B runs at {second.tokens_per_s / first.tokens_per_s:.2f}x of A ({speeds}).")
+    if all(passed[:2]) and not passed[2]:
+        print("Dropout masks differ between layouts and backends, so compare a model with dropout with it turned off.")
+    print("The runs agree." if all(passed) else "The runs do not agree.")
+    return 0 if all(passed) else 1

@@ -1,0 +1,91 @@
+"""`devkit plan`: which layouts of a model fit in memory, and the flags of the best."""
+
+import re
+import shlex
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+
+from devkit.errors import Refusal
+from devkit.flags import Parser
+from devkit.quiet import silence_libraries
+from devkit.settings import Settings
+
+_GIB = 2**30
+_UNITS = {"": _GIB, "g": _GIB, "gib": _GIB, "gb": 10**9, "mib": 2**20, "mb": 10**6, "tib": 2**40, "tb": 10**12}
+_ROWS_PER_RANK, _SHOWN = 4, 12
+
+
+def _parse(argv: Sequence[str] | None) -> Namespace:
+    parser = Parser("devkit plan", description="List a model's layouts by memory and traffic. It needs no accelerator.")
+    parser.add_argument("--model", required=True, metavar="PRESET|HUB_ID|FOLDER")
+    parser.add_argument("--model-set", nargs="+", action="extend", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--trust-remote-code", action="store_true", help="let the model run the code that it ships")
+    parser.add_argument("--ranks", type=int, required=True, metavar="N", help="devices in the whole job")
+    parser.add_argument("--memory", required=True, metavar="SIZE", help="of one device, such as 80GiB")
+    parser.add_argument("--seq-len", type=int, metavar="N", help="default: as in the recipes")
+    parser.add_argument(
+        "--batch-size", type=int, metavar="N", help=f"over all ranks (default: {_ROWS_PER_RANK} a rank)"
+    )
+    parser.add_argument("--precision", default="bf16", choices=["bf16", "fp16", "fp32"], help="default: bf16")
+    parser.add_argument("--ranks-per-node", type=int, default=8, metavar="N", help="with fast links (default: 8)")
+    parser.add_argument("--backend", default="cuda", metavar="NAME", help="need not be usable here (default: cuda)")
+    parser.add_argument("--all", action="store_true", help=f"list every layout, not the first {_SHOWN}")
+    flags = parser.parse_args(argv)
+    if min(flags.ranks, flags.ranks_per_node) < 1:
+        raise Refusal("--ranks and --ranks-per-node each take a number that is at least 1.")
+    return flags
+
+
+def parse_size(text: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*) ?([a-z]*)", text.lower())
+    if not match or match[2] not in _UNITS or not float(match[1]):
+        raise Refusal(f"--memory is {text!r}. Give one device's memory, such as 80GiB or 48GB.")
+    return float(match[1]) * _UNITS[match[2]]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    flags = _parse(argv)
+    memory = parse_size(flags.memory)
+    settings = Settings(
+        model=flags.model,
+        model_set=tuple(flags.model_set),
+        trust_remote_code=flags.trust_remote_code,
+        seq_len=flags.seq_len,
+        batch_size=_ROWS_PER_RANK * flags.ranks if flags.batch_size is None else flags.batch_size,
+    )
+    silence_libraries()
+    from backends.registry import load_backend
+    from devkit.choices import choose_seq_len
+    from devkit.models.spec import max_positions, resolve_config
+    from devkit.plan.anatomy import dissect
+    from devkit.plan.search import USABLE, Cluster, search
+    from devkit.precision import DTYPES
+
+    cluster = Cluster(flags.ranks, flags.ranks_per_node, memory, load_backend(flags.backend).chunk_logits)
+    config = resolve_config(settings)
+    seq_len = choose_seq_len(settings, max_positions(config), {})
+    model = dissect(config, seq_len, DTYPES[flags.precision], flags.trust_remote_code)
+    options = search(model, replace(settings, seq_len=seq_len), cluster)
+    if not options:
+        raise Refusal(f"No layout cuts --batch-size {settings.batch_size} among {flags.ranks} ranks. Use a multiple.")
+
+    fitting = sum(option.fits for option in options)
+    print(f"{flags.model}: {model.parameters:,} parameters, {settings.batch_size} x {seq_len} tokens a step")
+    print(f"{fitting} of {len(options)} layouts fit in {USABLE:.0%} of {memory / _GIB:.4g} GiB. GiB a rank:\n")
+    print(f"{'state':>7}{'peak':>8}{'sent':>8}{'time':>7}  fits  flags")
+    for option in options if flags.all else options[:_SHOWN]:
+        sizes = f"{option.memory.state / _GIB:7.2f}{option.memory.peak / _GIB:8.2f}{option.sent / _GIB:8.2f}"
+        print(f"{sizes}{option.seconds / options[0].seconds:6.2f}x  {'yes' if option.fits else 'no':<6}{option.flags}")
+    if not flags.all and len(options) > _SHOWN:
+        print(f"... and {len(options) - _SHOWN} more, which --all lists.")
+    print("\nstate: weights, gradients and AdamW. sent: in a step. time: a rough guide, against the first row.")
+    print("Not modelled: --compile, --fp8, sliding-window masks, fragmentation, and the driver's own memory.\n")
+    if not fitting:
+        print(f"Nothing fits: the smallest needs {options[0].memory.peak / _GIB:.1f} GiB a rank. Use more ranks.")
+        return 1
+    model_flags = ["--model", flags.model, *["--model-set"] * bool(flags.model_set), *flags.model_set]
+    model_flags += ["--trust-remote-code"] * flags.trust_remote_code
+    shape = f"--seq-len {seq_len} --batch-size {settings.batch_size} --precision {flags.precision}"
+    print(f"Best: {shlex.join(model_flags)} {shape} {options[0].flags} --deferred-init")
+    return 0
