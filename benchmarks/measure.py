@@ -146,27 +146,29 @@ def run_peer(task: Task, name: str) -> Result:
     return _result(task, lines, max(peaks) / 2**30)
 
 
-def _multiply(task: Task) -> float:
+def _multiply(task: Task, tuned: bool) -> float:
     backend = take_device(task)
+    multiply = backend.matmul if tuned else torch.mm
     dist.init_process_group("gloo")
     size = min(1024 * task.threads, 4096) if backend.device_type == "cpu" else 8192
-    left, right, out = torch.randn(3, size, size).to(backend.device, DTYPES[task.precision])
+    left, right = torch.randn(2, size, size).to(backend.device, DTYPES[task.precision])
     rates = []
     for _ in range(4):
         dist.barrier()
         start, products = time.perf_counter(), 0
         while (seconds := time.perf_counter() - start) < 0.4:
             for _ in range(4):
-                torch.mm(left, right, out=out)
+                multiply(left, right)
             backend.synchronize()
             products += 4
         rates.append(products * 2 * size**3 / seconds)
     return max(rates)
 
 
-def matmul_rate(task: Task) -> float:
-    """FLOP/s of large matrix products over all ranks, with all of them busy. No training loop can do better."""
-    return sum(on_ranks(task, _multiply))
+def matmul_rates(task: Task) -> dict[str, float]:
+    """FLOP/s of large matrix products over all ranks, with all of them busy. The two differ on some processors."""
+    routes = {"torch.mm": False, "the backend's matmul": True}
+    return {name: sum(on_ranks(task, _multiply, tuned)) for name, tuned in routes.items()}
 
 
 def add_machine_flags(parser: Parser) -> None:

@@ -12,7 +12,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from statistics import median
 
-from measure import Result, add_machine_flags, machine, matmul_rate, run_devkit, run_peer, spread
+from measure import Result, add_machine_flags, machine, matmul_rates, run_devkit, run_peer, spread
 from peer_loops import PEERS
 from workloads import WORKLOADS, Task
 
@@ -41,12 +41,12 @@ def parse_flags() -> Namespace:
     return flags
 
 
-def race(task: Task, contenders: list[str], devkit_flags: list[str]) -> tuple[Results, list[float]]:
+def race(task: Task, contenders: list[str], devkit_flags: list[str]) -> tuple[Results, list[dict[str, float]]]:
     """Each round runs every contender once, and starts with another, so that a drifting machine favours none."""
     results: Results = {name: [] for name in contenders}
     rates = []
     for number in range(task.workload.rounds):
-        rates.append(matmul_rate(task))
+        rates.append(matmul_rates(task))
         first = number * len(contenders) // task.workload.rounds
         for name in contenders[first:] + contenders[:first]:
             if len(results[name]) < number:
@@ -73,14 +73,19 @@ def print_table(results: Results, gaps: dict[str, float]) -> None:
         print(f"| {name} | {speed} | {memory} | {runs[0].losses[max(runs[0].losses)]:.4f} | {gaps[name]:.0e} |")
 
 
-def print_ratios(results: Results, rates: list[float], ranks: int) -> None:
+def print_ratios(results: Results, rates: list[dict[str, float]], ranks: int) -> None:
     """Each ratio is taken within a round."""
-    print(f"\nMatmul rate: {spread([rate / ranks / 1e9 for rate in rates], ',.0f')} GFLOP/s a rank")
     peers = {name: runs for name, runs in results.items() if name != "devkit"}
     if not (ours := results.get("devkit")):
         return
-    shares = [run.tokens_per_s * (run.flops_per_token or 0) / rate for run, rate in zip(ours, rates, strict=True)]
-    print(f"devkit's share of it: {spread(shares, '.0%')}")
+    print()
+    for route in rates[0]:
+        limits = [rate[route] for rate in rates]
+        shares = [
+            run.tokens_per_s * (run.flops_per_token or 0) / limit for run, limit in zip(ours, limits, strict=True)
+        ]
+        speed = spread([limit / ranks / 1e9 for limit in limits], ",.0f")
+        print(f"{route}: {speed} GFLOP/s a rank, of which devkit reaches {spread(shares, '.0%')}")
     if not peers:
         return
     fastest = max(peers, key=lambda name: median(run.tokens_per_s for run in peers[name]))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from backends.base import Backend, Diagnosis, Placement, Support
+    from devkit.doctor.conformance import check_conformance
     from devkit.errors import Failure, Refusal
     from devkit.flags import parse_settings
     from devkit.launchers.launch import launch
@@ -28,6 +29,7 @@ __all__ = [
     "Settings",
     "Support",
     "build_optimizer",
+    "check_conformance",
     "launch",
     "launch_recipe",
     "parse_settings",
@@ -39,6 +41,7 @@ __all__ = [
 # Imported on first use: --help needs no torch, and a loop of your own needs no transformers.
 _HOMES = {
     "backends.base": ("Backend", "Diagnosis", "Placement", "Support"),
+    "devkit.doctor.conformance": ("check_conformance",),
     "devkit.errors": ("Failure", "Refusal"),
     "devkit.flags": ("parse_settings",),
     "devkit.launchers.launch": ("launch",),

@@ -4,6 +4,8 @@ torchrun --nproc-per-node 8 recipes/fp8.py --model llama3.2-1b --data corpus/ --
 python recipes/fp8.py --fp8 rowwise --steps 300 --against bf16
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import devkit

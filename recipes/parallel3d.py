@@ -4,6 +4,8 @@ TP_SIZE=2 DP_SIZE=2 CP_SIZE=2 torchrun --nproc-per-node 8 recipes/parallel3d.py
 python recipes/parallel3d.py --backend cpu --spawn 8 --tp 2 --pp 2
 """
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 

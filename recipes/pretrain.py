@@ -4,6 +4,8 @@ python recipes/pretrain.py --data book.txt --spawn 2
 torchrun --nproc-per-node 8 recipes/pretrain.py --model gpt2-124m --data tokens/ --seq-len 1024
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import devkit

@@ -30,7 +30,7 @@ def _judge(comparison: Comparison) -> Iterator[tuple[bool, str]]:
         yield False, f"Numbers: they PART at step {gap.step}: {values}, beyond the tolerance of {gap.tolerance:.1e}."
     else:
         gaps = comparison.gaps()
-        loss, norm = (max(gap.size for gap in gaps if gap.field == field) for field in ("loss", "grad_norm"))
+        loss, norm = (max([0.0, *(gap.size for gap in gaps if gap.field == field)]) for field in ("loss", "grad_norm"))
         largest = f"the largest relative gap is {loss:.1e} in loss and {norm:.1e} in gradient norm"
         yield True, f"Numbers: within {comparison.number_format} rounding; {largest}."
 

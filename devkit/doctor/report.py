@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 _SECRET_NAME = re.compile(r"TOKEN(?!IZERS)|KEY|SECRET|PASS|CREDENTIAL|AUTH|COOKIE|JWT|LICEN[CS]E", re.IGNORECASE)
-_URL_SECRET = re.compile(r"(?<=://)[^/\s@]+(?=@)|(?<=://)([^\s?]+\?)\S+")
+_URL_LOGIN, _URL_QUERY = re.compile(r"(?<=://)[^/\s]+(?=@)"), re.compile(r"(://[^\s?]+\?)\S+")
 _SHORTEST_SECRET = 8  # Shorter values, such as "1" or "true", would match ordinary text.
 _HIDDEN = "[hidden]"
 
@@ -27,7 +27,7 @@ def without_secrets(value: Any) -> Any:
     for name, secret in os.environ.items():
         if _SECRET_NAME.search(name) and len(secret) >= _SHORTEST_SECRET:
             value = value.replace(secret, _HIDDEN)
-    value = _URL_SECRET.sub(lambda match: (match[1] or "") + _HIDDEN, value)
+    value = _URL_QUERY.sub(lambda match: match[1] + _HIDDEN, _URL_LOGIN.sub(_HIDDEN, value))
     return value.replace(f"{Path.home()}/", "~/")
 
 

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,12 @@ from devkit.checkpoint.folder import read_run
 from devkit.errors import Refusal
 from devkit.report.metrics import FILE_NAME, Line, read_metrics, series
 
-# How far rounding alone takes the loss, relative to it: at the first step, and at most, once training has amplified it.
-_LOSS_TOLERANCES = {"fp32": (1e-5, 3e-2), "fp16": (1e-3, 3e-2), "bf16": (3e-3, 3e-2), "fp8": (2e-2, 6e-2)}
-_DOUBLING_STEPS = 5
+# How far rounding alone moves the first step's loss, relative to it.
+_ROUNDING = {"fp32": 1e-5, "fp16": 1e-3, "bf16": 3e-3, "fp8": 2e-2}
+# Training amplifies rounding: quickly around a spike in the loss, but never from nothing, and only so far.
+_DOUBLING_STEPS, _LARGEST_GAP = 5, 8e-2
+_LARGEST_JUMP, _JUMP_STEPS = 1000, 10
+_MEAN_OF, _LARGEST_MEAN_GAP = 10, 2.5e-2  # In the mean of that many lines it mostly cancels, and a real drift does not.
 _NORM_FACTOR = 20  # The gradient norm is that much more sensitive.
 _FINGERPRINT_TOLERANCE = 1e-4
 _UNREMARKABLE = ("settings.out", "settings.resume", "data.summary", "model.fingerprint", "branched_from", "saved_step")
@@ -62,7 +66,7 @@ class Comparison:
         self.steps = sorted(first.lines.keys() & second.lines.keys())
         if not self.steps:
             raise Refusal(f"{first.folder} and {second.folder} have logged no step in common. Train them further.")
-        self.number_format = max(first.number_format, second.number_format, key=_LOSS_TOLERANCES.__getitem__)
+        self.number_format = max(first.number_format, second.number_format, key=_ROUNDING.__getitem__)
 
     def differences(self) -> dict[str, tuple[Any, Any]]:
         first, second = _flatten(self.first.run), _flatten(self.second.run)
@@ -83,21 +87,36 @@ class Comparison:
         return next((step for step in self.steps if batch(self.first, step) != batch(self.second, step)), None)
 
     def gaps(self) -> list[Gap]:
-        found = []
-        for step in self.steps:
-            lines, tolerance = (self.first.lines[step], self.second.lines[step]), self.tolerance(step)
+        found: list[Gap] = []
+        recent: deque[Gap] = deque(maxlen=_MEAN_OF)
+        worst = 0.0
+        for previous, step in zip([None, *self.steps], self.steps, strict=False):
+            lines = self.first.lines[step], self.second.lines[step]
+            tolerance = self._tolerance_at(step, previous, worst)
             for field, factor in (("loss", 1), ("val_loss", 1), ("grad_norm", _NORM_FACTOR)):
                 if all(field in line for line in lines):
                     first, second = (math.nan if line[field] is None else line[field] for line in lines)
-                    found.append(Gap(step, field, first, second, tolerance * factor))
+                    # Under fp16 one run may skip a step that the other takes.
+                    if field != "grad_norm" or "loss_scale" not in lines[0] | lines[1] or math.isfinite(first + second):
+                        found.append(gap := Gap(step, field, first, second, tolerance * factor))
+                        worst = max(worst, gap.size / factor)
+                        recent.extend([gap] * (field == "loss" and math.isfinite(first + second)))
+            if len(recent) == _MEAN_OF:
+                first, second = statistics.mean(g.first for g in recent), statistics.mean(g.second for g in recent)
+                found.append(
+                    Gap(step, "the mean of recent losses", first, second, self._tolerance or _LARGEST_MEAN_GAP)
+                )
         return found
 
     def first_parting(self) -> Gap | None:
         return next((gap for gap in self.gaps() if gap.size > gap.tolerance), None)
 
-    def tolerance(self, step: int) -> float:
-        at_first, most = _LOSS_TOLERANCES[self.number_format]
-        return self._tolerance or min(at_first * 2 ** min((step - 1) / _DOUBLING_STEPS, 30), most)
+    def _tolerance_at(self, step: int, previous: int | None, worst_so_far: float) -> float:
+        rounding = _ROUNDING[self.number_format]
+        allowed = min(rounding * 2 ** min((step - 1) / _DOUBLING_STEPS, 30), _LARGEST_GAP)
+        if previous is not None and step - previous <= _JUMP_STEPS:
+            allowed = min(allowed, rounding + _LARGEST_JUMP * worst_so_far)
+        return self._tolerance or allowed
 
 
 def _flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:

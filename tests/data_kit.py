@@ -1,0 +1,33 @@
+"""Reads data as a run does, and gives back what it would train on."""
+
+import functools
+
+import numpy as np
+
+from devkit.data.corpus import load_corpus
+from devkit.models.spec import ModelSpec
+from devkit.models.tokenizer import bytes_tokenizer
+from devkit.settings import Settings
+
+END = 256
+_bytes_tokenizer = functools.cache(bytes_tokenizer)
+
+
+def corpus(data, tokenizer=None, vocab_size=257, said=None, **settings):
+    settings = Settings(**{"data": str(data), "seq_len": 1, "val_fraction": 0, **settings})
+    spec = ModelSpec(None, tokenizer or _bytes_tokenizer(), None, False, vocab_size, None)
+    return load_corpus(settings, spec, ([] if said is None else said).append)
+
+
+def stream(rows):
+    inputs, targets = rows.read(np.arange(len(rows)))
+    return [int(inputs[0, 0]), *targets.flatten().tolist()]
+
+
+def tokens(data, **options):
+    return stream(corpus(data, **options).train)
+
+
+def packed(documents):
+    """The documents' bytes, with an end-of-text token between them."""
+    return [token for document in documents for token in (*document.encode(), END)][:-1]

@@ -1,0 +1,52 @@
+"""devkit compare, on real runs."""
+
+import json
+import shutil
+
+import checkpoint_kit as kit
+import harness
+import pytest
+
+from devkit.commands import main
+from devkit.report.metrics import read_metrics
+
+LONGER = ("--steps", 14, "--save-every", 0)
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    out = tmp_path_factory.mktemp("base") / "run"
+    kit.train(out, *LONGER)
+    return out
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "said"),
+    [
+        (("--spawn", 4, "--tp", 2, "--cp", 2), 0, ["--tp", "Initial weights: the same", "within fp32 rounding"]),
+        (("--precision", "bf16", "--log-every", 5), 0, ["--precision", "within bf16 rounding"]),
+        (("--lr", 0.011), 1, ["--lr", "Batches: the same", "PART at step 2"]),
+        (("--seed", 1), 1, ["Initial weights: DIFFERENT", "Batches: DIFFERENT at step 1"]),
+    ],
+)
+def test_it_tells_rounding_from_a_change(base, tmp_path, flags, status, said):
+    kit.train(tmp_path / "run", *LONGER, *flags)
+    result = harness.run_cli(["compare", base, tmp_path / "run", "--plot", tmp_path / "both.png"])
+    assert result.returncode == status, result.output
+    assert all(text in result.stdout for text in [*said, "Speed: B runs at"]), result.stdout
+    assert (tmp_path / "both.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("field", "factor"), [("loss", 1.001), ("grad_norm", 1.01), ("loss", None)])
+def test_a_sudden_gap_is_found_at_its_step(base, tmp_path, capsys, field, factor):
+    other, lines = shutil.copytree(base, tmp_path / "run"), read_metrics(base)
+    lines[11][field] = factor and lines[11][field] * factor
+    (other / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert main(["compare", str(base), str(other)]) == 1
+    assert f"PART at step 12: {field}" in capsys.readouterr().out
+    assert main(["compare", str(base), str(other), "--tolerance", "0.01"]) == (factor is None)
+
+
+def test_what_is_not_a_run_is_refused(base, tmp_path, capsys):
+    assert main(["compare", str(base), str(tmp_path)]) == 2
+    assert "is not a run" in capsys.readouterr().err

@@ -1,0 +1,103 @@
+"""devkit doctor, the conformance suite, and a third party's backend."""
+
+import json
+import shutil
+import sys
+
+import checkpoint_kit as kit
+import harness
+import pytest
+from simulated.plug_in import needs_device, simulated_backends, write_package  # noqa: F401
+
+import devkit
+from devkit.doctor.speed import judge_rates
+
+pytestmark = pytest.mark.usefixtures("simulated_backends")
+
+
+def doctor(*flags, **options):
+    result = harness.run_cli(["doctor", "--json", *flags], **options)
+    report = json.loads(result.stdout)
+    assert result.returncode == (0 if report["ok"] else 1)
+    return report, {check["name"]: check for check in report["checks"]}
+
+
+def test_each_backend_is_listed_with_its_reason():
+    result = harness.run_cli(["doctor"], env={"GLOO_SOCKET_IFNAME": "nowhere0"})
+    assert result.returncode == 0 and "usable, with gloo" in result.stdout
+    assert all(f"\n{name} " in result.stdout for name in ("cuda", "xpu", "cpu", "sim"))
+    assert "GLOO_SOCKET_IFNAME=nowhere0 names no network interface" in result.stdout
+
+
+def test_four_ranks_pass_every_check():
+    report, checks = doctor("--backend", "cpu", "--spawn", 4, "--timeout", 300)
+    assert report["ok"], report
+    assert {"all-to-all", "training, hsdp", "training, fsdp x tp 2 x pp 2", "link bandwidth"} <= checks.keys()
+    assert len(checks["matmul rate"]["per_rank"]) == 4
+
+
+def test_a_collective_with_wrong_values_is_caught():
+    report, checks = doctor("--backend", "strict", "--collective", "wrong", "--spawn", 2, "--checks", "collectives")
+    assert not report["ok"] and checks["broadcast"]["status"] == "passed"
+    assert checks["all-reduce sum"]["detail"].startswith("on rank 1, bf16")
+
+
+def test_a_collective_that_hangs_is_caught():
+    flags = ("--backend", "strict", "--collective", "hanging", "--spawn", 2, "--checks", "collectives", "--timeout", 4)
+    report, checks = doctor(*flags, timeout=90)
+    assert not report["ok"] and "hangs" in checks["broadcast"]["detail"]
+
+
+def _lose_a_gradient(rank):
+    from devkit.parallel.pipeline import Pipeline
+
+    Pipeline.sum_tied_gradient = lambda *args: None
+
+
+def test_a_layout_that_trains_wrongly_is_caught():
+    _, checks = doctor(
+        "--backend", "cpu", "--spawn", 2, "--checks", "training", "--timeout", 300, before=_lose_a_gradient
+    )
+    assert [name for name, check in checks.items() if check["status"] == "failed"] == ["training, pp 2"]
+
+
+def test_a_mismatched_ipex_is_caught_without_importing_it(tmp_path, monkeypatch):
+    write_package(tmp_path, "intel-extension-for-pytorch", "2.5.10+xpu")
+    (tmp_path / "intel_extension_for_pytorch.py").write_text("import os; os._exit(7)")
+    monkeypatch.syspath_prepend(tmp_path)
+    report, _ = doctor()
+    assert not report["ok"] and "2.5.10+xpu was built for torch 2.5" in report["errors"][0]
+
+
+def test_the_report_holds_no_secret():
+    env = {"HF_TOKEN": "hf_abcdefgh123", "NCCL_AUTH_KEY": "k3y", "TORCH_HOME": "/x/hf_abcdefgh123"}
+    report, _ = doctor(env=env | {"DEVKIT_MIRROR": "https://me:pa55word@example.org/x?sig=s1gned"})
+    assert "TORCH_HOME" in report["environment"]
+    assert not [secret for secret in ("hf_abcdefgh123", "k3y", "pa55word", "s1gned") if secret in json.dumps(report)]
+
+
+def test_a_slow_rank_is_named():
+    assert judge_rates([10, 9.5, 10.2, 9.8], "x").status == "passed"
+    outcome = judge_rates([10, 9.5, 4, 9.8], "x")
+    assert outcome.status == "warning" and "slow: rank 2" in outcome.detail
+
+
+def _conformance(rt):
+    return devkit.check_conformance(rt, ["device", "collectives"])
+
+
+@needs_device
+def test_the_simulated_device_conforms():
+    first, second = harness.run_ranks(_conformance, 2, backend="sim")
+    assert first == second and {check.status for check in first} == {"passed"}
+
+
+def test_a_third_partys_backend_installs_trains_and_conforms(tmp_path, monkeypatch):
+    source = shutil.copytree(harness.ROOT / "examples" / "plug_in_backend", tmp_path / "source")
+    pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-build-isolation"]
+    installed = harness.run_command([*pip, "--target", tmp_path / "site", source])
+    assert installed.returncode == 0, installed.output
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    assert "acme+gloo on Acme One" in kit.train(tmp_path / "run", "--backend", "acme").stdout
+    assert "the Acme One has no FP8" in kit.refused(tmp_path / "fp8", "--backend", "acme", "--fp8", "rowwise")
+    assert doctor("--backend", "acme", "--checks", "device", "collectives")[0]["ok"]

@@ -1,0 +1,146 @@
+"""Flags, --config files, and settings that are refused before training."""
+
+import json
+import re
+import sys
+
+import checkpoint_kit as kit
+import harness
+import pytest
+from torch.distributed.run import get_args_parser
+
+import devkit
+from devkit.commands import COMMANDS
+from devkit.flags import build_parser
+from devkit.models.spec import resolve_config
+from devkit.optimizer import learning_rate
+from devkit.parallel.layout import check_layout
+
+FLAGS = list(build_parser()._option_string_actions)
+
+
+def parse(text):
+    return devkit.parse_settings(text.split())
+
+
+def test_torchrun_passes_every_flag_on():
+    for flag in FLAGS:
+        assert get_args_parser().parse_args(["script.py", flag, "1"]).training_script_args == [flag, "1"]
+
+
+def test_flags_override_the_file_which_overrides_the_recipe(tmp_path):
+    (path := tmp_path / "a.toml").write_text(
+        "seq-len = 32\nbatch_size = 4\nepochs = 2\nno-packing = true\nbetas = [0.8, 0.9]\ntp = 4\n"
+        '[model_set]\nhidden_act = "gelu"\n'
+    )
+    found = devkit.parse_settings(
+        ["--config", str(path), "--batch-size", "8", "--steps", "5"], defaults={"tp": 2, "cp": 2}
+    )
+    expected = {"seq_len": 32, "batch_size": 8, "steps": 5, "packing": False, "betas": (0.8, 0.9), "tp": 4, "cp": 2}
+    assert found == devkit.Settings(**expected, model_set=("hidden_act=gelu",))
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--batchsize 4", "Did you mean --batch-size"),
+        ("--steps ten", "whole number"),
+        ("--lr -1e-3", "at least 0"),
+        ("--lr nan", "at least 0"),
+        ("--steps 1 --epochs 1", "Give one of them"),
+        ("--precision fp64", "Give one of auto, fp32, bf16, fp16"),
+        ("--config nowhere.toml", "cannot be read"),
+    ],
+)
+def test_a_bad_flag_is_refused(flags, said):
+    with pytest.raises(devkit.Refusal, match=said):
+        parse(flags)
+
+
+def test_an_unknown_key_is_refused_with_the_nearest(tmp_path):
+    (tmp_path / "a.toml").write_text("warmup = 3")
+    with pytest.raises(devkit.Refusal, match="Did you mean warmup_steps"):
+        parse(f"--config {tmp_path / 'a.toml'}")
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (
+            "--spawn 4",
+            "--batch-size 6 does not divide by 4 data-parallel ranks (6 / 4 = 1.5). Use --batch-size 4 or 8.",
+        ),
+        ("--spawn 2 --backend cpuu", "Did you mean cpu?"),
+        ("--spawn 2 --collective nccl", "Use gloo"),
+        ("--spawn 2 --data nowhere.txt", "There is no file or folder 'nowhere.txt'"),
+        ("--spawn 2 --seq-len 9000", "longer than the model's 8192 positions"),
+        ("--spawn 2 --time-limit soon", "HH:MM:SS"),
+        ("--requeue", "this is not one"),
+    ],
+)
+def test_a_bad_setting_gets_one_message_and_leaves_no_trace(tmp_path, flags, said):
+    assert said in kit.refused(tmp_path / "run", *flags.split())
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags", "said"),
+    [
+        (
+            6,
+            "--tp 2 --cp 2",
+            "--tp 2 x --cp 2 needs a multiple of 4 ranks, but 6 were started. Start 4 or 8, or use --cp 1.",
+        ),
+        (4, "--dp 3", "needs exactly 3 ranks, but 4 were started"),
+        (3, "--tp 3", "4 attention heads (4 / 3 = 1.333)"),
+        (4, "--tp 4", "2 KV heads (2 / 4 = 0.5)"),
+        (6, "--pp 6", "the model has 4"),
+        (3, "--cp 3", "--seq-len 64 (64 / 3 = 21.33)"),
+        (4, "--pp 2 --batch-size 2", "a micro-batch for each stage"),
+        (2, "--micro-batch-size 4", "2 data-parallel ranks x --micro-batch-size 4 (12 / 8 = 1.5)"),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused_with_one_that_can(ranks, flags, said):
+    config, flags = resolve_config(devkit.Settings()), f"--seq-len 64 --batch-size 12 {flags}"
+    with pytest.raises(devkit.Refusal) as refusal:
+        check_layout(parse(flags), config, ranks)
+    assert said in str(refusal.value)
+    advice = re.search(r"[Uu]se ((?:--\S+ \d+ ?)+)", str(refusal.value))[1]
+    check_layout(parse(f"{flags} {advice}"), config, ranks)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [("cosine", [0.5, 1, 0.8, 0.4, 0.2]), ("linear", [0.5, 1, 11 / 15, 7 / 15, 0.2]), ("constant", [0.5, 1, 1, 1, 1])],
+)
+def test_the_schedules(schedule, rates):
+    settings = parse(f"--steps 5 --warmup-steps 2 --lr 1 --min-lr 0.2 --schedule {schedule}")
+    assert [learning_rate(step, settings) for step in range(1, 6)] == pytest.approx(rates)
+
+
+def test_epochs_become_steps(tmp_path):
+    argv = kit.command(tmp_path / "run")
+    argv[argv.index("--steps") : argv.index("--steps") + 2] = ["--epochs", 2]
+    assert harness.run_cli(argv).returncode == 0
+    assert kit.numbers(tmp_path / "run")[-1]["step"] == 7  # 2 x 20 windows, 6 a step
+
+
+def test_the_3d_recipe_reads_its_axes_from_the_environment_and_flags_win(tmp_path):
+    argv = ["parallel3d", *kit.command(tmp_path / "run", "--spawn", 4, "--steps", 1, "--cp", 1)[1:]]
+    assert harness.run_cli(argv, env={"TP_SIZE": 2, "DP_SIZE": 2, "CP_SIZE": 2}).returncode == 0
+    assert [kit.run_json(tmp_path / "run")["layout"][axis] for axis in ("dp", "tp", "cp")] == [2, 2, 1]
+
+
+def test_help_needs_no_torch():
+    script = "import json, sys; from devkit.commands import main; [main([name, '--help']) for name in sys.argv[1:]]"
+    result = harness.run_command([sys.executable, "-c", f"{script}; print(json.dumps(list(sys.modules)))", *COMMANDS])
+    assert result.stdout.count("usage: ") == len(COMMANDS)
+    assert "torch" not in json.loads(result.stdout.splitlines()[-1])
+
+
+def test_with_no_flags_it_trains_tiny_offline_and_prints_a_sample(tmp_path):
+    result = harness.run_cli(["pretrain", "--backend", "cpu", "--steps", 3, "--eval-batches", 1], cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (0, "") and "Python's standard library" in result.stdout
+    assert "Sample:" in result.stdout
+    (run,) = (tmp_path / "runs").iterdir()
+    first, again = (harness.run_cli(["sample", run, "--prompt", "def ", "--tokens", 70]).stdout for _ in range(2))
+    assert first.startswith("def ") and first == again

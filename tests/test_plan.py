@@ -1,0 +1,71 @@
+"""devkit plan. benchmarks/memory.py holds its estimates to real runs."""
+
+import shlex
+
+import checkpoint_kit as kit
+import harness
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from devkit.commands import main
+from devkit.models.spec import resolve_config
+from devkit.plan.anatomy import dissect
+from devkit.settings import Settings
+
+
+def plan(capsys, flags):
+    status = main(["plan", *flags.split()])
+    output = capsys.readouterr()
+    return status, output.out + output.err
+
+
+def test_an_8b_model_is_planned_without_its_weights(capsys):
+    status, output = plan(capsys, "--model llama3-8b --ranks 16 --memory 80GiB --seq-len 8192 --all")
+    rows = [line.split(maxsplit=5) for line in output.splitlines() if "  --dp " in line]
+    by_layout = {flags.partition(" --micro")[0]: (float(state), fits) for state, _, _, _, fits, flags in rows}
+    whole = 8_030_261_248 * 16 / 2**30  # a weight, its gradient and two moments, in fp32
+    assert status == 0 and "8,030,261,248 parameters" in output
+    assert by_layout["--dp 16 --dp-mode ddp"] == (pytest.approx(whole, abs=0.01), "no")
+    assert by_layout["--dp 16 --dp-mode fsdp"] == (pytest.approx(whole / 16, abs=0.01), "yes")
+    assert not any("--tp 16" in layout for layout in by_layout)  # It has 8 KV heads.
+    assert rows[0][5] in output.splitlines()[-1]
+
+
+def test_the_best_flags_train(capsys, tmp_path):
+    flags = f"--model tiny --model-set {' '.join(kit.MODEL)} --ranks 2 --memory 1GB --precision fp32 --seq-len 8"
+    best = shlex.split(plan(capsys, flags)[1].splitlines()[-1].removeprefix("Best: "))
+    result = harness.run_cli(kit.command(tmp_path / "run", "--spawn", 2, "--steps", 1, *best))
+    assert result.returncode == 0, result.output
+
+
+def test_traced_activations_are_those_of_a_real_block():
+    def saved_bytes(layers):
+        config = resolve_config(Settings(model_set=(f"num_hidden_layers={layers}",)))
+        model, storages = AutoModelForCausalLM.from_config(config), {}
+        weights = {weight.data_ptr() for weight in model.parameters()}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            output = model(torch.zeros(2, 32, dtype=torch.long), use_cache=False)
+        assert output.logits.requires_grad
+        return sum(size for place, size in storages.items() if place not in weights)
+
+    kept = dissect(resolve_config(Settings()), 32, torch.float32).kept
+    assert (kept.outer + kept.inputs + kept.inner) * 64 == pytest.approx(saved_bytes(2) - saved_bytes(1), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "said"),
+    [
+        ("--model gpt2-124m --ranks 2 --memory 100MiB", 1, "Nothing fits"),
+        ("--model tiny --ranks 2 --memory lots", 2, "such as 80GiB"),
+        ("--model tiny --ranks 7 --memory 1GiB --batch-size 3", 2, "No layout cuts"),
+    ],
+)
+def test_what_cannot_be_planned_says_why(capsys, flags, status, said):
+    found, output = plan(capsys, flags)
+    assert found == status and said in output

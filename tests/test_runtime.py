@@ -1,0 +1,80 @@
+"""The API for a loop of your own, against plain PyTorch."""
+
+import copy
+
+import harness
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.data import TensorDataset
+
+from backends import cpu, shared_memory
+
+
+def _problem():
+    torch.manual_seed(1)
+    return (
+        torch.nn.Sequential(torch.nn.Linear(5, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1)),
+        torch.randn(15, 5),
+        torch.randn(15, 1),
+    )
+
+
+def _train(rt, fused):
+    model, inputs, targets = _problem()
+    model = rt.prepare(model)
+    optimizer, history = torch.optim.AdamW(model.parameters(), lr=0.01, fused=fused), []
+    for rows, wanted in rt.loader(TensorDataset(inputs, targets), batch_size=7, shuffle=False):
+        loss = F.mse_loss(model(rows), wanted)
+        rt.backward(loss)
+        gradients = [weight.grad.clone() for weight in model.parameters()]
+        history.append([rt.mean(loss), *gradients, rt.step(optimizer, clip_norm=0.5)])
+    return history, copy.deepcopy(rt.unwrap(model).state_dict())
+
+
+@pytest.mark.parametrize(("ranks", "fused"), [(1, False), (2, True), (4, False)])
+def test_uneven_batches_match_one_process(ranks, fused):
+    """Batches of 7, 7 and 1 divide among neither 2 ranks nor 4."""
+    model, inputs, targets = _problem()
+    optimizer, history = torch.optim.AdamW(model.parameters(), lr=0.01), []
+    for rows, wanted in zip(inputs.split(7), targets.split(7), strict=True):
+        (loss := F.mse_loss(model(rows), wanted)).backward()
+        gradients = [weight.grad.clone() for weight in model.parameters()]
+        history.append([loss.detach(), *gradients, torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)])
+        optimizer.step()
+        optimizer.zero_grad()
+    for found in harness.run_ranks(_train, ranks, fused, precision="fp32"):
+        torch.testing.assert_close(found, (history, model.state_dict()), rtol=0, atol=1e-6)
+
+
+def _step_on_nan(rt):
+    model = rt.prepare(torch.nn.Linear(2, 1))
+    rt.backward(model(torch.ones(2)).sum() + (torch.nan if rt.rank else 0))
+    rt.step(torch.optim.SGD(model.parameters()))
+
+
+def test_one_ranks_nan_ends_the_job():
+    with pytest.raises(harness.RanksFailed, match="not finite"):
+        harness.run_ranks(_step_on_nan, 2, precision="fp32")
+
+
+def _sum_buckets(rt, can_share):
+    shared_memory._AREA_VALUES = 60
+    if not can_share and rt.rank == 2:
+        shared_memory.os.readlink = lambda path: "another host's file"
+    sums = [rt.backend.start_sum(torch.arange(size) * 10.0**rt.rank).wait() for size in (1, 20, 47)]
+    return sums, rt.backend._shared_sum is not None
+
+
+@pytest.mark.parametrize("can_share", [True, False])
+def test_buckets_are_summed_through_shared_memory_or_else_gloo(can_share):
+    for sums, shares in harness.run_ranks(_sum_buckets, 3, can_share):
+        assert shares == can_share and all(torch.equal(total, torch.arange(len(total)) * 111.0) for total in sums)
+
+
+@pytest.mark.parametrize(
+    ("features", "precision"), [("avx2 avx512f", "fp32"), ("avx2 avx512_bf16", "bf16"), ("asimd bf16", "bf16")]
+)
+def test_auto_precision_looks_at_the_processor(monkeypatch, features, precision):
+    monkeypatch.setattr(cpu, "_system_field", lambda *args: features)
+    assert cpu.CpuBackend().choose_precision("auto") == precision
