@@ -19,6 +19,7 @@ from backends.shared_memory import SharedSum
 # x86 and Arm. Without them torch converts each number in software, ten times slower than fp32.
 _BF16_INSTRUCTIONS = ("amx_bf16", "avx512_bf16", "bf16")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_DOT_VALUES = 2**16
 
 
 def _system_field(file: str, *keys: str) -> str:
@@ -51,6 +52,13 @@ def _prefers_onednn() -> bool:
 def _linear(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
     route = onednn.Linear.apply if onednn.accepts(inputs, layer.weight) else torch.nn.functional.linear
     return route(inputs, layer.weight, layer.bias)
+
+
+def _sum_of_squares(values: torch.Tensor) -> torch.Tensor:
+    """torch's CPU norm and dot product add in sequence, which loses digits over millions of values."""
+    if len(values) <= _DOT_VALUES:
+        return torch.dot(values, values)
+    return torch.stack([torch.dot(part, part) for part in values.split(_DOT_VALUES)]).sum()
 
 
 class CpuBackend(Backend):
@@ -117,9 +125,7 @@ class CpuBackend(Backend):
                 vars(layer).setdefault("forward", functools.partial(_linear, layer))
 
     def squared_norms(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        # torch's CPU norm adds in sequence and loses digits on a large matrix. Dot products are closer, and faster.
-        flat = [tensor.reshape(-1) for tensor in tensors]
-        return torch.stack([torch.dot(values, values) for values in flat])
+        return torch.stack([_sum_of_squares(tensor.reshape(-1)) for tensor in tensors])
 
     def synchronize(self) -> None:
         pass

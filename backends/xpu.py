@@ -96,7 +96,7 @@ class XpuBackend(Backend):
         return variables | ({"LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": size} if collective == "ccl" else {})
 
     def make_deterministic(self) -> None:
-        torch.backends.mkldnn.deterministic = True  # oneDNN runs the matrix products
+        torch.backends.mkldnn.deterministic = True  # type: ignore[assignment]  # oneDNN runs the matrix products
         super().make_deterministic()
 
     def init_process_group(self, collective: str, placement: Placement, store: dist.Store, timeout: timedelta) -> None:
@@ -122,7 +122,7 @@ class XpuBackend(Backend):
         return Support("emulated", "the driver reports no bf16 instructions")
 
     def fp8_support(self) -> Support:
-        if TorchVersion(torch.__version__) < (2, 10):
+        if TorchVersion(torch.__version__) < "2.10":
             return Support("unavailable", f"FP8 on Intel GPUs needs torch 2.10, and this is {torch.__version__}")
         if not self._gpu.has_fp64:
             return Support("unavailable", "torchao computes its scales in float64, which this GPU lacks")

@@ -29,14 +29,14 @@ def train_both_ways(rt: Runtime, train: Train, settings: Settings) -> None:
     folder = Path(settings.out).expanduser() if settings.out else default_folder(settings, rt.world_size)
     if not _finishes(rt, train, replace(settings, out=str(folder))):
         return
-    chosen = rt.job.host.broadcast(read_run(folder)["settings"] if rt.is_main else {})
+    micro_batch_size = rt.job.host.broadcast(read_run(folder)["settings"]["micro_batch_size"] if rt.is_main else None)
     baseline_folder = folder / f"against-{settings.against}"
     baseline = replace(
         settings,
         fp8="off",
         against=None,
         precision=settings.against,
-        micro_batch_size=chosen["micro_batch_size"],  # FP8's shape rules had a say in it.
+        micro_batch_size=micro_batch_size,  # FP8's shape rules had a say in it.
         out=str(baseline_folder),
     )
     rt.print(f"\nThe same steps in {settings.against}:")

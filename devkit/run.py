@@ -20,6 +20,7 @@ from devkit.checkpoint.writer import Writer
 from devkit.choices import choose_schedule, choose_shape, describe_choices
 from devkit.data.batches import Batch, Feed
 from devkit.data.corpus import load_corpus
+from devkit.data.rows import Rows
 from devkit.launchers.stopping import Stopper
 from devkit.models.spec import resolve_model
 from devkit.report.reporter import Reporter
@@ -89,7 +90,7 @@ class Run:
         self._progress.step, self._batch = self._batch.step, None
         self._writer.poll()
         if self._corpus.validation is not None and self._is_due(self.settings.eval_every):
-            self._validate()
+            self._validate(self._corpus.validation)
         elif self._is_due(self.settings.log_every) or self._progress.step == self._start.first_logged_step:
             self._reporter.log()
         if self._is_due(self.settings.save_every):
@@ -139,10 +140,10 @@ class Run:
     def _is_due(self, every: int) -> bool:
         return self._progress.step == self.settings.steps or (every > 0 and self._progress.step % every == 0)
 
-    def _validate(self) -> None:
+    def _validate(self, rows: Rows) -> None:
         self._reporter.check()
         with self._reporter.timed("validation"):
-            loss = self._model.validation_loss(self._feed.validation(self._corpus.validation))
+            loss = self._model.validation_loss(self._feed.validation(rows))
         self._reporter.log(loss)
 
     def _save(self, writer: Writer) -> None:

@@ -78,3 +78,11 @@ def test_buckets_are_summed_through_shared_memory_or_else_gloo(can_share):
 def test_auto_precision_looks_at_the_processor(monkeypatch, features, precision):
     monkeypatch.setattr(cpu, "_system_field", lambda *args: features)
     assert cpu.CpuBackend().choose_precision("auto") == precision
+
+
+def test_the_norm_of_a_large_gradient_keeps_its_small_values():
+    gradient = torch.randn(2**24, generator=torch.Generator().manual_seed(0)) * 1e-3
+    gradient[:4096] *= 1000  # as in an embedding, whose common tokens come first
+    assert cpu.CpuBackend().squared_norms([gradient]).item() == pytest.approx(
+        gradient.double().square().sum(), rel=2e-6
+    )

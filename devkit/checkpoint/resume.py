@@ -53,7 +53,7 @@ class Start:
 def find_start(rt: Runtime, folder: Path, resume: str) -> Start:
     """Called by all ranks, which share the reading and get the same answer. It changes nothing on the disk."""
     # One rank lists the folder: on a network filesystem the others' view of it may be stale.
-    earlier, candidates, new_branch = rt.job.host.broadcast(_survey(folder, resume) if rt.is_main else None)
+    earlier, candidates, new_branch = rt.job.host.broadcast(_survey(folder, resume) if rt.is_main else ({}, [], False))
     origin = str(Path(resume).resolve()) if new_branch else earlier.get("branched_from")
     damaged: dict[Path, str] = {}
     for path in reversed(candidates):

@@ -20,10 +20,14 @@ def draw_runs(folders: Sequence[Path]) -> Any:
     figure, panels = new_panels(list(_PANELS.values()))
     for index, (label, lines) in enumerate(zip(run_labels(folders), runs, strict=True)):
         # Runs that agree lie on top of each other, so later ones are thinner.
-        style = {"color": f"C{index}", "linewidth": 1.2 + 0.6 * min(len(runs) - 1 - index, 2), "alpha": 0.85}
+        style: dict[str, Any] = {
+            "color": f"C{index}",
+            "linewidth": 1.2 + 0.6 * min(len(runs) - 1 - index, 2),
+            "alpha": 0.85,
+        }
         for panel, field in zip(panels, _PANELS, strict=True):
             draw_curve(panel, *series(lines, field), label=label, **style)
-        dots = {"linestyle": "", "marker": "o", "markeredgecolor": "black", "zorder": 3}
+        dots: dict[str, Any] = {"linestyle": "", "marker": "o", "markeredgecolor": "black", "zorder": 3}
         draw_curve(panels[0], *series(lines, "val_loss"), label=f"{label}, validation", **style, **dots)
     if panels[0].lines:
         panels[0].legend(frameon=False, fontsize="small")

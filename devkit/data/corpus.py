@@ -54,6 +54,7 @@ def load_corpus(settings: Settings, spec: ModelSpec, say: Callable[[str], None],
     loader = _Loader(settings, spec, say, check_all)
     stream = loader.load(location, settings.split or "train")
     _whole(stream, settings.seq_len)
+    validation: Rows | None
     if val_location:
         cut, validation = stream.length, _whole(loader.load(val_location, val_split), settings.seq_len)
     else:

@@ -105,7 +105,7 @@ def _read_zip(file: DataFile, column: str | None, note: Note) -> Iterator[Docume
 
 
 def files_of(location: Location, split: str) -> Sequence[Path]:
-    splits = location.splits or {"train": location.files}
+    splits = location.splits or {"train": list(location.files)}
     if split_name(split) not in splits:
         raise Refusal(f"{location.name} has no split {split!r}. Give --split one of: {', '.join(splits)}.")
     return splits[split_name(split)]

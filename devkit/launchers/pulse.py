@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import psutil
 import torch.distributed as dist
@@ -62,7 +63,8 @@ def place_of(thread_id: int) -> str:
 
 def collectives_started() -> dict[str, int]:
     counts = {}
-    for group, name in list(dist.distributed_c10d._world.pg_names.items()):
+    names: dict[Any, Any] = dist.distributed_c10d._world.pg_names
+    for group, name in list(names.items()):
         with suppress(Exception):  # Not every collective library keeps count.
             counts[name] = group._get_sequence_number_for_group()
     return counts

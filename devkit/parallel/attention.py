@@ -111,7 +111,7 @@ def _attend(
         mask = (behind >= 0) & (behind < (window or keys))
     if groups > 1 and (mask is not None or not sharing.backend.attends_grouped_heads(query.dtype)):
         key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
-    options = {
+    options: dict[str, Any] = {
         "attn_mask": mask,
         "dropout_p": dropout,
         "is_causal": mask is None,

@@ -1,7 +1,7 @@
 """Turns a model's description into a model laid out over the ranks."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -53,7 +53,8 @@ def prepare_model(rt: Runtime, spec: ModelSpec, settings: Settings) -> LanguageM
 
 def _create_meshes(rt: Runtime, layout: Layout) -> dict[str, DeviceMesh]:
     """The mesh of each kind of parallelism in use. Plain DDP needs none."""
-    meshes, uses_fsdp = {}, layout.uses_fsdp
+    meshes: dict[str, DeviceMesh] = {}
+    uses_fsdp = layout.uses_fsdp
     sizes = {"pp": layout.pp, "replicate": layout.replicas, "shard": layout.shards, "tp": layout.tp}
     sizes = {axis: size for axis, size in sizes.items() if size > 1 or (axis == "shard" and uses_fsdp)}
     if uses_fsdp or layout.tp * layout.pp > 1:
@@ -86,7 +87,7 @@ class _Builder:
 
         self.model = model = self._build()
         self.blocks = list(find_blocks(model).values())
-        self.sizes = {
+        self.sizes: dict[str, Any] = {
             "parameter_count": count_parameters(model),
             "flops_per_token": flops_per_token(model, settings.seq_len),
         }
@@ -230,7 +231,8 @@ class _Builder:
     def finish(self) -> LanguageModel:
         saved = {self.first_names.get(name, name) for name in self.model.state_dict()}
         tensors = {name: value for name, value in self._named_tensors().items() if name in saved}
-        pipeline, after_backward = None, []
+        pipeline = None
+        after_backward: list[Callable[[], None]] = []
         if self.partly_trained:
             weights = [getattr(module, key) for module, key in self.partly_trained]
             after_backward.append(functools.partial(data.sum_gradients, weights, self.meshes["tp"].get_group()))

@@ -81,7 +81,8 @@ def _trace(model: Any, dtype: torch.dtype) -> Kept:
     if plan := find_plan(model.config):
         use_shared_attention(model, Sharing(backend=CpuBackend()))
     block = next(iter(find_blocks(model).values()))
-    places, saved = _track_place(block, plan), {}
+    places = _track_place(block, plan)
+    saved: dict[torch.UntypedStorage, str] = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
         if places and tensor.requires_grad and _TRACED_TOKENS in tensor.shape:

@@ -25,7 +25,7 @@ def new_panels(titles: Sequence[str]) -> tuple[Any, list[Any]]:
     return figure, panels
 
 
-def draw_curve(panel: Any, steps: Sequence[int], values: Sequence[float], **style: Any) -> None:
+def draw_curve(panel: Any, steps: Sequence[int], values: Sequence[float], /, **style: Any) -> None:
     """A line, with its points marked where there are too few for a line to show them."""
     if steps:
         panel.plot(steps, values, **{"linewidth": 1.2, "marker": "." if len(steps) < 20 else None, **style})
