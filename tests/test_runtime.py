@@ -84,5 +84,5 @@ def test_the_norm_of_a_large_gradient_keeps_its_small_values():
     gradient = torch.randn(2**24, generator=torch.Generator().manual_seed(0)) * 1e-3
     gradient[:4096] *= 1000  # as in an embedding, whose common tokens come first
     assert cpu.CpuBackend().squared_norms([gradient]).item() == pytest.approx(
-        gradient.double().square().sum(), rel=2e-6
+        gradient.double().square().sum().item(), rel=2e-6
     )
