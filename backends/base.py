@@ -155,6 +155,10 @@ class Backend:
         """Whether a fused attention kernel takes fewer KV heads than query heads. If not, they are repeated for it."""
         return False
 
+    def fuses_optimizer(self) -> bool:
+        """Whether torch's fused AdamW runs here. Without it, each step waits for the device."""
+        return True
+
     def peak_tflops(self, number_format: str) -> float | None:
         """The dense peak for fp32, bf16, fp16 or fp8, or None where it is not known."""
         return None

@@ -19,7 +19,7 @@ from backends.shared_memory import SharedSum
 # x86 and Arm. Without them torch converts each number in software, ten times slower than fp32.
 _BF16_INSTRUCTIONS = ("amx_bf16", "avx512_bf16", "bf16")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_DOT_VALUES = 2**16
+_CACHED_VALUES = 2**17
 
 
 def _system_field(file: str, *keys: str) -> str:
@@ -56,9 +56,9 @@ def _linear(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
 
 def _sum_of_squares(values: torch.Tensor) -> torch.Tensor:
     """torch's CPU norm and dot product add in sequence, which loses digits over millions of values."""
-    if len(values) <= _DOT_VALUES:
-        return torch.dot(values, values)
-    return torch.stack([torch.dot(part, part) for part in values.split(_DOT_VALUES)]).sum()
+    if len(values) <= _CACHED_VALUES:
+        return values.square().sum()
+    return torch.stack([part.square().sum() for part in values.split(_CACHED_VALUES)]).sum()
 
 
 class CpuBackend(Backend):

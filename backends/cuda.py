@@ -47,7 +47,7 @@ _SUSPECT_VARIABLES = (
 class CudaBackend(Backend):
     name = "cuda"
     device_type = "cuda"
-    collectives = ("nccl", "gloo")  # gloo is for builds without NCCL, and goes through the host's memory
+    collectives = ("nccl",)
     pin_memory = True
 
     def unavailable_reason(self) -> str | None:
@@ -81,11 +81,9 @@ class CudaBackend(Backend):
         )
 
     def choose_collective(self, requested: str) -> str:
-        if dist.is_nccl_available():
-            return super().choose_collective(requested)
-        if requested == "nccl":
-            raise Refusal(f"torch {torch.__version__} was built without NCCL. Use a Linux build, or --collective gloo.")
-        return super().choose_collective("gloo" if requested == "auto" else requested)
+        if not dist.is_nccl_available():
+            raise Refusal(f"torch {torch.__version__} was built without NCCL. Use a Linux build, or --backend cpu.")
+        return super().choose_collective(requested)
 
     def make_deterministic(self) -> None:
         # cuBLAS reads it at the first matrix product.
@@ -101,7 +99,7 @@ class CudaBackend(Backend):
             rank=placement.rank,
             world_size=placement.world_size,
             timeout=timeout,
-            device_id=self.device if collective == "nccl" else None,
+            device_id=self.device,
         )
 
     def device_id(self) -> str:

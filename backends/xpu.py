@@ -2,8 +2,9 @@
 
 import os
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -102,6 +103,9 @@ class XpuBackend(Backend):
     def init_process_group(self, collective: str, placement: Placement, store: dist.Store, timeout: timedelta) -> None:
         if collective == "ccl":
             legacy_ccl.register()
+        if os.environ.get("CCL_KVS_MODE") == "mpi":
+            with suppress(ImportError):  # In that mode oneCCL expects MPI to be running, and this import starts it.
+                import_module("mpi4py.MPI")
         # No device_id: DeviceMesh would then split this group, which neither collective can do.
         super().init_process_group(collective, placement, store, timeout)
 
@@ -130,6 +134,9 @@ class XpuBackend(Backend):
 
     def carries_fp8(self, collective: str) -> bool:
         return collective == "xccl"
+
+    def fuses_optimizer(self) -> bool:
+        return self._gpu.has_fp64  # The fused kernel takes its rates as doubles.
 
     def peak_tflops(self, number_format: str) -> float | None:
         return intel_peak(self._gpu.name, self._gpu.max_compute_units) if number_format in ("bf16", "fp16") else None

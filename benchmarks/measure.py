@@ -175,7 +175,7 @@ def add_machine_flags(parser: Parser) -> None:
     parser.add_argument("--backend", default="auto", help="as in the recipes (default: auto)")
     parser.add_argument("--ranks", type=int, help="default: one for each device, or 2 on a CPU")
     parser.add_argument("--threads", type=int, help="per rank (default: its share of the cores)")
-    parser.add_argument("--precision", default="auto", choices=["auto", *DTYPES])
+    parser.add_argument("--precision", choices=["auto", *DTYPES], help="default: fp32 on a CPU, else auto")
 
 
 def _describe_device(task: Task) -> tuple[str, str]:
@@ -191,7 +191,8 @@ def machine(flags: Namespace, workload: Workload) -> Iterator[Task]:
     threads = flags.threads or max(len(physical_cores(allowed_cpus())) // ranks, 1)
     _prepare_processes(threads)
     with tempfile.TemporaryDirectory(prefix="devkit-bench-") as folder:
-        task = Task(workload, Path(folder), backend.name, ranks, threads, flags.precision)
+        asked = flags.precision or ("fp32" if backend.device_type == "cpu" else "auto")
+        task = Task(workload, Path(folder), backend.name, ranks, threads, asked)
         device, precision = on_ranks(task, _describe_device)[0]
         print(f"{backend.name} on {device}: {ranks} ranks, {threads} threads each, {precision}", flush=True)
         yield replace(task, precision=precision)

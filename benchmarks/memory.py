@@ -27,8 +27,13 @@ from devkit.quiet import silence_libraries
 MODEL = "hidden_size=512 intermediate_size=1792 num_hidden_layers=8 num_attention_heads=8 head_dim=64 vocab_size=16384"
 COMMON = f"--model-set {MODEL} --precision fp32 --seq-len 256 --batch-size 8 --steps 2 --deferred-init"
 UNTIED = "--model-set tie_word_embeddings=false"
+GPU_LOSS = ", with the loss chunked as on a GPU"
 CASES = {
-    1: ["--micro-batch-size 4"],
+    1: [
+        "--micro-batch-size 4",
+        f"--micro-batch-size 4 --precision bf16{GPU_LOSS}",
+        f"--micro-batch-size 4 --precision bf16 --activation-checkpointing{GPU_LOSS}",
+    ],
     2: [
         "",
         "--dp-mode fsdp",
@@ -76,7 +81,9 @@ class Heap:
 
 
 def measure(rt: devkit.Runtime, heap: Heap, flags: str) -> dict[str, float]:
-    settings = devkit.parse_settings(f"{COMMON} {flags}".split())
+    like = devkit.Backend if GPU_LOSS in flags else type(rt.backend)
+    vars(rt.backend).update(chunk_logits=like.chunk_logits, tile_tokens=like.tile_tokens)
+    settings = devkit.parse_settings(f"{COMMON} {flags.removesuffix(GPU_LOSS)}".split())
     rt, config = devkit.Runtime(rt.job, precision=settings.precision), resolve_config(settings)
     spec, rows = ModelSpec(config, None, None, False, config.vocab_size, None), Windows(np.arange(9000), 256)
     settings = choose_schedule(choose_shape(settings, spec, rt.world_size, {}), spec, len(rows), {})
@@ -90,7 +97,7 @@ def measure(rt: devkit.Runtime, heap: Heap, flags: str) -> dict[str, float]:
         state = heap.now()  # weights, gradients, and from the second step AdamW's moments
         rt.step(optimizer)
     found = rt.job.host.gather({"start_up": start_up, "state": state, "peak": heap.take_peak()})
-    cluster = Cluster(rt.world_size, rt.world_size, 0, rt.backend.chunk_logits)
+    cluster = Cluster(rt.world_size, rt.world_size, 0, rt.backend)
     planned = estimate(dissect(config, 256, rt.dtype), settings, cluster).memory.peak
     return {name: max(each[name] for each in found) for name in found[0]} | {"planned": planned}
 

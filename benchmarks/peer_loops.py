@@ -32,7 +32,10 @@ class Meter:
 def _own_batches(task: Task, device: torch.device) -> Iterator[dict[str, torch.Tensor]]:
     first = int(os.environ["RANK"]) * task.workload.rows
     for batch in task.global_batches():
-        yield {name: rows[first : first + task.workload.rows].to(device) for name, rows in batch.items()}
+        own = {name: rows[first : first + task.workload.rows] for name, rows in batch.items()}
+        if device.type != "cpu":
+            own = {name: rows.pin_memory().to(device, non_blocking=True) for name, rows in own.items()}
+        yield own
 
 
 def _adamw(model: torch.nn.Module, fused: bool = True) -> torch.optim.AdamW:
@@ -46,7 +49,9 @@ def _adamw(model: torch.nn.Module, fused: bool = True) -> torch.optim.AdamW:
 def ddp_loop(task: Task, backend: Backend, meter: Meter, *, tuned: bool) -> None:
     device = backend.device
     dist.init_process_group(backend.choose_collective("auto"))
-    model = DistributedDataParallel(task.load_model().to(device), gradient_as_bucket_view=tuned)
+    model = DistributedDataParallel(
+        task.load_model().to(device), gradient_as_bucket_view=tuned, broadcast_buffers=not tuned
+    )
     optimizer = _adamw(model, fused=tuned)
     scaler = torch.amp.GradScaler(device.type, enabled=task.precision == "fp16")
     for batch in _own_batches(task, device):

@@ -101,6 +101,9 @@ def print_ratios(results: Results, rates: list[dict[str, float]], ranks: int) ->
 def compare(name: str, task: Task, flags: Namespace) -> bool:
     """Whether every contender ran, and trained the same thing."""
     contenders = flags.contenders or [who for who in CONTENDERS if who != "ddp-default" or name == "small"]
+    if task.backend not in ("cpu", "cuda") and "fabric" in contenders:
+        contenders = [who for who in contenders if who != "fabric"]
+        print(f"Fabric is left out: it has no {task.backend} accelerator.")
     work = task.workload
     print(f"\n## {name}: {work.rows} x {work.seq_len} tokens a rank, {work.rounds} x {work.timed} steps", flush=True)
     task.write_inputs()

@@ -2,16 +2,21 @@
 
 import gc
 import statistics
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from devkit.checkpoint.folder import default_folder, read_run
+from devkit.errors import Refusal
 from devkit.recipe import Train
 from devkit.report.metrics import read_metrics, series
 from devkit.runtime import Runtime
 from devkit.settings import Settings
+
+_ALIKE = [setting.name for setting in fields(Settings) if setting.metadata["group"] == "optimisation"]
+_ALIKE += ["seq_len", "eval_batches", "compile", "activation_checkpointing"]
 
 
 @dataclass(frozen=True)
@@ -29,16 +34,16 @@ def train_both_ways(rt: Runtime, train: Train, settings: Settings) -> None:
     folder = Path(settings.out).expanduser() if settings.out else default_folder(settings, rt.world_size)
     if not _finishes(rt, train, replace(settings, out=str(folder))):
         return
-    micro_batch_size = rt.job.host.broadcast(read_run(folder)["settings"]["micro_batch_size"] if rt.is_main else None)
+    # What the FP8 run really used: it may have chosen some of these, or been started earlier with other flags.
+    used = rt.job.host.broadcast(read_run(folder)["settings"] if rt.is_main else dict[str, Any]())
+    if used["fp8"] == "off":
+        raise Refusal(
+            f"The run in {folder} was trained without FP8, so there is nothing to compare. Give another --out."
+        )
+    alike = {name: tuple(used[name]) if name == "betas" else used[name] for name in _ALIKE}
     baseline_folder = folder / f"against-{settings.against}"
-    baseline = replace(
-        settings,
-        fp8="off",
-        against=None,
-        precision=settings.against,
-        micro_batch_size=micro_batch_size,  # FP8's shape rules had a say in it.
-        out=str(baseline_folder),
-    )
+    baseline = replace(settings, **alike, fp8="off", against=None, precision=settings.against, out=str(baseline_folder))
+    settings = replace(settings, fp8=used["fp8"])
     rt.print(f"\nThe same steps in {settings.against}:")
     if _finishes(baseline_rt, train, baseline) and rt.is_main:
         rt.print(_compare(rt, settings, _outcome(folder), _outcome(baseline_folder)))

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 BATCH_SIZE = 12
 MICRO_BATCH_TOKENS = 8192
 STEPS = 1000
+KEEP = 3
 FP8_MULTIPLE = 16  # of features and of tokens, as CUDA's FP8 matrix multiply demands
 
 
@@ -70,7 +71,7 @@ def _choose_micro_batch(settings: Settings, layout: Layout, rows: int, row_token
 
 
 def choose_schedule(settings: Settings, spec: "ModelSpec", rows: int, earlier: Mapping[str, Any]) -> Settings:
-    """The number of steps and the learning rates, for training data of this many rows."""
+    """The number of steps, the learning rates and the checkpoints to keep, for training data of this many rows."""
     assert settings.batch_size is not None
     by_epochs = settings.epochs and math.ceil(round(settings.epochs * rows / settings.batch_size, 9))
     steps = max(1, _first(settings.steps, by_epochs, earlier.get("steps"), STEPS))
@@ -79,7 +80,8 @@ def choose_schedule(settings: Settings, spec: "ModelSpec", rows: int, earlier: M
     lr = _first(settings.lr, earlier.get("lr"), float(f"{usual_lr:.2g}"))
     min_lr = _first(settings.min_lr, earlier.get("min_lr") if lr == earlier.get("lr") else None, lr / 10)
     warmup_steps = _first(settings.warmup_steps, earlier.get("warmup_steps"), min(steps // 10, 2000))
-    return replace(settings, steps=steps, epochs=None, lr=lr, min_lr=min_lr, warmup_steps=warmup_steps)
+    keep = _first(settings.keep, earlier.get("keep"), KEEP)
+    return replace(settings, steps=steps, epochs=None, lr=lr, min_lr=min_lr, warmup_steps=warmup_steps, keep=keep)
 
 
 def describe_choices(settings: Settings, world_size: int) -> str:

@@ -5,7 +5,7 @@ import json
 import re
 import tomllib
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import Field, fields
 from pathlib import Path
 from types import NoneType, UnionType
@@ -51,7 +51,8 @@ def parse_settings(
     for layer in (from_file, {name: _convert(name, value) for name, value in flags.items()}):
         if "steps" in layer or "epochs" in layer:
             values |= {"steps": None, "epochs": None}
-        values |= layer
+        fields_set = {item.partition("=")[0]: item for each in (values, layer) for item in each.get("model_set", ())}
+        values |= layer | {"model_set": tuple(fields_set.values())}
     return Settings(**values)
 
 
@@ -97,11 +98,20 @@ def _convert(name: str, value: Any) -> Any:
     if count is None:
         return _convert_one(name, kind, value)
     if name == "model_set" and isinstance(value, dict):
-        value = [f"{key}={item if isinstance(item, str) else json.dumps(item)}" for key, item in value.items()]
+        value = list(_assignments(value))
     values = value if isinstance(value, list | tuple) else [value]
     if count not in ("+", len(values)):
         raise Refusal(f"{flag_name(name)} is {value!r}. Give {count} values.")
     return tuple(_convert_one(name, kind, item) for item in values)
+
+
+def _assignments(table: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    """TOML reads a dotted key as a table within a table."""
+    for key, item in table.items():
+        if isinstance(item, dict):
+            yield from _assignments(item, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}={item if isinstance(item, str) else json.dumps(item)}"
 
 
 def _convert_one(name: str, kind: Any, value: Any) -> Any:

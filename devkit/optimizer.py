@@ -26,7 +26,7 @@ def build_optimizer(model: "LanguageModel", settings: Settings) -> torch.optim.O
         lr=learning_rate(1, settings),
         betas=settings.betas,
         eps=1e-8,
-        fused=True,
+        fused=model.backend.fuses_optimizer() or None,
     )
 
 

@@ -21,8 +21,10 @@ from devkit.choices import choose_schedule, choose_shape, describe_choices
 from devkit.data.batches import Batch, Feed
 from devkit.data.corpus import load_corpus
 from devkit.data.rows import Rows
+from devkit.errors import Refusal
 from devkit.launchers.stopping import Stopper
 from devkit.models.spec import resolve_model
+from devkit.report.metrics import rewind_metrics
 from devkit.report.reporter import Reporter
 from devkit.report.sample import print_sample
 from devkit.runtime import Runtime
@@ -54,6 +56,12 @@ class Run:
                 stack.enter_context(claim(self.folder, self._rt.print))
             check_shared(self.folder, self._host, self._rt.is_main)
             self._start = find_start(self._rt, self.folder, self.settings.resume)
+            self._repeats = self.settings.resume == "auto" or self._start.continues_branch(self.settings.resume)
+            if self.settings.requeue and not self._repeats:
+                raise Refusal(
+                    f"--requeue runs this command again, which --resume {self.settings.resume} would then refuse. "
+                    "Drop --resume."
+                )
             self._progress = Progress(self._rt, self.folder, self._start.step)
             stack.push(self._leave)
             self._fill_in_settings()
@@ -128,7 +136,7 @@ class Run:
             rt.print(line)
         self._reporter = self._stack.enter_context(reporter)
         self._stack.push(self._leave)  # once more, to run while the reporter is still open
-        self._writer = Writer(rt, state, self.folder, self.settings.keep, self._model_files, self._on_saved)
+        self._writer = Writer(rt, state, self.folder, self.settings.keep or 0, self._model_files, self._on_saved)
 
     def _open(self, description: dict[str, Any]) -> None:
         with self._host.patient():
@@ -176,7 +184,8 @@ class Run:
         if complete:
             self._show_model()
         else:
-            self._rt.print(f"Stopped by {self._stop_reason or 'the recipe'}. Run the same command again to continue.")
+            again = "again" if self._repeats else "without --resume"
+            self._rt.print(f"Stopped by {self._stop_reason or 'the recipe'}. Run the same command {again} to continue.")
             self._stopper.requeue()
 
     def _export(self) -> None:
@@ -200,6 +209,8 @@ class Run:
             self._progress.status = "finished"
         else:
             self._open(record.recall_run(self._start.checkpoint, self.settings))
+            if self._rt.is_main:
+                rewind_metrics(self.folder, self._start.step + 1)
             self._export()
             self._progress.update("finished")
         self._rt.print(record.describe_finished(self._start.checkpoint, self.settings, self.folder))

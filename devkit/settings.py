@@ -87,7 +87,7 @@ class Settings:
     out: str | None = _setting("run", None, "the run's folder (default: named after the command)", metavar="FOLDER")
     resume: str = _setting("run", "auto", "where to continue from", metavar="auto|never|CHECKPOINT")
     save_every: int = _setting("run", 500, "steps between checkpoints; 0 for only at the end", least=0)
-    keep: int = _setting("run", 3, "checkpoints to keep; 0 for all", least=0)
+    keep: int | None = _setting("run", None, "checkpoints to keep; 0 for all (default: 3)", least=0)
     eval_every: int = _setting("run", 500, "steps between validations; 0 for only at the end", least=0)
     eval_batches: int = _setting("run", 200, "most batches per validation; 0 for all", least=0)
     log_every: int = _setting("run", 10, "steps between log lines", least=1)

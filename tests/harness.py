@@ -8,6 +8,7 @@ import functools
 import multiprocessing
 import os
 import pickle
+import re
 import shutil
 import signal
 import subprocess
@@ -65,7 +66,8 @@ class Running:
 
     @property
     def stdout(self):
-        return (self.folder / "stdout").read_text(errors="replace")
+        # torch 2.8 prints a line for each gloo group, and nothing turns that off.
+        return re.sub(r"(?m)^.*(\[Gloo\]|peer ranks).*\n+", "", (self.folder / "stdout").read_text(errors="replace"))
 
     @property
     def stderr(self):

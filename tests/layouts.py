@@ -14,6 +14,7 @@ import plain
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch._dynamo.utils import counters
 from transformers import AutoConfig
 
 import devkit
@@ -21,6 +22,7 @@ from devkit.data.sampler import step_indices
 from devkit.models.build import whole_model
 from devkit.models.gpt2 import to_transformers
 from devkit.models.spec import ModelSpec
+from devkit.parallel import attention
 from devkit.report.metrics import read_metrics
 from devkit.shards import local, local_region
 from devkit.shards import plain as unwrapped
@@ -114,6 +116,9 @@ def _part(tensor, scale=1):
 def _train(rt, argv):
     settings = devkit.parse_settings(argv)
     rt = devkit.Runtime(rt.job, precision=settings.precision)
+    if settings.compile:
+        torch.compiler.reset()
+        counters.clear()
     with devkit.Run(rt, settings) as run:
         model = devkit.prepare_model(rt, run.spec, run.settings)
         optimizer = devkit.build_optimizer(model, run.settings)
@@ -125,6 +130,9 @@ def _train(rt, argv):
             scale = rt.scaler.scale.item() if rt.scaler else 1
             snapshots.append({name: _part(w.grad, scale) for name, w in weights.items() if w.grad is not None})
             run.report(loss=loss, grad_norm=rt.step(optimizer, clip_norm=CLIP_NORM, check_finite=False), lr=lr)
+        if settings.compile:  # Eager code would give the right numbers too. All blocks share their graphs.
+            assert counters["stats"]["unique_graphs"] and not counters["unimplemented"], counters
+            assert settings.cp > 1 or counters["stats"]["unique_graphs"] <= 4, counters
         return [*snapshots, {name: _part(weight) for name, weight in weights.items()}]
 
 
@@ -132,6 +140,7 @@ def _train_all(rt, commands):
     from devkit import run
 
     run.print_sample = lambda *args: None
+    attention._MASKED_QUERIES = 7  # so that a sliding window crosses several stretches of a short row
     results = []
     for argv in commands:
         with contextlib.redirect_stdout(io.StringIO()):

@@ -50,3 +50,17 @@ def test_a_sudden_gap_is_found_at_its_step(base, tmp_path, capsys, field, factor
 def test_what_is_not_a_run_is_refused(base, tmp_path, capsys):
     assert main(["compare", str(base), str(tmp_path)]) == 2
     assert "is not a run" in capsys.readouterr().err
+
+
+def test_a_late_gradient_norm_and_a_failed_run_do_not_pass(base, tmp_path):
+    def late(name, factor):
+        lines = [
+            line | {"step": line["step"] + 500, "grad_norm": line["grad_norm"] * factor} for line in read_metrics(base)
+        ]
+        (shutil.copytree(base, tmp_path / name) / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+        return str(tmp_path / name)
+
+    same, doubled, failed = late("same", 1), late("doubled", 2), late("failed", 1)
+    assert (main(["compare", same, failed]), main(["compare", same, doubled])) == (0, 1)
+    (tmp_path / "failed" / "run.json").write_text(json.dumps(kit.run_json(base) | {"status": "failed"}))
+    assert main(["compare", same, failed]) == 1

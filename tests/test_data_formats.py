@@ -171,6 +171,10 @@ def test_an_encoding_and_a_column_can_be_named(tmp_path):
         ("a.parquet", FILES["a.parquet"][:-9], "corrupt or cut short"),
         ("a.jsonl.gz", FILES["a.jsonl.gz"][:-20], "corrupt or cut short"),
         ("a.jsonl.zst", FILES["a.jsonl.zst"][:-20], "corrupt or cut short"),
+        ("a.csv", "id,kind,body\n1,text,Hello\n", "line 1 has no column named 'text'"),
+        ("a.dat", bytes([5, 0, 70, 0]) * 50, "binary or corrupt"),
+        ("a.npy", b"\x93NUMPY" + bytes(99), "NumPy array"),
+        ("a.bin", (77).to_bytes(8, "little") * 50, "64-bit"),
         ("a.bin", bytes(101), "101 bytes, which is not a whole number of uint16"),
         ("a.bin", b"\x2c\x01" * 50, "token id 300, .* 301 rows .* has 257"),
     ],
@@ -186,3 +190,18 @@ def test_without_packing_a_real_end_of_text_counts_and_padding_does_not(tmp_path
     found = corpus(write(tmp_path, "a.json", '["ab", "abcdefg"]'), packing=False, seq_len=4)
     assert found.train.read([0, 1])[1].tolist() == [[98, END, -100, -100], [98, 99, 100, 101]]
     assert "66.6% of the training tokens are trained on" in found.summary
+
+
+def test_a_named_encoding_leaves_a_folders_utf8_files_alone(tmp_path):
+    for name, encoding in (("a.txt", "cp1252"), ("b.txt", "utf-8")):
+        write(tmp_path, name, "café au lait".encode(encoding))
+    assert tokens(tmp_path, encoding="cp1252") == packed(["café au lait"] * 2)
+
+
+def test_the_outermost_name_gives_a_files_split_and_runs_are_not_data(tmp_path):
+    for name in ("train/a.txt", "train/the-test.txt", "eval.txt", "runs/a/run.json", "runs/a/metrics.jsonl"):
+        write(tmp_path, name, name)
+    assert tokens(tmp_path) == packed(["train/a.txt", "train/the-test.txt"])
+    write(tmp_path, "notes.txt", "notes")
+    corpus(tmp_path, said=(said := []))
+    assert "all its files are trained on, even eval.txt" in said[0]

@@ -75,6 +75,7 @@ def test_an_unknown_key_is_refused_with_the_nearest(tmp_path):
         ("--spawn 2 --data nowhere.txt", "There is no file or folder 'nowhere.txt'"),
         ("--spawn 2 --seq-len 9000", "longer than the model's 8192 positions"),
         ("--spawn 2 --time-limit soon", "HH:MM:SS"),
+        ("--model-set hidden_act=gleu", "gleu"),
         ("--requeue", "this is not one"),
     ],
 )
@@ -144,3 +145,9 @@ def test_with_no_flags_it_trains_tiny_offline_and_prints_a_sample(tmp_path):
     (run,) = (tmp_path / "runs").iterdir()
     first, again = (harness.run_cli(["sample", run, "--prompt", "def ", "--tokens", 70]).stdout for _ in range(2))
     assert first.startswith("def ") and first == again
+
+
+def test_model_set_is_merged_field_by_field(tmp_path):
+    (tmp_path / "a.toml").write_text("[model-set]\nrope_parameters.rope_theta = 5.0\nhead_dim = 8\n")
+    found = parse(f"--config {tmp_path / 'a.toml'} --model-set head_dim=16")
+    assert found.model_set == ("rope_parameters.rope_theta=5.0", "head_dim=16")

@@ -8,6 +8,8 @@ import layouts
 import pytest
 import torch
 
+from backends.cpu import CpuBackend
+
 SCALINGS = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
 
 outcome = layouts.matrix(
@@ -78,11 +80,13 @@ def test_what_cannot_work_is_refused(tmp_path, flags, said):
 
 
 def test_against_trains_both_ways_and_compares(tmp_path):
+    kit.train(tmp_path / "run", "--fp8", "rowwise", "--lr", 0.002)  # The baseline must follow this, not the next flags.
     argv = ["fp8", *kit.command(tmp_path / "run", "--no-compile", "--against", "fp32")[1:]]
     result = harness.run_cli(argv)
     assert result.returncode == 0, result.output
     fp8, baseline = (kit.numbers(tmp_path / name) for name in ("run", "run/against-fp32"))
     assert [line["batch_checksum"] for line in fp8] == [line["batch_checksum"] for line in baseline]
+    assert [line["lr"] for line in fp8] == [line["lr"] for line in baseline] and "fp8 rowwise" in result.stdout
     gap = fp8[-1]["val_loss"] - baseline[-1]["val_loss"]
     assert gap != 0 and f"loss gap {gap:+.4f}" in result.stdout
     assert "speed ratio" in result.stdout and "peak memory" in result.stdout
@@ -94,3 +98,15 @@ def test_torchao_is_imported_only_for_fp8_and_then_quietly(tmp_path):
         argv = kit.command(tmp_path / scaling, "--steps", 1, "--fp8", scaling)
         result = harness.run_command([sys.executable, "-c", script, *argv])
         assert (result.stdout.split()[-1], result.stderr) == (str(scaling != "off"), "")
+
+
+def _gather_in_fp8(rank):
+    CpuBackend.carries_fp8 = lambda *args: True
+
+
+def test_gathering_weights_in_fp8_gives_the_losses_of_replicas(tmp_path):
+    cases = ["wide --fp8 tensorwise", "wide --fp8 tensorwise --dp-mode fsdp --deferred-init"]
+    replicated, gathered = layouts.train_cases(tmp_path, 2, cases, before=_gather_in_fp8).values()
+    assert gathered.run_json["fp8"]["all_gather"]
+    assert gathered.metrics[0]["loss"] == pytest.approx(replicated.metrics[0]["loss"], abs=1e-5)
+    assert gathered.metrics[-1]["val_loss"] == pytest.approx(replicated.metrics[-1]["val_loss"], abs=1e-2)

@@ -52,6 +52,7 @@ def test_what_each_device_gets(monkeypatch, device, collective, precision, fp8, 
     assert backend.fp8_support().level == fp8 and backend.fp8_support().reason
     assert backend.peak_tflops(precision) == (peak and pytest.approx(peak, abs=0.5))
     assert (backend.peak_tflops("fp8"), backend.peak_tflops("fp32")) == (fp8_peak, None)
+    assert backend.fuses_optimizer() == (device != "A770")
     assert len(backend.diagnose().devices) == 2 and backend.device_name() in backend.diagnose().devices[0]
 
 

@@ -11,11 +11,11 @@ import layouts
 import plain
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from devkit.errors import Refusal
 from devkit.models.build import empty_model, whole_model
-from devkit.models.size import count_parameters
+from devkit.models.size import count_parameters, flops_per_token
 from devkit.models.spec import ModelSpec, resolve_config, resolve_model
 from devkit.models.tokenizer import bytes_tokenizer
 from devkit.settings import Settings
@@ -147,3 +147,16 @@ def test_a_gated_missing_or_unreachable_model_gets_one_clear_line(tmp_path):
     offline = harness.run_command([sys.executable, "-c", _ASK, "acme/any"], env=env | {"HF_HUB_OFFLINE": 1})
     gated, missing, unreachable = (answered.output + offline.output).splitlines()
     assert "is gated" in gated and "neither a folder nor a model" in missing and "cannot be reached" in unreachable
+
+
+def test_a_head_that_differs_from_its_tied_embedding_is_refused(tmp_path):
+    for flags in ("", "--deferred-init"):
+        case = f"mistral --pretrained --model-set tie_word_embeddings=true {flags}"
+        result = harness.run_cli(["pretrain", *layouts.command(tmp_path, case, tmp_path / "run")])
+        assert result.returncode == 2 and "tie_word_embeddings=false" in result.stderr, result.output
+
+
+def test_a_config_whose_layers_differ_can_be_changed_and_sized(tmp_path):
+    AutoConfig.for_model("gemma4_text").save_pretrained(tmp_path)
+    model = empty_model(resolve_config(Settings(model=str(tmp_path), model_set=("attention_dropout=0.1",))))
+    assert flops_per_token(model, 512) > flops_per_token(model, 1) > 0

@@ -2,6 +2,8 @@
 
 import layouts
 
+from backends.cpu import CpuBackend
+
 outcome = layouts.matrix(
     {
         1: [
@@ -37,3 +39,14 @@ outcome = layouts.matrix(
 def test_it_matches_the_plain_loop(outcome):
     layouts.assert_matches_plain(outcome)
     assert outcome.run_json["model"]["loss"] == "chunked"
+
+
+def _do_not_fuse(rank):
+    CpuBackend.fuses_optimizer = lambda self: False
+
+
+def test_so_does_a_device_without_a_fused_optimizer(tmp_path):
+    for found in layouts.train_cases(
+        tmp_path, 2, ["llama --dp-mode fsdp", "qwen3 --tp 2"], before=_do_not_fuse
+    ).values():
+        layouts.assert_matches_plain(found)

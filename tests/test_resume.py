@@ -202,3 +202,21 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(stopped):
     manifest = checkpoint(stopped, 3) / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
     assert "Upgrade" in refused(stopped, *DROPOUT)
+
+
+def test_a_model_newer_than_the_last_whole_checkpoint_is_kept(finished):
+    (finished / "model" / "README.md").write_text("my model card")
+    train(finished, *DROPOUT, "--steps", STEPS + 2)
+    newest = kit.contents(finished / "model")
+    assert (finished / "model" / "README.md").read_text() == "my model card"
+    kit.flip_byte(checkpoint(finished, STEPS + 2) / ".metadata")
+    assert "kept as earlier-model" in train(finished, *DROPOUT).stdout
+    assert kit.contents(finished / "earlier-model") == newest
+    assert kit.numbers(finished)[-1]["step"] == STEPS
+
+
+def test_a_resume_keeps_as_many_checkpoints_as_before(stopped):
+    argv = kit.command(stopped, *DROPOUT)
+    del argv[argv.index("--keep") : argv.index("--keep") + 2]
+    assert harness.run_cli(argv).returncode == 0
+    assert saved_steps(stopped) == [2, 3, 4, 6, 8]

@@ -1,5 +1,6 @@
 """From a checkpoint of any layout to a transformers folder or one .pt file, in one process and with no network."""
 
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ from devkit.models.spec import ModelSpec
 MODEL_FILES = "transformers"  # in a checkpoint: all of a transformers folder but the weights
 CONFIG_FILE = f"{MODEL_FILES}/config.json"
 SHARD_BYTES = 2 * 10**9
+_WEIGHT_FILE = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 
 
 def model_files(spec: ModelSpec) -> dict[str, bytes]:
@@ -47,12 +49,13 @@ def export(checkpoint: Checkpoint, out: Path, trust_remote_code: bool = False) -
     staged, replaced = durable.partial_path(out), durable.partial_path(out)
     try:
         model = _load_model(checkpoint, out.parent, trust_remote_code)
-        if out.suffix == ".pt":
+        if out.suffix.lower() in (".pt", ".pth"):
             with staged.open("wb") as file:
                 torch.save(dict(model.state_dict()), file)
         else:
             _save_folder(model, checkpoint, staged)
         if out.is_dir():
+            _carry_over(out, staged)
             out.rename(replaced)
         durable.publish(staged, out)
         durable.erase(replaced)
@@ -63,6 +66,14 @@ def export(checkpoint: Checkpoint, out: Path, trust_remote_code: bool = False) -
         ) from None
     finally:
         durable.erase(staged)
+
+
+def _carry_over(old: Path, new: Path) -> None:
+    """What the user has added to an earlier export, such as a model card."""
+    for path in old.iterdir():
+        if not (new / path.name).exists() and not re.fullmatch(_WEIGHT_FILE, path.name):
+            copy: Any = shutil.copytree if path.is_dir() else shutil.copy2
+            copy(path, new / path.name)
 
 
 def _load_model(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool) -> Any:

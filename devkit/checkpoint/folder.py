@@ -87,9 +87,9 @@ def list_set_aside(folder: Path) -> list[Path]:
     return sorted((folder / CHECKPOINTS).glob(DAMAGED + "*"))
 
 
-def set_aside(path: Path) -> Path:
-    """Keep a damaged checkpoint under a name that is neither resumed nor pruned."""
-    names = (path.with_name(DAMAGED + path.name + (f"-{count}" if count > 1 else "")) for count in itertools.count(1))
+def set_aside(path: Path, prefix: str = DAMAGED) -> Path:
+    """Keep a folder under a name that is neither resumed, pruned nor overwritten."""
+    names = (path.with_name(prefix + path.name + (f"-{count}" if count > 1 else "")) for count in itertools.count(1))
     return path.rename(next(name for name in names if not name.exists()))
 
 

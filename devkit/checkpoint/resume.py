@@ -1,5 +1,6 @@
 """Decides which checkpoint a job starts from."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +32,7 @@ class Start:
     status: str | None = None  # of the run that the folder already holds
     branched_from: str | None = None
     is_new_branch: bool = False
+    goes_back: bool = False  # whether the folder's run had come further than the checkpoint
 
     @property
     def step(self) -> int:
@@ -40,6 +42,9 @@ class Start:
     def first_logged_step(self) -> int:
         """A resume logs no extra line, so that its metrics equal those of a run that never stopped."""
         return self.step + 1 if self.is_new_branch else 1
+
+    def continues_branch(self, resume: str) -> bool:
+        return self.branched_from == str(Path(resume).expanduser().resolve())
 
     @property
     def tokens(self) -> int:
@@ -52,13 +57,16 @@ class Start:
 
 def find_start(rt: Runtime, folder: Path, resume: str) -> Start:
     """Called by all ranks, which share the reading and get the same answer. It changes nothing on the disk."""
+    resume = os.path.expanduser(resume)
     # One rank lists the folder: on a network filesystem the others' view of it may be stale.
     earlier, candidates, new_branch = rt.job.host.broadcast(_survey(folder, resume) if rt.is_main else ({}, [], False))
     origin = str(Path(resume).resolve()) if new_branch else earlier.get("branched_from")
     damaged: dict[Path, str] = {}
     for path in reversed(candidates):
         try:
-            return Start(_verify_together(rt, path), damaged, earlier.get("status"), origin, new_branch)
+            checkpoint = _verify_together(rt, path)
+            goes_back = bool(damaged) or earlier.get("saved_step", 0) > checkpoint.step
+            return Start(checkpoint, damaged, earlier.get("status"), origin, new_branch, goes_back)
         except Damaged as damage:
             if new_branch or (resume != "auto" and origin != str(Path(resume).resolve())):
                 raise
@@ -88,6 +96,9 @@ def tidy(folder: Path, start: Start, say: Callable[[str], None]) -> None:
     durable.erase_partials(folder / CHECKPOINTS)
     for path, fault in start.damaged.items():
         say(f"warning: {path} is damaged: {fault}. It was set aside as {set_aside(path).name}, and passed over.")
+    if start.goes_back and (folder / MODEL).exists():
+        kept = set_aside(folder / MODEL, "earlier-")
+        say(f"warning: {folder / MODEL} may be newer than step {start.step}, so it is kept as {kept.name}.")
 
 
 def _verify_together(rt: Runtime, path: Path) -> Checkpoint:

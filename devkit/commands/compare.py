@@ -10,6 +10,8 @@ from devkit.report.comparison import Comparison, Recording
 from devkit.report.drawing import draw_curve, new_panels, run_labels, save_figure
 from devkit.settings import flag_name
 
+_OPTIMIZER = ("lr", "warmup_steps", "schedule", "weight_decay", "betas", "clip_norm")
+
 
 def _describe_differences(comparison: Comparison) -> Iterator[str]:
     differences = comparison.differences()
@@ -25,6 +27,13 @@ def _judge(comparison: Comparison) -> Iterator[tuple[bool, str]]:
     step, steps = comparison.first_other_batch(), comparison.steps
     compared = f"at the {len(steps)} steps that both logged, from {steps[0]} to {steps[-1]}"
     yield step is None, f"Batches: the same {compared}." if step is None else f"Batches: DIFFERENT at step {step}."
+    if changed := [flag_name(name) for name in _OPTIMIZER if f"settings.{name}" in comparison.differences()]:
+        yield False, f"Optimizer: DIFFERENT {', '.join(changed)}, whether or not that shows yet."
+    for run in (comparison.first, comparison.second):
+        if run.run["status"] == "failed":
+            yield False, f"{run.folder} FAILED after step {max(run.lines)}."
+        elif max(run.lines) > steps[-1]:
+            yield True, f"{run.folder} goes on to step {max(run.lines)}, which cannot be compared."
     if gap := comparison.first_parting():
         values = f"{gap.field} is {gap.first:.6g} against {gap.second:.6g}"
         yield False, f"Numbers: they PART at step {gap.step}: {values}, beyond the tolerance of {gap.tolerance:.1e}."
@@ -33,6 +42,10 @@ def _judge(comparison: Comparison) -> Iterator[tuple[bool, str]]:
         loss, norm = (max([0.0, *(gap.size for gap in gaps if gap.field == field)]) for field in ("loss", "grad_norm"))
         largest = f"the largest relative gap is {loss:.1e} in loss and {norm:.1e} in gradient norm"
         yield True, f"Numbers: within {comparison.number_format} rounding; {largest}."
+
+
+def _places_ranks(name: str) -> bool:
+    return name.startswith("layout.") or name in ("backend.name", "settings.micro_batch_size")
 
 
 def _draw(comparison: Comparison, path: Path) -> None:
@@ -66,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     speeds = f"{second.tokens_per_s:,.0f} against {first.tokens_per_s:,.0f} tokens/s"
     print(f"A is {first.folder}, and B is {second.folder}.", *_describe_differences(comparison), *findings, sep="\n")
     print(f"Speed: B runs at {second.tokens_per_s / first.tokens_per_s:.2f}x of A ({speeds}).")
-    if all(passed[:2]) and not passed[2]:
-        print("Dropout masks differ between layouts and backends, so compare a model with dropout with it turned off.")
+    if all(passed[:-1]) and not passed[-1] and any(map(_places_ranks, comparison.differences())):
+        print("If the model has dropout, turn it off: its masks differ between layouts and backends.")
     print("The runs agree." if all(passed) else "The runs do not agree.")
     return 0 if all(passed) else 1

@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from devkit.plan.search import USABLE, Cluster, search
     from devkit.precision import DTYPES
 
-    cluster = Cluster(flags.ranks, flags.ranks_per_node, memory, load_backend(flags.backend).chunk_logits)
+    cluster = Cluster(flags.ranks, flags.ranks_per_node, memory, load_backend(flags.backend))
     config = resolve_config(settings)
     seq_len = choose_seq_len(settings, max_positions(config), {})
     model = dissect(config, seq_len, DTYPES[flags.precision], flags.trust_remote_code)

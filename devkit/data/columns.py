@@ -1,5 +1,6 @@
 """Finding the column that holds the text."""
 
+import re
 from collections.abc import Sequence
 
 from devkit.errors import Refusal
@@ -17,6 +18,8 @@ def choose_column(names: Sequence[str], wanted: str | None, place: str) -> int:
     if len(matches) == 1:
         return matches[0]
     if len(names) == 1 and wanted is None:
+        if re.search(r"[;\t|]", names[0]):
+            raise Refusal(f"{place} was read as the one column {names[0]!r}. Give --data its files by a pattern.")
         return 0
     raise unclear_column(names, wanted, place)
 

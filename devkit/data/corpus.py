@@ -51,6 +51,8 @@ def load_corpus(settings: Settings, spec: ModelSpec, say: Callable[[str], None],
     location = locate(settings.data)
     val_location, val_split = _validation_data(settings, location)
     _check_flags(settings, location)
+    if location.note:
+        say(f"{location.name}: {location.note}")
     loader = _Loader(settings, spec, say, check_all)
     stream = loader.load(location, settings.split or "train")
     _whole(stream, settings.seq_len)

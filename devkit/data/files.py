@@ -18,6 +18,7 @@ from devkit.errors import Refusal
 
 RECORD_LIMIT = 64_000_000  # characters in one row. A text file is streamed, so it has no limit.
 _CHUNK = 1 << 18
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
 
 # The UTF-32 marks begin like the UTF-16 ones, so they come first.
 _BYTE_ORDER_MARKS = {
@@ -83,15 +84,20 @@ class DataFile:
         for mark, encoding in _BYTE_ORDER_MARKS.items():
             if head.startswith(mark):
                 return encoding, mark
-        if self.encoding:
-            return self.encoding, b""
+        if self.encoding:  # It may have been given for other files of the folder.
+            is_wide = re.match(r"utf-(16|32)", codecs.lookup(self.encoding).name)
+            return ("utf-8" if not is_wide and _is_plainly_utf8(head) else self.encoding), b""
         sample = head[:4096]
+        if sample.startswith(b"\x93NUMPY"):
+            raise Refusal(f"{self.name} is a NumPy array. Save its tokens raw: array.astype('uint32').tofile('a.bin').")
         even, odd = sample[0::2].count(0), sample[1::2].count(0)
         if even + odd <= max(1, len(sample) // 50):
             return "utf-8", b""
         # In UTF-16, spaces, line ends and Latin letters put a zero in every other byte.
-        if min(even, odd) <= max(even, odd) // 20:
-            return ("utf-16-le" if odd > even else "utf-16-be"), b""
+        guess = "utf-16-le" if odd > even else "utf-16-be"
+        # So do small 16-bit token ids, but they also give control characters.
+        if min(even, odd) <= max(even, odd) // 20 and not _CONTROL.search(sample.decode(guess, "ignore")):
+            return guess, b""
         raise self._not_text()
 
     def _undecodable(self, error: UnicodeDecodeError, encoding: str, line: int) -> Refusal:
@@ -108,6 +114,14 @@ class DataFile:
             f"{self.name} is binary or corrupt, not text. Give text, JSON, CSV, Parquet, Arrow or .bin tokens, with "
             "that format's extension, and unpack a tar archive first. If it is text, pass its --encoding."
         )
+
+
+def _is_plainly_utf8(head: bytes) -> bool:
+    """Text in another encoding is almost never valid UTF-8 beyond ASCII."""
+    try:
+        return not codecs.getincrementaldecoder("utf-8")().decode(head).isascii()
+    except UnicodeDecodeError:
+        return False
 
 
 def record_too_long(place: str) -> Refusal:

@@ -13,7 +13,7 @@ from devkit.errors import Refusal
 
 _FORMATS = {
     **dict.fromkeys([".txt", ".text", ".md", ".rst", ".raw"], "text"),
-    **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
+    **dict.fromkeys([".json", ".jsonl", ".jsonlines", ".ndjson"], "json"),
     **dict.fromkeys([".csv", ".tsv", ".tab"], "csv"),
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
     **dict.fromkeys([".arrow", ".feather", ".ipc"], "arrow"),
@@ -23,8 +23,8 @@ _FORMATS = {
 _COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd|lz4)$")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+", re.ASCII)
-_SPLIT_WORD = re.compile(r"(?<![A-Za-z])(train|training|val|valid|validation|dev|test)(?![A-Za-z])")
-_SPLIT_NAMES = {"training": "train", "val": "validation", "valid": "validation", "dev": "validation"}
+_SPLIT_WORD = re.compile(r"(?<![A-Za-z])(train|training|val|valid|validation|dev|eval|test)(?![A-Za-z])")
+_SPLIT_NAMES = {"training": "train", **dict.fromkeys(["val", "valid", "dev", "eval"], "validation")}
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Location:
     files: Sequence[Path] = ()
     splits: dict[str, list[Path]] | None = None  # for a folder whose files are all named after splits
     left_out: Sequence[Path] = ()
+    note: str | None = None
 
 
 def format_of(name: str) -> str | None:
@@ -83,7 +84,9 @@ def _locate_folder(name: str, folder: Path) -> Location:
     if _has_dataset_card(folder):
         return Location(name, "repository", found)
     # A nanoGPT folder also holds the text that its tokens were made from.
-    files = [path for path in found if path.parent == folder and path.name.lower() in ("train.bin", "val.bin")]
+    files = [
+        path for path in found if path.parent == folder and path.suffix.lower() == ".bin" and split_of(folder, path)
+    ]
     if not any(path.stem.lower() == "train" for path in files):
         files = [path for path in found if is_data_file(path)]
     if not files:
@@ -94,7 +97,8 @@ def _locate_folder(name: str, folder: Path) -> Location:
         )
     kind = _of_files(name, files).kind
     left_out = sorted({*found} - {*files}) if kind == "files" else []
-    return Location(name, kind, files, _by_split(folder, files), left_out)
+    splits, note = _by_split(folder, files)
+    return Location(name, kind, files, splits, left_out, note)
 
 
 def _of_files(name: str, files: list[Path]) -> Location:
@@ -117,6 +121,9 @@ def _walk(folder: Path) -> list[Path]:
             folders.clear()
             continue
         visited.add(real)
+        if {"run.json", "metrics.jsonl"} <= {*names}:  # a run's own folder, as under `--data .`
+            folders.clear()
+            continue
         folders[:] = sorted(name for name in folders if not is_hidden(name))
         found += (Path(parent, name) for name in names if not is_hidden(name))
     return sorted(found)
@@ -129,11 +136,24 @@ def _has_dataset_card(folder: Path) -> bool:
     return text.startswith("---") and "\nconfigs:" in text.partition("\n---")[0]
 
 
-def _by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]] | None:
-    splits: dict[str, list[Path]] = {}
+def split_of(folder: Path, path: Path) -> str | None:
+    """The split that a file is named after. The outermost name counts: train/the-test.txt is for training."""
+    named = (words for part in path.relative_to(folder).parts if (words := _SPLIT_WORD.findall(part.lower())))
+    return next((split_name(words[-1]) for words in named), None)
+
+
+def _by_split(folder: Path, files: list[Path]) -> tuple[dict[str, list[Path]] | None, str | None]:
+    """The files of each split, and what the user should know of that."""
+    by_name: dict[str | None, list[Path]] = {}
     for path in files:
-        words = _SPLIT_WORD.findall(str(path.relative_to(folder)).lower())
-        if not words:
-            return None
-        splits.setdefault(split_name(words[-1]), []).append(path)
-    return splits if "train" in splits else None
+        by_name.setdefault(split_of(folder, path), []).append(path)
+    splits = {name: paths for name, paths in by_name.items() if name}
+    if "train" not in splits or len(splits) == 1:
+        return (None if None in by_name or "train" not in splits else splits), None
+    if None not in by_name:
+        return splits, f"its files are named after splits: {', '.join(f'{len(splits[n])} {n}' for n in splits)}."
+    held_out = next(paths[0] for name, paths in splits.items() if name != "train")
+    return None, (
+        f"warning: all its files are trained on, even {held_out.name}, because {by_name[None][0].name} is named "
+        "after no split. To hold some out, give --data a pattern and add --val-data."
+    )

@@ -48,9 +48,27 @@ def _find_header(top: list[tuple[int, str]], column: str | None, name: str) -> _
     for header, below in itertools.zip_longest(headers, headers[1:]):
         is_title = below and matching_columns(below.names, column) and len(below.names) > len(header.names)
         if matching_columns(header.names, column) and not is_title:
+            if true_header := _header_above(header, headers):
+                raise unclear_column(true_header.names, column, f"{name}, line {true_header.line}")
             return header if len(header.names) > 1 else replace(header, separator=_NO_SEPARATOR)
     shown = next((header for header in headers if sum(map(bool, header.names)) > 1), headers[0])
     raise unclear_column(shown.names, column, f"{name}, line {shown.line}")
+
+
+def _header_above(found: _Header, lines: list[_Header]) -> _Header | None:
+    """A line of names that heads the same table, in which `found` is only a row with a cell such as "text"."""
+    table = [
+        line
+        for line in lines
+        if (line.separator, line.padded, len(line.names)) == (found.separator, found.padded, len(found.names))
+    ]
+    first = table[0]
+    is_unbroken = found.line - first.line == table.index(found) > 0
+    return (
+        first
+        if is_unbroken and len(first.names) > 1 and all(name.strip()[:1].isalpha() for name in first.names)
+        else None
+    )
 
 
 def _likeliest_reading(number: int, line: str, column: str | None) -> _Header:

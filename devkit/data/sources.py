@@ -88,6 +88,8 @@ def read_file(file: DataFile, column: str | None, note: Note) -> Iterator[Docume
             return _read_zip(file, column, note)
         case "tokens":
             raise Refusal(f"{file.name} is in an archive, but raw tokens are read in place. Unpack it first.")
+    if column:
+        note(f"warning: {file.name} is read as plain text, without --text-column. Name a table .csv, .tsv or .jsonl.")
     return iter([file.chunks()])
 
 

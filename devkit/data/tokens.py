@@ -84,6 +84,8 @@ def open_raw_tokens(paths: Sequence[Path], width: str | None, vocab_size: int, i
     tokens = TokenFiles(paths, dtype, vocab_size, _HEADER_BYTES if header else 0)
     digest = xxhash.xxh3_128()
     for number, (path, block) in enumerate(tokens.blocks(in_full=False)):
+        if number == 0 and _looks_64_bit(block):
+            raise Refusal(f"{path} seems to hold 64-bit token ids. Save them as uint32, or as uint16 if they fit.")
         if number == 0 and not (header or width) and _looks_wider(block):
             raise Refusal(
                 f"Read as {dtype.name}, every second token of {path} is close to 0, so its tokens seem to be wider. "
@@ -108,6 +110,11 @@ def _check_ids(path: Path, block: np.ndarray, vocab_size: int) -> None:
     if (largest := int(block.max())) >= vocab_size:
         message = beyond_embedding(str(path), largest, vocab_size)
         raise Refusal(f"{message} If the file is not {block.dtype.name}, pass its --token-dtype.")
+
+
+def _looks_64_bit(block: np.ndarray) -> bool:
+    halves = block.view(np.uint8)[: block.nbytes // 8 * 8].view("<u4")
+    return len(halves) >= 32 and not halves[1::2].any() and np.count_nonzero(halves) > len(halves) // 4
 
 
 def _looks_wider(block: np.ndarray) -> bool:

@@ -18,9 +18,15 @@ from devkit.seeds import derive_seed
 
 
 def _construct(config: Any, trust_remote_code: bool) -> Any:
-    return AutoModelForCausalLM.from_config(
-        copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code
-    )
+    try:
+        return AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code
+        )
+    except (KeyError, TypeError) as error:
+        raise Refusal(
+            f"transformers cannot build this {config.model_type} model: {error!r}. Check the values in its config "
+            "and in --model-set."
+        ) from error
 
 
 def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
@@ -60,7 +66,17 @@ def _load_pretrained(spec: ModelSpec) -> Any:
     # transformers would fill these with random numbers and go on.
     if lacking := sorted(report["missing_keys"]) + sorted(key for key, *_ in report["mismatched_keys"]):
         raise unfitting_weights(spec, lacking)
+    ties = tied_names(model)
+    if untied := [names for names in tied_names(empty_model(spec.config, spec.trust_remote_code)) if names not in ties]:
+        raise untied_weights(spec, untied[0])
     return model.train()
+
+
+def untied_weights(spec: ModelSpec, names: list[str]) -> Refusal:
+    return Refusal(
+        f"The config of {spec.source} ties {' to '.join(names)}, but its files hold different values for them. "
+        "Use --model-set tie_word_embeddings=false."
+    )
 
 
 def unreadable_weights(spec: ModelSpec, error: Exception) -> Refusal:

@@ -55,13 +55,10 @@ def _slots(unit: dict[str, nn.Module]) -> Iterator[tuple[str, dict[str, Any], st
 def _initialise(template: Any, unit: dict[str, Any], seed: int) -> Iterator[tuple[str, torch.Tensor]]:
     slots = list(_slots(unit))
     empties = [table[key] for _, table, key in slots]
-    made = {}
+    # A tied head gets a tensor of its own, so that its initialiser does not overwrite the embedding's.
     for (_, table, key), empty in zip(slots, empties, strict=True):
-        if id(empty) not in made:
-            tensor = torch.full(empty.shape, _unset(empty), dtype=empty.dtype)
-            made[id(empty)] = nn.Parameter(tensor, requires_grad=False) if isinstance(empty, nn.Parameter) else tensor
-        table[key] = made[id(empty)]
-    del made
+        tensor = torch.full(empty.shape, _unset(empty), dtype=empty.dtype)
+        table[key] = nn.Parameter(tensor, requires_grad=False) if isinstance(empty, nn.Parameter) else tensor
     for module in unit.values():
         module._is_hf_initialized = False
     torch.default_generator.manual_seed(seed)

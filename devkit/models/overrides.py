@@ -125,10 +125,15 @@ def _like(old: Any, new: Any, key: str) -> Any:
 
 def _check_sizes(config: Any) -> None:
     """Mistakes that transformers lets through until the first forward pass."""
+    if getattr(config, "is_heterogeneous", False):  # Its sizes cannot be read for the model as a whole.
+        config = config.per_layer_config[0]
     sizes = {name: size for name in _SIZES if isinstance(size := getattr(config, name, None), int)}
     for name, size in sizes.items():
         if size < 1:
             raise ValueError(f"{name} must be at least 1, not {size}")
+    for name, rate in vars(config).items():
+        if name.endswith(("dropout", "pdrop", "dropout_prob")) and isinstance(rate, int | float) and not 0 <= rate < 1:
+            raise ValueError(f"{name} must be from 0 to below 1, not {rate}")
     heads, kv_heads = sizes.get("num_attention_heads", 1), sizes.get("num_key_value_heads", 1)
     if heads % kv_heads:
         raise ValueError(f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})")

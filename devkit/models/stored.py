@@ -10,7 +10,7 @@ from safetensors import safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from devkit.errors import Refusal
-from devkit.models.build import tied_names, unfitting_weights, unreadable_weights
+from devkit.models.build import tied_names, unfitting_weights, unreadable_weights, untied_weights
 from devkit.models.hub import weights_folder
 from devkit.models.spec import ModelSpec
 
@@ -45,5 +45,13 @@ def stored_weights(template: Any, spec: ModelSpec, wanted: Callable[[str], bool]
             keys[name] = key
     if lacking:
         raise unfitting_weights(spec, lacking, ", or use --no-deferred-init if transformers renames them as it loads")
+    for names in tied_names(template):
+        copies = [_read(files, key) for name in names for key in (name, name.partition(".")[2]) if key in files]
+        if not all(torch.equal(copy, copies[0]) for copy in copies[1:]):
+            raise untied_weights(spec, names)
     for name, key in keys.items():
-        yield name, safe_open(files[key], "pt").get_tensor(key)
+        yield name, _read(files, key)
+
+
+def _read(files: dict[str, str], key: str) -> torch.Tensor:
+    return safe_open(files[key], "pt").get_tensor(key)

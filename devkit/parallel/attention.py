@@ -18,6 +18,7 @@ from devkit.errors import Refusal
 from devkit.seeds import branch_random_state
 
 _NAME = "devkit"
+_MASKED_QUERIES = 2048
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 
 
@@ -103,32 +104,41 @@ def _attend(
     window: int | None,
 ) -> torch.Tensor:
     """The queries stand at the last of the keys' positions."""
-    queries, keys, groups = query.size(2), key.size(2), query.size(1) // key.size(1)
-    mask = None
-    if queries != keys or (window is not None and window < keys):
-        positions = torch.arange(keys, device=query.device)
-        behind = positions[keys - queries :, None] - positions
-        mask = (behind >= 0) & (behind < (window or keys))
-    if groups > 1 and (mask is not None or not sharing.backend.attends_grouped_heads(query.dtype)):
+    queries, keys = query.size(2), key.size(2)
+    is_plain = queries == keys and (window is None or window >= keys)
+    groups = query.size(1) // key.size(1)
+    if groups > 1 and not (is_plain and sharing.backend.attends_grouped_heads(query.dtype)):
         key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
-    options: dict[str, Any] = {
-        "attn_mask": mask,
-        "dropout_p": dropout,
-        "is_causal": mask is None,
-        "scale": scaling,
-        "enable_gqa": groups > 1,
-    }
+    options: dict[str, Any] = {"dropout_p": dropout, "scale": scaling}
+    attend: Any
+    if is_plain:
+        attend, options = F.scaled_dot_product_attention, options | {"is_causal": True, "enable_gqa": groups > 1}
+    else:
+        attend, options = _attend_with_masks, options | {"window": window or keys}
     if dropout and sharing.dropout_branch is not None:
-        return _attend_with_own_dropout(query, key, value, sharing, options)
-    return F.scaled_dot_product_attention(query, key, value, **options)
+        return _with_own_dropout(sharing, attend, query, key, value, **options)
+    return attend(query, key, value, **options)
+
+
+def _attend_with_masks(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *, window: int, **options: Any
+) -> torch.Tensor:
+    """A stretch of queries at a time, with only the keys that it sees: one mask for all would grow as the square."""
+    outputs, start = [], key.size(2) - query.size(2)
+    for part in query.split(_MASKED_QUERIES, 2):
+        first, stop = max(0, start - window + 1), start + part.size(2)
+        mask = torch.ones(part.size(2), stop - first, dtype=torch.bool, device=query.device)
+        mask = mask.tril(start - first).triu(start - first - window + 1)
+        seen = key[:, :, first:stop], value[:, :, first:stop]
+        outputs.append(F.scaled_dot_product_attention(part, *seen, attn_mask=mask, **options))
+        start = stop
+    return torch.cat(outputs, 2)
 
 
 @torch.compiler.disable
-def _attend_with_own_dropout(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sharing: Sharing, options: dict[str, Any]
-) -> torch.Tensor:
+def _with_own_dropout(sharing: Sharing, attend: Any, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
     common_seed = branch_random_state(sharing.backend, sharing.dropout_branch or 0)
-    output = F.scaled_dot_product_attention(query, key, value, **options)
+    output = attend(*tensors, **options)
     sharing.backend.seed(common_seed)
     return output
 

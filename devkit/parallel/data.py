@@ -1,6 +1,7 @@
 """Data parallelism. Gradients are summed, never averaged: each loss is already divided by the global token count."""
 
 import inspect
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -48,9 +49,11 @@ class Replicated(DistributedDataParallel):
 def shard(
     network: nn.Module, blocks: Iterable[nn.Module], mesh: DeviceMesh, dtype: torch.dtype, regather: bool
 ) -> None:
-    """FSDP2. The embedding and the head stay together in the root, because they may be one weight."""
+    """FSDP2. What may share a weight stays together in the root: the embedding, the head, and rarely blocks."""
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for module in (*blocks, network):
+    owners = Counter(id(weight) for _, weight in network.named_parameters(remove_duplicate=False))
+    apart = [block for block in blocks if all(owners[id(weight)] == 1 for weight in block.parameters())]
+    for module in (*apart, network):
         sharded: Any = fully_shard(
             module, mesh=mesh, mp_policy=policy, reshard_after_forward=regather and module is not network
         )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from backends.base import Backend
 from devkit.data.batches import Batch
 from devkit.parallel.data import accumulating, release_gathered_weights
 from devkit.parallel.pipeline import Pipeline
@@ -30,6 +31,10 @@ class LanguageModel:
     _loss_copies: int  # the ranks that compute each token's loss
     _pipeline: Pipeline | None = None
     _after_backward: list[Callable[[], None]] = field(default_factory=list)
+
+    @property
+    def backend(self) -> Backend:
+        return self._rt.backend
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """This rank's parameters and saved buffers, under names that are the same in every layout."""

@@ -1,6 +1,7 @@
 """Pipeline parallelism: each stage keeps some blocks of an unmodified model, and torch's 1F1B schedule drives them."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -61,12 +62,15 @@ class Pipeline:
         inputs, outputs = tokens if network.is_first else passing, loss if network.is_last else passing
         stage = PipelineStage(network, self._stage, len(self._peers), hidden.device, inputs, outputs, group=group)
         self._schedule = Schedule1F1B(stage, micro_batches, loss_fn=self._loss, scale_grads=False)
+        self._options: dict[str, Any] = {"return_outputs": False}
+        if "return_outputs" not in inspect.signature(self._schedule.step).parameters:  # torch 2.8
+            self._options, vars(self._schedule)["_merge_outputs"] = {}, lambda outputs: None
 
     def forward_backward(self, batch: Batch, objective: Callable[[torch.Tensor], torch.Tensor]) -> list[torch.Tensor]:
         """Differentiates `objective` of each micro-batch's summed loss. The last stage returns those losses."""
         self._objective, self._losses = objective, []
         inputs, targets = batch.inputs.flatten(0, 1), batch.targets.flatten(0, 1)
-        self._schedule.step(*[inputs] * self._network.is_first, targets=targets, target=targets, return_outputs=False)
+        self._schedule.step(*[inputs] * self._network.is_first, targets=targets, target=targets, **self._options)
         return self._losses
 
     def _loss(self, summed: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

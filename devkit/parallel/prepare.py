@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -194,7 +195,7 @@ class _Builder:
         tokens = self._few_tokens()
         hidden = None if self.network.is_first else self._hidden(tokens.shape).zero_()
         reports = []
-        with torch.no_grad():
+        with torch.no_grad(), nullcontext() if self.weight_dtype == torch.float32 else self.rt.autocast():
             self.network.eval()
             self.network(
                 tokens if hidden is None else hidden, tokens, lambda _: reports.append(probe_head(self.network, tokens))
@@ -218,14 +219,16 @@ class _Builder:
                 "no list of blocks. Turn them off."
             )
         for block in self.blocks:
-            self.rt.backend.tune_layers(block)
             forward: Any = block.forward
-            if self.settings.activation_checkpointing:
-                forward = functools.partial(_checkpointed, forward)
             if self.settings.compile:
                 # Blocks are compiled apart, so DDP overlaps with them already. Splitting their graphs breaks FP8.
                 torch._dynamo.config.optimize_ddp = False
                 forward = torch.compile(forward, dynamic=False)
+            else:
+                self.rt.backend.tune_layers(block)
+            # Outside the compiler: given a checkpointed transformers block, it gives up in silence.
+            if self.settings.activation_checkpointing:
+                forward = functools.partial(_checkpointed, forward)
             vars(block)["forward"] = forward
 
     def finish(self) -> LanguageModel:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from backends.base import Backend
 from devkit.parallel.layout import Layout
 from devkit.plan.anatomy import Anatomy
 from devkit.settings import Settings
@@ -15,9 +16,9 @@ class Memory:
     peak: float
 
 
-def estimate_memory(model: Anatomy, settings: Settings, layout: Layout, chunk_logits: int) -> Memory:
+def estimate_memory(model: Anatomy, settings: Settings, layout: Layout, backend: Backend) -> Memory:
     """On the rank with the most. The first stage of a pipeline has the most activations, and the last has the head."""
-    stages = (_stage_memory(model, settings, layout, chunk_logits, stage) for stage in {0, layout.pp - 1})
+    stages = (_stage_memory(model, settings, layout, backend, stage) for stage in {0, layout.pp - 1})
     return max(stages, key=lambda memory: memory.peak)
 
 
@@ -30,7 +31,7 @@ def stage_parameters(model: Anatomy, layout: Layout, stage: int) -> tuple[float,
     return model.block_parameters / layout.tp, outside / layout.tp
 
 
-def _stage_memory(model: Anatomy, settings: Settings, layout: Layout, chunk_logits: int, stage: int) -> Memory:
+def _stage_memory(model: Anatomy, settings: Settings, layout: Layout, backend: Backend, stage: int) -> Memory:
     assert settings.batch_size and settings.micro_batch_size and settings.seq_len
     blocks, (block, outside) = len(layout.stage_blocks(stage, model.blocks)), stage_parameters(model, layout, stage)
     parameters, head = blocks * block + outside, model.head_parameters / layout.tp
@@ -60,7 +61,12 @@ def _stage_memory(model: Anatomy, settings: Settings, layout: Layout, chunk_logi
     held += residual * micro_batches * (2 - is_first - is_last)
     before_backward = held + keeps_gradients * gradients + activations + is_last * (3 * residual + FP32 * head)
 
-    in_loss = is_last * (FP32 * min(tokens * model.vocabulary / layout.tp, chunk_logits) + cast_bytes * head)
+    logits = min(tokens * model.vocabulary / layout.tp, backend.chunk_logits)
+    in_loss = FP32 * logits + cast_bytes * head
+    if backend.tile_tokens is None:  # The head's product, and the logits in the compute format, are then made whole.
+        in_loss += model.compute_bytes * (head + logits * (model.compute_bytes != FP32))
+    # Until the forward pass ends, autocast keeps the copies that checkpointing has dropped.
+    in_loss = is_last * in_loss + settings.activation_checkpointing * cast_bytes * blocks * block
     # A block's backward pass: its activations again if they were dropped, and the gradients of its widest ones.
     in_backward = settings.activation_checkpointing * in_block + tokens * kept.inner / layout.tp / 3
     exchange = layout.uses_fsdp and layout.pp == 1

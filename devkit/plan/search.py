@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from backends.base import Backend
 from devkit.choices import MICRO_BATCH_TOKENS
 from devkit.parallel.layout import Layout, batch_problem, divisors, model_problem
 from devkit.plan.anatomy import Anatomy
@@ -21,7 +22,7 @@ class Cluster:
     ranks: int
     ranks_per_node: int
     memory: float  # bytes a rank
-    chunk_logits: int
+    backend: Backend
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def _variants(model: Anatomy, settings: Settings) -> Iterator[Settings]:
 def estimate(model: Anatomy, settings: Settings, cluster: Cluster) -> Option:
     assert settings.batch_size and settings.micro_batch_size and settings.seq_len
     layout = Layout.of(settings, cluster.ranks)
-    memory = estimate_memory(model, settings, layout, cluster.chunk_logits)
+    memory = estimate_memory(model, settings, layout, cluster.backend)
     micro_batches = settings.batch_size // layout.dp // settings.micro_batch_size
     passes = 3 + settings.activation_checkpointing
     compute = model.flops_per_token * settings.batch_size * settings.seq_len / cluster.ranks * passes / 3 / _COMPUTE

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ _ROUNDING = {"fp32": 1e-5, "fp16": 1e-3, "bf16": 3e-3, "fp8": 2e-2}
 _DOUBLING_STEPS, _LARGEST_GAP = 5, 8e-2
 _LARGEST_JUMP, _JUMP_STEPS = 1000, 10
 _MEAN_OF, _LARGEST_MEAN_GAP = 10, 2.5e-2  # In the mean of that many lines it mostly cancels, and a real drift does not.
-_NORM_FACTOR = 20  # The gradient norm is that much more sensitive.
+_FACTORS = {"loss": 1, "val_loss": 1, "grad_norm": 20}  # The gradient norm is that much more sensitive.
 _FINGERPRINT_TOLERANCE = 1e-4
 _UNREMARKABLE = ("settings.out", "settings.resume", "data.summary", "model.fingerprint", "branched_from", "saved_step")
 
@@ -53,10 +54,10 @@ class Gap:
 
     @property
     def size(self) -> float:
-        """Relative. A step that neither run could take is no gap."""
+        """The logarithm of their ratio, which for a small gap is the relative one. A step that neither run could take is no gap."""
         if math.isnan(self.first) or math.isnan(self.second):
             return 0.0 if math.isnan(self.first) == math.isnan(self.second) else math.inf
-        return abs(self.first - self.second) / (max(abs(self.first), abs(self.second)) or 1)
+        return abs(math.log(max(self.first, 1e-30) / max(self.second, 1e-30)))
 
 
 class Comparison:
@@ -88,25 +89,28 @@ class Comparison:
 
     def gaps(self) -> list[Gap]:
         found: list[Gap] = []
-        recent: deque[Gap] = deque(maxlen=_MEAN_OF)
+        recent: dict[str, deque[Gap]] = {field: deque(maxlen=_MEAN_OF) for field in _FACTORS}
         worst = 0.0
         for previous, step in zip([None, *self.steps], self.steps, strict=False):
-            lines = self.first.lines[step], self.second.lines[step]
             tolerance = self._tolerance_at(step, previous, worst)
-            for field, factor in (("loss", 1), ("val_loss", 1), ("grad_norm", _NORM_FACTOR)):
-                if all(field in line for line in lines):
-                    first, second = (math.nan if line[field] is None else line[field] for line in lines)
-                    # Under fp16 one run may skip a step that the other takes.
-                    if field != "grad_norm" or "loss_scale" not in lines[0] | lines[1] or math.isfinite(first + second):
-                        found.append(gap := Gap(step, field, first, second, tolerance * factor))
-                        worst = max(worst, gap.size / factor)
-                        recent.extend([gap] * (field == "loss" and math.isfinite(first + second)))
-            if len(recent) == _MEAN_OF:
-                first, second = statistics.mean(g.first for g in recent), statistics.mean(g.second for g in recent)
-                found.append(
-                    Gap(step, "the mean of recent losses", first, second, self._tolerance or _LARGEST_MEAN_GAP)
-                )
+            for field, first, second in self._values(step):
+                found.append(gap := Gap(step, field, first, second, tolerance * _FACTORS[field]))
+                worst = max(worst, gap.size / _FACTORS[field])
+                recent[field].extend([gap] * math.isfinite(first + second))
+                if len(window := recent[field]) == _MEAN_OF:
+                    means = statistics.mean(g.first for g in window), statistics.mean(g.second for g in window)
+                    allowed = (self._tolerance or _LARGEST_MEAN_GAP) * _FACTORS[field]
+                    found.append(Gap(step, f"the recent mean of {field}", *means, allowed))
         return found
+
+    def _values(self, step: int) -> Iterator[tuple[str, float, float]]:
+        lines = self.first.lines[step], self.second.lines[step]
+        for field in _FACTORS:
+            if all(field in line for line in lines):
+                first, second = (math.nan if line[field] is None else line[field] for line in lines)
+                # Under fp16 one run may skip a step that the other takes.
+                if field != "grad_norm" or "loss_scale" not in lines[0] | lines[1] or math.isfinite(first + second):
+                    yield field, first, second
 
     def first_parting(self) -> Gap | None:
         return next((gap for gap in self.gaps() if gap.size > gap.tolerance), None)

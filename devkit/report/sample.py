@@ -14,6 +14,7 @@ from devkit.errors import Failure, Refusal
 from devkit.models import hub
 from devkit.models.spec import max_positions
 from devkit.models.tokenizer import load_tokenizer
+from devkit.quiet import silence_libraries
 from devkit.report.console import write
 from devkit.settings import Settings
 
@@ -32,6 +33,7 @@ def has_tokenizer(model_folder: Path) -> bool:
 
 
 def load_model(model_folder: Path, trust_remote_code: bool) -> Any:
+    silence_libraries()
     # Naming the attention keeps a config from asking for a kernel, which is code from the Hub.
     options = {"trust_remote_code": trust_remote_code, "attn_implementation": "eager"}
     return hub.load(
