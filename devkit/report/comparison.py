@@ -54,7 +54,7 @@ class Gap:
 
     @property
     def size(self) -> float:
-        """The logarithm of their ratio, which for a small gap is the relative one. A step that neither run could take is no gap."""
+        """The logarithm of their ratio: for a small gap, the relative one. A step that both skipped is no gap."""
         if math.isnan(self.first) or math.isnan(self.second):
             return 0.0 if math.isnan(self.first) == math.isnan(self.second) else math.inf
         return abs(math.log(max(self.first, 1e-30) / max(self.second, 1e-30)))
