@@ -79,7 +79,9 @@ def choose_schedule(settings: Settings, spec: "ModelSpec", rows: int, earlier: M
     usual_lr = 0.25 / max(width, 64) / (10 if settings.pretrained else 1)
     lr = _first(settings.lr, earlier.get("lr"), float(f"{usual_lr:.2g}"))
     min_lr = _first(settings.min_lr, earlier.get("min_lr") if lr == earlier.get("lr") else None, lr / 10)
-    warmup_steps = _first(settings.warmup_steps, earlier.get("warmup_steps"), min(steps // 10, 2000))
+    # With under 100 steps of it the loss spikes, and where a run ends up is left to rounding.
+    usual_warmup = min(max(steps // 10, 100), steps // 3, 2000)
+    warmup_steps = _first(settings.warmup_steps, earlier.get("warmup_steps"), usual_warmup)
     keep = _first(settings.keep, earlier.get("keep"), KEEP)
     return replace(settings, steps=steps, epochs=None, lr=lr, min_lr=min_lr, warmup_steps=warmup_steps, keep=keep)
 

@@ -56,7 +56,9 @@ class Settings:
         "optimisation", None, "peak learning rate (default: 0.25 / width; a tenth of it with --pretrained)", least=0
     )
     min_lr: float | None = _setting("optimisation", None, "final learning rate (default: --lr / 10)", least=0)
-    warmup_steps: int | None = _setting("optimisation", None, "default: a tenth of the steps, up to 2,000", least=0)
+    warmup_steps: int | None = _setting(
+        "optimisation", None, "default: a tenth of the steps, from 100 to 2,000", least=0
+    )
     schedule: Literal["cosine", "linear", "constant"] = _setting("optimisation", "cosine", "after the warm-up")
     weight_decay: float = _setting("optimisation", 0.1, "on matrices only", least=0)
     betas: tuple[float, float] = _setting("optimisation", (0.9, 0.95), "of AdamW")
