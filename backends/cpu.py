@@ -105,7 +105,7 @@ class CpuBackend(Backend):
         return Support("emulated", "a CPU rounds to FP8, then multiplies in higher precision")
 
     def attends_grouped_heads(self, dtype: torch.dtype) -> bool:
-        return True
+        return torch.__version__ >= "2.9"  # Before that it falls back on the kernel that holds all the scores.
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)

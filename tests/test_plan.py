@@ -40,8 +40,10 @@ def test_the_best_flags_train(capsys, tmp_path):
 
 
 def test_traced_activations_are_those_of_a_real_block():
+    ungrouped = "num_key_value_heads=4"  # so that every torch takes the same attention kernel
+
     def saved_bytes(layers):
-        config = resolve_config(Settings(model_set=(f"num_hidden_layers={layers}",)))
+        config = resolve_config(Settings(model_set=(f"num_hidden_layers={layers}", ungrouped)))
         model, storages = AutoModelForCausalLM.from_config(config), {}
         weights = {weight.data_ptr() for weight in model.parameters()}
 
@@ -54,7 +56,7 @@ def test_traced_activations_are_those_of_a_real_block():
         assert output.logits.requires_grad
         return sum(size for place, size in storages.items() if place not in weights)
 
-    kept = dissect(resolve_config(Settings()), 32, torch.float32).kept
+    kept = dissect(resolve_config(Settings(model_set=(ungrouped,))), 32, torch.float32).kept
     assert (kept.outer + kept.inputs + kept.inner) * 64 == pytest.approx(saved_bytes(2) - saved_bytes(1), rel=0.01)
 
 
