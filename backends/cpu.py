@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.torch_version import TorchVersion
 
 from backends import onednn
 from backends.base import Backend, Placement, Precision, Support
@@ -105,7 +106,7 @@ class CpuBackend(Backend):
         return Support("emulated", "a CPU rounds to FP8, then multiplies in higher precision")
 
     def attends_grouped_heads(self, dtype: torch.dtype) -> bool:
-        return torch.__version__ >= "2.9"  # Before that it falls back on the kernel that holds all the scores.
+        return TorchVersion(torch.__version__) >= "2.9"  # Earlier ones fall back on the unfused kernel.
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)

@@ -40,7 +40,7 @@ def train_both_ways(rt: Runtime, train: Train, settings: Settings) -> None:
         raise Refusal(
             f"The run in {folder} was trained without FP8, so there is nothing to compare. Give another --out."
         )
-    alike = {name: tuple(used[name]) if name == "betas" else used[name] for name in _ALIKE}
+    alike: dict[str, Any] = {name: tuple(used[name]) if name == "betas" else used[name] for name in _ALIKE}
     baseline_folder = folder / f"against-{settings.against}"
     baseline = replace(settings, **alike, fp8="off", against=None, precision=settings.against, out=str(baseline_folder))
     settings = replace(settings, fp8=used["fp8"])

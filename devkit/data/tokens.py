@@ -114,7 +114,7 @@ def _check_ids(path: Path, block: np.ndarray, vocab_size: int) -> None:
 
 def _looks_64_bit(block: np.ndarray) -> bool:
     halves = block.view(np.uint8)[: block.nbytes // 8 * 8].view("<u4")
-    return len(halves) >= 32 and not halves[1::2].any() and np.count_nonzero(halves) > len(halves) // 4
+    return len(halves) >= 32 and not halves[1::2].any() and int(np.count_nonzero(halves)) > len(halves) // 4
 
 
 def _looks_wider(block: np.ndarray) -> bool:
