@@ -33,6 +33,11 @@ class Strict(dist.ProcessGroup):
     def getBackendName(self):
         return self.NAME
 
+    if torch.__version__ >= "2.14":  # It asks a group's backend whether sends can be batched.
+
+        def _get_backend(self, device):
+            return self._gloo
+
     def _set_group_name(self, name):
         self._name = name
 
