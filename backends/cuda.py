@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from backends.base import Backend, Diagnosis, Placement, Precision, Support
-from backends.hardware import Vendor, missing_build, reinstall_hint
+from backends.hardware import Vendor, missing_build, reinstall_hint, warn_of_variables
 from backends.peaks import cuda_peak
 from backends.refusal import Refusal
 
@@ -33,7 +33,6 @@ AMD = Vendor(
 _AMD_WITHOUT_BF16 = ("gfx8", "gfx900", "gfx906", "gfx10")
 _AMD_FP8_SINCE_ROCM = {"gfx94": (6, 0), "gfx120": (6, 3), "gfx95": (6, 5)}
 
-# A variable, the values that deserve a warning, and what they do.
 _SUSPECT_VARIABLES = (
     ("CUDA_LAUNCH_BLOCKING", "1", "makes the host wait for every kernel"),
     ("NCCL_P2P_DISABLE", "1", "keeps NCCL off the direct links between GPUs"),
@@ -73,11 +72,7 @@ class CudaBackend(Backend):
             devices=[f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, {_architecture(gpu)}" for gpu in found],
             versions={name: version for name, version in versions.items() if version},
             variable_prefixes=("CUDA_", "CUBLAS_", "NCCL_", "NVIDIA_", "HIP_", "HSA_", "RCCL_", "ROCR_"),
-            warnings=[
-                f"{name}={value} {effect}. Unset it unless you need that."
-                for name, value, effect in _SUSPECT_VARIABLES
-                if os.environ.get(name) == value
-            ],
+            warnings=warn_of_variables(_SUSPECT_VARIABLES),
         )
 
     def choose_collective(self, requested: str) -> str:

@@ -65,3 +65,12 @@ def reinstall_hint(build: str) -> str:
         "Run `pip install --force-reinstall torch --index-url TORCH_INDEX`, with the index that "
         f"https://pytorch.org/get-started/ gives for {build}."
     )
+
+
+def warn_of_variables(suspects: Sequence[tuple[str, str, str]]) -> list[str]:
+    """Each suspect is a variable, the value that deserves a warning, and what that value does."""
+    return [
+        f"{name}={value} {effect}. Unset it unless you need that."
+        for name, value, effect in suspects
+        if os.environ.get(name) == value
+    ]

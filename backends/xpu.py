@@ -13,7 +13,7 @@ from torch.torch_version import TorchVersion
 
 from backends import legacy_ccl
 from backends.base import Backend, Diagnosis, Placement, Precision, Support
-from backends.hardware import Vendor, missing_build, reinstall_hint
+from backends.hardware import Vendor, missing_build, reinstall_hint, warn_of_variables
 from backends.peaks import intel_peak
 from backends.refusal import Refusal
 
@@ -67,11 +67,7 @@ class XpuBackend(Backend):
             devices=[f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, {gpu.max_compute_units} units" for gpu in found],
             versions={name: version for name, version in versions.items() if version} | legacy_ccl.installed_versions(),
             variable_prefixes=("CCL_", "FI_", "I_MPI_", "ONEAPI_", "SYCL_", "ZE_"),
-            warnings=[
-                f"{name}={value} {effect}. Unset it unless you need that."
-                for name, value, effect in _SUSPECT_VARIABLES
-                if os.environ.get(name) == value
-            ],
+            warnings=warn_of_variables(_SUSPECT_VARIABLES),
             errors=legacy_ccl.mismatches(),
         )
 

@@ -1,17 +1,16 @@
 """--against: the same steps with FP8 and without it, to find out whether FP8 pays on this hardware."""
 
 import gc
-import statistics
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from devkit.checkpoint.folder import default_folder, read_run
+from devkit.checkpoint.folder import read_run, run_folder
 from devkit.errors import Refusal
 from devkit.recipe import Train
-from devkit.report.metrics import read_metrics, series
+from devkit.report.metrics import read_metrics, series, typical_tokens_per_s
 from devkit.runtime import Runtime
 from devkit.settings import Settings
 
@@ -31,7 +30,7 @@ def train_both_ways(rt: Runtime, train: Train, settings: Settings) -> None:
     """Each way is a run of its own, which can stop and resume. The baseline's folder lies inside the FP8 run's."""
     assert settings.against is not None
     baseline_rt = Runtime(rt.job, precision=settings.against, seed=settings.seed)  # Its refusal must come first.
-    folder = Path(settings.out).expanduser() if settings.out else default_folder(settings, rt.world_size)
+    folder = run_folder(settings, rt.world_size)
     if not _finishes(rt, train, replace(settings, out=str(folder))):
         return
     # What the FP8 run really used: it may have chosen some of these, or been started earlier with other flags.
@@ -61,11 +60,10 @@ def _finishes(rt: Runtime, train: Train, settings: Settings) -> bool:
 def _outcome(folder: Path) -> _Outcome:
     lines = read_metrics(folder)
     loss_name = "val_loss" if "val_loss" in lines[-1] else "loss"
-    rates = series(lines, "tokens_per_s")[1]
     return _Outcome(
         loss_name,
         float(lines[-1][loss_name] or "nan"),
-        statistics.median(rates[1:] or rates),  # The first line pays for compiling.
+        typical_tokens_per_s(lines),
         max(series(lines, "peak_memory_gib")[1]),
     )
 

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 
 from devkit.checkpoint import record
 from devkit.checkpoint.export import export, model_files
-from devkit.checkpoint.folder import MODEL, checkpoint_path, default_folder
+from devkit.checkpoint.folder import MODEL, checkpoint_path, run_folder
 from devkit.checkpoint.lock import check_shared, claim
 from devkit.checkpoint.manifest import read_checkpoint
 from devkit.checkpoint.resume import find_start, is_complete, tidy
@@ -35,7 +34,7 @@ class Run:
     """All of a recipe but its loop: data, resuming, logging, validation, saving and stopping. Every rank enters it."""
 
     def __init__(self, rt: Runtime, settings: Settings) -> None:
-        self.folder = Path(settings.out).expanduser() if settings.out else default_folder(settings, rt.world_size)
+        self.folder = run_folder(settings, rt.world_size)
         self.settings = replace(settings, out=str(self.folder))
         self.finished = False  # whether the folder's run was already complete, so that there is nothing to train
         self._rt, self._host = rt, rt.job.host

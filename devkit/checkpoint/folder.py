@@ -32,7 +32,11 @@ def check_format(content: dict[str, Any], path: Path, known: int) -> None:
         raise NewerFormat(f"{path} has format {version}, and this devkit reads up to {known}. Upgrade torch-devkit.")
 
 
-def default_folder(settings: Settings, world_size: int) -> Path:
+def run_folder(settings: Settings, world_size: int) -> Path:
+    return Path(settings.out).expanduser() if settings.out else _default_folder(settings, world_size)
+
+
+def _default_folder(settings: Settings, world_size: int) -> Path:
     """The same for the same command, so that it resumes, and different for another."""
     # Defaults are left out, so that a release that adds a setting keeps the names.
     chosen = {

@@ -10,7 +10,7 @@ from typing import Any
 
 from devkit.checkpoint.folder import read_run
 from devkit.errors import Refusal
-from devkit.report.metrics import FILE_NAME, Line, read_metrics, series
+from devkit.report.metrics import FILE_NAME, Line, read_metrics, typical_tokens_per_s
 
 # How far rounding alone moves the first step's loss, relative to it.
 _ROUNDING = {"fp32": 1e-5, "fp16": 1e-3, "bf16": 3e-3, "fp8": 2e-2}
@@ -40,8 +40,7 @@ class Recording:
 
     @property
     def tokens_per_s(self) -> float:
-        rates = series(list(self.lines.values()), "tokens_per_s")[1]
-        return statistics.median(rates[1:] or rates)  # The first line pays for warming up.
+        return typical_tokens_per_s(list(self.lines.values()))
 
 
 @dataclass(frozen=True)

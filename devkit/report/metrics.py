@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,12 @@ def series(lines: list[Line], field: str) -> tuple[list[int], list[float]]:
     """The steps at which a field has a number, and those numbers."""
     present = [line for line in lines if isinstance(line.get(field), int | float)]
     return [line["step"] for line in present], [line[field] for line in present]
+
+
+def typical_tokens_per_s(lines: list[Line]) -> float:
+    """The median, without the first line, which pays for compiling and warming up."""
+    rates = series(lines, "tokens_per_s")[1]
+    return statistics.median(rates[1:] or rates)
 
 
 def _parse(text: bytes) -> Line | None:
