@@ -21,7 +21,7 @@ test-cluster: $(VENV)/has-dev
 	PYTHON=$(BIN)/python bash tests/cluster/run.sh $(ARGS)
 
 test-versions:
-	PYTHON=$(PYTHON) bash tests/versions.sh $(ARGS)
+	PYTHON=$(PYTHON) JOBS=$(JOBS) bash tests/versions.sh $(ARGS)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@
 #   tests/versions.sh [2.8] [2.11] [newest] [-- PYTEST_ARGUMENTS]
 #
 # DEVKIT_VERSIONS names the folder for the environments. Delete one to have it installed afresh.
+# JOBS is how many tests run side by side.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -40,7 +41,7 @@ for version in "${versions[@]}"; do
     environment=$folder/$version
     if install "$environment" "$version" &&
         "$environment/bin/python" -c 'import torch; print("== torch", torch.__version__)' &&
-        PATH=$environment/bin:$PATH "$environment/bin/python" -m pytest "$@"; then
+        PATH=$environment/bin:$PATH "$environment/bin/python" -m pytest --numprocesses "${JOBS:-2}" --dist loadfile "$@"; then
         results+=("torch $version: passed")
     else
         results+=("torch $version: FAILED")
