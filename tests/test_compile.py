@@ -1,12 +1,22 @@
 """--compile, with the real compiler, against the plain loop."""
 
 import layouts
+import torch
+
+from backends.cpu import CpuBackend
+
+
+def _keep_the_compiler_out_of_the_backend(rank):
+    """A vendor's answers come from its driver. Asked for inside a block, each would cut the graph."""
+    CpuBackend.attends_grouped_heads = torch.compiler.disable(CpuBackend.attends_grouped_heads)
+
 
 outcome = layouts.matrix(
     {
         2: ["llama --compile --activation-checkpointing", "gpt2 --compile --pp 2"],
         4: ["llama --compile --tp 2 --cp 2 --dp-mode fsdp"],
-    }
+    },
+    before=_keep_the_compiler_out_of_the_backend,
 )
 
 

@@ -27,6 +27,7 @@ class Sharing:
     """How the ranks share one attention layer's work."""
 
     backend: Backend
+    groups_heads: bool  # asked of the backend beforehand: the compiler may not be able to trace its answer
     cp_group: dist.ProcessGroup | None = None
     cp_size: int = 1
     cp_rank: int = 0
@@ -107,7 +108,7 @@ def _attend(
     queries, keys = query.size(2), key.size(2)
     is_plain = queries == keys and (window is None or window >= keys)
     groups = query.size(1) // key.size(1)
-    if groups > 1 and not (is_plain and sharing.backend.attends_grouped_heads(query.dtype)):
+    if groups > 1 and not (is_plain and sharing.groups_heads):
         key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
     options: dict[str, Any] = {"dropout_p": dropout, "scale": scaling}
     attend: Any

@@ -120,6 +120,7 @@ class _Builder:
             cp_group = self.meshes["cp"].get_group() if "cp" in self.meshes else None
             sharing = Sharing(
                 backend=self.rt.backend,
+                groups_heads=self.rt.backend.attends_grouped_heads(self.rt.dtype),
                 cp_group=cp_group,
                 cp_size=self.layout.cp,
                 cp_rank=self.at.cp,

@@ -79,7 +79,8 @@ def _trace(model: Any, dtype: torch.dtype) -> Kept:
     """Runs the first block on tensors that have no memory, and notes each one that autograd saves."""
     use_linear_layers(model)
     if plan := find_plan(model.config):
-        use_shared_attention(model, Sharing(backend=CpuBackend()))
+        cpu = CpuBackend()
+        use_shared_attention(model, Sharing(backend=cpu, groups_heads=cpu.attends_grouped_heads(dtype)))
     block = next(iter(find_blocks(model).values()))
     places = _track_place(block, plan)
     saved: dict[torch.UntypedStorage, str] = {}
