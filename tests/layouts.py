@@ -35,6 +35,8 @@ _SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "n
 _COMMON = {"vocab_size": 257, "initializer_range": 0.15, "bos_token_id": END, "eos_token_id": END, "pad_token_id": None}
 _GROUPED = {**_SHAPE, "num_key_value_heads": 2, "head_dim": 8}
 _NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+# With the others' large weights, plain fp32 is itself 8e-6 away from float64 in Mamba's gradients.
+_MAMBA = {"mamba_d_state": 4, "n_mamba_heads": 2, "chunk_size": 8, "initializer_range": 0.05}
 FAMILIES = {
     "llama": ("llama", {**_GROUPED, "tie_word_embeddings": True}),
     "mistral": ("mistral", {**_GROUPED, "sliding_window": 5}),
@@ -51,12 +53,16 @@ FAMILIES = {
     "phi": ("phi", _SHAPE),
     "bert": ("bert", {**_SHAPE, "is_decoder": True, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}),
     "mixtral": ("mixtral", {**_GROUPED, "num_local_experts": 4}),
+    # Two of its blocks share weights.
+    "zamba2": ("zamba2", {**_SHAPE, **_MAMBA, "layers_block_type": ["hybrid", "linear_attention", "hybrid"]}),
+    # It adds fp32 positions to its embeddings, whatever the weights' format.
+    "xglm": ("xglm", {**_SHAPE, "ffn_dim": 64, "init_std": 0.15, "dropout": 0.0, "attention_dropout": 0.0}),
 }
 
 
 def config_of(family):
     model_type, fields = FAMILIES[family]
-    return AutoConfig.for_model(model_type, **_COMMON, **fields)
+    return AutoConfig.for_model(model_type, **_COMMON | fields)
 
 
 def _documents(count, seed):

@@ -22,7 +22,7 @@ outcome = layouts.matrix(
             "qwen3 --dp-mode fsdp --deferred-init --pretrained --activation-checkpointing",
             *(
                 f"{family} --dp-mode {mode}"
-                for family in ("gemma2", "phi", "bert", "mixtral")
+                for family in ("gemma2", "phi", "bert", "mixtral", "zamba2")
                 for mode in ("ddp", "fsdp")
             ),
         ],

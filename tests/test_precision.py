@@ -16,6 +16,7 @@ GRADIENT_GAPS = {"bf16": (1e-3, 8e-2), "fp16": (1e-4, 1e-2)}
 rounded = layouts.matrix(
     {
         1: [f"{family} --precision {precision}" for family in ("llama", "gemma2") for precision in GRADIENT_GAPS],
+        2: ["xglm --dp-mode fsdp --precision bf16"],
         4: [
             f"{layout} --precision {precision}"
             for precision in GRADIENT_GAPS

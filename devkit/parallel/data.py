@@ -59,6 +59,10 @@ def shard(
         )
         sharded.set_force_sum_reduction_for_comms(True)  # Legacy oneCCL has no AVG, and xccl's can divide twice.
         sharded.set_gradient_divide_factor(1.0)
+    # Some architectures add an fp32 buffer to their hidden states. Not every device's autocast covers a layer norm.
+    for module in network.modules() if dtype != torch.float32 else ():
+        if isinstance(module, nn.LayerNorm):
+            module.register_forward_pre_hook(lambda _, args: (args[0].to(dtype), *args[1:]))
 
 
 @contextmanager
