@@ -7,6 +7,7 @@
 # JOBS is how many tests run side by side.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+unset PYTHONDONTWRITEBYTECODE # pip compiles nothing below, so the first import of each module must.
 
 folder=${DEVKIT_VERSIONS:-${XDG_CACHE_HOME:-$HOME/.cache}/devkit-versions}
 versions=()

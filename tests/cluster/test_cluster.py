@@ -1,5 +1,6 @@
 """Real Slurm, MPI and torchrun agents, on loopback. run.sh starts the daemons."""
 
+import json
 import os
 import shlex
 import signal
@@ -69,6 +70,25 @@ def test_each_launcher_gives_the_spawned_run_bit_for_bit(tmp_path, spawned, laun
 def test_torchrun_inside_another_launcher(tmp_path, spawned, port, outer):
     command = [*outer, *agent(port, "--nproc-per-node", 2), *recipe(tmp_path / "run", "--tp", 2)]
     assert_same_run(command, tmp_path / "run", spawned, "torchrun")
+
+
+@pytest.mark.parametrize(
+    ("launcher", "command"),
+    [
+        ("slurm", ("srun", "--nodes", 2, "--ntasks", 2, sys.executable)),
+        ("hydra", ("mpiexec.mpich", "-launcher", "fork", "-iface", "lo", "-n", 2, sys.executable)),
+        ("openmpi", (*OPEN_MPI, "-n", 2, sys.executable)),
+        ("torchrun", (*harness.TORCHRUN, "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2)),
+    ],
+    ids=["srun", "mpich", "open mpi", "torchrun"],
+)
+def test_the_doctor_checks_each_launchers_ranks_and_reports_once(launcher, command):
+    result = harness.run_command([*command, "-m", "devkit", "doctor", "--json"])
+    assert result.returncode == 0, result.output
+    report = json.loads(result.stdout)
+    assert (report["launcher"]["launcher"], report["launcher"]["world_size"]) == (launcher, 2)
+    passed = {check["name"] for check in report["checks"] if check["status"] == "passed"}
+    assert {"send and receive", "training, fsdp", "training, pp 2"} <= passed
 
 
 def test_a_refusal_under_srun_is_one_message(tmp_path):
