@@ -1,5 +1,7 @@
 """--compile, with the real compiler, against the plain loop."""
 
+import functools
+
 import layouts
 import torch
 
@@ -22,3 +24,14 @@ outcome = layouts.matrix(
 
 def test_it_matches_the_plain_loop(outcome):
     layouts.assert_matches_plain(outcome)
+
+
+def _trace_only(rank):
+    torch.compile = functools.partial(torch.compile, backend="eager")
+
+
+def test_blocks_share_their_graphs_in_low_precision_too(tmp_path):
+    """`train_cases` counts the graphs. Past 8 of them, torch would leave the other blocks uncompiled."""
+    cases = [f"{family} --compile --dp-mode fsdp --precision bf16" for family in ("gpt2", "llama")]
+    for found in layouts.train_cases(tmp_path, 2, cases, before=_trace_only).values():
+        assert layouts.first_gradient_gap(found) < 8e-2

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
@@ -59,10 +60,17 @@ def shard(
         )
         sharded.set_force_sum_reduction_for_comms(True)  # Legacy oneCCL has no AVG, and xccl's can divide twice.
         sharded.set_gradient_divide_factor(1.0)
-    # Some architectures add an fp32 buffer to their hidden states. Not every device's autocast covers a layer norm.
     for module in network.modules() if dtype != torch.float32 else ():
-        if isinstance(module, nn.LayerNorm):
-            module.register_forward_pre_hook(lambda _, args: (args[0].to(dtype), *args[1:]))
+        if type(module) is nn.LayerNorm:
+            module.__class__ = _LayerNorm  # Given a `forward` of its own, each block would be compiled anew.
+
+
+class _LayerNorm(nn.LayerNorm):
+    """Some architectures keep fp32 hidden states, and not every device's autocast raises the weights to match."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        weight, bias = (None if part is None else part.to(input.dtype) for part in (self.weight, self.bias))
+        return F.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
 
 @contextmanager
