@@ -26,6 +26,8 @@ def base(tmp_path_factory):
         (("--spawn", 4, "--tp", 2, "--cp", 2), 0, ["--tp", "Initial weights: the same", "within fp32 rounding"]),
         (("--precision", "bf16", "--log-every", 5), 0, ["--precision", "within bf16 rounding"]),
         (("--lr", 0.011), 1, ["--lr", "Batches: the same", "PART at step 2"]),
+        (("--precision", "bf16", "--min-lr", 0.0011), 1, ["Learning rate: DIFFERENT", "within bf16 rounding"]),
+        (("--precision", "bf16", "--model-set", "rms_norm_eps=2e-6"), 1, ["Model: DIFFERENT rms_norm_eps."]),
         (("--seed", 1), 1, ["Initial weights: DIFFERENT", "Batches: DIFFERENT at step 1"]),
     ],
 )
@@ -45,6 +47,34 @@ def test_a_sudden_gap_is_found_at_its_step(base, tmp_path, capsys, field, factor
     assert main(["compare", str(base), str(other)]) == 1
     assert f"PART at step 12: {field}" in capsys.readouterr().out
     assert main(["compare", str(base), str(other), "--tolerance", "0.01"]) == (factor is None)
+
+
+def test_other_validation_rows_are_no_difference_in_training(tmp_path, capsys):
+    for batches in (0, 1):
+        kit.train(tmp_path / str(batches), "--steps", 2, "--batch-size", 2, "--eval-batches", batches)
+    assert kit.numbers(tmp_path / "0")[-1]["val_loss"] != pytest.approx(
+        kit.numbers(tmp_path / "1")[-1]["val_loss"], 1e-4
+    )
+    assert main(["compare", str(tmp_path / "0"), str(tmp_path / "1")]) == 0
+    assert "Validation: not compared" in capsys.readouterr().out
+
+
+def test_the_first_step_alone_proves_nothing(base, tmp_path, capsys):
+    kit.train(tmp_path / "run", *LONGER, before=kit.stop_at(1))
+    assert main(["compare", str(base), str(tmp_path / "run")]) == 2
+    assert "only step 1 in common" in capsys.readouterr().err
+
+
+def test_after_a_branch_the_tolerance_starts_afresh(tmp_path, capsys):
+    trunk, branch = tmp_path / "trunk", tmp_path / "branch"
+    flags = ("--steps", 42, "--save-every", 40, "--eval-every", 0)
+    kit.train(trunk, *flags)
+    kit.train(branch, *flags, "--resume", kit.checkpoint(trunk, 40), "--spawn", 2)
+    assert main(["compare", str(trunk), str(branch)]) == 0
+    lines = [line | {"loss": line["loss"] * 1.001} for line in read_metrics(branch)]
+    (branch / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert main(["compare", str(trunk), str(branch)]) == 1
+    assert "PART at step 41" in capsys.readouterr().out
 
 
 def test_what_is_not_a_run_is_refused(base, tmp_path, capsys):

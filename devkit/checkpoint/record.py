@@ -38,6 +38,7 @@ def describe_run(
 ) -> dict[str, Any]:
     # A run that goes on from a checkpoint began with that one's initial weights, not with those just built.
     original = start.checkpoint.manifest["model"] if start.checkpoint else {}
+    model = model | {key: value for key, value in original.items() if "fingerprint" in key}
     return {
         "settings": _as_stored(settings),
         "world_size": rt.world_size,
@@ -57,7 +58,7 @@ def describe_run(
             "transformers": _installed("transformers"),
         },
         "data": {"fingerprint": corpus.fingerprint, "summary": corpus.summary, "vocabulary": _vocabulary(spec)},
-        "model": model | {key: value for key, value in original.items() if "fingerprint" in key},
+        "model": model | {"config": _architecture(spec)},
         "fp8": model.get("fp8"),
         "branched_from": start.branched_from,
     }
@@ -148,7 +149,7 @@ def require_same_model(start: Checkpoint, settings: Settings, spec: ModelSpec) -
 
 def _config_difference(start: Checkpoint, spec: ModelSpec, strict: bool) -> str | None:
     before = _flatten(json.loads((start.path / CONFIG_FILE).read_bytes()))
-    now = _flatten(json.loads(spec.config.to_json_string()))
+    now = _architecture(spec)
     # Under the same flags, a field on one side only comes from another release of transformers.
     for key in sorted(before.keys() | now.keys() if strict else before.keys() & now.keys()):
         if before.get(key) != now.get(key):
@@ -156,9 +157,13 @@ def _config_difference(start: Checkpoint, spec: ModelSpec, strict: bool) -> str 
     return None
 
 
+def _architecture(spec: ModelSpec) -> dict[str, Any]:
+    return _flatten(json.loads(spec.config.to_json_string()))
+
+
 def _flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
-    for key in config.keys() - _NOT_ARCHITECTURE:
+    for key in sorted(config.keys() - _NOT_ARCHITECTURE):
         flat |= (
             _flatten(config[key], f"{prefix}{key}.") if isinstance(config[key], dict) else {prefix + key: config[key]}
         )

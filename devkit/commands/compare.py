@@ -6,7 +6,7 @@ from pathlib import Path
 
 from devkit.errors import Refusal
 from devkit.flags import Parser
-from devkit.report.comparison import Comparison, Recording
+from devkit.report.comparison import MODEL_CONFIG, Comparison, Recording
 from devkit.report.drawing import draw_curve, new_panels, run_labels, save_figure
 from devkit.settings import flag_name
 
@@ -24,11 +24,18 @@ def _describe_differences(comparison: Comparison) -> Iterator[str]:
 def _judge(comparison: Comparison) -> Iterator[tuple[bool, str]]:
     same_weights = comparison.same_first_weights()
     yield same_weights, f"Initial weights: {'the same' if same_weights else 'DIFFERENT'}."
+    if fields := [name.removeprefix(MODEL_CONFIG) for name in comparison.differences() if MODEL_CONFIG in name]:
+        yield False, f"Model: DIFFERENT {', '.join(fields)}."
     step, steps = comparison.first_other_batch(), comparison.steps
     compared = f"at the {len(steps)} steps that both logged, from {steps[0]} to {steps[-1]}"
     yield step is None, f"Batches: the same {compared}." if step is None else f"Batches: DIFFERENT at step {step}."
     if changed := [flag_name(name) for name in _OPTIMIZER if f"settings.{name}" in comparison.differences()]:
         yield False, f"Optimizer: DIFFERENT {', '.join(changed)}, whether or not that shows yet."
+    if step := comparison.first_other_rate():
+        rates = " against ".join(f"{run.lines[step]['lr']:.6g}" for run in (comparison.first, comparison.second))
+        yield False, f"Learning rate: DIFFERENT at step {step}: {rates}."
+    if not comparison.validates_alike:
+        yield True, "Validation: not compared, since its settings differ."
     for run in (comparison.first, comparison.second):
         if run.run["status"] == "failed":
             yield False, f"{run.folder} FAILED after step {max(run.lines)}."
@@ -73,9 +80,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise Refusal(f"--tolerance is {flags.tolerance}. Give a share of the loss between 0 and 1, such as 0.01.")
     first, second = map(Recording.read, flags.runs)
     comparison = Comparison(first, second, flags.tolerance)
+    passed, findings = zip(*_judge(comparison), strict=True)
+    if all(passed) and comparison.steps == [1] and max(run.run["settings"]["steps"] for run in (first, second)) > 1:
+        raise Refusal(
+            f"{first.folder} and {second.folder} have only step 1 in common, which comes before any update. Train "
+            "them further, with the same --log-every."
+        )
     if flags.plot:
         _draw(comparison, flags.plot)
-    passed, findings = zip(*_judge(comparison), strict=True)
     speeds = f"{second.tokens_per_s:,.0f} against {first.tokens_per_s:,.0f} tokens/s"
     print(f"A is {first.folder}, and B is {second.folder}.", *_describe_differences(comparison), *findings, sep="\n")
     print(f"Speed: B runs at {second.tokens_per_s / first.tokens_per_s:.2f}x of A ({speeds}).")

@@ -20,6 +20,8 @@ _LARGEST_JUMP, _JUMP_STEPS = 1000, 10
 _MEAN_OF, _LARGEST_MEAN_GAP = 10, 2.5e-2  # In the mean of that many lines it mostly cancels, and a real drift does not.
 _FACTORS = {"loss": 1, "val_loss": 1, "grad_norm": 20}  # The gradient norm is that much more sensitive.
 _FINGERPRINT_TOLERANCE = 1e-4
+_VALIDATION = ("settings.val_data", "settings.val_fraction", "settings.eval_batches")  # They choose its rows.
+MODEL_CONFIG = "model.config."
 _UNREMARKABLE = ("settings.out", "settings.resume", "data.summary", "model.fingerprint", "branched_from", "saved_step")
 
 
@@ -37,6 +39,13 @@ class Recording:
     @property
     def number_format(self) -> str:
         return "fp8" if self.run["fp8"] else self.run["backend"]["precision"]
+
+    def shared_steps(self, other: "Recording") -> int:
+        """How far its weights are the other run's, bit for bit, because it branched from that run or with it."""
+        origin = self.run["branched_from"]
+        if origin and (origin == other.run["branched_from"] or Path(origin).parent.parent == other.folder.resolve()):
+            return min(self.lines) - 1
+        return 0
 
     @property
     def tokens_per_s(self) -> float:
@@ -67,10 +76,14 @@ class Comparison:
         if not self.steps:
             raise Refusal(f"{first.folder} and {second.folder} have logged no step in common. Train them further.")
         self.number_format = max(first.number_format, second.number_format, key=_ROUNDING.__getitem__)
+        self.validates_alike = self.differences().keys().isdisjoint(_VALIDATION)
+        self._first_own_step = 1 + max(first.shared_steps(second), second.shared_steps(first))
 
     def differences(self) -> dict[str, tuple[Any, Any]]:
         first, second = _flatten(self.first.run), _flatten(self.second.run)
-        names = [name for name in first | second if name not in _UNREMARKABLE]
+        # A field of the config on one side only comes from another release of transformers.
+        one_sided = {name for name in first.keys() ^ second.keys() if name.startswith(MODEL_CONFIG)}
+        names = [name for name in first | second if name not in _UNREMARKABLE and name not in one_sided]
         return {name: (first.get(name), second.get(name)) for name in names if first.get(name) != second.get(name)}
 
     def same_first_weights(self) -> bool:
@@ -85,6 +98,10 @@ class Comparison:
             return recording.lines[step]["batch_checksum"], recording.lines[step]["tokens"]
 
         return next((step for step in self.steps if batch(self.first, step) != batch(self.second, step)), None)
+
+    def first_other_rate(self) -> int | None:
+        first, second = self.first.lines, self.second.lines
+        return next((step for step in self.steps if not math.isclose(first[step]["lr"], second[step]["lr"])), None)
 
     def gaps(self) -> list[Gap]:
         found: list[Gap] = []
@@ -105,7 +122,7 @@ class Comparison:
     def _values(self, step: int) -> Iterator[tuple[str, float, float]]:
         lines = self.first.lines[step], self.second.lines[step]
         for field in _FACTORS:
-            if all(field in line for line in lines):
+            if all(field in line for line in lines) and (field != "val_loss" or self.validates_alike):
                 first, second = (math.nan if line[field] is None else line[field] for line in lines)
                 # Under fp16 one run may skip a step that the other takes.
                 if field != "grad_norm" or "loss_scale" not in lines[0] | lines[1] or math.isfinite(first + second):
@@ -116,7 +133,7 @@ class Comparison:
 
     def _tolerance_at(self, step: int, previous: int | None, worst_so_far: float) -> float:
         rounding = _ROUNDING[self.number_format]
-        allowed = min(rounding * 2 ** min((step - 1) / _DOUBLING_STEPS, 30), _LARGEST_GAP)
+        allowed = min(rounding * 2 ** min(max(step - self._first_own_step, 0) / _DOUBLING_STEPS, 30), _LARGEST_GAP)
         if previous is not None and step - previous <= _JUMP_STEPS:
             allowed = min(allowed, rounding + _LARGEST_JUMP * worst_so_far)
         return self._tolerance or allowed

@@ -48,3 +48,5 @@ def save_figure(figure: Any, path: Path) -> None:
         figure.savefig(path)
     except OSError as error:
         raise Refusal(f"{path} cannot be written: {error.strerror}. Give another path.") from None
+    except RuntimeError as error:  # Some formats need another program, such as LaTeX.
+        raise Refusal(f"{path} cannot be drawn: {error}. End it in .png, .svg or .pdf.") from None
