@@ -1,15 +1,20 @@
 """devkit doctor, the conformance suite, and a third party's backend."""
 
 import json
+import os
 import shutil
 import sys
 
 import checkpoint_kit as kit
 import harness
 import pytest
+import torch
 from simulated.plug_in import needs_device, simulated_backends, write_package  # noqa: F401
 
 import devkit
+from backends.cuda import CudaBackend
+from backends.xpu import XpuBackend
+from devkit.commands import main
 from devkit.doctor.speed import judge_rates
 
 pytestmark = pytest.mark.usefixtures("simulated_backends")
@@ -58,7 +63,19 @@ def test_a_layout_that_trains_wrongly_is_caught():
     _, checks = doctor(
         "--backend", "cpu", "--spawn", 2, "--checks", "training", "--timeout", 300, before=_lose_a_gradient
     )
-    assert [name for name, check in checks.items() if check["status"] == "failed"] == ["training, pp 2"]
+    assert {name.split(" in ")[0] for name, check in checks.items() if check["status"] == "failed"} == {
+        "training, pp 2"
+    }
+    assert checks["training, pp 2"]["status"] == "failed"
+
+
+def _exit_in_a_broadcast(rank):
+    torch.distributed.broadcast = lambda *args, **kwargs: os._exit(0)
+
+
+def test_a_library_that_exits_with_0_is_caught():
+    report, checks = doctor("--backend", "cpu", "--checks", "collectives", before=_exit_in_a_broadcast)
+    assert not report["ok"] and "ended with status 0" in checks["broadcast"]["detail"]
 
 
 def test_a_mismatched_ipex_is_caught_without_importing_it(tmp_path, monkeypatch):
@@ -67,6 +84,51 @@ def test_a_mismatched_ipex_is_caught_without_importing_it(tmp_path, monkeypatch)
     monkeypatch.syspath_prepend(tmp_path)
     report, _ = doctor()
     assert not report["ok"] and "2.5.10+xpu was built for torch 2.5" in report["errors"][0]
+
+
+def fresh_doctor(site):
+    """In a process that has not imported torch yet."""
+    result = harness.run_command(
+        [sys.executable, "-m", "devkit", "doctor", "--json", "--backend", "cpu"], env={"PYTHONPATH": site}
+    )
+    assert result.returncode == 1 and "Traceback" not in result.stderr, result.output
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("code", "said"), [("import os; os.exit(127)", "has no attribute 'exit'"), ("import os; os.abort()", "Aborted")]
+)
+def test_so_is_one_that_torch_loads_by_itself(tmp_path, code, said):
+    """As it does Intel's GPU builds."""
+    write_package(tmp_path, "intel-extension-for-pytorch", "2.5.10+xpu")
+    (points,) = tmp_path.glob("*.dist-info/entry_points.txt")
+    points.write_text("[torch.backends]\nipex = intel_extension_for_pytorch:_autoload\n")
+    (tmp_path / "intel_extension_for_pytorch.py").write_text(code)
+    report = fresh_doctor(tmp_path)
+    crash, mismatch = report["errors"]
+    assert "loads intel-extension-for-pytorch 2.5.10+xpu" in crash and said in crash
+    assert "was built for torch 2.5" in mismatch and report["backends"]["cpu"]["usable"]
+
+
+def test_a_torch_that_does_not_import_is_reported(tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('libcudnn.so.9: cannot open shared object file')")
+    (error,) = fresh_doctor(tmp_path)["errors"]
+    assert "libcudnn.so.9" in error and "Reinstall torch" in error
+
+
+def _doctor_beside_an_unusable_gpu(*flags):
+    CudaBackend.has_hardware = lambda self: True
+    CudaBackend.unavailable_reason = XpuBackend.unavailable_reason = lambda self: "The build is missing."
+    sys.path[:] = [folder for folder in sys.path if not os.path.exists(f"{folder}/simulated-1.dist-info")]
+    return main(["doctor", *flags])
+
+
+def test_a_gpu_that_cannot_be_used_is_a_failure_unless_the_cpu_was_asked_for():
+    auto, cpu = (
+        harness.start_call(_doctor_beside_an_unusable_gpu, "--backend", name).wait() for name in ("auto", "cpu")
+    )
+    assert auto.returncode == 1 and "has a GPU that the cuda backend cannot use" in auto.stdout
+    assert cpu.returncode == 0 and "see the warnings above" in cpu.stdout.splitlines()[-1]
 
 
 def test_the_report_holds_no_secret():

@@ -18,6 +18,7 @@ from backends.refusal import Refusal
 from backends.registry import load_backend, select_backend
 from devkit.launchers import rank
 from devkit.launchers.watchdog import Watchdog
+from devkit.precision import DTYPES
 
 SECOND_OF_TWO = {"rank": 5, "world_size": 8, "local_rank": 1, "local_size": 2}
 XPU_FP8 = "emulated" if torch.__version__ >= (2, 10) else "unavailable"
@@ -52,6 +53,8 @@ def test_what_each_device_gets(monkeypatch, device, collective, precision, fp8, 
     assert backend.fp8_support().level == fp8 and backend.fp8_support().reason
     assert backend.peak_tflops(precision) == (peak and pytest.approx(peak, abs=0.5))
     assert (backend.peak_tflops("fp8"), backend.peak_tflops("fp32")) == (fp8_peak, None)
+    grouping = [dtype for dtype in DTYPES if backend.attends_grouped_heads(DTYPES[dtype])]
+    assert grouping == ([] if device in ("T4", "MI300X") or backend.name == "xpu" else ["bf16", "fp16"])
     assert backend.fuses_optimizer() == (device != "A770")
     assert len(backend.diagnose().devices) == 2 and backend.device_name() in backend.diagnose().devices[0]
 

@@ -7,10 +7,13 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from devkit.errors import Refusal
+from devkit.doctor.first_import import make_torch_importable
+from devkit.doctor.report import check_text, summary_text, survey_text, without_secrets
+from devkit.errors import Failure, Refusal
 from devkit.flags import Parser
 
 FORMAT_VERSION = 1
+_LONGEST_IMPORT_SECONDS = 3600.0
 _LET_RANK_0_REPORT_SECONDS = 3.0  # A launcher ends every rank once one has failed.
 
 
@@ -33,11 +36,17 @@ def _parser() -> Parser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     flags = _parser().parse_args(argv)
-    # After the flags, so that --help does not wait for torch.
+    report: dict[str, Any] = {"format_version": FORMAT_VERSION, "ok": False, "errors": [], "job": None, "checks": []}
+    try:
+        report["errors"] = without_secrets(make_torch_importable(min(flags.timeout, _LONGEST_IMPORT_SECONDS)))
+    except Failure as failure:
+        report["errors"] = [without_secrets(str(failure))]
+        print(json.dumps(report, indent=2) if flags.json else f"FAILED: {report['errors'][0]}")
+        return 1
+    # Only now is it safe to import torch.
     from backends.registry import backend_names, load_backend
     from devkit.doctor.conformance import GROUPS, check_groups
     from devkit.doctor.examination import Order, examine
-    from devkit.doctor.report import check_text, summary_text, survey_text, without_secrets
     from devkit.launchers.launch import find_placement, reported_errors
 
     with reported_errors():
@@ -59,7 +68,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             groups=groups,
         )
 
-    report: dict[str, Any] = {"format_version": FORMAT_VERSION, "ok": False, "errors": [], "job": None, "checks": []}
     is_main = placement.rank == 0
     for kind, raw in examine(order):
         content = without_secrets(raw)
@@ -67,7 +75,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(content, file=sys.stderr, flush=True)
             continue
         if kind == "survey":
-            report, text = report | content, survey_text(content) + "\n"
+            report |= content | {"errors": report["errors"] + content["errors"]}
+            text = survey_text(report) + "\n"
         elif kind == "job":
             report["job"] = text = content
         else:

@@ -46,7 +46,8 @@ def _arithmetic(rt: Runtime, precision: Precision) -> Outcome:
 
 
 def _norms(rt: Runtime) -> Outcome:
-    tensors = [_numbers(7), _numbers(300, 200).T, torch.zeros(0)]  # A rank's shard of a parameter can be empty.
+    # A rank's shard of a parameter can be empty, which has misled batched kernels about the tensors after it.
+    tensors = [_numbers(7), torch.zeros(0), _numbers(300, 200).T / 100, _numbers(5)]
     squares = rt.backend.squared_norms([tensor.to(rt.device) for tensor in tensors])
     expected = torch.stack([tensor.double().square().sum() for tensor in tensors])
     misplaced = f"squared_norms gave a tensor on {squares.device}" if squares.device != rt.device else None

@@ -23,14 +23,15 @@ import psutil
 from backends.base import Placement
 from devkit.doctor.check import Check
 from devkit.doctor.conformance import check_conformance
+from devkit.doctor.first_import import START_SECONDS, describe_status
 from devkit.doctor.survey import survey
 from devkit.launchers.launch import launch
 from devkit.launchers.signals import listening
 from devkit.launchers.verdict import kill_tree
 from devkit.runtime import Runtime
 
-START_SECONDS = 120.0  # the least that imports and the first meeting of the ranks are given
 _SLOW_STARTS = ("the survey", "starting the ranks", "loading the")
+_LAST_STAGE = "ending the job"
 _GRACE_SECONDS = 2.0  # for the ranks' own timeout, which can name the rank at fault
 
 Event = tuple[str, Any]
@@ -103,10 +104,10 @@ def _watch(
             else:
                 yield "stderr", line
         limit = max(timeout, START_SECONDS) if stage.startswith(_SLOW_STARTS) else timeout
-        if status == 0:
+        if status == 0 and stage == _LAST_STAGE:  # A library may call exit(0) anywhere.
             return
         if status is not None:
-            cause = cause or f"the process ended with {signal.strsignal(-status) if status < 0 else f'status {status}'}"
+            cause = cause or f"the process ended with {describe_status(status)}"
         elif signals:
             cause = cause or f"stopped by {signals[0].name}"
         elif time.monotonic() - since > limit + _GRACE_SECONDS:
@@ -140,6 +141,8 @@ def _examine(order: Order, journal: Path, stderr: Path) -> None:
             timeout=order.timeout,
             preload=[f"devkit.doctor.{group}" for group in order.groups],
         )
+    else:
+        _write(journal, "stage", _LAST_STAGE)
 
 
 def _check_rank(rt: Runtime, groups: tuple[str, ...], journal: Path) -> None:
@@ -148,4 +151,4 @@ def _check_rank(rt: Runtime, groups: tuple[str, ...], journal: Path) -> None:
     rt.job.host.on_abort(lambda verdict: write("cause", verdict.cause))
     write("job", rt.describe())
     check_conformance(rt, groups, on_start=partial(write, "stage"), on_result=lambda c: write("check", asdict(c)))
-    write("stage", "ending the job")
+    write("stage", _LAST_STAGE)

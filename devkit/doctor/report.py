@@ -71,4 +71,5 @@ def summary_text(report: dict[str, Any]) -> str:
     if not report["ok"]:
         names = [check["name"] for check in report["checks"] if check["status"] == "failed"]
         return f"Problems found: {', '.join(['the installation'] * bool(report['errors']) + names)}."
-    return f"No problem found: {tally}." if tally else "No problem found. Add --spawn N to test N ranks."
+    doubts = ", but see the warnings above" if report["warnings"] or counts["warning"] else ""
+    return f"Nothing failed{doubts}: {tally}." if tally else f"Nothing failed{doubts}. Add --spawn N to test N ranks."

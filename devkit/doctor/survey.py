@@ -22,7 +22,7 @@ _PREFIXES = ("DEVKIT_", "GLOO_", "KMP_", "LD_PRELOAD", "MKL_", "OMP_", "PYTORCH_
 def survey(placement: Placement, backend: str, collective: str) -> dict[str, Any]:
     """`errors` are failures. `warnings` may be intended."""
     warnings, errors = list(_suspect_variables(placement)), []
-    prefixes, backends = _PREFIXES, {}
+    prefixes, backends, idle = _PREFIXES, {}, []
     for name in backend_names():
         try:
             backends[name] = found = _describe(name)
@@ -34,12 +34,20 @@ def survey(placement: Placement, backend: str, collective: str) -> dict[str, Any
         prefixes += found.pop("variable_prefixes")
         warnings += found.pop("warnings")
         errors += found.pop("errors")
+        idle += [name] * found.pop("has_idle_gpu")
+    chosen = _choose(backend, collective, errors)
+    for name in idle:
+        problem = f"This machine has a GPU that the {name} backend cannot use. That backend's entry gives the fix."
+        if backend == "auto" and chosen == "cpu+gloo":
+            errors.append(f"{problem} To check the CPU alone, use --backend cpu.")
+        else:
+            warnings.append(problem)
     return {
         "system": platform.platform(),
         "versions": _versions(),
         "launcher": asdict(placement),
         "backends": backends,
-        "chosen": _choose(backend, collective, errors),
+        "chosen": chosen,
         "environment": {name: value for name, value in sorted(os.environ.items()) if name.startswith(prefixes)},
         "warnings": warnings,
         "errors": list(dict.fromkeys(errors)),
@@ -51,8 +59,7 @@ def _describe(name: str) -> dict[str, Any]:
     reason = backend.unavailable_reason()
     collective = None if reason else backend.choose_collective("auto")
     found = {"usable": not reason, "reason": reason, "collective": collective, **asdict(backend.diagnose())}
-    if reason and backend.has_hardware():
-        found["warnings"].append(f"This machine has a GPU that the {name} backend cannot use. The fix is above.")
+    found["has_idle_gpu"] = bool(reason) and backend.has_hardware()
     if not reason and not found["devices"] and backend.device_type == "cpu":
         memory = psutil.virtual_memory().total / 2**30
         found["devices"] = [f"{backend.device_name()}, {psutil.cpu_count(logical=False)} cores, {memory:.0f} GiB"]

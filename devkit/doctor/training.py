@@ -27,9 +27,10 @@ from devkit.settings import Settings
 _STEPS, _SEQ_LEN, _VOCABULARY, _LR = 3, 48, 257, 1e-3
 # Relative, for the loss and the gradient norm. A wrong collective or a lost gradient moves them far more.
 _TOLERANCES = {"fp32": 1e-4, "fp16": 5e-3, "bf16": 2e-2, "fp8": 1e-1}
-_WIDTHS = {"hidden_size": 96, "intermediate_size": 192, "num_hidden_layers": 3, "num_attention_heads": 6}
+_WIDTHS = {"hidden_size": 96, "intermediate_size": 192, "num_hidden_layers": 3}
+_HEADS = {"num_attention_heads": 12, "num_key_value_heads": 6, "head_dim": 16}
 _CONFIG = AutoConfig.for_model(
-    "llama", **_WIDTHS, vocab_size=_VOCABULARY, tie_word_embeddings=True, initializer_range=0.05
+    "llama", **_WIDTHS, **_HEADS, vocab_size=_VOCABULARY, tie_word_embeddings=True, initializer_range=0.05
 )
 _SPEC = ModelSpec(_CONFIG, None, None, False, _VOCABULARY, None)
 _ROWS = Windows(np.arange(20_000) ** 2 // 7 % _VOCABULARY, _SEQ_LEN)
@@ -46,8 +47,8 @@ def probes(rt: Runtime) -> dict[str, Probe]:
             cases["hsdp"] = {"dp_mode": "hsdp", "dp_shard": size}
     if ranks % 4 == 0:
         cases |= {f"fsdp x tp 2 x {axis} 2": {"dp_mode": "fsdp", "tp": 2, axis: 2} for axis in ("cp", "pp")}
-    if rt.precision != "fp32":
-        cases[rt.precision] = {"precision": rt.precision, "dp_mode": "fsdp"}
+    if rt.precision != "fp32":  # fp32 shows the smallest faults, but a device has other kernels for its own format.
+        cases |= {f"{name} in {rt.precision}": case | {"precision": rt.precision} for name, case in cases.items()}
     if rt.backend.fp8_support().level == "native" and find_spec("torchao"):
         cases["fp8"] = {"precision": rt.precision, "dp_mode": "fsdp", "fp8": "tensorwise"}
     schedule: dict[str, Any] = {"steps": _STEPS, "lr": _LR, "min_lr": _LR, "warmup_steps": 0, "weight_decay": 0.0}
