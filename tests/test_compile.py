@@ -27,7 +27,18 @@ def test_it_matches_the_plain_loop(outcome):
 
 
 def _trace_only(rank):
-    torch.compile = functools.partial(torch.compile, backend="eager")
+    """All of the compiler but its slow generation of code."""
+    torch.compile = functools.partial(torch.compile, backend="aot_eager")
+
+
+traced = layouts.matrix(
+    {2: [f"{case} --compile" for case in ("llama --cp 2", "three-heads --cp 2", "qwen3 --tp 2 --sequence-parallel")]},
+    before=_trace_only,
+)
+
+
+def test_tracing_keeps_each_collectives_gradient(traced):
+    layouts.assert_matches_plain(traced)
 
 
 def test_blocks_share_their_graphs_in_low_precision_too(tmp_path):

@@ -165,4 +165,5 @@ def _all_to_all(parts: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
     parts = parts.contiguous()
     received = torch.empty_like(parts)
     dist.all_to_all_single(received, parts, group=group)
-    return received
+    # torch 2.11's compiler drops, in silence, the gradient of a result that was written in place.
+    return received.clone() if torch.compiler.is_compiling() else received
