@@ -114,8 +114,8 @@ class Backend:
     def create_mesh(self, shape: tuple[int, ...], names: tuple[str, ...]) -> DeviceMesh:
         return init_device_mesh(self.device_type, shape, mesh_dim_names=names)
 
-    def start_sum(self, gradients: torch.Tensor) -> torch.futures.Future[torch.Tensor]:
-        """Sum a bucket of gradients over all ranks, in place."""
+    def start_sum(self, gradients: torch.Tensor, *, last: bool) -> torch.futures.Future[torch.Tensor]:
+        """Sum a bucket of gradients over all ranks, in place. No result is awaited before a step's `last` bucket."""
         work: Any = dist.all_reduce(gradients, async_op=True)
         return work.get_future().then(lambda done: done.value()[0])
 

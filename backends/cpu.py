@@ -79,12 +79,13 @@ class CpuBackend(Backend):
     def activate(self, placement: Placement) -> None:
         _keep_freed_memory()
 
-    def start_sum(self, gradients: torch.Tensor) -> torch.futures.Future[torch.Tensor]:
-        if gradients.dtype != torch.float32 or self._shared_sum is None:
-            return super().start_sum(gradients)
-        self._shared_sum(gradients)  # At once: in the background it would only take the cores from training.
-        done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
-        done.set_result(gradients)
+    def start_sum(self, gradients: torch.Tensor, *, last: bool) -> torch.futures.Future[torch.Tensor]:
+        if self._shared_sum is None:
+            return super().start_sum(gradients, last=last)
+        is_shared = gradients.dtype == torch.float32
+        done = self._shared_sum.add(gradients) if is_shared else super().start_sum(gradients, last=last)
+        if last:  # Earlier, a sum would take the cores from the backward pass, or hold the faster rank up.
+            self._shared_sum.finish()
         return done
 
     @functools.cached_property

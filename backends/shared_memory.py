@@ -12,10 +12,11 @@ _AREA_VALUES = 2**22  # over all ranks. It stays in the cache, and adds little t
 
 
 class SharedSum:
-    """Every rank makes one with `connect`, and calls it with tensors of the same sizes in the same order."""
+    """Every rank makes one with `connect`, and adds tensors of the same sizes in the same order."""
 
     def __init__(self, area: torch.Tensor) -> None:
         self._slots, self._result = area[:-1], area[-1]
+        self._pending: list[tuple[torch.Tensor, torch.futures.Future[torch.Tensor]]] = []
 
     @classmethod
     def connect(cls) -> "SharedSum | None":
@@ -39,18 +40,37 @@ class SharedSum:
             os.close(own)
         return None if area is None or failures.item() else cls(area)
 
-    def __call__(self, tensor: torch.Tensor) -> None:
-        rank, ranks = dist.get_rank(), len(self._slots)
-        for piece in tensor.view(-1).split(len(self._result)):
-            count = len(piece)
-            mine = slice(count * rank // ranks, count * (rank + 1) // ranks)
-            self._slots[rank, :count] = piece
-            _wait_for_all()
-            total = torch.add(self._slots[0, mine], self._slots[1, mine], out=self._result[mine])
-            for slot in self._slots[2:]:
-                total.add_(slot[mine])
-            _wait_for_all()
-            piece.copy_(self._result[:count])
+    def add(self, tensor: torch.Tensor) -> torch.futures.Future[torch.Tensor]:
+        """The tensor is summed in place by `finish`."""
+        self._pending.append((tensor, torch.futures.Future()))
+        return self._pending[-1][1]
+
+    def finish(self) -> None:
+        pending, self._pending = self._pending, []
+        # Small pieces share a round, since waiting for the other ranks costs more than adding them.
+        pieces: list[torch.Tensor] = []
+        for piece in (piece for tensor, _ in pending for piece in tensor.view(-1).split(len(self._result))):
+            if sum(map(len, pieces)) + len(piece) > len(self._result):
+                self._sum(pieces)
+                pieces = []
+            pieces.append(piece)
+        if pieces:
+            self._sum(pieces)
+        for tensor, done in pending:
+            done.set_result(tensor)
+
+    def _sum(self, pieces: list[torch.Tensor]) -> None:
+        rank, ranks, sizes = dist.get_rank(), len(self._slots), list(map(len, pieces))
+        count = sum(sizes)
+        mine = slice(count * rank // ranks, count * (rank + 1) // ranks)
+        torch.cat(pieces, out=self._slots[rank, :count])
+        _wait_for_all()
+        total = torch.add(self._slots[0, mine], self._slots[1, mine], out=self._result[mine])
+        for slot in self._slots[2:]:
+            total.add_(slot[mine])
+        _wait_for_all()
+        for piece, result in zip(pieces, self._result[:count].split(sizes), strict=True):
+            piece.copy_(result)
 
 
 def _wait_for_all() -> None:

@@ -11,6 +11,8 @@ for name in [name for name in os.environ if name.startswith(("SLURM_", "PMI_", "
 import harness  # noqa: E402
 import pytest  # noqa: E402
 
+pytest.register_assert_rewrite("checkpoint_kit", "layouts")  # so that a failure shows the numbers
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):

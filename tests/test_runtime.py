@@ -62,7 +62,10 @@ def _sum_buckets(rt, can_share):
     shared_memory._AREA_VALUES = 60
     if not can_share and rt.rank == 2:
         shared_memory.os.readlink = lambda path: "another host's file"
-    sums = [rt.backend.start_sum(torch.arange(size) * 10.0**rt.rank).wait() for size in (1, 20, 47)]
+    sums = []
+    for sizes in ((1, 7, 20, 47, 3), (5,)):  # A round holds 20 values.
+        started = [rt.backend.start_sum(torch.arange(n) * 10.0**rt.rank, last=n == sizes[-1]) for n in sizes]
+        sums += [future.wait() for future in started]
     return sums, rt.backend._shared_sum is not None
 
 

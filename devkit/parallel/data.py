@@ -19,7 +19,7 @@ from devkit.shards import local
 
 
 def _sum_bucket(backend: Backend, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    return backend.start_sum(bucket.buffer())
+    return backend.start_sum(bucket.buffer(), last=bucket.is_last())
 
 
 class Replicated(DistributedDataParallel):
