@@ -30,8 +30,8 @@ def split_blocks(blocks: Sequence[nn.Module], plan: Plan, mesh: DeviceMesh, sequ
         parallelize_module(block, mesh, styles, src_data_rank=None)  # Every rank has made the same weights.
         # Layers that read one input get it as one DTensor, so that its gradient is summed over the ranks once.
         for parent in _parents(plan.columns):
-            hook = functools.partial(_share_input, mesh=mesh, placement=residual)
-            block.get_submodule(parent).register_forward_pre_hook(hook, with_kwargs=True)
+            module: Any = block.get_submodule(parent)
+            module.__class__, module.devkit_input = _sharing_its_input(module.__class__), (mesh, residual)
 
 
 def partly_trained(blocks: Sequence[nn.Module], plan: Plan, sequence_parallel: bool) -> list[tuple[nn.Module, str]]:
@@ -51,13 +51,21 @@ def _parents(names: Sequence[str]) -> list[str]:
     return sorted({name.rpartition(".")[0] for name in names} - {""})
 
 
-def _share_input(module: nn.Module, args: tuple, kwargs: dict, mesh: DeviceMesh, placement: Placement) -> Any:
-    hidden = args[0] if args else kwargs["hidden_states"]
+@functools.cache
+def _sharing_its_input(kind: Any) -> type:
+    """A subclass, because for a hook that sees keywords torch 2.8 would compile each block anew."""
+
+    def forward(module: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return kind.forward(module, _share(hidden_states, *module.devkit_input), *args, **kwargs)
+
+    return type(kind.__name__, (kind,), {"forward": forward})
+
+
+def _share(hidden: torch.Tensor, mesh: DeviceMesh, placement: Placement) -> DTensor:
     device_type = hidden.device.type
     if torch.is_autocast_enabled(device_type):
         hidden = hidden.to(torch.get_autocast_dtype(device_type))  # The layers would cast it: send half the bytes.
-    hidden = DTensor.from_local(hidden, mesh, [placement], run_check=False).redistribute(mesh, [Replicate()])
-    return ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})
+    return DTensor.from_local(hidden, mesh, [placement], run_check=False).redistribute(mesh, [Replicate()])
 
 
 def _move(tensor: torch.Tensor, mesh: DeviceMesh, source: Placement, target: Placement) -> torch.Tensor:
