@@ -14,7 +14,7 @@ _OPTIMIZER = ("lr", "warmup_steps", "schedule", "weight_decay", "betas", "clip_n
 
 
 def _describe_differences(comparison: Comparison) -> Iterator[str]:
-    differences = comparison.differences()
+    differences = comparison.differences
     yield "What differs:" if differences else "The settings and versions are the same."
     for name, (first, second) in differences.items():
         label = flag_name(name.removeprefix("settings.")) if name.startswith("settings.") else name
@@ -24,12 +24,12 @@ def _describe_differences(comparison: Comparison) -> Iterator[str]:
 def _judge(comparison: Comparison) -> Iterator[tuple[bool, str]]:
     same_weights = comparison.same_first_weights()
     yield same_weights, f"Initial weights: {'the same' if same_weights else 'DIFFERENT'}."
-    if fields := [name.removeprefix(MODEL_CONFIG) for name in comparison.differences() if MODEL_CONFIG in name]:
+    if fields := [name.removeprefix(MODEL_CONFIG) for name in comparison.differences if MODEL_CONFIG in name]:
         yield False, f"Model: DIFFERENT {', '.join(fields)}."
     step, steps = comparison.first_other_batch(), comparison.steps
     compared = f"at the {len(steps)} steps that both logged, from {steps[0]} to {steps[-1]}"
     yield step is None, f"Batches: the same {compared}." if step is None else f"Batches: DIFFERENT at step {step}."
-    if changed := [flag_name(name) for name in _OPTIMIZER if f"settings.{name}" in comparison.differences()]:
+    if changed := [flag_name(name) for name in _OPTIMIZER if f"settings.{name}" in comparison.differences]:
         yield False, f"Optimizer: DIFFERENT {', '.join(changed)}, whether or not that shows yet."
     if step := comparison.first_other_rate():
         rates = " against ".join(f"{run.lines[step]['lr']:.6g}" for run in (comparison.first, comparison.second))
@@ -91,7 +91,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     speeds = f"{second.tokens_per_s:,.0f} against {first.tokens_per_s:,.0f} tokens/s"
     print(f"A is {first.folder}, and B is {second.folder}.", *_describe_differences(comparison), *findings, sep="\n")
     print(f"Speed: B runs at {second.tokens_per_s / first.tokens_per_s:.2f}x of A ({speeds}).")
-    if all(passed[:-1]) and not passed[-1] and any(map(_places_ranks, comparison.differences())):
+    if all(passed[:-1]) and not passed[-1] and any(map(_places_ranks, comparison.differences)):
         print("If the model has dropout, turn it off: its masks differ between layouts and backends.")
     print("The runs agree." if all(passed) else "The runs do not agree.")
     return 0 if all(passed) else 1

@@ -5,6 +5,7 @@ import statistics
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -76,9 +77,10 @@ class Comparison:
         if not self.steps:
             raise Refusal(f"{first.folder} and {second.folder} have logged no step in common. Train them further.")
         self.number_format = max(first.number_format, second.number_format, key=_ROUNDING.__getitem__)
-        self.validates_alike = self.differences().keys().isdisjoint(_VALIDATION)
+        self.validates_alike = self.differences.keys().isdisjoint(_VALIDATION)
         self._first_own_step = 1 + max(first.shared_steps(second), second.shared_steps(first))
 
+    @cached_property
     def differences(self) -> dict[str, tuple[Any, Any]]:
         first, second = _flatten(self.first.run), _flatten(self.second.run)
         # A field of the config on one side only comes from another release of transformers.
