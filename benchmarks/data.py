@@ -16,12 +16,12 @@ from pathlib import Path
 import psutil
 from measure import spread
 
+from devkit.config.flags import Parser
+from devkit.config.settings import Settings
+from devkit.core.quiet import silence_libraries
 from devkit.data.locate import locate
-from devkit.flags import Parser
 from devkit.launchers.cores import allowed_cpus
 from devkit.models.spec import resolve_model
-from devkit.quiet import silence_libraries
-from devkit.settings import Settings
 
 DOCUMENT_CHARACTERS = 2000
 

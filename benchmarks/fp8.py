@@ -15,7 +15,7 @@ import numpy as np
 from measure import spread
 
 from backends.registry import select_backend
-from devkit.report.comparison import Recording
+from devkit.tools.comparison import Recording
 
 SCALINGS = ("off", "tensorwise", "rowwise", "rowwise_with_gw_hp")
 WORKLOAD = "--model llama3.2-1b --seq-len 2048 --micro-batch-size 4 --steps 50 --log-every 10 --precision bf16"

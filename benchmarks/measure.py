@@ -27,11 +27,11 @@ from workloads import Task, Workload
 
 from backends.base import Backend, Placement
 from backends.registry import select_backend
-from devkit.errors import Failure
-from devkit.flags import Parser
+from devkit.config.flags import Parser
+from devkit.core.errors import Failure
 from devkit.launchers.cores import allowed_cpus, physical_cores
-from devkit.precision import DTYPES
-from devkit.report.metrics import read_metrics
+from devkit.loop.report.metrics import read_metrics
+from devkit.runtime.precision import DTYPES
 
 RECIPE = Path(__file__).resolve().parents[1] / "recipes" / "pretrain.py"
 # The same for all, so that every contender starts with the same memory.

@@ -16,13 +16,13 @@ from pathlib import Path
 import numpy as np
 
 import devkit
-from devkit.choices import choose_schedule, choose_shape
+from devkit.core.quiet import silence_libraries
 from devkit.data.batches import Feed
 from devkit.data.rows import Windows
 from devkit.models.spec import ModelSpec, resolve_config
-from devkit.plan.anatomy import dissect
-from devkit.plan.search import Cluster, estimate
-from devkit.quiet import silence_libraries
+from devkit.run.choices import choose_schedule, choose_shape
+from devkit.tools.plan.anatomy import dissect
+from devkit.tools.plan.search import Cluster, estimate
 
 MODEL = "hidden_size=512 intermediate_size=1792 num_hidden_layers=8 num_attention_heads=8 head_dim=64 vocab_size=16384"
 COMMON = f"--model-set {MODEL} --precision fp32 --seq-len 256 --batch-size 8 --steps 2 --deferred-init"

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from workloads import BETAS, CLIP_NORM, LR, WEIGHT_DECAY, Task
 
 from backends.base import Backend
-from devkit.precision import DTYPES
+from devkit.runtime.precision import DTYPES
 
 
 class Meter:

@@ -16,9 +16,9 @@ from measure import Result, add_machine_flags, machine, matmul_rates, run_devkit
 from peer_loops import PEERS
 from workloads import WORKLOADS, Task
 
-from devkit.errors import Failure, Refusal
-from devkit.flags import Parser
-from devkit.launchers.launch import reported_errors
+from devkit.config.flags import Parser
+from devkit.core.errors import Failure, Refusal
+from devkit.runtime.launch import reported_errors
 
 CONTENDERS = ("devkit", *PEERS)
 LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2, "fp16": 5e-2}

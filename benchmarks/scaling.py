@@ -7,8 +7,8 @@ from statistics import median
 from measure import Result, add_machine_flags, machine, run_devkit, spread
 from workloads import WORKLOADS
 
-from devkit.flags import Parser
-from devkit.launchers.launch import reported_errors
+from devkit.config.flags import Parser
+from devkit.runtime.launch import reported_errors
 
 FACTOR = 10
 # Beyond these, growth is more than a shared machine's noise.

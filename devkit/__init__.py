@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from backends.base import Backend, Diagnosis, Placement, Support
-    from devkit.doctor.conformance import check_conformance
-    from devkit.errors import Failure, Refusal
-    from devkit.flags import parse_settings
-    from devkit.launchers.launch import launch
-    from devkit.optimizer import build_optimizer, set_learning_rate
-    from devkit.parallel.plans import Plan, register_plan
-    from devkit.parallel.prepare import prepare_model
-    from devkit.recipe import launch_recipe
-    from devkit.run import Run
-    from devkit.runtime import Runtime
-    from devkit.settings import Settings
+    from devkit.config.flags import parse_settings
+    from devkit.config.settings import Settings
+    from devkit.core.errors import Failure, Refusal
+    from devkit.lm.plans import Plan, register_plan
+    from devkit.lm.prepare import prepare_model
+    from devkit.optim.optimizer import build_optimizer, set_learning_rate
+    from devkit.run.recipe import launch_recipe
+    from devkit.run.run import Run
+    from devkit.runtime.launch import launch
+    from devkit.runtime.runtime import Runtime
+    from devkit.tools.doctor.conformance import check_conformance
 
 __all__ = [
     "Backend",
@@ -41,17 +41,17 @@ __all__ = [
 # Imported on first use: --help needs no torch, and a loop of your own needs no transformers.
 _HOMES = {
     "backends.base": ("Backend", "Diagnosis", "Placement", "Support"),
-    "devkit.doctor.conformance": ("check_conformance",),
-    "devkit.errors": ("Failure", "Refusal"),
-    "devkit.flags": ("parse_settings",),
-    "devkit.launchers.launch": ("launch",),
-    "devkit.optimizer": ("build_optimizer", "set_learning_rate"),
-    "devkit.parallel.plans": ("Plan", "register_plan"),
-    "devkit.parallel.prepare": ("prepare_model",),
-    "devkit.recipe": ("launch_recipe",),
-    "devkit.run": ("Run",),
-    "devkit.runtime": ("Runtime",),
-    "devkit.settings": ("Settings",),
+    "devkit.tools.doctor.conformance": ("check_conformance",),
+    "devkit.core.errors": ("Failure", "Refusal"),
+    "devkit.config.flags": ("parse_settings",),
+    "devkit.runtime.launch": ("launch",),
+    "devkit.optim.optimizer": ("build_optimizer", "set_learning_rate"),
+    "devkit.lm.plans": ("Plan", "register_plan"),
+    "devkit.lm.prepare": ("prepare_model",),
+    "devkit.run.recipe": ("launch_recipe",),
+    "devkit.run.run": ("Run",),
+    "devkit.runtime.runtime": ("Runtime",),
+    "devkit.config.settings": ("Settings",),
 }
 
 

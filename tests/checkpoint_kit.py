@@ -9,9 +9,9 @@ import harness
 import numpy as np
 import torch
 
-from devkit.checkpoint.manifest import verify
-from devkit.checkpoint.storage import TensorReader
-from devkit.report.metrics import read_metrics
+from devkit.loop.checkpoint.manifest import verify
+from devkit.loop.checkpoint.storage import TensorReader
+from devkit.loop.report.metrics import read_metrics
 
 MODEL = ("hidden_size=16", "intermediate_size=32", "num_hidden_layers=2", "vocab_size=67")
 DROPOUT = ("--model-set", "attention_dropout=0.2")
@@ -101,7 +101,7 @@ def flip_byte(path, where=0.5):
 
 
 def _hook_report(step, only_rank, action, rank):
-    from devkit.run import Run
+    from devkit.run.run import Run
 
     report = Run.report
 

@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 
+from devkit.config.settings import Settings
 from devkit.data.corpus import load_corpus
 from devkit.models.spec import ModelSpec
 from devkit.models.tokenizer import bytes_tokenizer
-from devkit.settings import Settings
 
 END = 256
 _bytes_tokenizer = functools.cache(bytes_tokenizer)

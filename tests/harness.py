@@ -164,7 +164,7 @@ def _forked_main(folder, environment, cwd, before):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
-    from devkit.launchers import launch
+    from devkit.runtime import launch
 
     request = launch.Request
     launch.Request = lambda main, **rest: request(main=functools.partial(_rank_main, folder, before, main), **rest)
@@ -193,7 +193,7 @@ def start_call(fn, *args, timeout=TIMEOUT, env=None, cwd=None, before=None, **op
 
 
 def _launch(fn, *args, launch_timeout=600.0, **options):
-    from devkit.launchers.launch import launch
+    from devkit.runtime.launch import launch
 
     launch(fn, *args, timeout=launch_timeout, **options)
 

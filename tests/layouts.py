@@ -18,14 +18,14 @@ from torch._dynamo.utils import counters
 from transformers import AutoConfig
 
 import devkit
+from devkit.core.shards import local, local_region
+from devkit.core.shards import plain as unwrapped
 from devkit.data.sampler import step_indices
+from devkit.lm import attention
+from devkit.lm.gpt2 import to_transformers
+from devkit.loop.report.metrics import read_metrics
 from devkit.models.build import whole_model
-from devkit.models.gpt2 import to_transformers
 from devkit.models.spec import ModelSpec
-from devkit.parallel import attention
-from devkit.report.metrics import read_metrics
-from devkit.shards import local, local_region
-from devkit.shards import plain as unwrapped
 
 STEPS, BATCH, SEQ_LEN, LR, CLIP_NORM, END = 3, 8, 16, 1e-4, 0.25, 256
 TOLERANCE = 1e-5
@@ -143,7 +143,7 @@ def _train(rt, argv):
 
 
 def _train_all(rt, commands):
-    from devkit import run
+    from devkit.run import run
 
     run.print_sample = lambda *args: None
     attention._MASKED_QUERIES = 7  # so that a sliding window crosses several stretches of a short row

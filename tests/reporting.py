@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import torch
 
 from backends.cpu import CpuBackend
-from devkit.report.reporter import Reporter
-from devkit.settings import Settings
+from devkit.config.settings import Settings
+from devkit.loop.report.reporter import Reporter
 
 TOKENS = 100
 FLOPS_PER_TOKEN = 3e9

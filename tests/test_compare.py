@@ -8,7 +8,7 @@ import harness
 import pytest
 
 from devkit.commands import main
-from devkit.report.metrics import read_metrics
+from devkit.loop.report.metrics import read_metrics
 
 LONGER = ("--steps", 14, "--save-every", 0)
 

@@ -16,8 +16,8 @@ import pyarrow.parquet as pq
 import pytest
 from data_kit import END, corpus, packed, tokens
 
+from devkit.core.errors import Refusal
 from devkit.data import files
-from devkit.errors import Refusal
 
 DOCUMENTS = [
     "Plain, with a comma; and more.",

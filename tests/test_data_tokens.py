@@ -17,8 +17,8 @@ from data_kit import corpus, packed, stream, tokens
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
+from devkit.core.errors import Refusal
 from devkit.data import cache
-from devkit.errors import Refusal
 
 WORDS = ["the", "cat", "sat", "unbelievably", "12345", "é", "漢字", "\n", "\n\n", "  ", ",", "it's"]
 TEXT_FLAGS = ("--model-set", "vocab_size=257", "--steps", 1)

@@ -15,7 +15,7 @@ import devkit
 from backends.cuda import CudaBackend
 from backends.xpu import XpuBackend
 from devkit.commands import main
-from devkit.doctor.speed import judge_rates
+from devkit.tools.doctor.speed import judge_rates
 
 pytestmark = pytest.mark.usefixtures("simulated_backends")
 
@@ -54,7 +54,7 @@ def test_a_collective_that_hangs_is_caught():
 
 
 def _lose_a_gradient(rank):
-    from devkit.parallel.pipeline import Pipeline
+    from devkit.lm.pipeline import Pipeline
 
     Pipeline.sum_tied_gradient = lambda *args: None
 

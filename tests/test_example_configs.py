@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import devkit
-from devkit.choices import choose_shape
 from devkit.models.spec import ModelSpec, max_positions, resolve_config
+from devkit.run.choices import choose_shape
 
 FOLDER = harness.ROOT / "examples" / "configs"
 LLAMA = (

@@ -14,8 +14,9 @@ import pytest
 import torch
 from checkpoint_kit import checkpoint, refused, run_json, saved_steps, train
 
-from devkit.checkpoint import durable, manifest, storage, writer
-from devkit.checkpoint.folder import read_run
+from devkit.core import durable
+from devkit.loop.checkpoint import manifest, storage, writer
+from devkit.loop.checkpoint.folder import read_run
 
 TWO = ("--spawn", 2)
 SHARD = "__0_0.distcp"
@@ -169,7 +170,7 @@ def test_a_full_disk_is_called_one(tmp_path):
 
 
 def _poison(what, rank):
-    from devkit.parallel.network import Network
+    from devkit.lm.network import Network
 
     run = Network._run
 

@@ -18,7 +18,7 @@ from backends.refusal import Refusal
 from backends.registry import load_backend, select_backend
 from devkit.launchers import rank
 from devkit.launchers.watchdog import Watchdog
-from devkit.precision import DTYPES
+from devkit.runtime.precision import DTYPES
 
 SECOND_OF_TWO = {"rank": 5, "world_size": 8, "local_rank": 1, "local_size": 2}
 XPU_FP8 = "emulated" if torch.__version__ >= (2, 10) else "unavailable"

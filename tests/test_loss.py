@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import devkit
 from backends import onednn
 from backends.cpu import CpuBackend
-from devkit.loss import HeadLoss
+from devkit.lm.loss import HeadLoss
 
 
 class SmallChunks(CpuBackend):

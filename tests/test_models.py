@@ -13,12 +13,12 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
-from devkit.errors import Refusal
+from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
 from devkit.models.build import empty_model, whole_model
 from devkit.models.size import count_parameters, flops_per_token
 from devkit.models.spec import ModelSpec, resolve_config, resolve_model
 from devkit.models.tokenizer import bytes_tokenizer
-from devkit.settings import Settings
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from devkit.commands import main
+from devkit.config.settings import Settings
 from devkit.models.spec import resolve_config
-from devkit.plan.anatomy import dissect
-from devkit.settings import Settings
+from devkit.tools.plan.anatomy import dissect
 
 
 def plan(capsys, flags):

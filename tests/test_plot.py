@@ -5,7 +5,7 @@ from reporting import log_steps
 
 from devkit.commands import main
 from devkit.commands.plot import draw_runs
-from devkit.report.metrics import read_metrics
+from devkit.loop.report.metrics import read_metrics
 
 
 @pytest.fixture

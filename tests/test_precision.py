@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import devkit
-from devkit.precision import LossScaler
+from devkit.runtime.precision import LossScaler
 
 # Against fp32, a gradient is off by some roundings of 2**-8 in bf16, and of 2**-11 in fp16.
 GRADIENT_GAPS = {"bf16": (1e-3, 8e-2), "fp16": (1e-4, 1e-2)}

@@ -7,9 +7,9 @@ import torch
 from reporting import log_steps, make_reporter, one_rank, record
 
 from backends.cpu import CpuBackend
-from devkit.errors import Refusal
-from devkit.report.reporter import check_settings
-from devkit.settings import Settings
+from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
+from devkit.loop.report.reporter import check_settings
 
 
 def train(rt, folder):

@@ -9,11 +9,11 @@ from reporting import FLOPS_PER_TOKEN, TOKENS, log_steps, make_reporter, one_ran
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from backends.cpu import CpuBackend
-from devkit.errors import Failure, Refusal
-from devkit.precision import LossScaler
-from devkit.report import clock
-from devkit.report.metrics import read_metrics
-from devkit.report.reporter import OWN_FIELDS
+from devkit.core.errors import Failure, Refusal
+from devkit.loop.report import clock
+from devkit.loop.report.metrics import read_metrics
+from devkit.loop.report.reporter import OWN_FIELDS
+from devkit.runtime.precision import LossScaler
 
 
 @pytest.fixture

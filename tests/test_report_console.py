@@ -8,8 +8,8 @@ from contextlib import redirect_stdout, suppress
 import pytest
 from reporting import log_steps, make_reporter, record
 
-from devkit.report.console import format_duration, write
-from devkit.report.metrics import read_metrics
+from devkit.loop.report.console import format_duration, write
+from devkit.loop.report.metrics import read_metrics
 
 
 @pytest.mark.parametrize("size", [(24, 100), (0, 0)])

@@ -13,7 +13,7 @@ import torch
 from checkpoint_kit import DROPOUT, STEPS, checkpoint, refused, run_json, saved_steps, train
 
 import devkit
-from devkit.checkpoint import lock
+from devkit.loop.checkpoint import lock
 
 
 @pytest.fixture(scope="module")

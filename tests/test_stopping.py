@@ -9,7 +9,7 @@ import harness
 import pytest
 from checkpoint_kit import run_json, saved_steps, train
 
-from devkit.errors import Refusal
+from devkit.core.errors import Refusal
 from devkit.launchers.stopping import parse_time_limit
 
 ENDLESS = ("--steps", 10**6, "--save-every", 0, "--eval-every", 0)

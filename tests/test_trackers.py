@@ -5,11 +5,11 @@ import sys
 import pytest
 from reporting import log_steps
 
-from devkit.errors import Refusal
-from devkit.report import trackers
-from devkit.report.metrics import read_metrics
-from devkit.report.reporter import check_settings
-from devkit.settings import Settings
+from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
+from devkit.loop.report import trackers
+from devkit.loop.report.metrics import read_metrics
+from devkit.loop.report.reporter import check_settings
 
 EXPECTED = [(step, 16.0 - step) for step in range(1, 9)]
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
-from devkit.errors import Failure, Refusal, did_you_mean
+from devkit.core.errors import Failure, Refusal, did_you_mean
 
 COMMANDS = {
     "pretrain": ("devkit.recipes.pretrain", "train a language model"),

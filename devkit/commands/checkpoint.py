@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from devkit.checkpoint import durable
-from devkit.checkpoint.folder import CHECKPOINTS, RUN_FILE, list_checkpoints, list_set_aside, read_run
-from devkit.checkpoint.manifest import Damaged, checkpoints_at, read_checkpoint, verify
-from devkit.errors import Refusal
-from devkit.flags import Parser
+from devkit.config.flags import Parser
+from devkit.core import durable
+from devkit.core.errors import Refusal
+from devkit.loop.checkpoint.folder import CHECKPOINTS, RUN_FILE, list_checkpoints, list_set_aside, read_run
+from devkit.loop.checkpoint.manifest import Damaged, checkpoints_at, read_checkpoint, verify
 
 
 def _build_parser() -> Parser:
@@ -67,7 +67,7 @@ def _describe(row: dict[str, Any]) -> str:
 
 
 def _verify(flags: argparse.Namespace) -> int:
-    from devkit.checkpoint.metadata import read_metadata  # It imports torch, which `list` can do without.
+    from devkit.loop.checkpoint.metadata import read_metadata  # It imports torch, which `list` can do without.
 
     status = 0
     for path in checkpoints_at(flags.path):
@@ -91,7 +91,7 @@ def _export(flags: argparse.Namespace) -> int:
         out.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise Refusal(f"{out.parent} cannot be made: {durable.explain(error)}. Give another place.") from None
-    from devkit.checkpoint.export import export  # It imports transformers, so a refusal comes first.
+    from devkit.run.export import export  # It imports transformers, so a refusal comes first.
 
     export(checkpoint, out.absolute(), flags.trust_remote_code)
     print(f"Wrote the weights of step {checkpoint.step} to {out}.")

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from devkit.errors import Refusal
-from devkit.flags import Parser
-from devkit.report.comparison import MODEL_CONFIG, Comparison, Recording
-from devkit.report.drawing import draw_curve, new_panels, run_labels, save_figure
-from devkit.settings import flag_name
+from devkit.config.flags import Parser
+from devkit.config.settings import flag_name
+from devkit.core.errors import Refusal
+from devkit.tools.comparison import MODEL_CONFIG, Comparison, Recording
+from devkit.tools.drawing import draw_curve, new_panels, run_labels, save_figure
 
 _OPTIMIZER = ("lr", "warmup_steps", "schedule", "weight_decay", "betas", "clip_norm")
 

@@ -7,10 +7,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from devkit.doctor.first_import import make_torch_importable
-from devkit.doctor.report import check_text, summary_text, survey_text, without_secrets
-from devkit.errors import Failure, Refusal
-from devkit.flags import Parser
+from devkit.config.flags import Parser
+from devkit.core.errors import Failure, Refusal
+from devkit.tools.doctor.first_import import make_torch_importable
+from devkit.tools.doctor.report import check_text, summary_text, survey_text, without_secrets
 
 FORMAT_VERSION = 1
 _LONGEST_IMPORT_SECONDS = 3600.0
@@ -45,9 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     # Only now is it safe to import torch.
     from backends.registry import backend_names, load_backend
-    from devkit.doctor.conformance import GROUPS, check_groups
-    from devkit.doctor.examination import Order, examine
-    from devkit.launchers.launch import find_placement, reported_errors
+    from devkit.runtime.launch import find_placement, reported_errors
+    from devkit.tools.doctor.conformance import GROUPS, check_groups
+    from devkit.tools.doctor.examination import Order, examine
 
     with reported_errors():
         check_groups(groups := tuple(flags.checks or GROUPS))

@@ -6,10 +6,10 @@ from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
 
-from devkit.errors import Refusal
-from devkit.flags import Parser
-from devkit.quiet import silence_libraries
-from devkit.settings import Settings
+from devkit.config.flags import Parser
+from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
+from devkit.core.quiet import silence_libraries
 
 _GIB = 2**30
 _UNITS = {"": _GIB, "g": _GIB, "gib": _GIB, "gb": 10**9, "mib": 2**20, "mb": 10**6, "tib": 2**40, "tb": 10**12}
@@ -56,11 +56,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     silence_libraries()
     from backends.registry import load_backend
-    from devkit.choices import choose_seq_len
     from devkit.models.spec import max_positions, resolve_config
-    from devkit.plan.anatomy import dissect
-    from devkit.plan.search import USABLE, Cluster, search
-    from devkit.precision import DTYPES
+    from devkit.run.choices import choose_seq_len
+    from devkit.runtime.precision import DTYPES
+    from devkit.tools.plan.anatomy import dissect
+    from devkit.tools.plan.search import USABLE, Cluster, search
 
     cluster = Cluster(flags.ranks, flags.ranks_per_node, memory, load_backend(flags.backend))
     config = resolve_config(settings)

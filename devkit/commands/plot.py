@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from devkit.errors import Refusal
-from devkit.flags import Parser
-from devkit.report.drawing import draw_curve, new_panels, run_labels, save_figure
-from devkit.report.metrics import FILE_NAME, read_metrics, series
+from devkit.config.flags import Parser
+from devkit.core.errors import Refusal
+from devkit.loop.report.metrics import FILE_NAME, read_metrics, series
+from devkit.tools.drawing import draw_curve, new_panels, run_labels, save_figure
 
 _PANELS = {"loss": "loss", "lr": "learning rate", "tokens_per_s": "tokens/s"}
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from devkit.flags import parse_settings
-from devkit.quiet import silence_libraries
+from devkit.config.flags import parse_settings
+from devkit.core.quiet import silence_libraries
 
 _DESCRIPTION = (
     "Download the model's files and tokenise the data, with no accelerator. Give the flags or the --config file of the "
@@ -16,9 +16,9 @@ _DESCRIPTION = (
 def main(argv: Sequence[str] | None = None) -> None:
     settings = parse_settings(argv, prog="devkit prepare", description=_DESCRIPTION)
     silence_libraries()
-    from devkit.choices import choose_seq_len
     from devkit.data.corpus import load_corpus
     from devkit.models.spec import resolve_model
+    from devkit.run.choices import choose_seq_len
 
     spec = resolve_model(settings)
     settings = replace(settings, seq_len=choose_seq_len(settings, spec.max_positions, {}))

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from devkit.checkpoint.folder import MODEL, RUN_FILE, read_run
-from devkit.checkpoint.manifest import Damaged, checkpoints_at, verify
-from devkit.errors import Refusal
-from devkit.flags import Parser
-from devkit.report.console import write
+from devkit.config.flags import Parser
+from devkit.core.errors import Refusal
+from devkit.loop.checkpoint.folder import MODEL, RUN_FILE, read_run
+from devkit.loop.checkpoint.manifest import Damaged, checkpoints_at, verify
+from devkit.loop.report.console import write
 
 
 def _parse(argv: Sequence[str] | None) -> Namespace:
@@ -46,7 +46,7 @@ def _find_weights(flags: Namespace, scratch: Path) -> tuple[Path, dict[str, Any]
         except Damaged as damage:
             print(f"warning: {candidate} is damaged: {damage.fault}.", file=sys.stderr)
             continue
-        from devkit.checkpoint.export import export
+        from devkit.run.export import export
 
         print(f"Sampling from {candidate}.", file=sys.stderr)
         export(checkpoint, scratch / MODEL, flags.trust_remote_code)
@@ -58,7 +58,7 @@ def _generate(flags: Namespace, folder: Path, settings: dict[str, Any]) -> str:
     from backends.base import Placement
     from backends.registry import select_backend
     from devkit.models.tokenizer import load_tokenizer
-    from devkit.report.sample import context_length, continue_text, has_tokenizer, load_model, printable, prompt_ids
+    from devkit.run.sample import context_length, continue_text, has_tokenizer, load_model, printable, prompt_ids
 
     backend = select_backend(flags.backend)
     if not flags.tokenizer and not has_tokenizer(folder):
@@ -78,7 +78,7 @@ def _generate(flags: Namespace, folder: Path, settings: dict[str, Any]) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = _parse(argv)
-    from devkit.quiet import silence_libraries
+    from devkit.core.quiet import silence_libraries
 
     silence_libraries()
     with tempfile.TemporaryDirectory(prefix="devkit-sample-") as scratch:

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from devkit.config.layout import Layout
+from devkit.config.settings import Settings
 from devkit.data.rows import IGNORE, Rows
 from devkit.data.sampler import step_indices
-from devkit.parallel.layout import Layout
-from devkit.runtime import Runtime
-from devkit.settings import Settings
+from devkit.runtime.runtime import Runtime
 
 _READ_AHEAD_TOKENS = 2**15  # Small batches are read several at a time: each hand-over between threads costs a wait.
 

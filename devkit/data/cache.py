@@ -24,9 +24,9 @@ import xxhash
 from filelock import FileLock
 from tqdm import tqdm
 
+from devkit.core.errors import Refusal
 from devkit.data.encode import encode_documents, token_dtype, tokenizer_identity
 from devkit.data.sources import Source
-from devkit.errors import Refusal
 from devkit.models.hub import cache_folder
 
 FORMAT = 1

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from devkit.errors import Refusal
+from devkit.core.errors import Refusal
 
 
 def matching_columns(names: Sequence[str], wanted: str | None) -> list[int]:

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
+from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
 from devkit.data.cache import Manifest, cached_tokens
 from devkit.data.dataset_source import DatasetSource
 from devkit.data.locate import Location, locate
 from devkit.data.rows import Documents, Rows, Windows
 from devkit.data.sources import FileSource, Source, files_of
 from devkit.data.tokens import TokenFiles, beyond_embedding, open_raw_tokens
-from devkit.errors import Refusal
 from devkit.models.spec import ModelSpec
-from devkit.settings import Settings
 
 DEFAULT_VAL_FRACTION = 0.01
 

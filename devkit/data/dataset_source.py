@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from devkit.core.errors import Refusal
 from devkit.data.locate import Location, split_name
 from devkit.data.sources import Document, Note, Source, parse_split, stamps
-from devkit.errors import Refusal
 from devkit.models.hub import is_unreachable
 
 # pandas would read "NA" as missing and "007" as 7.

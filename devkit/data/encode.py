@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
+from devkit.core.errors import Refusal
 from devkit.data.sources import Document
-from devkit.errors import Refusal
 from devkit.models.tokenizer import is_bytes_tokenizer
 
 _PIECE = 16_384  # characters. A longer document is cut, so that all cores can work on it.

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
-from devkit.errors import Refusal
+from devkit.core.errors import Refusal
 
 RECORD_LIMIT = 64_000_000  # characters in one row. A text file is streamed, so it has no limit.
 _CHUNK = 1 << 18

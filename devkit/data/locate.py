@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Literal
 
-from devkit.errors import Refusal
+from devkit.core.errors import Refusal
 
 _FORMATS = {
     **dict.fromkeys([".txt", ".text", ".md", ".rst", ".raw"], "text"),

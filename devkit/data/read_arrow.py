@@ -10,10 +10,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from devkit.core.errors import Refusal
 from devkit.data import files
 from devkit.data.columns import choose_column
 from devkit.data.files import DataFile
-from devkit.errors import Refusal
 
 BATCH_ROWS = 256
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.null())

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from devkit.core.errors import Refusal
 from devkit.data import files
 from devkit.data.columns import choose_column, matching_columns, unclear_column
 from devkit.data.files import DataFile
-from devkit.errors import Refusal
 
 _HEADER_WITHIN = 50  # lines
 _SEPARATORS = ",;\t|"

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from devkit.core.errors import Refusal
 from devkit.data import files
 from devkit.data.columns import choose_column, matching_columns
 from devkit.data.files import DataFile
-from devkit.errors import Refusal
 
 _SAMPLE = 1000  # the records whose keys are the file's columns
 _GAP = re.compile(r"[\s,\ufeff]*")  # files joined with cat have byte-order marks in the middle

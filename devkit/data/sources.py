@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+from devkit.core.errors import Refusal
 from devkit.data.files import DataFile
 from devkit.data.locate import Location, format_of, is_data_file, is_hidden, split_name
 from devkit.data.read_csv import read_csv
 from devkit.data.read_json import read_json
-from devkit.errors import Refusal
 
 Document = str | Iterator[str] | None  # a text file comes in chunks, and a null row as None
 Note = Callable[[str], None]

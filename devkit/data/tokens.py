@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from devkit.core.errors import Failure, Refusal
 from devkit.data.sources import stat
-from devkit.errors import Failure, Refusal
 
 _READ_IN_FULL = 1 << 29  # tokens. Of a longer stream, evenly spaced samples are read.
 _SAMPLES, _SAMPLE_TOKENS, _BLOCK_TOKENS = 512, 1 << 13, 1 << 20

@@ -1,0 +1,1 @@
+"""Finding, watching and stopping the ranks of a job."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from devkit.errors import Failure
+from devkit.core.errors import Failure
 
 LOOPBACK = "127.0.0.1"
 

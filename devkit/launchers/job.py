@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from backends.base import Backend, Placement
-from devkit.launchers.host import Host
+from devkit.launchers.cpu_collectives import Host
 
 
 @dataclass(frozen=True)

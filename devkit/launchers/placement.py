@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from backends.base import Placement
-from devkit.errors import Refusal
+from devkit.core.errors import Refusal
 from devkit.launchers import slurm
 
 

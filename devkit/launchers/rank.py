@@ -13,10 +13,10 @@ import torch.distributed as dist
 
 from backends.base import Backend, Placement
 from backends.registry import passed_over, select_backend
-from devkit.errors import Refusal
+from devkit.core.errors import Refusal
 from devkit.launchers import cores
 from devkit.launchers.channel import LOOPBACK, Channel
-from devkit.launchers.host import Host
+from devkit.launchers.cpu_collectives import Host
 from devkit.launchers.job import Job
 from devkit.launchers.placement import launcher_numbers_local_ranks
 from devkit.launchers.rendezvous import is_loopback
@@ -47,7 +47,7 @@ class Request:
 
 
 def run_rank(request: Request, placement: Placement, channel: Channel | None) -> None:
-    from devkit.runtime import Runtime  # It imports this package.
+    from devkit.runtime.runtime import Runtime  # It imports this package.
 
     watchdog = Watchdog(placement, channel, request.timeout)
     with ExitStack() as stack:

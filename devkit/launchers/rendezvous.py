@@ -19,7 +19,7 @@ import psutil
 import torch.distributed as dist
 
 from backends.base import Placement
-from devkit.errors import Failure, Refusal
+from devkit.core.errors import Failure, Refusal
 from devkit.launchers.channel import LOOPBACK, Address, Channel, poll, serve
 from devkit.launchers.placement import first_host
 

@@ -7,7 +7,7 @@ import subprocess
 from contextlib import suppress
 from datetime import datetime
 
-from devkit.errors import Failure, Refusal
+from devkit.core.errors import Failure, Refusal
 
 _COMMAND_SECONDS = 30
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from devkit.errors import Failure, Refusal
+from devkit.core.errors import Failure, Refusal
 from devkit.launchers import slurm
 from devkit.launchers.job import Job
 from devkit.launchers.signals import RELAYED_SIGINT, disregard, listening

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import psutil
 
-from devkit.errors import Failure, Refusal
+from devkit.core.errors import Failure, Refusal
 from devkit.launchers.channel import Channel
 
 INTERRUPTED = 128 + signal.SIGINT

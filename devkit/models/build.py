@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from devkit.errors import Refusal
+from devkit.core.errors import Refusal
+from devkit.core.seeds import derive_seed
 from devkit.models.fresh import IncompleteInitialisation, fresh_weights
 from devkit.models.hub import weights_folder
 from devkit.models.spec import ModelSpec
-from devkit.seeds import derive_seed
 
 
 def _construct(config: Any, trust_remote_code: bool) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from devkit.models.blocks import find_blocks
-from devkit.seeds import derive_seed
+from devkit.core.seeds import derive_seed
+from devkit.runtime.blocks import find_blocks
 
 
 class IncompleteInitialisation(Exception):

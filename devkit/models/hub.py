@@ -13,7 +13,7 @@ from typing import TypeVar
 from huggingface_hub import errors, hf_hub_download
 from huggingface_hub.utils import disable_progress_bars
 
-from devkit.errors import Refusal
+from devkit.core.errors import Refusal
 
 T = TypeVar("T")
 # In the order in which transformers looks for them.

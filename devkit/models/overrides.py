@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from devkit.errors import Refusal, did_you_mean
+from devkit.core.errors import Refusal, did_you_mean
 
 _PYTHON_WORDS = {"true": True, "false": False, "none": None}
 _NOT_ARCHITECTURE = ("model_type", "transformers_version", "_name_or_path")

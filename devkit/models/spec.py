@@ -12,13 +12,13 @@ from transformers import AutoConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
 from devkit.data.locate import locate
-from devkit.errors import Refusal
 from devkit.models import hub
 from devkit.models.overrides import apply_overrides
 from devkit.models.presets import PRESETS
 from devkit.models.tokenizer import load_tokenizer
-from devkit.settings import Settings
 
 _SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 

@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from devkit.errors import Refusal
+from devkit.core.errors import Refusal
 from devkit.models.build import tied_names, unfitting_weights, unreadable_weights, untied_weights
 from devkit.models.hub import weights_folder
 from devkit.models.spec import ModelSpec

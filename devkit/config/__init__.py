@@ -1,0 +1,1 @@
+"""What was asked for: settings, their flags, and the arithmetic of a layout."""

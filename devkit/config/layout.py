@@ -1,0 +1,193 @@
+"""How a job's ranks are shared among the four axes, and whether a model and a batch can be cut that way."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
+from devkit.lm.plans import find_plan, planned_model_types
+
+_USUAL_RANKS_PER_NODE = 8
+
+
+class Coordinates(NamedTuple):
+    """One rank's index on each axis. Neighbouring ranks differ in the last, which talks the most."""
+
+    pp: int
+    dp: int
+    cp: int
+    tp: int
+
+
+def divisors(number: int) -> list[int]:
+    return [candidate for candidate in range(1, number + 1) if number % candidate == 0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    dp: int = 1
+    dp_shard: int = 1  # data-parallel ranks that share one copy of the weights
+    tp: int = 1
+    cp: int = 1
+    pp: int = 1
+    dp_mode: str = "ddp"
+
+    @classmethod
+    def of(cls, settings: Settings, world_size: int) -> "Layout":
+        dp = _data_ranks(settings, world_size)
+        shard = _shard_ranks(settings, dp)
+        return cls(dp=dp, dp_shard=shard, tp=settings.tp, cp=settings.cp, pp=settings.pp, dp_mode=settings.dp_mode)
+
+    @property
+    def shards(self) -> int:
+        """Into how many parts FSDP cuts each weight. Context-parallel ranks hold the same weights, so they join in."""
+        return 1 if self.dp_mode == "ddp" else self.dp_shard * self.cp
+
+    @property
+    def replicas(self) -> int:
+        return self.dp * self.cp // self.shards
+
+    @property
+    def uses_fsdp(self) -> bool:
+        """DDP is wrong beside tensor parallelism, so replicas there are FSDP groups with one shard."""
+        return self.shards > 1 or (self.replicas > 1 and self.tp * self.pp > 1)
+
+    def coordinates(self, rank: int) -> Coordinates:
+        rank, tp = divmod(rank, self.tp)
+        rank, cp = divmod(rank, self.cp)
+        return Coordinates(*divmod(rank, self.dp), cp, tp)
+
+    def stage_blocks(self, stage: int, blocks: int) -> range:
+        """Spare blocks go to the first stages, because the last one also has the head."""
+        each, spare = divmod(blocks, self.pp)
+        return range(stage * each + min(stage, spare), (stage + 1) * each + min(stage + 1, spare))
+
+    def __str__(self) -> str:
+        mode = f"hsdp, shards of {self.dp_shard}" if self.dp_mode == "hsdp" else self.dp_mode
+        others = [f"{axis} {getattr(self, axis)}" for axis in ("tp", "cp", "pp") if getattr(self, axis) > 1]
+        return " x ".join([f"dp {self.dp} ({mode})", *others])
+
+
+def _data_ranks(settings: Settings, world_size: int) -> int:
+    given = {axis: size for axis in ("dp", "tp", "cp", "pp") if (size := getattr(settings, axis) or 1) > 1}
+    needed = math.prod(given.values())
+    if world_size == needed or (settings.dp is None and world_size % needed == 0):
+        return world_size // (settings.tp * settings.cp * settings.pp)
+    product = " x ".join(f"--{axis} {size}" for axis, size in given.items()) or "--dp 1"
+    started = f"{world_size} {'was' if world_size == 1 else 'were'} started"
+    instead = _nearest(settings, list(_candidates(settings, world_size)))
+    if settings.dp is not None:
+        raise Refusal(f"{product} needs exactly {needed} ranks, but {started}. Start {needed}, or use {instead}.")
+    below = world_size // needed * needed
+    counts = " or ".join(str(count) for count in (below, below + needed) if count)
+    raise Refusal(f"{product} needs a multiple of {needed} ranks, but {started}. Start {counts}, or use {instead}.")
+
+
+def _shard_ranks(settings: Settings, dp: int) -> int:
+    if settings.dp_mode != "hsdp":
+        shard = dp if settings.dp_mode == "fsdp" else 1
+        if settings.dp_shard not in (None, shard):
+            raise Refusal(f"--dp-shard does not apply to --dp-mode {settings.dp_mode}. Use --dp-mode hsdp.")
+        return shard
+    if settings.dp_shard is None:
+        proper = divisors(dp)[1:-1] or [dp]
+        on_a_node = [size for size in proper if size * settings.cp * settings.tp <= _USUAL_RANKS_PER_NODE]
+        return max(on_a_node, default=proper[0])
+    if dp % settings.dp_shard:
+        choices = " or ".join(map(str, divisors(dp)))
+        raise Refusal(f"--dp-shard {settings.dp_shard} does not divide the {dp} data-parallel ranks. Use {choices}.")
+    return settings.dp_shard
+
+
+def _candidates(settings: Settings, world_size: int) -> Iterator[Settings]:
+    for tp, cp, pp in itertools.product(divisors(world_size), repeat=3):
+        if world_size % (tp * cp * pp) == 0:
+            yield replace(settings, dp=world_size // (tp * cp * pp), tp=tp, cp=cp, pp=pp)
+
+
+def _nearest(settings: Settings, candidates: list[Settings]) -> str:
+    """The flags that turn these settings into the most similar candidate."""
+
+    def distance(other: Settings) -> float:
+        ratios = [getattr(other, axis) / getattr(settings, axis) for axis in ("tp", "cp", "pp")]
+        # Shrinking an axis is safer than growing one, and tensor parallelism was wanted most.
+        return sum(abs(math.log(ratio)) * (4 if ratio > 1 else 1) for ratio in ratios) - other.tp / 1e3
+
+    best = min(candidates, key=distance)
+    changed = [axis for axis in ("dp", "tp", "cp", "pp") if getattr(settings, axis) not in (None, getattr(best, axis))]
+    return " ".join(f"--{axis} {getattr(best, axis)}" for axis in changed)
+
+
+def model_problem(settings: Settings, config: Any) -> str | None:
+    """Why this model and sequence length cannot be cut as the settings say, if they cannot."""
+    tp, cp, pp, seq_len = settings.tp, settings.cp, settings.pp, settings.seq_len or 0
+    if tp * cp * pp == 1:
+        return None
+    if find_plan(config) is None:
+        return (
+            f"--tp, --cp and --pp need a plan for the architecture, and {config.model_type} has none. Built in are "
+            f"{', '.join(planned_model_types())}; devkit.register_plan adds one"
+        )
+    heads = config.num_attention_heads
+    widths = {
+        "attention heads": heads,
+        "KV heads": getattr(config, "num_key_value_heads", None) or heads,
+        "MLP features": getattr(config, "intermediate_size", None) or getattr(config, "n_inner", None) or 0,
+    }
+    for name, count in widths.items():
+        if count % tp:
+            return f"--tp {tp} does not divide the model's {count} {name} ({count} / {tp} = {count / tp:.4g})"
+    if (tp - 1) * math.ceil(config.vocab_size / tp) >= config.vocab_size:
+        return f"--tp {tp} leaves a rank with none of the vocabulary's {config.vocab_size} tokens"
+    if pp > config.num_hidden_layers:
+        return f"--pp {pp} needs a layer for each stage, but the model has {config.num_hidden_layers}"
+    cuts, flags = (
+        (cp * tp, f"--cp {cp} x --tp {tp} with --sequence-parallel")
+        if settings.sequence_parallel
+        else (cp, f"--cp {cp}")
+    )
+    if seq_len % cuts:
+        return f"{flags} does not divide --seq-len {seq_len} ({seq_len} / {cuts} = {seq_len / cuts:.4g})"
+    if cp > 1 and (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+        return f"--cp {cp} cannot cut a sequence whose rotary frequencies depend on its length (longrope)"
+    return None
+
+
+def batch_problem(settings: Settings, dp: int) -> str | None:
+    """Why the batch cannot be cut among `dp` ranks and into micro-batches, if it cannot."""
+    batch, micro = settings.batch_size, settings.micro_batch_size or 1
+    if batch is None:
+        return None
+    unit = dp * micro
+    parts = [f"{dp} data-parallel ranks"] * (dp > 1) + [f"--micro-batch-size {micro}"] * (micro > 1)
+    if batch % unit:
+        return f"--batch-size {batch} does not divide by {' x '.join(parts)} ({batch} / {unit} = {batch / unit:.4g})"
+    if batch // unit < settings.pp:
+        return (
+            f"--pp {settings.pp} needs a micro-batch for each stage, but --batch-size {batch} makes only "
+            f"{batch // unit}" + (f" with {' x '.join(parts)}" if parts else "")
+        )
+    return None
+
+
+def check_layout(settings: Settings, config: Any, world_size: int) -> Layout:
+    """The layout, or a refusal with the arithmetic and settings that would work."""
+    workable = [other for other in _candidates(settings, world_size) if not model_problem(other, config)]
+    try:
+        layout = Layout.of(settings, world_size)
+    except Refusal as refusal:
+        # Its advice knew the ranks alone. This advice suits the model too.
+        cause, found, _ = str(refusal).partition(", or use ")
+        raise (Refusal(f"{cause}, or use {_nearest(settings, workable)}.") if found else refusal) from None
+    if problem := model_problem(settings, config):
+        whole = [other for other in workable if not batch_problem(other, other.dp or 1)]
+        raise Refusal(f"{problem}. Use {_nearest(settings, whole or workable)}.")
+    if problem := batch_problem(settings, layout.dp):
+        unit = layout.dp * (settings.micro_batch_size or 1)
+        below = (settings.batch_size or 0) // unit
+        sizes = sorted({max(count, layout.pp) * unit for count in (below, below + 1)})
+        raise Refusal(f"{problem}. Use --batch-size {' or '.join(map(str, sizes))}.")
+    return layout

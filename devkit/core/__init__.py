@@ -1,0 +1,1 @@
+"""What every layer needs: errors, seeds, shards and durable writes."""

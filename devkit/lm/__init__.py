@@ -1,0 +1,1 @@
+"""A causal language model laid out over the ranks."""

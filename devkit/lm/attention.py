@@ -1,0 +1,169 @@
+"""Causal attention for planned architectures, on torch's SDPA alone, over a sequence that ranks may share.
+
+No mask function is registered beside it, so transformers builds no mask, and never asks the device about one.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from transformers import AttentionInterface
+
+from backends.base import Backend
+from devkit.core.errors import Refusal
+from devkit.core.seeds import branch_random_state
+
+_NAME = "devkit"
+_MASKED_QUERIES = 2048
+_UNSUPPORTED = ("softcap", "s_aux", "position_bias")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sharing:
+    """How the ranks share one attention layer's work."""
+
+    backend: Backend
+    groups_heads: bool  # asked of the backend beforehand: the compiler may not be able to trace its answer
+    cp_group: dist.ProcessGroup | None = None
+    cp_size: int = 1
+    cp_rank: int = 0
+    dropout_branch: int | None = None  # set where ranks hold different heads but draw the same random numbers
+
+
+def use_shared_attention(model: Any, sharing: Sharing) -> None:
+    if not model._supports_attention_backend:
+        raise Refusal(
+            f"{model.config.model_type} does not call transformers' attention interface, so a plan cannot describe "
+            "it. Remove its register_plan call, and use --dp-mode fsdp to save memory."
+        )
+    AttentionInterface.register(_NAME, _attention)
+    model.config._attn_implementation = _NAME
+    for module in model.modules():
+        module.devkit_sharing = sharing
+
+
+def _attention(
+    module: nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **extras: Any,
+) -> tuple[torch.Tensor, None]:
+    """Takes [batch, heads, positions, features], and returns [batch, positions, heads, features]."""
+    if mask is not None or extras.get("is_causal") is False or any(extras.get(x) is not None for x in _UNSUPPORTED):
+        raise Refusal(
+            f"{type(module).__name__} needs more than causal attention with a sliding window, so a plan cannot "
+            "describe it. Remove its register_plan call, and use --dp-mode fsdp to save memory."
+        )
+    sharing: Any = module.devkit_sharing
+    # Rotary embeddings promote to fp32 under autocast. SDPA would cast down anyway, so do it before any exchange.
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    options = (sharing, dropout, scaling, sliding_window)
+    if sharing.cp_size == 1:
+        return _attend(query, key, value, *options).transpose(1, 2), None
+    if query.size(1) % sharing.cp_size == 0:
+        return _attend_by_heads(query, key, value, *options).transpose(1, 2), None
+    return _attend_by_positions(query, key, value, *options).transpose(1, 2), None
+
+
+def _attend_by_heads(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sharing: Sharing, *options: Any
+) -> torch.Tensor:
+    """Ulysses: trade some positions of all heads for all positions of some heads, and back."""
+    copies = sharing.cp_size // math.gcd(key.size(1), sharing.cp_size)
+    if copies > 1:
+        key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
+    query, key, value = (_exchange(part, sharing, cut=1, join=2) for part in (query, key, value))
+    return _exchange(_attend(query, key, value, sharing, *options), sharing, cut=2, join=1)
+
+
+def _attend_by_positions(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sharing: Sharing, *options: Any
+) -> torch.Tensor:
+    """Where heads do not divide, each rank keeps its queries and gathers everyone's keys and values."""
+    seen = (sharing.cp_rank + 1) * query.size(2)
+    both = _exchange(torch.cat([key, value] * sharing.cp_size, 1), sharing, cut=1, join=2)
+    key, value = both[:, :, :seen].chunk(2, 1)
+    return _attend(query, key, value, sharing, *options)
+
+
+def _attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    sharing: Sharing,
+    dropout: float,
+    scaling: float | None,
+    window: int | None,
+) -> torch.Tensor:
+    """The queries stand at the last of the keys' positions."""
+    queries, keys = query.size(2), key.size(2)
+    is_plain = queries == keys and (window is None or window >= keys)
+    groups = query.size(1) // key.size(1)
+    if groups > 1 and not (is_plain and sharing.groups_heads):
+        key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
+    options: dict[str, Any] = {"dropout_p": dropout, "scale": scaling}
+    attend: Any
+    if is_plain:
+        attend, options = F.scaled_dot_product_attention, options | {"is_causal": True, "enable_gqa": groups > 1}
+    else:
+        attend, options = _attend_with_masks, options | {"window": window or keys}
+    if dropout and sharing.dropout_branch is not None:
+        return _with_own_dropout(sharing, attend, query, key, value, **options)
+    return attend(query, key, value, **options)
+
+
+def _attend_with_masks(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *, window: int, **options: Any
+) -> torch.Tensor:
+    """A stretch of queries at a time, with only the keys that it sees: one mask for all would grow as the square."""
+    outputs, start = [], key.size(2) - query.size(2)
+    for part in query.split(_MASKED_QUERIES, 2):
+        first, stop = max(0, start - window + 1), start + part.size(2)
+        mask = torch.ones(part.size(2), stop - first, dtype=torch.bool, device=query.device)
+        mask = mask.tril(start - first).triu(start - first - window + 1)
+        seen = key[:, :, first:stop], value[:, :, first:stop]
+        outputs.append(F.scaled_dot_product_attention(part, *seen, attn_mask=mask, **options))
+        start = stop
+    return torch.cat(outputs, 2)
+
+
+@torch.compiler.disable
+def _with_own_dropout(sharing: Sharing, attend: Any, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
+    common_seed = branch_random_state(sharing.backend, sharing.dropout_branch or 0)
+    output = attend(*tensors, **options)
+    sharing.backend.seed(common_seed)
+    return output
+
+
+def _exchange(tensor: torch.Tensor, sharing: Sharing, *, cut: int, join: int) -> torch.Tensor:
+    """Send each rank its part along `cut`, and join what arrives along `join`."""
+    parts = tensor.unflatten(cut, (sharing.cp_size, -1)).movedim(cut, 0)
+    return _AllToAll.apply(parts, sharing.cp_group).movedim(0, join).flatten(join, join + 1)
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parts: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+        ctx.group = group
+        return _all_to_all(parts, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _all_to_all(gradients, ctx.group), None
+
+
+def _all_to_all(parts: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    parts = parts.contiguous()
+    received = torch.empty_like(parts)
+    dist.all_to_all_single(received, parts, group=group)
+    # torch 2.11's compiler drops, in silence, the gradient of a result that was written in place.
+    return received.clone() if torch.compiler.is_compiling() else received

@@ -1,0 +1,102 @@
+"""A run's folder: its name, its run.json and the checkpoints in it. Nothing here imports torch."""
+
+import hashlib
+import itertools
+import json
+import re
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from devkit.config.settings import Settings
+from devkit.core import durable
+from devkit.core.errors import Refusal
+from devkit.loop.checkpoint.lock import is_abandoned
+
+FORMAT_VERSION = 1
+RUN_FILE = "run.json"
+CHECKPOINTS = "checkpoints"
+MODEL = "model"
+DAMAGED = "damaged-"
+
+# With the "run" group, the settings that say how long and how a run is watched, and not which run it is.
+_RUN_CONTROL = {"steps", "epochs", "spawn", "threads", "timeout", "profile_steps", "peak_tflops"}
+
+
+class NewerFormat(Refusal):
+    """Raised for what a later release wrote, which must never be taken for damage."""
+
+
+def check_format(content: dict[str, Any], path: Path, known: int) -> None:
+    if isinstance(version := content.get("format_version"), int) and version > known:
+        raise NewerFormat(f"{path} has format {version}, and this devkit reads up to {known}. Upgrade torch-devkit.")
+
+
+def run_folder(settings: Settings, world_size: int) -> Path:
+    return Path(settings.out).expanduser() if settings.out else _default_folder(settings, world_size)
+
+
+def _default_folder(settings: Settings, world_size: int) -> Path:
+    """The same for the same command, so that it resumes, and different for another."""
+    # Defaults are left out, so that a release that adds a setting keeps the names.
+    chosen = {
+        setting.name: getattr(settings, setting.name)
+        for setting in fields(settings)
+        if setting.metadata["group"] != "run"
+        and setting.name not in _RUN_CONTROL
+        and getattr(settings, setting.name) != setting.default
+    }
+    digest = hashlib.sha256(json.dumps([world_size, chosen], sort_keys=True).encode()).hexdigest()
+    name = re.sub(r"[^\w.-]+", "-", Path(settings.model).name).strip(".-") or "model"
+    return Path("runs", f"{name}-{digest[:8]}")
+
+
+def read_run(path: str | Path) -> dict[str, Any]:
+    """The run.json of a run's folder. The status of a job that died while `running` reads as `failed`."""
+    file = Path(path) if Path(path).name == RUN_FILE else Path(path, RUN_FILE)
+    abandoned = is_abandoned(file.parent)  # asked first: a job writes its last status before it lets go of the lock
+    try:
+        record = json.loads(file.read_bytes())
+    except OSError as error:
+        raise Refusal(f"{path} is not a run ({file}: {error.strerror}). Give the folder that was --out.") from None
+    except ValueError as error:
+        raise Refusal(f"{file} is not valid JSON: {error}. Restore it, or run the training command again.") from None
+    if isinstance(record, dict):
+        check_format(record, file, FORMAT_VERSION)
+    if not isinstance(record, dict) or not {"format_version", "status", "settings"} <= record.keys():
+        raise Refusal(f"{file} was not written by devkit. Give the folder that was --out.")
+    return record | {"status": "failed"} if record["status"] == "running" and abandoned else record
+
+
+def write_run(folder: Path, record: dict[str, Any]) -> None:
+    durable.write_text(folder / RUN_FILE, json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2) + "\n")
+
+
+def checkpoint_path(folder: Path, step: int) -> Path:
+    return folder / CHECKPOINTS / f"step-{step:08d}"
+
+
+def step_in_name(path: Path) -> int | None:
+    match = re.fullmatch(r"step-([0-9]{8,})", path.name)
+    return int(match[1]) if match else None
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first."""
+    steps = (step_in_name(path) for path in (folder / CHECKPOINTS).glob("step-*"))
+    return [checkpoint_path(folder, step) for step in sorted(step for step in steps if step is not None)]
+
+
+def list_set_aside(folder: Path) -> list[Path]:
+    return sorted((folder / CHECKPOINTS).glob(DAMAGED + "*"))
+
+
+def set_aside(path: Path, prefix: str = DAMAGED) -> Path:
+    """Keep a folder under a name that is neither resumed, pruned nor overwritten."""
+    names = (path.with_name(prefix + path.name + (f"-{count}" if count > 1 else "")) for count in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))
+
+
+def prune(folder: Path, keep: int) -> None:
+    for path in list_checkpoints(folder)[:-keep] if keep else ():
+        durable.retire(path)

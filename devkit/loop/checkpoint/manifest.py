@@ -1,0 +1,117 @@
+"""A checkpoint's manifest, and the checksums that tell a whole checkpoint from a damaged one."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from devkit.core.errors import Refusal
+from devkit.loop.checkpoint.folder import CHECKPOINTS, RUN_FILE, check_format, list_checkpoints, step_in_name
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+METADATA = ".metadata"  # torch.distributed.checkpoint's index of the tensors
+# The rest of a manifest is what run.json says of the run.
+OWN_KEYS = ("format_version", "step", "tokens", "saved_at", "values", "files", "checksum")
+
+
+class Damaged(Refusal):
+    def __init__(self, path: Path, fault: str) -> None:
+        super().__init__(f"The checkpoint {path} is damaged: {fault}. Restore it from a copy, or use another.")
+        self.fault = fault
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: dict[str, Any]
+
+    @property
+    def step(self) -> int:
+        return self.manifest["step"]
+
+    @property
+    def files(self) -> dict[str, dict[str, Any]]:
+        return self.manifest["files"]
+
+    def find_fault(self, names: Iterable[str]) -> str | None:
+        """What is wrong with the first of these files that is not as it was written."""
+        return next(filter(None, map(self._fault_in, names)), None)
+
+    def _fault_in(self, name: str) -> str | None:
+        try:
+            found = describe_file(self.path / name) if (self.path / name).is_file() else None
+        except PermissionError as error:
+            raise _unreadable(self.path / name, error) from None
+        except OSError as error:
+            return f"{name} cannot be read ({error.strerror})"
+        if found is None:
+            return f"{name} is missing"
+        if found["bytes"] != self.files[name]["bytes"]:
+            return f"{name} has {found['bytes']:,} bytes instead of {self.files[name]['bytes']:,}"
+        return None if found == self.files[name] else f"{name} does not match its checksum"
+
+
+def _unreadable(path: Path, error: PermissionError) -> Refusal:
+    return Refusal(f"{path} cannot be read: {error.strerror}. Change its permissions.")
+
+
+def describe_file(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+        return {"bytes": file.tell(), "sha256": digest.hexdigest()}
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    covered = {key: value for key, value in content.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()
+
+
+def write_manifest(folder: Path, content: dict[str, Any]) -> None:
+    content = json.loads(json.dumps({"format_version": FORMAT_VERSION, **content}))  # as a reader will see it
+    (folder / MANIFEST).write_text(json.dumps(content | {"checksum": _checksum(content)}, indent=1) + "\n")
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Reads and checks the manifest alone."""
+    try:
+        content = json.loads((path / MANIFEST).read_bytes())
+    except PermissionError as error:
+        raise _unreadable(path / MANIFEST, error) from None
+    except OSError as error:
+        raise Damaged(path, f"{MANIFEST} cannot be read ({error.strerror})") from None
+    except ValueError:
+        raise Damaged(path, f"{MANIFEST} is not valid JSON") from None
+    if isinstance(content, dict):
+        check_format(content, path, FORMAT_VERSION)
+    if not isinstance(content, dict) or content.get("checksum") != _checksum(content):
+        raise Damaged(path, f"{MANIFEST} does not match its checksum")
+    if step_in_name(path) not in (None, content["step"]):
+        raise Damaged(path, f"it holds step {content['step']}, which is not the step in its name")
+    if any(PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts for name in content["files"]):
+        raise Damaged(path, f"{MANIFEST} names a file outside the checkpoint")
+    return Checkpoint(path, content)
+
+
+def verify(path: Path) -> Checkpoint:
+    """Reads every byte, and raises Damaged unless all are as they were written."""
+    checkpoint = read_checkpoint(path)
+    if fault := checkpoint.find_fault(checkpoint.files):
+        raise Damaged(path, fault)
+    return checkpoint
+
+
+def checkpoints_at(path: Path) -> list[Path]:
+    """The checkpoint that a user's path names, or those of the run that it names, oldest first."""
+    if not path.is_dir():
+        raise Refusal(f"{path} is not a folder. Give a run, or a checkpoint such as RUN/{CHECKPOINTS}/step-00000100.")
+    if step_in_name(path) is not None or (path / MANIFEST).exists() or (path / METADATA).exists():
+        return [path]
+    run = path.parent if path.name == CHECKPOINTS else path
+    if found := list_checkpoints(run):
+        return found
+    if (run / RUN_FILE).exists():
+        raise Refusal(f"The run in {run} has no checkpoint. One is written every --save-every steps and at the end.")
+    raise Refusal(f"{path} is neither a run nor a checkpoint. To start from a model's weights, use --pretrained.")

@@ -1,0 +1,161 @@
+"""Decides which checkpoint a job starts from."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from devkit.config.settings import Settings
+from devkit.core import durable
+from devkit.core.errors import Refusal
+from devkit.loop.checkpoint.folder import (
+    CHECKPOINTS,
+    MODEL,
+    RUN_FILE,
+    NewerFormat,
+    list_checkpoints,
+    list_set_aside,
+    read_run,
+    set_aside,
+)
+from devkit.loop.checkpoint.manifest import Checkpoint, Damaged, checkpoints_at, read_checkpoint
+from devkit.runtime.runtime import Runtime
+
+_ANOTHER_OUT = "give another --out"
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Checkpoint | None = None
+    damaged: dict[Path, str] = field(default_factory=dict)  # the newer ones that were passed over, with their faults
+    status: str | None = None  # of the run that the folder already holds
+    branched_from: str | None = None
+    is_new_branch: bool = False
+    goes_back: bool = False  # whether the folder's run had come further than the checkpoint
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+    @property
+    def first_logged_step(self) -> int:
+        """A resume logs no extra line, so that its metrics equal those of a run that never stopped."""
+        return self.step + 1 if self.is_new_branch else 1
+
+    def continues_branch(self, resume: str) -> bool:
+        return self.branched_from == str(Path(resume).expanduser().resolve())
+
+    @property
+    def tokens(self) -> int:
+        return self.checkpoint.manifest["tokens"] if self.checkpoint else 0
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.checkpoint.manifest["settings"] if self.checkpoint else {}
+
+
+def find_start(rt: Runtime, folder: Path, resume: str) -> Start:
+    """Called by all ranks, which share the reading and get the same answer. It changes nothing on the disk."""
+    resume = os.path.expanduser(resume)
+    # One rank lists the folder: on a network filesystem the others' view of it may be stale.
+    earlier, candidates, new_branch = rt.job.host.broadcast(_survey(folder, resume) if rt.is_main else ({}, [], False))
+    origin = str(Path(resume).resolve()) if new_branch else earlier.get("branched_from")
+    damaged: dict[Path, str] = {}
+    for path in reversed(candidates):
+        try:
+            checkpoint = _verify_together(rt, path)
+            goes_back = bool(damaged) or earlier.get("saved_step", 0) > checkpoint.step
+            return Start(checkpoint, damaged, earlier.get("status"), origin, new_branch, goes_back)
+        except Damaged as damage:
+            if new_branch or (resume != "auto" and origin != str(Path(resume).resolve())):
+                raise
+            damaged[path] = damage.fault
+    if damaged:
+        faults = "; ".join(f"in {path.name}, {fault}" for path, fault in damaged.items())
+        raise Refusal(f"Every checkpoint in {folder} is damaged: {faults}. Restore one from a copy, or {_ANOTHER_OUT}.")
+    return Start(status=earlier.get("status"))
+
+
+def is_complete(start: Start, settings: Settings) -> bool:
+    """Whether no step is left to train. Refuses a length that the run could never end at."""
+    assert settings.steps is not None
+    if start.checkpoint is None or start.step < settings.steps:
+        return False
+    if start.is_new_branch or start.step not in (settings.steps, start.settings["steps"]):
+        raise Refusal(
+            f"{start.checkpoint.path} is already at step {start.step}, so --steps {settings.steps} leaves nothing to "
+            "train. Give more --steps or --epochs, or take its weights with `devkit checkpoint export`."
+        )
+    return True
+
+
+def tidy(folder: Path, start: Start, say: Callable[[str], None]) -> None:
+    """On rank 0, once the job is sure to go ahead."""
+    durable.erase_partials(folder)
+    durable.erase_partials(folder / CHECKPOINTS)
+    for path, fault in start.damaged.items():
+        say(f"warning: {path} is damaged: {fault}. It was set aside as {set_aside(path).name}, and passed over.")
+    if start.goes_back and (folder / MODEL).exists():
+        kept = set_aside(folder / MODEL, "earlier-")
+        say(f"warning: {folder / MODEL} may be newer than step {start.step}, so it is kept as {kept.name}.")
+
+
+def _verify_together(rt: Runtime, path: Path) -> Checkpoint:
+    with rt.job.host.patient():
+        try:
+            checkpoint = read_checkpoint(path)
+            own_fault = checkpoint.find_fault(sorted(checkpoint.files)[rt.rank :: rt.world_size])
+        except Damaged as damage:
+            own_fault = damage.fault
+    if fault := next(filter(None, rt.job.host.gather(own_fault)), None):
+        raise Damaged(path, fault)
+    return checkpoint
+
+
+def _survey(folder: Path, resume: str) -> tuple[dict[str, Any], list[Path], bool]:
+    """The folder's run.json, the checkpoints to try, and whether they belong to another run."""
+    own = list_checkpoints(folder)
+    earlier = _read_earlier(folder, has_checkpoints=bool(own))
+    if resume == "never" and (earlier or own):
+        raise Refusal(
+            f"--out {folder} already holds a run, which --resume never will not overwrite. "
+            f"Use --resume auto to continue it, or {_ANOTHER_OUT}."
+        )
+    if not own:
+        _require_nothing_to_lose(folder, earlier)
+    # The command that made a branch continues that branch when it is run again, as after a requeue.
+    if resume in ("auto", "never") or (own and earlier.get("branched_from") == str(Path(resume).resolve())):
+        return earlier, own, False
+    named = checkpoints_at(Path(resume))[-1]
+    if own and named.resolve() != own[-1].resolve():
+        raise Refusal(
+            f"--resume {resume} would overwrite the run in {folder}, which has reached {own[-1].name}. "
+            f"To branch, {_ANOTHER_OUT}. To continue that run, use --resume auto."
+        )
+    return earlier, [named], not own
+
+
+def _read_earlier(folder: Path, has_checkpoints: bool) -> dict[str, Any]:
+    try:
+        return read_run(folder) if (folder / RUN_FILE).exists() else {}
+    except NewerFormat:
+        raise
+    except Refusal:
+        if has_checkpoints:  # A manifest holds all that run.json does.
+            return {}
+        raise Refusal(f"--out {folder} has a {RUN_FILE} that devkit cannot read. Move it, or {_ANOTHER_OUT}.") from None
+
+
+def _require_nothing_to_lose(folder: Path, earlier: dict[str, Any]) -> None:
+    """With no checkpoint in it, the folder is about to be trained in from the start."""
+    if earlier.get("saved_step") or list_set_aside(folder):
+        raise Refusal(
+            f"The run in {folder} has no checkpoint left in {CHECKPOINTS}/, and starting again would overwrite it. "
+            f"Restore a checkpoint, or {_ANOTHER_OUT}."
+        )
+    for name in (MODEL,) if earlier else (MODEL, "metrics.jsonl"):
+        if (folder / name).exists():
+            raise Refusal(
+                f"--out {folder} already has a {name}, which a run would overwrite. Move it, or {_ANOTHER_OUT}."
+            )

@@ -1,0 +1,157 @@
+"""Moves pieces of tensors to and from the files of torch.distributed.checkpoint (DCP), which does the resharding."""
+
+import hashlib
+import io
+import os
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from devkit.core import durable
+from devkit.core.shards import local, local_region, plain
+from devkit.loop.checkpoint.manifest import Checkpoint, Damaged
+from devkit.loop.checkpoint.metadata import read_metadata
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The block of a tensor that one rank holds. Unlike a DTensor, it is safe to use from another thread."""
+
+    data: torch.Tensor
+    offsets: torch.Size
+    whole: torch.Size
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Piece":
+        """Shares the tensor's memory."""
+        data, region = local(plain(tensor).detach()), local_region(tensor)
+        if data.numel() and data.shape != tuple(span.stop - span.start for span in region):
+            raise RuntimeError(f"A shard of {data.shape} is not the block {region} of a tensor of {tensor.shape}.")
+        return cls(data, torch.Size([span.start for span in region]), tensor.shape)
+
+    @property
+    def chunk(self) -> ChunkStorageMetadata:
+        return ChunkStorageMetadata(self.offsets, self.data.shape)
+
+
+class WriteError(Exception):
+    """The filesystem refused a write. The message is its reason."""
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    def __init__(self, pieces: dict[str, Piece]) -> None:
+        super().__init__()
+        self._pieces = pieces
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        items = [
+            dcp.WriteItem(
+                index=MetadataIndex(name, piece.offsets),
+                type=WriteItemType.SHARD,
+                tensor_data=TensorWriteData(piece.chunk, TensorProperties(piece.data.dtype), piece.whole),
+            )
+            for name, piece in self._pieces.items()
+        ]
+        self.plan = dcp.SavePlan(items, planner_data={name: (name,) for name in self._pieces})
+        return self.plan
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
+        return self._pieces[write_item.index.fqn].data
+
+
+class _HashedFile(io.BufferedWriter):
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "wb"))
+        self.digest = hashlib.sha256()
+        self.size = 0
+
+    def write(self, data: Any) -> int:
+        self.digest.update(data)
+        self.size += (count := super().write(data))
+        return count
+
+
+class _HashingFileSystem(FileSystem):
+    """Takes each checksum from the bytes on their way out, so that nothing is read back."""
+
+    def __init__(self) -> None:
+        self.written: dict[str, dict[str, Any]] = {}
+
+    @contextmanager
+    def create_stream(self, path: str | os.PathLike, mode: str) -> Iterator[io.IOBase]:
+        try:
+            with _HashedFile(Path(path)) as file:
+                yield file
+            durable.sync(Path(path))
+        except (OSError, RuntimeError) as error:
+            raise WriteError(durable.explain(error)) from error
+        self.written[Path(path).name.removesuffix(".tmp")] = {"bytes": file.size, "sha256": file.digest.hexdigest()}
+
+
+class _Writer(dcp.FileSystemWriter):
+    def storage_meta(self) -> None:
+        """It would pickle the path of the staging folder."""
+
+
+def write_pieces(pieces: dict[str, Piece], folder: Path, group: Any) -> dict[str, dict[str, Any]]:
+    """Called by all ranks of `group`. Returns the size and checksum of each file that this rank wrote."""
+    writer = _Writer(folder, sync_files=False, per_thread_copy_ahead=0)  # With no copy-ahead it leaves the GPU alone.
+    writer.fs = files = _HashingFileSystem()
+    try:
+        dcp.save({}, storage_writer=writer, planner=_SavePlanner(pieces), process_group=group)
+    except dcp.CheckpointException as failed:
+        rank, (error, _) = min(failed.failures.items())
+        if isinstance(error, OSError | WriteError):
+            raise WriteError(f"{durable.explain(error)}, on rank {rank}") from None
+        raise RuntimeError(str(failed)) from None
+    return files.written
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, pieces: dict[str, Piece]) -> None:
+        super().__init__()
+        self._pieces = pieces
+
+    def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
+        return self._pieces[index.fqn].data
+
+
+class TensorReader:
+    """Reads any block of any tensor of a verified checkpoint, without the help of other ranks."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        metadata = read_metadata(checkpoint)
+        self.entries: dict[str, Any] = metadata.state_dict_metadata
+        self._path = checkpoint.path
+        self._reader = dcp.FileSystemReader(checkpoint.path)
+        self._reader.set_up_storage_reader(metadata, False)
+
+    def fill(self, pieces: dict[str, Piece]) -> None:
+        items = [item for name, piece in pieces.items() if piece.data.numel() for item in self._plan(name, piece)]
+        try:
+            self._reader.read_data(dcp.LoadPlan(items), _LoadPlanner(pieces)).wait()  # with weights_only=True
+        except pickle.UnpicklingError:
+            raise Damaged(self._path, "it holds objects that are not tensors, which could run code") from None
+
+    def read(self, name: str) -> torch.Tensor:
+        """A whole tensor, on the host."""
+        tensor = torch.empty(self.entries[name].size, dtype=self.entries[name].properties.dtype)
+        self.fill({name: Piece.of(tensor)})
+        return tensor
+
+    def _plan(self, name: str, piece: Piece) -> list[dcp.ReadItem]:
+        items = create_read_items_for_chunk_list(name, self.entries[name], [piece.chunk])
+        # DCP would leave a gap as it found it.
+        if sum(item.lengths.numel() for item in items) != piece.data.numel():
+            raise Damaged(self._path, f"it does not hold all of {name}")
+        return items

@@ -1,0 +1,188 @@
+"""Saves checkpoints in the background. Training waits only while its state is copied to the host."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from devkit.core import durable
+from devkit.core.errors import Failure
+from devkit.loop.checkpoint.folder import checkpoint_path, list_checkpoints, prune
+from devkit.loop.checkpoint.manifest import describe_file, write_manifest
+from devkit.loop.checkpoint.state import TrainingState
+from devkit.loop.checkpoint.storage import Piece, WriteError, write_pieces
+from devkit.runtime.runtime import Runtime
+
+
+class Writer:
+    """Made and called on every rank. At most one save is under way at a time."""
+
+    def __init__(
+        self,
+        rt: Runtime,
+        state: TrainingState,
+        folder: Path,
+        keep: int,
+        model_files: dict[str, bytes],
+        on_saved: Callable[[int, float, float], None],
+    ) -> None:
+        """`on_saved` is given the step of each published checkpoint, its seconds, and those that training stalled."""
+        self._rt, self._state, self._folder, self._keep = rt, state, folder, keep
+        self._model_files, self._on_saved = model_files, on_saved
+        self._group = rt.job.host.new_group()  # A thread cannot share a group with training.
+        self._thread: threading.Thread | None = None
+        self._outcome: tuple[int, float] | BaseException
+        self._stall = 0.0
+        self._held: list[str] = []
+        self._own: set[str] = set()
+
+    def save(self, manifest: dict[str, Any]) -> None:
+        """Copy the state as it is now, and start to write it. `manifest` must hold the step."""
+        asked = time.monotonic()
+        self._finish_last()
+        started = time.monotonic()
+        pieces, values = self._state.collect()
+        copies = {name: self._copy_to_host(pieces[name]) for name in self._share_of(pieces)}
+        self._rt.backend.synchronize()
+        arguments = (copies, values, self._state.buffers(), manifest, started)
+        self._thread = threading.Thread(target=self._work, args=arguments, name="checkpoint", daemon=True)
+        self._stall = time.monotonic() - asked
+        self._thread.start()
+
+    def poll(self) -> None:
+        """Report a save that has ended, or raise its error. Does not wait."""
+        if self._thread is None or self._thread.is_alive():
+            return
+        self._thread = None
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        self._on_saved(*self._outcome, self._stall)
+
+    def wait(self) -> None:
+        """Return once the last save is published."""
+        self._finish_last(count_stall=True)
+
+    def salvage(self, seconds: float) -> None:
+        """After an error, which may be this rank's alone: give the save under way the time to be published."""
+        if self._thread is not None:
+            self._thread.join(seconds)
+
+    def _finish_last(self, count_stall: bool = False) -> None:
+        with self._rt.job.host.watchdog.patient():  # The thread's own collectives time out.
+            since = time.monotonic()
+            if self._thread is not None:
+                self._thread.join()
+            self._stall += (time.monotonic() - since) * count_stall
+            self.poll()
+
+    def _share_of(self, pieces: dict[str, Piece]) -> list[str]:
+        """Of the pieces that several ranks hold, each is copied and written by one."""
+        held = [name for name, piece in pieces.items() if piece.data.numel() or not piece.whole.numel()]
+        if any(self._rt.job.host.gather(held != self._held)):
+            offers = self._rt.job.host.gather(
+                {(name, *pieces[name].offsets): pieces[name].data.nbytes for name in held}
+            )
+            self._held, self._own = held, {name for name, *_ in share_out(offers)[self._rt.rank]}
+        return [name for name in held if name in self._own]
+
+    def _copy_to_host(self, piece: Piece) -> Piece:
+        pinned = self._rt.backend.pin_memory
+        copy = torch.empty(piece.data.shape, dtype=piece.data.dtype, pin_memory=pinned)
+        return replace(piece, data=copy.copy_(piece.data, non_blocking=pinned))
+
+    # From here on: the background thread
+
+    def _work(
+        self,
+        pieces: dict[str, Piece],
+        values: dict[str, Any],
+        buffers: set[str],
+        manifest: dict[str, Any],
+        since: float,
+    ) -> None:
+        path = checkpoint_path(self._folder, manifest["step"])
+        staged = path.with_name(durable.PARTIAL + path.name)
+        try:
+            self._require_finite(
+                {name: piece for name, piece in pieces.items() if name not in buffers}, manifest["step"]
+            )
+            parts = self._gather((write_pieces(pieces, staged, self._group), values))
+            error = self._publish(staged, path, manifest, parts) if self._rt.is_main else None
+            if error := self._gather(error)[0]:
+                raise WriteError(error)
+            self._outcome = (manifest["step"], time.monotonic() - since)
+        except WriteError as error:
+            self._outcome = Failure(
+                f"The checkpoint of step {manifest['step']} could not be written to {path.parent}: {error}. "
+                f"{self._what_is_left()} Make room there, or lower --keep, and run the same command again."
+            )
+        except BaseException as error:
+            self._outcome = error
+        # Rank 0 alone: another rank that has lost contact cannot know that the folder is not being published.
+        if isinstance(self._outcome, BaseException) and self._rt.is_main:
+            durable.erase(staged)
+        if isinstance(self._outcome, Failure):
+            with suppress(RuntimeError):
+                self._gather(None)  # No rank ends the job before the room is given back.
+
+    def _gather(self, value: Any) -> list[Any]:
+        values = [None] * self._rt.world_size
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def _require_finite(self, pieces: dict[str, Piece], step: int) -> None:
+        own = next((name for name, piece in pieces.items() if not _is_finite(piece.data)), None)
+        if name := next(filter(None, self._gather(own)), None):
+            raise Failure(
+                f"After step {step}, {name} is not finite, so no checkpoint was written. {self._what_is_left()} "
+                "Lower --lr, and run the command again."
+            )
+
+    def _publish(self, staged: Path, path: Path, manifest: dict[str, Any], parts: list[Any]) -> str | None:
+        """On rank 0, once all ranks have written. Returns what went wrong, if anything did."""
+        files = {name: entry for written, _ in parts for name, entry in written.items()}
+        values = {name: value for _, held in parts for name, value in held.items()}
+        saved_at = datetime.now(UTC).isoformat(timespec="seconds")
+        try:
+            for name, content in self._model_files.items():
+                (staged / name).parent.mkdir(parents=True, exist_ok=True)
+                (staged / name).write_bytes(content)
+                files[name] = describe_file(staged / name)
+            write_manifest(staged, manifest | {"saved_at": saved_at, "values": values, "files": files})
+            durable.publish(staged, path)
+            durable.sync(self._folder)
+            prune(self._folder, self._keep)
+        except OSError as error:
+            return durable.explain(error)
+        return None
+
+    def _what_is_left(self) -> str:
+        whole = list_checkpoints(self._folder)
+        return f"{whole[-1]} is whole." if whole else "The run has no checkpoint yet."
+
+
+def share_out(offers: list[dict[Any, int]]) -> list[set[Any]]:
+    """Given the size of each piece that each rank holds, which ones each rank takes, for even loads."""
+    holders: dict[Any, list[int]] = {}
+    for rank, sizes in enumerate(offers):
+        for key in sizes:
+            holders.setdefault(key, []).append(rank)
+    shares: list[set[Any]] = [set() for _ in offers]
+    loads = [0] * len(offers)
+    for key in sorted(holders, key=lambda key: (len(holders[key]), -offers[holders[key][0]][key])):
+        rank = min(holders[key], key=loads.__getitem__)
+        shares[rank].add(key)
+        loads[rank] += offers[rank][key]
+    return shares
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    # The extremes carry any NaN, and need no temporary as large as the tensor.
+    return not (tensor.is_floating_point() and tensor.numel()) or all(end.isfinite() for end in tensor.aminmax())

@@ -1,0 +1,1 @@
+"""Log lines, metrics, trackers and profiles."""

@@ -1,0 +1,85 @@
+"""What a person sees while training: a bar on a terminal, plain lines anywhere else."""
+
+import os
+import sys
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from devkit.loop.report.metrics import Line
+
+_FORMATS = {
+    "loss": "loss {:.4f}",
+    "val_loss": "val_loss {:.4f}",
+    "grad_norm": "grad_norm {:.3g}",
+    "lr": "lr {:.2e}",
+    "tokens_per_s": "{:,.0f} tokens/s",
+    "tflops_per_device": "{:.3g} TFLOP/s",
+    "mfu": "MFU {:.1%}",
+    "peak_memory_gib": "memory {:.2f} GiB",
+    "data_wait_s": "data wait {:.2f} s",
+    "loss_scale": "loss_scale {:.0f}",
+}
+_ON_THE_BAR = ("loss", "tokens_per_s", "mfu", "tflops_per_device", "peak_memory_gib", "data_wait_s")
+
+
+def write(text: str) -> None:
+    """Print a line. A closed pipe, a lost terminal or a character that it lacks does not end the run."""
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "replace").decode(encoding), flush=True)
+    except OSError:
+        # Otherwise Python fails again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def _open_bar(done: int, steps: int) -> Any:
+    from tqdm import tqdm
+
+    class Bar(tqdm):
+        monitor_interval = 0
+
+    # tqdm's own lock is a named semaphore, which a rank that is killed leaves behind.
+    Bar.set_lock(threading.RLock())
+    # A terminal that reports no size, as under `srun --pty` or `docker -t`, would get no bar at all.
+    sized = os.get_terminal_size(sys.stdout.fileno()).columns > 0
+    size: dict[str, Any] = {"dynamic_ncols": True} if sized else {"ncols": 120, "nrows": 24}
+    layout = "{percentage:3.0f}%|{bar:10}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
+    return Bar(total=steps, initial=done, file=sys.stdout, bar_format=layout, miniters=1, smoothing=0.05, **size)
+
+
+class Console:
+    def __init__(self, done: int, steps: int) -> None:
+        self._steps = steps
+        self._bar = _open_bar(done, steps) if sys.stdout.isatty() else None
+
+    def advance(self) -> None:
+        if self._bar is not None:
+            self._bar.update()
+
+    def show(self, line: Line, extra: Mapping[str, float]) -> None:
+        parts = {field: form.format(line[field]) for field, form in _FORMATS.items() if field in line}
+        if self._bar is not None:
+            self._bar.set_postfix_str(", ".join(parts[field] for field in _ON_THE_BAR if field in parts), refresh=False)
+        if self._bar is None or "val_loss" in line or line["step"] == self._steps:
+            step = f"step {line['step']:>{len(str(self._steps))}}/{self._steps}"
+            self.say("  ".join([step, *parts.values(), *(f"{name} {value:.4g}" for name, value in extra.items())]))
+
+    def say(self, text: str) -> None:
+        if self._bar is None:
+            return write(text)
+        self._bar.clear()
+        write(text)
+        self._bar.refresh()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

@@ -1,0 +1,82 @@
+"""--against: the same steps with FP8 and without it, to find out whether FP8 pays on this hardware."""
+
+import gc
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
+from devkit.loop.checkpoint.folder import read_run, run_folder
+from devkit.loop.report.metrics import read_metrics, series, typical_tokens_per_s
+from devkit.run.recipe import Train
+from devkit.runtime.runtime import Runtime
+
+_ALIKE = [setting.name for setting in fields(Settings) if setting.metadata["group"] == "optimisation"]
+_ALIKE += ["seq_len", "eval_batches", "compile", "activation_checkpointing"]
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    loss_name: str
+    loss: float
+    tokens_per_s: float
+    peak_memory_gib: float
+
+
+def train_both_ways(rt: Runtime, train: Train, settings: Settings) -> None:
+    """Each way is a run of its own, which can stop and resume. The baseline's folder lies inside the FP8 run's."""
+    assert settings.against is not None
+    baseline_rt = Runtime(rt.job, precision=settings.against, seed=settings.seed)  # Its refusal must come first.
+    folder = run_folder(settings, rt.world_size)
+    if not _finishes(rt, train, replace(settings, out=str(folder))):
+        return
+    # What the FP8 run really used: it may have chosen some of these, or been started earlier with other flags.
+    used = rt.job.host.broadcast(read_run(folder)["settings"] if rt.is_main else dict[str, Any]())
+    if used["fp8"] == "off":
+        raise Refusal(
+            f"The run in {folder} was trained without FP8, so there is nothing to compare. Give another --out."
+        )
+    alike: dict[str, Any] = {name: tuple(used[name]) if name == "betas" else used[name] for name in _ALIKE}
+    baseline_folder = folder / f"against-{settings.against}"
+    baseline = replace(settings, **alike, fp8="off", against=None, precision=settings.against, out=str(baseline_folder))
+    settings = replace(settings, fp8=used["fp8"])
+    rt.print(f"\nThe same steps in {settings.against}:")
+    if _finishes(baseline_rt, train, baseline) and rt.is_main:
+        rt.print(_compare(rt, settings, _outcome(folder), _outcome(baseline_folder)))
+
+
+def _finishes(rt: Runtime, train: Train, settings: Settings) -> bool:
+    assert settings.out is not None
+    torch.compiler.reset()
+    gc.collect()
+    rt.backend.reset_peak_memory()
+    train(rt, settings)
+    return rt.job.host.broadcast(rt.is_main and read_run(settings.out)["status"] == "finished")
+
+
+def _outcome(folder: Path) -> _Outcome:
+    lines = read_metrics(folder)
+    loss_name = "val_loss" if "val_loss" in lines[-1] else "loss"
+    return _Outcome(
+        loss_name,
+        float(lines[-1][loss_name] or "nan"),
+        typical_tokens_per_s(lines),
+        max(series(lines, "peak_memory_gib")[1]),
+    )
+
+
+def _compare(rt: Runtime, settings: Settings, fp8: _Outcome, baseline: _Outcome) -> str:
+    rows = [f"\n{'':<24}{fp8.loss_name:>10}{'tokens/s':>12}{'peak GiB':>10}"]
+    for name, outcome in ((f"fp8 {settings.fp8}", fp8), (settings.against, baseline)):
+        rows.append(f"{name:<24}{outcome.loss:>10.4f}{outcome.tokens_per_s:>12,.0f}{outcome.peak_memory_gib:>10.2f}")
+    rows.append(
+        f"FP8 against {settings.against}: loss gap {fp8.loss - baseline.loss:+.4f} "
+        f"({fp8.loss / baseline.loss - 1:+.2%}), speed ratio {fp8.tokens_per_s / baseline.tokens_per_s:.2f}x, "
+        f"peak memory {fp8.peak_memory_gib / baseline.peak_memory_gib:.2f}x."
+    )
+    if rt.backend.fp8_support().level == "emulated":
+        rows.append("FP8 is emulated here: the loss gap carries over to hardware with FP8, and the speed does not.")
+    return "\n".join(rows)

@@ -1,0 +1,55 @@
+"""Starts a recipe: reads its flags, and runs its training function on every rank."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from devkit.config.flags import parse_settings
+from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
+from devkit.core.quiet import silence_libraries
+
+if TYPE_CHECKING:
+    from devkit.runtime.runtime import Runtime
+
+Train = Callable[["Runtime", Settings], None]
+
+_SLOW_IMPORTS = ("devkit.run.run", "devkit.lm.prepare", "transformers.models.llama.modeling_llama")
+
+
+def launch_recipe(
+    train: Train,
+    argv: Sequence[str] | None = None,
+    *,
+    prog: str | None = None,
+    description: str | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> None:
+    """Call `train(runtime, settings)` on every rank. `defaults` are the recipe's own, by setting name."""
+    silence_libraries()
+    try:
+        settings, refusal = parse_settings(argv, prog=prog, description=description, defaults=defaults), None
+    except Refusal as error:
+        refusal = error
+    # These import torch, which --help does without.
+    from devkit.loop.report.reporter import check_settings
+    from devkit.runtime.fp8 import require_torchao
+    from devkit.runtime.launch import launch, reported_errors
+
+    with reported_errors():
+        if refusal:
+            raise refusal
+        check_settings(settings)
+        if settings.fp8 != "off":
+            require_torchao()
+    names = ("backend", "collective", "precision", "spawn", "threads", "timeout", "seed", "deterministic")
+    launch(_run, train, settings, preload=_SLOW_IMPORTS, **{name: getattr(settings, name) for name in names})
+
+
+def _run(rt: "Runtime", train: Train, settings: Settings) -> None:
+    silence_libraries()
+    rt.print(rt.describe())
+    if settings.against is None:
+        return train(rt, settings)
+    from devkit.run.against import train_both_ways
+
+    train_both_ways(rt, train, settings)

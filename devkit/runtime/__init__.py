@@ -1,0 +1,1 @@
+"""The device layer: a rank's Runtime, and sharding, compile and FP8 for any nn.Module."""

@@ -1,0 +1,111 @@
+"""Swaps a model's linear layers for torchao's FP8 ones. The weights stay fp32, under the same names."""
+
+import dataclasses
+import logging
+import re
+import warnings
+from collections import defaultdict
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from devkit.config.layout import Layout
+from devkit.core.errors import Refusal
+from devkit.lm.plans import Plan
+from devkit.run.choices import FP8_MULTIPLE
+from devkit.runtime.runtime import Runtime
+
+
+def require_torchao() -> None:
+    if find_spec("torchao") is None:
+        raise Refusal(
+            "FP8 needs torchao. Install the fp8 extra (pip install '.[fp8]' in a checkout), or use --fp8 off."
+        )
+
+
+def _import_float8() -> ModuleType:
+    require_torchao()
+    # On import it reports each of its optional kernels that this torch cannot load. Training uses none of them.
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            import torchao.float8
+    except Exception as error:
+        raise Refusal(
+            f"torchao does not load beside torch {torch.__version__}: {error!r}. Install the torchao release that was "
+            "made for this torch, or use --fp8 off."
+        ) from error
+    finally:
+        logging.disable(logging.NOTSET)
+    return torchao.float8
+
+
+def convert_to_fp8(rt: Runtime, model: Any, scaling: str, layout: Layout, plan: Plan | None) -> dict[str, Any]:
+    """Convert every layer that can be, before sharding. Prints what was done, and returns it for run.json."""
+    support = rt.backend.fp8_support()
+    if support.level == "unavailable":
+        raise Refusal(f"--fp8 {scaling} cannot run here: {support.reason}. Use --fp8 off.")
+    float8 = _import_float8()
+    shapes, kept = {}, defaultdict(list)
+    for name, layer in model.named_modules():
+        weights = [weight for weight in layer.parameters(recurse=False) if weight.dim() >= 2]
+        if weights and not isinstance(layer, nn.Embedding):
+            shape = _shape_on_a_rank(name, weights[0].shape, layout, plan)
+            if reason := _obstacle(model, layer, shape):
+                kept[reason].append(name)
+            else:
+                shapes[name] = shape
+    left_out = "; ".join(f"{_summarise(names)} ({reason})" for reason, names in kept.items())
+    if not shapes:
+        raise Refusal(
+            f"--fp8 would convert no layer: {left_out}. Use widths that are multiples of {FP8_MULTIPLE}, or --fp8 off."
+        )
+    # Other scalings cast a weight differently for the backward pass, so they need it in high precision.
+    all_gather = scaling == "tensorwise" and layout.shards > 1 and rt.backend.carries_fp8(rt.job.collective)
+    all_gather = all_gather and all(outputs % layout.shards == 0 for outputs, _ in shapes.values())
+    config = dataclasses.replace(
+        float8.Float8LinearConfig.from_recipe_name(scaling),
+        emulate=support.level == "emulated",
+        enable_fsdp_float8_all_gather=all_gather,
+    )
+    float8.convert_to_float8_training(model, config=config, module_filter_fn=lambda _, name: name in shapes)
+    for name in shapes:
+        model.get_submodule(name).register_forward_pre_hook(_follow_autocast)
+    gathering = ", with FP8 all-gather" if all_gather else ""
+    rt.print(f"fp8: {scaling}{gathering}, {support.level}: {support.reason}")
+    rt.print(f"fp8: converted {len(shapes)} layers; left in high precision: {left_out}")
+    counts = {"converted": len(shapes), "not_converted": dict(kept)}
+    return {"scaling": scaling, "level": support.level, "reason": support.reason, "all_gather": all_gather, **counts}
+
+
+def _shape_on_a_rank(name: str, shape: torch.Size, layout: Layout, plan: Plan | None) -> tuple[int, ...]:
+    if plan is not None and name.endswith(plan.columns):
+        return shape[0] // layout.tp, shape[1]
+    if plan is not None and name.endswith(plan.rows):
+        return shape[0], shape[1] // layout.tp
+    return tuple(shape)
+
+
+def _obstacle(model: Any, layer: nn.Module, shape: tuple[int, ...]) -> str | None:
+    if layer is model.get_output_embeddings():
+        return "the output head"
+    if type(layer) is not nn.Linear:
+        return f"{type(layer).__name__} is not a plain linear layer"
+    # A CPU would take any shape. Holding it to CUDA's rule makes a CPU run predict the GPU's.
+    if any(size % FP8_MULTIPLE for size in shape):
+        return f"{shape[0]} x {shape[1]} on a rank, not multiples of {FP8_MULTIPLE}"
+    return None
+
+
+def _summarise(names: list[str]) -> str:
+    patterns = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names)
+    return ", ".join(patterns) if len(names) == len(patterns) else f"{len(names)} layers, {', '.join(patterns)}"
+
+
+def _follow_autocast(layer: nn.Module, args: tuple[torch.Tensor]) -> tuple[torch.Tensor] | None:
+    """torchao casts its input under CUDA's autocast only. Elsewhere the backward pass would mix two formats."""
+    device_type = args[0].device.type
+    return (args[0].to(torch.get_autocast_dtype(device_type)),) if torch.is_autocast_enabled(device_type) else None

@@ -1,0 +1,133 @@
+"""What a training loop needs from its rank, on any backend and under any launcher."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import Dataset
+
+from devkit.core.errors import Failure
+from devkit.core.seeds import derive_seed
+from devkit.runtime.loader import Loader
+from devkit.runtime.precision import DTYPES, LossScaler
+from devkit.runtime.update import apply_update, gradient_norm
+
+if TYPE_CHECKING:
+    from devkit.launchers.job import Job
+
+
+class Runtime:
+    """Handed to `main` on every rank by `devkit.launch`."""
+
+    def __init__(self, job: "Job", *, precision: str = "auto", seed: int = 0) -> None:
+        self.job = job
+        self.backend = job.backend
+        self.device = job.backend.device
+        self.rank = job.placement.rank
+        self.local_rank = job.placement.local_rank
+        self.world_size = job.placement.world_size
+        self.is_main = self.rank == 0
+        self.seed = seed
+        self.precision = job.backend.choose_precision(precision)
+        self.dtype = DTYPES[self.precision]
+        self.scaler = LossScaler(self.device) if self.precision == "fp16" else None
+        self._open_loops: list[Loader] = []  # innermost last
+        self.backend.seed(seed)
+
+    def describe(self) -> str:
+        """One line on where the job runs and what `auto` chose."""
+        support = self.backend.precision_support(self.precision)
+        caveat = "" if support.level == "native" else f" ({support.level}: {support.reason})"
+        ranks = f"{self.world_size} rank{'s' * (self.world_size > 1)}"
+        threads = f"{self.job.threads} thread{'s' * (self.job.threads > 1)}"
+        return (
+            f"{self.backend.name}+{self.job.collective} on {self.backend.device_name()}, {ranks} of {threads} "
+            f"({self.job.placement.launcher}), {self.precision}{caveat}"
+        )
+
+    def print(self, *values: object, **options: Any) -> None:
+        """Print from one rank."""
+        if self.is_main:
+            print(*values, **{"flush": True, **options})
+
+    def prepare(self, model: nn.Module, **ddp_options: Any) -> nn.Module:
+        """Move a model to the device and keep its replicas equal. Build the optimizer afterwards."""
+        model = model.to(self.device)
+        if self.world_size == 1:
+            return model
+        # The weights came from one seed. From here on ranks see different data, and need different dropout masks.
+        self.backend.seed(derive_seed(int(torch.randint(2**31, ())), self.rank))
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            return model
+        return DistributedDataParallel(model, **{"gradient_as_bucket_view": True, **ddp_options})
+
+    def unwrap(self, model: nn.Module) -> nn.Module:
+        """The model that was given to `prepare`, for saving it or calling its own methods."""
+        return model.module if isinstance(model, DistributedDataParallel) else model
+
+    def loader(
+        self, dataset: Dataset, batch_size: int, *, shuffle: bool = True, drop_last: bool = False, **options: Any
+    ) -> Loader:
+        """`batch_size` counts samples over all ranks. Other options go to torch's DataLoader."""
+        options = {"batch_size": batch_size, "shuffle": shuffle, "drop_last": drop_last, "seed": self.seed, **options}
+        return Loader(dataset, self.backend, self.job.placement, self._open_loops, **options)
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return nullcontext() if self.precision == "fp32" else torch.autocast(self.device.type, self.dtype)
+
+    @contextmanager
+    def no_sync(self, model: nn.Module) -> Iterator[None]:
+        """Forward and backward passes inside it only accumulate. The next pass outside it synchronises them all."""
+        with model.no_sync() if isinstance(model, DistributedDataParallel) else nullcontext():
+            yield
+
+    def scaled(self, loss: torch.Tensor) -> torch.Tensor:
+        """The loss to differentiate: scaled under fp16, and with NaN gradients if it is not finite itself."""
+        # Through the gradients every rank learns of one rank's bad loss, with no collective of its own.
+        return loss * (loss.detach() * 0 + (self.scaler.scale if self.scaler else 1))
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Add the gradients of `loss`, the mean over this rank's part of the batch."""
+        self.scaled(loss * self._batch_weight()).backward()
+
+    def step(
+        self, optimizer: torch.optim.Optimizer, *, clip_norm: float | None = None, check_finite: bool = True
+    ) -> torch.Tensor:
+        """Clip, update and clear the gradients. Returns their norm before clipping.
+
+        Gradients that are not finite never reach the weights. Unless they are an ordinary fp16 overflow they end the
+        job, or with `check_finite=False`, which spares the host a wait for the device, show only in the norm.
+        """
+        norm = gradient_norm(self.backend, [p for group in optimizer.param_groups for p in group["params"]])
+        finite = norm.isfinite()
+        divisor = scale = self.scaler.scale if self.scaler else None
+        if self.scaler:
+            norm = norm / self.scaler.scale
+            self.scaler.update(finite)
+        if clip_norm:
+            divisor = ((norm + 1e-6) / clip_norm).clamp(min=1.0) * (1 if scale is None else scale)
+        apply_update(optimizer, divisor, finite)
+        optimizer.zero_grad()
+        if check_finite and not finite and (scale is None or scale <= LossScaler.MIN_SCALE):
+            raise Failure("The loss or a gradient is not finite. The weights were left as they were.")
+        return norm
+
+    def sum(self, value: torch.Tensor | float) -> torch.Tensor:
+        """The total over all ranks."""
+        dtype = torch.float32 if isinstance(value, float) else None
+        total = (
+            torch.as_tensor(value, dtype=dtype).detach().to(self.device).clone(memory_format=torch.contiguous_format)
+        )
+        dist.all_reduce(total)
+        return total
+
+    def mean(self, value: torch.Tensor | float) -> torch.Tensor:
+        """The mean over all ranks. Inside a loop over `loader`, each counts by its part of the batch."""
+        return self.sum(value * self._batch_weight()) / self.world_size
+
+    def _batch_weight(self) -> float:
+        return self._open_loops[-1].weight if self._open_loops else 1.0

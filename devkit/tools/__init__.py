@@ -1,0 +1,1 @@
+"""What the doctor, plan, compare and plot commands do."""

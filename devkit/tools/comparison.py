@@ -1,0 +1,148 @@
+"""Whether two runs are the same training run."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from devkit.core.errors import Refusal
+from devkit.loop.checkpoint.folder import read_run
+from devkit.loop.report.metrics import FILE_NAME, Line, read_metrics, typical_tokens_per_s
+
+# How far rounding alone moves the first step's loss, relative to it.
+_ROUNDING = {"fp32": 1e-5, "fp16": 1e-3, "bf16": 3e-3, "fp8": 2e-2}
+# Training amplifies rounding: quickly around a spike in the loss, but never from nothing, and only so far.
+_DOUBLING_STEPS, _LARGEST_GAP = 5, 8e-2
+_LARGEST_JUMP, _JUMP_STEPS = 1000, 10
+_MEAN_OF, _LARGEST_MEAN_GAP = 10, 2.5e-2  # In the mean of that many lines it mostly cancels, and a real drift does not.
+_FACTORS = {"loss": 1, "val_loss": 1, "grad_norm": 20}  # The gradient norm is that much more sensitive.
+_FINGERPRINT_TOLERANCE = 1e-4
+_VALIDATION = ("settings.val_data", "settings.val_fraction", "settings.eval_batches")  # They choose its rows.
+MODEL_CONFIG = "model.config."
+_UNREMARKABLE = ("settings.out", "settings.resume", "data.summary", "model.fingerprint", "branched_from", "saved_step")
+
+
+@dataclass(frozen=True)
+class Recording:
+    folder: Path
+    run: dict[str, Any]
+    lines: dict[int, Line]  # by step
+
+    @classmethod
+    def read(cls, path: Path) -> "Recording":
+        folder = path.parent if path.name in (FILE_NAME, "run.json") else path
+        return cls(folder, read_run(folder), {line["step"]: line for line in read_metrics(folder)})
+
+    @property
+    def number_format(self) -> str:
+        return "fp8" if self.run["fp8"] else self.run["backend"]["precision"]
+
+    def shared_steps(self, other: "Recording") -> int:
+        """How far its weights are the other run's, bit for bit, because it branched from that run or with it."""
+        origin = self.run["branched_from"]
+        if origin and (origin == other.run["branched_from"] or Path(origin).parent.parent == other.folder.resolve()):
+            return min(self.lines) - 1
+        return 0
+
+    @property
+    def tokens_per_s(self) -> float:
+        return typical_tokens_per_s(list(self.lines.values()))
+
+
+@dataclass(frozen=True)
+class Gap:
+    step: int
+    field: str
+    first: float
+    second: float
+    tolerance: float
+
+    @property
+    def size(self) -> float:
+        """The logarithm of their ratio: for a small gap, the relative one. A step that both skipped is no gap."""
+        if math.isnan(self.first) or math.isnan(self.second):
+            return 0.0 if math.isnan(self.first) == math.isnan(self.second) else math.inf
+        return abs(math.log(max(self.first, 1e-30) / max(self.second, 1e-30)))
+
+
+class Comparison:
+    def __init__(self, first: Recording, second: Recording, tolerance: float | None = None) -> None:
+        """`tolerance` replaces the loss's own."""
+        self.first, self.second, self._tolerance = first, second, tolerance
+        self.steps = sorted(first.lines.keys() & second.lines.keys())
+        if not self.steps:
+            raise Refusal(f"{first.folder} and {second.folder} have logged no step in common. Train them further.")
+        self.number_format = max(first.number_format, second.number_format, key=_ROUNDING.__getitem__)
+        self.validates_alike = self.differences.keys().isdisjoint(_VALIDATION)
+        self._first_own_step = 1 + max(first.shared_steps(second), second.shared_steps(first))
+
+    @cached_property
+    def differences(self) -> dict[str, tuple[Any, Any]]:
+        first, second = _flatten(self.first.run), _flatten(self.second.run)
+        # A field of the config on one side only comes from another release of transformers.
+        one_sided = {name for name in first.keys() ^ second.keys() if name.startswith(MODEL_CONFIG)}
+        names = [name for name in first | second if name not in _UNREMARKABLE and name not in one_sided]
+        return {name: (first.get(name), second.get(name)) for name in names if first.get(name) != second.get(name)}
+
+    def same_first_weights(self) -> bool:
+        first, second = (each.run["model"] for each in (self.first, self.second))
+        pairs = zip(first["fingerprint"], second["fingerprint"], strict=True)
+        return first["parameters"] == second["parameters"] and all(
+            abs(a - b) < _FINGERPRINT_TOLERANCE for a, b in pairs
+        )
+
+    def first_other_batch(self) -> int | None:
+        def batch(recording: Recording, step: int) -> tuple[int, int]:
+            return recording.lines[step]["batch_checksum"], recording.lines[step]["tokens"]
+
+        return next((step for step in self.steps if batch(self.first, step) != batch(self.second, step)), None)
+
+    def first_other_rate(self) -> int | None:
+        first, second = self.first.lines, self.second.lines
+        return next((step for step in self.steps if not math.isclose(first[step]["lr"], second[step]["lr"])), None)
+
+    def gaps(self) -> list[Gap]:
+        found: list[Gap] = []
+        recent: dict[str, deque[Gap]] = {field: deque(maxlen=_MEAN_OF) for field in _FACTORS}
+        worst = 0.0
+        for previous, step in zip([None, *self.steps], self.steps, strict=False):
+            tolerance = self._tolerance_at(step, previous, worst)
+            for field, first, second in self._values(step):
+                found.append(gap := Gap(step, field, first, second, tolerance * _FACTORS[field]))
+                worst = max(worst, gap.size / _FACTORS[field])
+                recent[field].extend([gap] * math.isfinite(first + second))
+                if len(window := recent[field]) == _MEAN_OF:
+                    means = statistics.mean(g.first for g in window), statistics.mean(g.second for g in window)
+                    allowed = (self._tolerance or _LARGEST_MEAN_GAP) * _FACTORS[field]
+                    found.append(Gap(step, f"the recent mean of {field}", *means, allowed))
+        return found
+
+    def _values(self, step: int) -> Iterator[tuple[str, float, float]]:
+        lines = self.first.lines[step], self.second.lines[step]
+        for field in _FACTORS:
+            if all(field in line for line in lines) and (field != "val_loss" or self.validates_alike):
+                first, second = (math.nan if line[field] is None else line[field] for line in lines)
+                # Under fp16 one run may skip a step that the other takes.
+                if field != "grad_norm" or "loss_scale" not in lines[0] | lines[1] or math.isfinite(first + second):
+                    yield field, first, second
+
+    def first_parting(self) -> Gap | None:
+        return next((gap for gap in self.gaps() if gap.size > gap.tolerance), None)
+
+    def _tolerance_at(self, step: int, previous: int | None, worst_so_far: float) -> float:
+        rounding = _ROUNDING[self.number_format]
+        allowed = min(rounding * 2 ** min(max(step - self._first_own_step, 0) / _DOUBLING_STEPS, 30), _LARGEST_GAP)
+        if previous is not None and step - previous <= _JUMP_STEPS:
+            allowed = min(allowed, rounding + _LARGEST_JUMP * worst_so_far)
+        return self._tolerance or allowed
+
+
+def _flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat

@@ -1,0 +1,70 @@
+"""The conformance suite: what a backend must do for devkit to train on it."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from devkit.core.errors import Refusal, did_you_mean
+from devkit.launchers.channel import name_ranks, poll
+from devkit.tools.doctor.check import Check, Outcome, Probe
+
+if TYPE_CHECKING:
+    from devkit.runtime.runtime import Runtime
+
+GROUPS = ("device", "collectives", "speed", "training")  # each a module with `probes(rt)`
+_TOGETHER_SECONDS = 10.0
+_probe_numbers = itertools.count()
+
+
+def check_conformance(
+    rt: "Runtime",
+    groups: Sequence[str] = GROUPS,
+    *,
+    on_start: Callable[[str], object] = lambda name: None,
+    on_result: Callable[[Check], object] = lambda check: None,
+) -> list[Check]:
+    """Run the checks. Call it on every rank, under `devkit.launch`; all get the same results.
+
+    An exception that every rank meets is a failed check. One that only some meet is raised, since the others may be
+    waiting for them. The checks reseed the random generators.
+    """
+    check_groups(groups)
+    checks = []
+    for group in groups:
+        on_start(f"loading the {group} checks")
+        with rt.job.host.patient():
+            module = import_module(f"devkit.tools.doctor.{group}")
+        for name, probe in module.probes(rt).items():
+            on_start(name)
+            checks.append(_combine(name, rt.job.host.gather(_attempt(rt, probe))))
+            on_result(checks[-1])
+    return checks
+
+
+def check_groups(groups: Sequence[str]) -> None:
+    for group in groups:
+        if group not in GROUPS:
+            raise Refusal(f"There is no group of checks {group!r}. {did_you_mean(group, GROUPS)}")
+
+
+def _attempt(rt: "Runtime", probe: Probe) -> Outcome:
+    key = f"check/{next(_probe_numbers)}/raised"
+    try:
+        return probe()
+    except Exception as error:
+        # Through the store: the collectives may be what is broken.
+        if channel := rt.job.host.watchdog.channel:
+            channel.count(key, 1)
+            if not poll(lambda: channel.count(key) == rt.world_size, _TOGETHER_SECONDS):
+                raise
+        if isinstance(error, Refusal):
+            return Outcome(str(error), "skipped")
+        return Outcome(": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]]), "failed")
+
+
+def _combine(name: str, outcomes: list[Outcome]) -> Check:
+    if failed := [rank for rank, outcome in enumerate(outcomes) if outcome.status == "failed"]:
+        where = "every rank" if len(failed) == len(outcomes) else name_ranks(failed)
+        return Check(name, "failed", f"on {where}, {outcomes[failed[0]].detail}")
+    return Check(name, outcomes[0].status, outcomes[0].detail, outcomes[0].per_rank)

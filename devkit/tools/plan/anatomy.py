@@ -1,0 +1,129 @@
+"""What a model weighs, part by part, and what one of its blocks keeps for the backward pass. Nothing is allocated."""
+
+import contextlib
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from backends.cpu import CpuBackend
+from devkit.core.errors import Refusal
+from devkit.lm.attention import Sharing, use_shared_attention
+from devkit.lm.gpt2 import use_linear_layers
+from devkit.lm.network import Reached
+from devkit.lm.plans import Plan, find_plan
+from devkit.models.build import empty_model, ties_kept
+from devkit.models.size import count_parameters, flops_per_token
+from devkit.runtime.blocks import find_blocks
+
+_TRACED_TOKENS = 13  # No layer is this wide, so a tensor with such a dimension is an activation.
+
+
+@dataclass(frozen=True)
+class Kept:
+    """Bytes a token, in one block."""
+
+    outer: float  # by the norms and residuals, which only --sequence-parallel cuts
+    inputs: float  # by the layers that read the residual; under --tp they share one copy
+    inner: float  # by what --tp cuts
+
+
+@dataclass(frozen=True, kw_only=True)
+class Anatomy:
+    config: Any
+    parameters: int
+    blocks: int
+    block_parameters: float
+    vocabulary: int
+    width: int
+    is_tied: bool
+    compute_bytes: int
+    flops_per_token: float
+    kept: Kept  # with fp32 weights
+    kept_when_sharded: Kept  # with weights in the compute format, as FSDP gathers them
+
+    @property
+    def head_parameters(self) -> int:
+        return self.vocabulary * self.width
+
+
+def dissect(config: Any, seq_len: int, dtype: torch.dtype, trust_remote_code: bool = False) -> Anatomy:
+    model = empty_model(config, trust_remote_code)
+    blocks, embedding = find_blocks(model), model.get_input_embeddings().weight
+    try:
+        kept = [_trace(empty_model(config, trust_remote_code).to(weights), dtype) for weights in (torch.float32, dtype)]
+    except Exception as error:
+        raise Refusal(
+            f"A {config.model_type} model cannot be sized without running it ({type(error).__name__}). Train two "
+            "steps with fewer layers instead, and read their peak memory."
+        ) from error
+    return Anatomy(
+        config=config,
+        parameters=count_parameters(model),
+        blocks=len(blocks),
+        block_parameters=sum(map(count_parameters, blocks.values())) / len(blocks),
+        vocabulary=embedding.shape[0],
+        width=embedding.shape[1],
+        is_tied=model.get_output_embeddings().weight is embedding,
+        compute_bytes=dtype.itemsize,
+        flops_per_token=flops_per_token(model, seq_len),
+        kept=kept[0],
+        kept_when_sharded=kept[1],
+    )
+
+
+def _trace(model: Any, dtype: torch.dtype) -> Kept:
+    """Runs the first block on tensors that have no memory, and notes each one that autograd saves."""
+    use_linear_layers(model)
+    if plan := find_plan(model.config):
+        cpu = CpuBackend()
+        use_shared_attention(model, Sharing(backend=cpu, groups_heads=cpu.attends_grouped_heads(dtype)))
+    block = next(iter(find_blocks(model).values()))
+    places = _track_place(block, plan)
+    saved: dict[torch.UntypedStorage, str] = {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        if places and tensor.requires_grad and _TRACED_TOKENS in tensor.shape:
+            saved.setdefault(tensor.untyped_storage(), places[-1])
+        return tensor
+
+    def leave(module: nn.Module, args: Any, output: Any) -> None:
+        raise Reached(output)
+
+    block.register_forward_hook(leave)
+    with FakeTensorMode(allow_non_fake_inputs=True), contextlib.suppress(Reached):
+        with ties_kept(model):
+            for module in model.modules():
+                for table in (module._parameters, module._buffers):
+                    table.update({key: _on_host(value) for key, value in table.items() if value is not None})
+        autocast = torch.autocast("cpu", dtype) if dtype != torch.float32 else contextlib.nullcontext()
+        with autocast, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            model(input_ids=torch.zeros(1, _TRACED_TOKENS, dtype=torch.long), use_cache=False)
+    sizes: Counter[str] = Counter()
+    for storage, place in saved.items():
+        sizes[place] += storage.nbytes()
+    return Kept(*(sizes[place] / _TRACED_TOKENS for place in ("outer", "inputs", "inner")))
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    empty = torch.empty(tensor.shape, dtype=tensor.dtype)
+    return nn.Parameter(empty) if isinstance(tensor, nn.Parameter) else empty
+
+
+def _track_place(block: nn.Module, plan: Plan | None) -> list[str]:
+    """A stack whose top names the field of `Kept` that the running layer belongs to."""
+    regions = {"": "outer"}
+    if plan is not None:
+        regions |= {name.rpartition(".")[0]: "inner" for name in plan.rows} | dict.fromkeys(plan.columns, "inputs")
+    places: list[str] = []
+
+    def leave(*_: Any) -> None:
+        places.pop()
+
+    for name, place in regions.items():
+        block.get_submodule(name).register_forward_pre_hook(lambda *_, place=place: places.append(place))
+        block.get_submodule(name).register_forward_hook(leave)
+    return places

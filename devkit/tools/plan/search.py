@@ -1,0 +1,127 @@
+"""Every layout that can work, with its memory and its traffic, the likely fastest first."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from backends.base import Backend
+from devkit.config.layout import Layout, batch_problem, divisors, model_problem
+from devkit.config.settings import Settings
+from devkit.run.choices import MICRO_BATCH_TOKENS
+from devkit.tools.plan.anatomy import Anatomy
+from devkit.tools.plan.memory import FP32, Memory, estimate_memory, stage_parameters
+
+USABLE = 0.9  # of a device's memory. The rest is for the driver, the collectives' buffers and fragmentation.
+# A recent GPU cluster, in FLOP and bytes a second. Only their ratios matter, and only for the order of the list.
+_COMPUTE, _WITHIN_NODE, _BETWEEN_NODES = 400e12, 200e9, 25e9
+_HIDDEN_BY_COMPUTE = 0.7  # the share of data-parallel traffic that overlaps with the passes
+
+
+@dataclass(frozen=True)
+class Cluster:
+    ranks: int
+    ranks_per_node: int
+    memory: float  # bytes a rank
+    backend: Backend
+
+
+@dataclass(frozen=True)
+class Option:
+    settings: Settings
+    layout: Layout
+    memory: Memory
+    sent: float  # bytes a rank and step
+    seconds: float  # a step, on the assumed cluster
+    fits: bool
+
+    @property
+    def flags(self) -> str:
+        layout, settings = self.layout, self.settings
+        words = [f"--dp {layout.dp} --dp-mode {layout.dp_mode}"]
+        words += [f"--dp-shard {layout.dp_shard}"] * (layout.dp_mode == "hsdp")
+        words += [f"--{axis} {size}" for axis in ("tp", "cp", "pp") if (size := getattr(layout, axis)) > 1]
+        words += [f"--micro-batch-size {settings.micro_batch_size}"]
+        words += ["--sequence-parallel"] * settings.sequence_parallel
+        return " ".join(words + ["--activation-checkpointing"] * settings.activation_checkpointing)
+
+
+def search(model: Anatomy, settings: Settings, cluster: Cluster) -> list[Option]:
+    """For each layout, its fastest variant that fits, or else its smallest."""
+
+    def rank(option: Option) -> tuple[bool, float]:
+        return not option.fits, option.seconds if option.fits else option.memory.peak
+
+    layouts = _layouts(model, settings, cluster.ranks)
+    best = [min((estimate(model, each, cluster) for each in _variants(model, layout)), key=rank) for layout in layouts]
+    return sorted(best, key=rank)
+
+
+def _layouts(model: Anatomy, settings: Settings, ranks: int) -> Iterator[Settings]:
+    for tp, cp, pp in itertools.product(divisors(ranks), repeat=3):
+        dp, left_over = divmod(ranks, tp * cp * pp)
+        if left_over:
+            continue
+        cut = replace(settings, dp=dp, tp=tp, cp=cp, pp=pp)
+        if not (model_problem(cut, model.config) or batch_problem(cut, dp)):
+            yield cut
+            yield from [replace(cut, dp_mode="fsdp")] * (dp * cp > 1)
+            yield from (replace(cut, dp_mode="hsdp", dp_shard=shard) for shard in divisors(dp)[1:-1])
+
+
+def _variants(model: Anatomy, settings: Settings) -> Iterator[Settings]:
+    assert settings.batch_size and settings.seq_len and settings.dp
+    rows, largest = settings.batch_size // settings.dp, max(1, MICRO_BATCH_TOKENS * settings.cp // settings.seq_len)
+    sizes = [size for size in reversed(divisors(rows)) if size <= largest and rows // size >= settings.pp]
+    for size, by_position, recompute in itertools.product(sizes, (False, True)[: settings.tp], (False, True)):
+        variant = replace(
+            settings, micro_batch_size=size, sequence_parallel=by_position, activation_checkpointing=recompute
+        )
+        if not model_problem(variant, model.config):
+            yield variant
+
+
+def estimate(model: Anatomy, settings: Settings, cluster: Cluster) -> Option:
+    assert settings.batch_size and settings.micro_batch_size and settings.seq_len
+    layout = Layout.of(settings, cluster.ranks)
+    memory = estimate_memory(model, settings, layout, cluster.backend)
+    micro_batches = settings.batch_size // layout.dp // settings.micro_batch_size
+    passes = 3 + settings.activation_checkpointing
+    compute = model.flops_per_token * settings.batch_size * settings.seq_len / cluster.ranks * passes / 3 / _COMPUTE
+    # A pipeline goes at the pace of its slowest stage, and idles while it fills and drains.
+    work = [len(layout.stage_blocks(stage, model.blocks)) * model.block_parameters for stage in range(layout.pp)]
+    work[-1] += model.head_parameters
+    seconds = compute * max(work) * layout.pp / sum(work) * (1 + (layout.pp - 1) / micro_batches)
+    traffic, span = _traffic(model, settings, layout, micro_batches), 1
+    sizes = {"tp": layout.tp, "cp": layout.cp, "shard": layout.shards, "replica": layout.replicas, "pp": layout.pp}
+    for axis, size in sizes.items():
+        reach = span * size  # the neighbouring ranks that one group is spread over
+        span = span if axis == "cp" else reach  # Context-parallel ranks are among the shards or the replicas too.
+        taken = traffic[axis] / (_WITHIN_NODE if reach <= cluster.ranks_per_node else _BETWEEN_NODES)
+        seconds += taken - _HIDDEN_BY_COMPUTE * min(taken, compute) * (axis in ("shard", "replica"))
+    return Option(settings, layout, memory, sum(traffic.values()), seconds, memory.peak <= USABLE * cluster.memory)
+
+
+def _traffic(model: Anatomy, settings: Settings, layout: Layout, micro_batches: int) -> dict[str, float]:
+    """The bytes that a rank of the first stage sends in a step, along each axis, by ring algorithms."""
+    assert settings.batch_size and settings.seq_len
+
+    def others(ranks: int) -> float:
+        return 1 - 1 / ranks
+
+    blocks, (block, outside) = len(layout.stage_blocks(0, model.blocks)), stage_parameters(model, layout, 0)
+    parameters, low = blocks * block + outside, model.compute_bytes
+    residual = settings.batch_size // layout.dp * settings.seq_len // layout.cp * model.width * low
+    passes = 2 + settings.activation_checkpointing
+    heads = getattr(model.config, "num_attention_heads", 1)
+    kv_share = (getattr(model.config, "num_key_value_heads", None) or heads) / heads
+    # A pipeline gathers and sums once a step. Otherwise each micro-batch does, and gathers its blocks twice.
+    exchanged = (low + FP32) * parameters
+    exchanged = exchanged if layout.pp > 1 else micro_batches * (exchanged + low * blocks * block)
+    tied = model.is_tied * FP32 * model.head_parameters / layout.tp / layout.shards
+    return {
+        "tp": 2 * others(layout.tp) * residual * (2 * blocks * passes + 2),
+        "cp": others(layout.cp) * residual / layout.tp * (2 + 2 * kv_share) * blocks * passes,
+        "shard": others(layout.shards) * exchanged,
+        "replica": 2 * others(layout.replicas) * FP32 * parameters / layout.shards,
+        "pp": (layout.pp > 1) * (residual * min(layout.pp - 1, 2) + tied),
+    }
