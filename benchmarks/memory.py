@@ -96,7 +96,7 @@ def measure(rt: devkit.Runtime, heap: Heap, flags: str) -> dict[str, float]:
             rt.sum(0)
         state = heap.now()  # weights, gradients, and from the second step AdamW's moments
         rt.step(optimizer)
-    found = rt.job.host.gather({"start_up": start_up, "state": state, "peak": heap.take_peak()})
+    found = rt.gather({"start_up": start_up, "state": state, "peak": heap.take_peak()})
     cluster = Cluster(rt.world_size, rt.world_size, 0, rt.backend)
     planned = estimate(dissect(config, 256, rt.dtype), settings, cluster).memory.peak
     return {name: max(each[name] for each in found) for name in found[0]} | {"planned": planned}

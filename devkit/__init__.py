@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from devkit.core.moved import answer_old_imports
+
 if TYPE_CHECKING:
     from backends.base import Backend, Diagnosis, Placement, Support
     from devkit.config.flags import parse_settings
@@ -10,7 +12,8 @@ if TYPE_CHECKING:
     from devkit.core.errors import Failure, Refusal
     from devkit.lm.plans import Plan, register_plan
     from devkit.lm.prepare import prepare_model
-    from devkit.optim.optimizer import build_optimizer, set_learning_rate
+    from devkit.optim.optimizer import build_optimizer
+    from devkit.optim.schedule import set_learning_rate
     from devkit.run.recipe import launch_recipe
     from devkit.run.run import Run
     from devkit.runtime.launch import launch
@@ -45,7 +48,8 @@ _HOMES = {
     "devkit.core.errors": ("Failure", "Refusal"),
     "devkit.config.flags": ("parse_settings",),
     "devkit.runtime.launch": ("launch",),
-    "devkit.optim.optimizer": ("build_optimizer", "set_learning_rate"),
+    "devkit.optim.optimizer": ("build_optimizer",),
+    "devkit.optim.schedule": ("set_learning_rate",),
     "devkit.lm.plans": ("Plan", "register_plan"),
     "devkit.lm.prepare": ("prepare_model",),
     "devkit.run.recipe": ("launch_recipe",),
@@ -64,3 +68,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+answer_old_imports()

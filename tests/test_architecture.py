@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md."""
 
 import ast
+import graphlib
 import re
 import sys
 import tomllib
@@ -9,6 +10,8 @@ import harness
 import pytest
 
 import devkit
+
+LAYERS = "core config launchers runtime optim loop models data lm run tools commands".split()  # noqa: SIM905
 
 
 def sources(*folders):
@@ -28,6 +31,37 @@ def test_imports_point_down():
         assert not [name for name in imported(path) if re.match(r"(devkit\.)?recipes|backends\.(cuda|xpu)", name)], path
     for path in sources("recipes"):
         assert {name for name in imported(path) if name.startswith(("devkit", "backends"))} <= {"devkit"}, path
+
+
+def own_imports(path):
+    """Those inside functions and for type checking too."""
+    modules = [name for name in imported(path) if name.startswith("devkit.")]
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("devkit"):
+            modules += [f"{node.module}.{alias.name}" for alias in node.names]
+    return {name for name in modules if (harness.ROOT / f"{name.replace('.', '/')}.py").exists()}
+
+
+def module_name(path):
+    return ".".join(path.relative_to(harness.ROOT).with_suffix("").parts)
+
+
+def test_each_layer_imports_only_from_those_below_it():
+    entries = {path.stem for path in (harness.ROOT / "devkit").iterdir() if not path.name.startswith("__")}
+    assert entries == {*LAYERS, "py"}
+    for height, layer in enumerate(LAYERS):
+        for path in sources(f"devkit/{layer}"):
+            assert {name.split(".")[1] for name in own_imports(path)} <= set(LAYERS[: height + 1]), path
+
+
+def test_no_files_import_each_other_in_a_cycle():
+    graph = {module_name(path): own_imports(path) for path in sources("devkit")}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
+def test_the_device_layer_knows_no_language_library():
+    for path in sources(*(f"devkit/{layer}" for layer in LAYERS[: LAYERS.index("loop") + 1])):
+        assert not {name.split(".")[0] for name in imported(path)} & {"transformers", "datasets", "tokenizers"}, path
 
 
 @pytest.mark.parametrize(

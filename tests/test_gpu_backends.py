@@ -80,13 +80,13 @@ def test_every_call_exists_and_names_this_ranks_device(monkeypatch, device):
 def start_job(monkeypatch, calls, launcher="spawn"):
     """The launcher's own sequence, as far as the process group."""
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    monkeypatch.setattr(rank, "Host", lambda watchdog: None)
+    monkeypatch.setattr(rank, "CpuCollectives", lambda watchdog: None)
     monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
     seen = {}
     calls.set_device.side_effect = lambda device: seen.update(os.environ)
     place = Placement(launcher=launcher)
-    options = {"backend": "auto", "collective": "auto", "precision": "auto", "threads": 1, "deterministic": False}
-    request = rank.Request(main=print, args=(), timeout=9, seed=0, started_at=0, **options)
+    options = {"backend": "auto", "collective": "auto", "threads": 1, "deterministic": False}
+    request = rank.Request(main=print, args=(), make_runtime=id, timeout=9, started_at=0, **options)
     return rank._start_job(request, place, Watchdog(place, None, 9)), seen
 
 

@@ -16,11 +16,11 @@ _DESCRIPTION = (
 def main(argv: Sequence[str] | None = None) -> None:
     settings = parse_settings(argv, prog="devkit prepare", description=_DESCRIPTION)
     silence_libraries()
-    from devkit.data.corpus import load_corpus
+    from devkit.data.corpus import is_tokenised, load_corpus
     from devkit.models.spec import resolve_model
     from devkit.run.choices import choose_seq_len
 
-    spec = resolve_model(settings)
+    spec = resolve_model(settings, raw_tokens=is_tokenised(settings))
     settings = replace(settings, seq_len=choose_seq_len(settings, spec.max_positions, {}))
     print(load_corpus(settings, spec, partial(print, flush=True), check_all=True).summary)
     print("Ready. Training with this model and data needs no network.")

@@ -1,16 +1,23 @@
-"""How a job's ranks are shared among the four axes, and whether a model and a batch can be cut that way."""
+"""How a job's ranks are shared among the four axes, and whether a batch can be cut that way."""
 
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
-from devkit.lm.plans import find_plan, planned_model_types
 
 _USUAL_RANKS_PER_NODE = 8
+
+
+class LayoutRefusal(Refusal):
+    """Keeps the cause apart from the advice, for a caller that knows more and can advise better."""
+
+    def __init__(self, setting: str, cause: str, advice: str) -> None:
+        super().__init__(cause + advice)
+        self.setting, self.cause = setting, cause
 
 
 class Coordinates(NamedTuple):
@@ -78,12 +85,14 @@ def _data_ranks(settings: Settings, world_size: int) -> int:
         return world_size // (settings.tp * settings.cp * settings.pp)
     product = " x ".join(f"--{axis} {size}" for axis, size in given.items()) or "--dp 1"
     started = f"{world_size} {'was' if world_size == 1 else 'were'} started"
-    instead = _nearest(settings, list(_candidates(settings, world_size)))
+    instead = nearest_layout(settings, list(candidate_layouts(settings, world_size)))
     if settings.dp is not None:
-        raise Refusal(f"{product} needs exactly {needed} ranks, but {started}. Start {needed}, or use {instead}.")
+        cause = f"{product} needs exactly {needed} ranks, but {started}. Start {needed}"
+        raise LayoutRefusal("dp", cause, f", or use {instead}.")
     below = world_size // needed * needed
     counts = " or ".join(str(count) for count in (below, below + needed) if count)
-    raise Refusal(f"{product} needs a multiple of {needed} ranks, but {started}. Start {counts}, or use {instead}.")
+    cause = f"{product} needs a multiple of {needed} ranks, but {started}. Start {counts}"
+    raise LayoutRefusal("dp", cause, f", or use {instead}.")
 
 
 def _shard_ranks(settings: Settings, dp: int) -> int:
@@ -102,13 +111,13 @@ def _shard_ranks(settings: Settings, dp: int) -> int:
     return settings.dp_shard
 
 
-def _candidates(settings: Settings, world_size: int) -> Iterator[Settings]:
+def candidate_layouts(settings: Settings, world_size: int) -> Iterator[Settings]:
     for tp, cp, pp in itertools.product(divisors(world_size), repeat=3):
         if world_size % (tp * cp * pp) == 0:
             yield replace(settings, dp=world_size // (tp * cp * pp), tp=tp, cp=cp, pp=pp)
 
 
-def _nearest(settings: Settings, candidates: list[Settings]) -> str:
+def nearest_layout(settings: Settings, candidates: list[Settings]) -> str:
     """The flags that turn these settings into the most similar candidate."""
 
     def distance(other: Settings) -> float:
@@ -121,48 +130,17 @@ def _nearest(settings: Settings, candidates: list[Settings]) -> str:
     return " ".join(f"--{axis} {getattr(best, axis)}" for axis in changed)
 
 
-def model_problem(settings: Settings, config: Any) -> str | None:
-    """Why this model and sequence length cannot be cut as the settings say, if they cannot."""
-    tp, cp, pp, seq_len = settings.tp, settings.cp, settings.pp, settings.seq_len or 0
-    if tp * cp * pp == 1:
-        return None
-    if find_plan(config) is None:
-        return (
-            f"--tp, --cp and --pp need a plan for the architecture, and {config.model_type} has none. Built in are "
-            f"{', '.join(planned_model_types())}; devkit.register_plan adds one"
-        )
-    heads = config.num_attention_heads
-    widths = {
-        "attention heads": heads,
-        "KV heads": getattr(config, "num_key_value_heads", None) or heads,
-        "MLP features": getattr(config, "intermediate_size", None) or getattr(config, "n_inner", None) or 0,
-    }
-    for name, count in widths.items():
-        if count % tp:
-            return f"--tp {tp} does not divide the model's {count} {name} ({count} / {tp} = {count / tp:.4g})"
-    if (tp - 1) * math.ceil(config.vocab_size / tp) >= config.vocab_size:
-        return f"--tp {tp} leaves a rank with none of the vocabulary's {config.vocab_size} tokens"
-    if pp > config.num_hidden_layers:
-        return f"--pp {pp} needs a layer for each stage, but the model has {config.num_hidden_layers}"
-    cuts, flags = (
-        (cp * tp, f"--cp {cp} x --tp {tp} with --sequence-parallel")
-        if settings.sequence_parallel
-        else (cp, f"--cp {cp}")
-    )
-    if seq_len % cuts:
-        return f"{flags} does not divide --seq-len {seq_len} ({seq_len} / {cuts} = {seq_len / cuts:.4g})"
-    if cp > 1 and (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
-        return f"--cp {cp} cannot cut a sequence whose rotary frequencies depend on its length (longrope)"
-    return None
-
-
 def batch_problem(settings: Settings, dp: int) -> str | None:
     """Why the batch cannot be cut among `dp` ranks and into micro-batches, if it cannot."""
     batch, micro = settings.batch_size, settings.micro_batch_size or 1
     if batch is None:
         return None
     unit = dp * micro
-    parts = [f"{dp} data-parallel ranks"] * (dp > 1) + [f"--micro-batch-size {micro}"] * (micro > 1)
+    parts = []
+    if dp > 1:
+        parts.append(f"{dp} data-parallel ranks")
+    if micro > 1:
+        parts.append(f"--micro-batch-size {micro}")
     if batch % unit:
         return f"--batch-size {batch} does not divide by {' x '.join(parts)} ({batch} / {unit} = {batch / unit:.4g})"
     if batch // unit < settings.pp:
@@ -171,23 +149,3 @@ def batch_problem(settings: Settings, dp: int) -> str | None:
             f"{batch // unit}" + (f" with {' x '.join(parts)}" if parts else "")
         )
     return None
-
-
-def check_layout(settings: Settings, config: Any, world_size: int) -> Layout:
-    """The layout, or a refusal with the arithmetic and settings that would work."""
-    workable = [other for other in _candidates(settings, world_size) if not model_problem(other, config)]
-    try:
-        layout = Layout.of(settings, world_size)
-    except Refusal as refusal:
-        # Its advice knew the ranks alone. This advice suits the model too.
-        cause, found, _ = str(refusal).partition(", or use ")
-        raise (Refusal(f"{cause}, or use {_nearest(settings, workable)}.") if found else refusal) from None
-    if problem := model_problem(settings, config):
-        whole = [other for other in workable if not batch_problem(other, other.dp or 1)]
-        raise Refusal(f"{problem}. Use {_nearest(settings, whole or workable)}.")
-    if problem := batch_problem(settings, layout.dp):
-        unit = layout.dp * (settings.micro_batch_size or 1)
-        below = (settings.batch_size or 0) // unit
-        sizes = sorted({max(count, layout.pp) * unit for count in (below, below + 1)})
-        raise Refusal(f"{problem}. Use --batch-size {' or '.join(map(str, sizes))}.")
-    return layout

@@ -29,17 +29,3 @@ def silence_libraries() -> None:
             logging.getLogger(name).setLevel(logging.ERROR)
     if transformers := sys.modules.get("transformers"):
         transformers.utils.logging.disable_progress_bar()
-
-
-def hide_torchao_from_transformers() -> None:
-    """transformers imports it whenever it is installed, for quantised models. That is slow, and loud or fatal when
-    torchao does not match torch. transformers remembers this first answer."""
-    if "torchao" in sys.modules:
-        return
-    from transformers.utils import is_torchao_available
-
-    sys.modules["torchao"] = None  # type: ignore[assignment]
-    try:
-        is_torchao_available()
-    finally:
-        del sys.modules["torchao"]

@@ -45,6 +45,12 @@ class _Stream:
         return Documents(self.tokens, seq_len, self.bounds[start : stop + 1])
 
 
+def is_tokenised(settings: Settings) -> bool:
+    """Whether all the data is raw tokens."""
+    data = [settings.data] if settings.val_data is None else [settings.data, settings.val_data]
+    return all(each is not None and locate(each).kind == "tokens" for each in data)
+
+
 def load_corpus(settings: Settings, spec: ModelSpec, say: Callable[[str], None], check_all: bool = False) -> Corpus:
     """Every rank calls this, and one of them tokenises. `check_all` reads even a large .bin to its end."""
     assert settings.seq_len is not None

@@ -14,7 +14,7 @@ from devkit.launchers.watchdog import Watchdog
 T = TypeVar("T")
 
 
-class Host:
+class CpuCollectives:
     """Every rank must make the same calls in the same order, from its main thread."""
 
     def __init__(self, watchdog: Watchdog) -> None:
@@ -58,15 +58,15 @@ class Host:
         return result
 
     @contextmanager
-    def patient(self) -> Iterator[None]:
+    def suspend_watchdog(self) -> Iterator[None]:
         """For work of any length. On leaving, waits for all ranks for as long as they are alive.
 
         A collective inside the block still has its timeout, so share results after it.
         """
-        with self.watchdog.patient():
+        with self.watchdog.suspended():
             yield
             if channel := self.watchdog.channel:
-                channel.wait_for_all(f"patient/{next(self._waits)}")
+                channel.wait_for_all(f"suspended/{next(self._waits)}")
 
     def on_abort(self, callback: Callable[[Verdict], None]) -> None:
         """Call this, from another thread, just before this rank is ended in a way that may skip its `finally` blocks.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from backends.base import Backend, Placement
-from devkit.launchers.cpu_collectives import Host
+from devkit.launchers.cpu_collectives import CpuCollectives
 
 
 @dataclass(frozen=True)
@@ -13,5 +13,5 @@ class Job:
     placement: Placement
     threads: int
     timeout: float
-    host: Host
+    cpu_collectives: CpuCollectives
     started_at: float  # time.time() when the user's command started

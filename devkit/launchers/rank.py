@@ -16,7 +16,7 @@ from backends.registry import passed_over, select_backend
 from devkit.core.errors import Refusal
 from devkit.launchers import cores
 from devkit.launchers.channel import LOOPBACK, Channel
-from devkit.launchers.cpu_collectives import Host
+from devkit.launchers.cpu_collectives import CpuCollectives
 from devkit.launchers.job import Job
 from devkit.launchers.placement import launcher_numbers_local_ranks
 from devkit.launchers.rendezvous import is_loopback
@@ -31,12 +31,11 @@ class Request:
 
     main: Callable[..., object]
     args: tuple[Any, ...]
+    make_runtime: Callable[[Job], object]  # the first argument of `main`
     backend: str
     collective: str
-    precision: str
     threads: int | None
     timeout: float
-    seed: int
     deterministic: bool
     started_at: float
 
@@ -47,8 +46,6 @@ class Request:
 
 
 def run_rank(request: Request, placement: Placement, channel: Channel | None) -> None:
-    from devkit.runtime.runtime import Runtime  # It imports this package.
-
     watchdog = Watchdog(placement, channel, request.timeout)
     with ExitStack() as stack:
         stack.enter_context(handlers_restored(STOP_SIGNALS))
@@ -58,7 +55,7 @@ def run_rank(request: Request, placement: Placement, channel: Channel | None) ->
             watchdog.start()
             job = _start_job(request, placement, watchdog)
             with _successful_exit_ignored():
-                request.main(Runtime(job, precision=request.precision, seed=request.seed), *request.args)
+                request.main(request.make_runtime(job), *request.args)
             watchdog.finish()
         except BaseException as error:
             watchdog.fail(error)
@@ -101,10 +98,10 @@ def _start_job(request: Request, placement: Placement, watchdog: Watchdog) -> Jo
     if request.deterministic:
         backend.make_deterministic()
     store = dist.PrefixStore("torch", channel.another().store) if channel else dist.HashStore()
-    with watchdog.patient():
+    with watchdog.suspended():
         backend.init_process_group(collective, placement, store, timedelta(seconds=request.timeout))
-        host = Host(watchdog)
-    return Job(backend, collective, placement, threads, request.timeout, host, request.started_at)
+        cpu_collectives = CpuCollectives(watchdog)
+    return Job(backend, collective, placement, threads, request.timeout, cpu_collectives, request.started_at)
 
 
 def _exchange(channel: Channel | None, name: str, value: Any) -> list[Any]:

@@ -28,7 +28,7 @@ _LEAVE_SECONDS = 8.0  # for ranks to read a verdict and clean up, before they ar
 
 
 def spawn_ranks(request: Request, ranks: int, start_method: str, preload: Sequence[str]) -> None:
-    context = _context(request, start_method, ["devkit.runtime.runtime", __name__, *preload])
+    context = _context(request, start_method, [__name__, *preload])
     listener = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
     address = Address(*listener.getsockname())
     inherited = listener if context.get_start_method() == "fork" else None

@@ -92,7 +92,7 @@ class Stopper:
             self._count_vote()
         if not self._reason:
             wish = max(self._wish, _REASONS.index(TIME_LIMIT) if self._is_out_of_time() else 0)
-            self._vote = self._job.host.start_maximum([wish, int(seconds > _LONG_STEP_SECONDS)])
+            self._vote = self._job.cpu_collectives.start_maximum([wish, int(seconds > _LONG_STEP_SECONDS)])
             # After a short step the vote travels during the next one, and no rank waits for it.
             if self._steps_are_long or self._job.placement.world_size == 1:
                 self._count_vote()
@@ -102,7 +102,7 @@ class Stopper:
         """Call on every rank once the run is safe on disk. Does nothing unless --requeue applies to this stop."""
         if not self._requeue or self._reason in (None, "SIGINT"):
             return
-        self._job.host.barrier()
+        self._job.cpu_collectives.barrier()
         if self._job.placement.rank == 0 and not (self._reason == "SIGTERM" and slurm.is_ending()):
             note(f"putting Slurm job {slurm.job_id()} back in the queue.")
             try:
@@ -135,7 +135,7 @@ class Stopper:
         # torchrun passes the first Ctrl-C on as it is, and the second as SIGTERM.
         via_torchrun = number == signal.SIGTERM and self._job.placement.launcher == "torchrun"
         if self._pressed_ctrl_c and (number == signal.SIGINT or via_torchrun):
-            self._job.host.watchdog.abort(Verdict(INTERRUPTED, "stopped at once by a second Ctrl-C."))
+            self._job.cpu_collectives.watchdog.abort(Verdict(INTERRUPTED, "stopped at once by a second Ctrl-C."))
         self._pressed_ctrl_c |= number == signal.SIGINT
         name = "SIGINT" if number == RELAYED_SIGINT else number.name
         first, self._wish = not self._wish, max(self._wish, _REASONS.index(name))
@@ -149,4 +149,4 @@ class Stopper:
         if not self._steps:
             name = str(_REASONS[self._wish])
             cause = f"stopped by {name} before the first step, so there was nothing to save."
-            self._job.host.watchdog.abort(Verdict(128 + signal.Signals[name], cause))
+            self._job.cpu_collectives.watchdog.abort(Verdict(128 + signal.Signals[name], cause))

@@ -64,7 +64,7 @@ class Watchdog:
                 thread.start()
 
     @contextmanager
-    def patient(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         self._patience += 1
         try:
             yield
@@ -75,7 +75,7 @@ class Watchdog:
         """Wait until every rank has succeeded."""
         if not self.channel:
             return
-        with self.patient():
+        with self.suspended():
             self.channel.wait_for_all("finished")
         self._closed.set()
         for thread in self._threads:

@@ -23,7 +23,7 @@ _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sharing:
+class AttentionContext:
     """How the ranks share one attention layer's work."""
 
     backend: Backend
@@ -34,7 +34,7 @@ class Sharing:
     dropout_branch: int | None = None  # set where ranks hold different heads but draw the same random numbers
 
 
-def use_shared_attention(model: Any, sharing: Sharing) -> None:
+def use_shared_attention(model: Any, context: AttentionContext) -> None:
     if not model._supports_attention_backend:
         raise Refusal(
             f"{model.config.model_type} does not call transformers' attention interface, so a plan cannot describe "
@@ -43,7 +43,7 @@ def use_shared_attention(model: Any, sharing: Sharing) -> None:
     AttentionInterface.register(_NAME, _attention)
     model.config._attn_implementation = _NAME
     for module in model.modules():
-        module.devkit_sharing = sharing
+        module.devkit_attention = context
 
 
 def _attention(
@@ -63,43 +63,43 @@ def _attention(
             f"{type(module).__name__} needs more than causal attention with a sliding window, so a plan cannot "
             "describe it. Remove its register_plan call, and use --dp-mode fsdp to save memory."
         )
-    sharing: Any = module.devkit_sharing
+    context: Any = module.devkit_attention
     # Rotary embeddings promote to fp32 under autocast. SDPA would cast down anyway, so do it before any exchange.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    options = (sharing, dropout, scaling, sliding_window)
-    if sharing.cp_size == 1:
+    options = (context, dropout, scaling, sliding_window)
+    if context.cp_size == 1:
         return _attend(query, key, value, *options).transpose(1, 2), None
-    if query.size(1) % sharing.cp_size == 0:
+    if query.size(1) % context.cp_size == 0:
         return _attend_by_heads(query, key, value, *options).transpose(1, 2), None
     return _attend_by_positions(query, key, value, *options).transpose(1, 2), None
 
 
 def _attend_by_heads(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sharing: Sharing, *options: Any
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, context: AttentionContext, *options: Any
 ) -> torch.Tensor:
     """Ulysses: trade some positions of all heads for all positions of some heads, and back."""
-    copies = sharing.cp_size // math.gcd(key.size(1), sharing.cp_size)
+    copies = context.cp_size // math.gcd(key.size(1), context.cp_size)
     if copies > 1:
         key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
-    query, key, value = (_exchange(part, sharing, cut=1, join=2) for part in (query, key, value))
-    return _exchange(_attend(query, key, value, sharing, *options), sharing, cut=2, join=1)
+    query, key, value = (_exchange(part, context, cut=1, join=2) for part in (query, key, value))
+    return _exchange(_attend(query, key, value, context, *options), context, cut=2, join=1)
 
 
 def _attend_by_positions(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sharing: Sharing, *options: Any
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, context: AttentionContext, *options: Any
 ) -> torch.Tensor:
     """Where heads do not divide, each rank keeps its queries and gathers everyone's keys and values."""
-    seen = (sharing.cp_rank + 1) * query.size(2)
-    both = _exchange(torch.cat([key, value] * sharing.cp_size, 1), sharing, cut=1, join=2)
+    seen = (context.cp_rank + 1) * query.size(2)
+    both = _exchange(torch.cat([key, value] * context.cp_size, 1), context, cut=1, join=2)
     key, value = both[:, :, :seen].chunk(2, 1)
-    return _attend(query, key, value, sharing, *options)
+    return _attend(query, key, value, context, *options)
 
 
 def _attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    sharing: Sharing,
+    context: AttentionContext,
     dropout: float,
     scaling: float | None,
     window: int | None,
@@ -108,7 +108,7 @@ def _attend(
     queries, keys = query.size(2), key.size(2)
     is_plain = queries == keys and (window is None or window >= keys)
     groups = query.size(1) // key.size(1)
-    if groups > 1 and not (is_plain and sharing.groups_heads):
+    if groups > 1 and not (is_plain and context.groups_heads):
         key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
     options: dict[str, Any] = {"dropout_p": dropout, "scale": scaling}
     attend: Any
@@ -116,8 +116,8 @@ def _attend(
         attend, options = F.scaled_dot_product_attention, options | {"is_causal": True, "enable_gqa": groups > 1}
     else:
         attend, options = _attend_with_masks, options | {"window": window or keys}
-    if dropout and sharing.dropout_branch is not None:
-        return _with_own_dropout(sharing, attend, query, key, value, **options)
+    if dropout and context.dropout_branch is not None:
+        return _with_own_dropout(context, attend, query, key, value, **options)
     return attend(query, key, value, **options)
 
 
@@ -137,17 +137,17 @@ def _attend_with_masks(
 
 
 @torch.compiler.disable
-def _with_own_dropout(sharing: Sharing, attend: Any, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
-    common_seed = branch_random_state(sharing.backend, sharing.dropout_branch or 0)
+def _with_own_dropout(context: AttentionContext, attend: Any, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
+    common_seed = branch_random_state(context.backend, context.dropout_branch or 0)
     output = attend(*tensors, **options)
-    sharing.backend.seed(common_seed)
+    context.backend.seed(common_seed)
     return output
 
 
-def _exchange(tensor: torch.Tensor, sharing: Sharing, *, cut: int, join: int) -> torch.Tensor:
+def _exchange(tensor: torch.Tensor, context: AttentionContext, *, cut: int, join: int) -> torch.Tensor:
     """Send each rank its part along `cut`, and join what arrives along `join`."""
-    parts = tensor.unflatten(cut, (sharing.cp_size, -1)).movedim(cut, 0)
-    return _AllToAll.apply(parts, sharing.cp_group).movedim(0, join).flatten(join, join + 1)
+    parts = tensor.unflatten(cut, (context.cp_size, -1)).movedim(cut, 0)
+    return _AllToAll.apply(parts, context.cp_group).movedim(0, join).flatten(join, join + 1)
 
 
 class _AllToAll(torch.autograd.Function):

@@ -8,10 +8,10 @@ import torch
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
+from devkit.core.fingerprint import sample_weight
 from devkit.core.shards import local, local_region, plain
 from devkit.lm.gpt2 import from_transformers
 from devkit.models.build import empty_model
-from devkit.models.fingerprint import sample_weight
 from devkit.models.fresh import IncompleteInitialisation, fresh_buffers, fresh_weights
 from devkit.models.spec import ModelSpec
 from devkit.models.stored import stored_weights

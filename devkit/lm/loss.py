@@ -24,12 +24,12 @@ class _Tile(NamedTuple):
 
 
 class _Gradients(NamedTuple):
-    """In fp32, and already multiplied by `lift`."""
+    """In fp32, and already multiplied by `grad_scale`."""
 
     hidden: torch.Tensor
     weight: torch.Tensor
     bias: torch.Tensor | None
-    lift: torch.Tensor
+    grad_scale: torch.Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,13 +50,13 @@ class HeadLoss:
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         targets: torch.Tensor,
-        lift: torch.Tensor | None = None,
+        grad_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """`lift` is the factor that the backward pass will bring, which fp16 needs early to keep its small values."""
+        """`grad_scale` is the factor that the backward pass will bring: fp16 needs it early, to keep small values."""
         hidden, targets = hidden.flatten(0, -2), targets.flatten()
         with torch.autocast(hidden.device.type, enabled=False):
             if torch.is_grad_enabled():
-                return _GradientsInForward.apply(hidden, weight, bias, targets, lift, self)
+                return _GradientsInForward.apply(hidden, weight, bias, targets, grad_scale, self)
             return self.compute(hidden, weight, bias, targets)
 
     def compute(
@@ -100,7 +100,7 @@ class HeadLoss:
         losses, shares = self._join(tiles, holds)
         if gradients is None:
             return losses
-        factors = (targets != IGNORE) * self.scale * gradients.lift
+        factors = (targets != IGNORE) * self.scale * gradients.grad_scale
         for tile, span, share, column, hit in zip(
             tiles, spans, shares * factors, columns, holds * -factors, strict=True
         ):
@@ -154,7 +154,7 @@ class _GradientsInForward(torch.autograd.Function):
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         targets: torch.Tensor,
-        lift: torch.Tensor | None,
+        grad_scale: torch.Tensor | None,
         head: HeadLoss,
     ) -> torch.Tensor:
         def zeros(*shape: int) -> torch.Tensor:
@@ -162,7 +162,7 @@ class _GradientsInForward(torch.autograd.Function):
 
         for_bias = None if bias is None else zeros(*bias.shape)
         ctx.gradients = _Gradients(
-            zeros(*hidden.shape), zeros(*weight.shape), for_bias, zeros() + 1 if lift is None else lift
+            zeros(*hidden.shape), zeros(*weight.shape), for_bias, zeros() + 1 if grad_scale is None else grad_scale
         )
         loss = head.compute(hidden, weight, bias, targets, ctx.gradients)
         if head.group is not None:
@@ -171,6 +171,11 @@ class _GradientsInForward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        *made, lift = ctx.gradients
+        *made, grad_scale = ctx.gradients
         del ctx.gradients  # With no other holder, autograd adds to these tensors in place.
-        return *(None if gradient is None else gradient.mul_(factor / lift) for gradient in made), None, None, None
+        return (
+            *(None if gradient is None else gradient.mul_(factor / grad_scale) for gradient in made),
+            None,
+            None,
+            None,
+        )

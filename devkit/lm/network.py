@@ -57,11 +57,11 @@ class Network(nn.Module):
         self.received: torch.Tensor | None = None  # the hidden states from the stage before
         self._rt, self._stream, self._context_part = rt, stream, context_part
         self._step = self._passes = 0
-        self._lift: torch.Tensor | None = None
+        self._grad_scale: torch.Tensor | None = None
 
     def begin_step(self, step: int, tokens: int) -> None:
         self._step, self._passes = step, 0
-        self._lift = self._rt.scaler.scale / max(tokens, 1) if self._rt.scaler else None
+        self._grad_scale = self._rt.scaler.scale / max(tokens, 1) if self._rt.scaler else None
 
     def forward(
         self, inputs: torch.Tensor, targets: torch.Tensor, instead: Callable[[torch.Tensor], None] | None = None
@@ -102,7 +102,7 @@ class Network(nn.Module):
             return hidden.contiguous()
         part = local if self.head_loss.group is not None else _whole
         return self.head_loss(
-            hidden, part(head.weight), None if head.bias is None else part(head.bias), targets, self._lift
+            hidden, part(head.weight), None if head.bias is None else part(head.bias), targets, self._grad_scale
         )
 
     def _own_head_loss(self, tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils.checkpoint import checkpoint
 
-from devkit.config.layout import Layout, check_layout
+from devkit.config.layout import Layout
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
+from devkit.core.fingerprint import combine_samples, sample_weight
 from devkit.core.quiet import silence_libraries
 from devkit.core.seeds import random_state_kept
 from devkit.core.shards import shard_count
 from devkit.lm import tensor
-from devkit.lm.attention import Sharing, use_shared_attention
+from devkit.lm.attention import AttentionContext, use_shared_attention
+from devkit.lm.constraints import check_layout
 from devkit.lm.deferred import fill_weights
 from devkit.lm.gpt2 import use_linear_layers
 from devkit.lm.loss import HeadLoss
@@ -26,14 +27,15 @@ from devkit.lm.network import Network
 from devkit.lm.pipeline import Pipeline, keep_stage
 from devkit.lm.plans import Plan, find_plan
 from devkit.lm.probe import HeadReport, probe_head, probe_tokens
-from devkit.models.build import empty_model, named_tensors, tied_names, ties_kept, whole_model
-from devkit.models.fingerprint import combine_samples, sample_weight
+from devkit.models.build import empty_model, whole_model
 from devkit.models.size import count_parameters, flops_per_token
 from devkit.models.spec import ModelSpec
 from devkit.runtime import data_parallel
 from devkit.runtime.blocks import find_blocks
+from devkit.runtime.compiling import wrap_blocks
 from devkit.runtime.fp8 import convert_to_fp8
 from devkit.runtime.runtime import Runtime
+from devkit.runtime.ties import named_tensors, tied_names, ties_kept
 from devkit.runtime.update import declare_copies
 
 
@@ -100,13 +102,13 @@ class _Builder:
             for name, weight in model.named_parameters()
             if weight.dim() >= 2 and weight.requires_grad and not weight.is_meta
         }
-        self.partly_trained: list[tuple[nn.Module, str]] = []
+        self.needs_grad_allreduce: list[tuple[nn.Module, str]] = []
         stream = (settings.seed, self.at.pp, self.at.dp, self.at.cp)
         self.network = Network(rt, model, stream, self.at.cp if self.plan else None)
         self.wrapped: nn.Module = self.network
 
     def _build(self) -> Any:
-        with self.rt.job.host.patient():  # Weights may have to be downloaded.
+        with self.rt.suspend_watchdog():  # Weights may have to be downloaded.
             if self.settings.deferred_init:
                 model = empty_model(self.spec.config, self.spec.trust_remote_code)
             else:
@@ -119,7 +121,7 @@ class _Builder:
         if self.plan is not None:
             _check_plan(model, self.plan)
             cp_group = self.meshes["cp"].get_group() if "cp" in self.meshes else None
-            sharing = Sharing(
+            context = AttentionContext(
                 backend=self.rt.backend,
                 groups_heads=self.rt.backend.attends_grouped_heads(self.rt.dtype),
                 cp_group=cp_group,
@@ -127,13 +129,20 @@ class _Builder:
                 cp_rank=self.at.cp,
                 dropout_branch=self.at.tp if self.layout.tp > 1 and not self.settings.sequence_parallel else None,
             )
-            use_shared_attention(model, sharing)
+            use_shared_attention(model, context)
         return model
 
     def convert_to_fp8(self) -> None:
         self.details["fp8"] = None
         if self.settings.fp8 != "off":
-            self.details["fp8"] = convert_to_fp8(self.rt, self.model, self.settings.fp8, self.layout, self.plan)
+            self.details["fp8"] = convert_to_fp8(
+                self.rt.job,
+                self.model,
+                self.settings.fp8,
+                shards=self.layout.shards,
+                head=self.model.get_output_embeddings(),
+                shape_on_a_rank=functools.partial(_shape_on_a_rank, self.plan, self.layout.tp),
+            )
 
     def keep_own_stage(self) -> None:
         if self.plan is not None and self.layout.pp > 1:
@@ -149,7 +158,7 @@ class _Builder:
         tensor.split_vocabulary(self.model, mesh)
         if by_position:
             tensor.split_positions(self.blocks, mesh, self.rt.backend)
-        self.partly_trained = tensor.partly_trained(self.blocks, self.plan, by_position)
+        self.needs_grad_allreduce = tensor.needs_grad_allreduce(self.blocks, self.plan, by_position)
 
     def shard(self) -> None:
         if "dp" in self.meshes:
@@ -164,9 +173,9 @@ class _Builder:
             else:
                 self.network.to(self.rt.device)
         if self.settings.deferred_init:
-            with self.rt.job.host.patient():
+            with self.rt.suspend_watchdog():
                 self.samples = fill_weights(self._named_tensors(), self.spec, self.settings)
-        self.details["fingerprint"] = combine_samples(self.rt.job.host.gather(self.samples))
+        self.details["fingerprint"] = combine_samples(self.rt.gather(self.samples))
 
     def _named_tensors(self) -> dict[str, torch.Tensor]:
         # A last stage knows a tied weight as the head's. It goes by the embedding's name everywhere.
@@ -182,7 +191,7 @@ class _Builder:
                 first_token, part_size = tensor.vocabulary_part(vocabulary, mesh)
                 options |= {"group": mesh.get_group(), "first_token": first_token, "part_size": part_size}
             self.network.head_loss = HeadLoss(backend=self.rt.backend, **options)
-        obstacle = self.rt.job.host.gather(report and report.obstacle)[-1]
+        obstacle = self.rt.gather(report and report.obstacle)[-1]
         self.details["loss"] = "chunked" if obstacle is None else "the model's own head"
         if obstacle is not None:
             self.rt.print(f"note: using the model's own head, which holds all the logits, because {obstacle}.")
@@ -214,32 +223,25 @@ class _Builder:
             self.wrapped = data_parallel.Replicated(self.network, self.rt.backend, self._few_tokens())
 
     def wrap_blocks(self) -> None:
-        """Replacing `forward` keeps the weights' names, and keeps FSDP's hooks outside what is compiled."""
         if not self.blocks and (self.settings.activation_checkpointing or self.settings.compile):
             raise Refusal(
                 f"--compile and --activation-checkpointing work block by block, but {self.spec.config.model_type} has "
                 "no list of blocks. Turn them off."
             )
-        for block in self.blocks:
-            forward: Any = block.forward
-            if self.settings.compile:
-                # Blocks are compiled apart, so DDP overlaps with them already. Splitting their graphs breaks FP8.
-                torch._dynamo.config.optimize_ddp = False
-                forward = torch.compile(forward, dynamic=False)
-            else:
-                self.rt.backend.tune_layers(block)
-            # Outside the compiler: given a checkpointed transformers block, it gives up in silence.
-            if self.settings.activation_checkpointing:
-                forward = functools.partial(_checkpointed, forward)
-            vars(block)["forward"] = forward
+        wrap_blocks(
+            self.rt.backend,
+            self.blocks,
+            compile=bool(self.settings.compile),
+            activation_checkpointing=self.settings.activation_checkpointing,
+        )
 
     def finish(self) -> LanguageModel:
         saved = {self.first_names.get(name, name) for name in self.model.state_dict()}
         tensors = {name: value for name, value in self._named_tensors().items() if name in saved}
         pipeline = None
         after_backward: list[Callable[[], None]] = []
-        if self.partly_trained:
-            weights = [getattr(module, key) for module, key in self.partly_trained]
+        if self.needs_grad_allreduce:
+            weights = [getattr(module, key) for module, key in self.needs_grad_allreduce]
             after_backward.append(
                 functools.partial(data_parallel.sum_gradients, weights, self.meshes["tp"].get_group())
             )
@@ -265,10 +267,12 @@ class _Builder:
         )
 
 
-def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+def _shape_on_a_rank(plan: Plan | None, tp: int, name: str, shape: torch.Size) -> tuple[int, ...]:
+    if plan is not None and name.endswith(plan.columns):
+        return shape[0] // tp, shape[1]
+    if plan is not None and name.endswith(plan.rows):
+        return shape[0], shape[1] // tp
+    return tuple(shape)
 
 
 def _check_plan(model: Any, plan: Plan) -> None:

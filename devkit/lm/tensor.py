@@ -16,7 +16,7 @@ from backends.base import Backend
 from devkit.core.errors import Refusal
 from devkit.core.seeds import branch_random_state
 from devkit.lm.plans import Plan
-from devkit.models.build import ties_kept
+from devkit.runtime.ties import ties_kept
 
 _BY_POSITION = Shard(1)
 
@@ -34,7 +34,9 @@ def split_blocks(blocks: Sequence[nn.Module], plan: Plan, mesh: DeviceMesh, sequ
             module.__class__, module.devkit_input = _sharing_its_input(module.__class__), (mesh, residual)
 
 
-def partly_trained(blocks: Sequence[nn.Module], plan: Plan, sequence_parallel: bool) -> list[tuple[nn.Module, str]]:
+def needs_grad_allreduce(
+    blocks: Sequence[nn.Module], plan: Plan, sequence_parallel: bool
+) -> list[tuple[nn.Module, str]]:
     """The unsplit weights that see only this rank's heads or positions, whose gradients must be summed."""
     inside = [""] if sequence_parallel else _parents(plan.rows)
     return [

@@ -1,9 +1,6 @@
 """Builds a transformers model in fp32, with or without its weights."""
 
 import copy
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +12,7 @@ from devkit.core.seeds import derive_seed
 from devkit.models.fresh import IncompleteInitialisation, fresh_weights
 from devkit.models.hub import weights_folder
 from devkit.models.spec import ModelSpec
+from devkit.runtime.ties import assign_tensor, named_tensors, tied_names, ties_kept
 
 
 def _construct(config: Any, trust_remote_code: bool) -> Any:
@@ -49,7 +47,7 @@ def whole_model(spec: ModelSpec, *, pretrained: bool, seed: int) -> Any:
     with ties_kept(model):
         for name, empty in named_tensors(model).items():
             tensor = weights[name]
-            _assign(
+            assign_tensor(
                 model, name, nn.Parameter(tensor, empty.requires_grad) if isinstance(empty, nn.Parameter) else tensor
             )
     return model
@@ -89,32 +87,3 @@ def unfitting_weights(spec: ModelSpec, names: list[str], advice: str = "") -> Re
         f"The weights of {spec.source} do not fit the model: {len(names)} are missing or have another shape, such as "
         f"{names[0]}. Drop --pretrained, or the --model-set that changes the shapes{advice}."
     )
-
-
-def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Every parameter and buffer, a shared one under its first name."""
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
-
-
-def tied_names(model: nn.Module) -> list[list[str]]:
-    """For each tensor that has several names, all of them, in the order of `named_tensors`."""
-    names = defaultdict(list)
-    for name, tensor in (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)):
-        names[id(tensor)].append(name)
-    return [group for group in names.values() if len(group) > 1]
-
-
-@contextmanager
-def ties_kept(model: nn.Module) -> Iterator[None]:
-    """Moving, sharding or replacing weights unties them in silence. On the way out they are tied again."""
-    groups = tied_names(model)
-    yield
-    for first, *others in groups:
-        owner, _, attribute = first.rpartition(".")
-        for name in others:
-            _assign(model, name, getattr(model.get_submodule(owner), attribute))
-
-
-def _assign(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
-    owner, _, attribute = name.rpartition(".")
-    setattr(model.get_submodule(owner), attribute, tensor)

@@ -14,7 +14,6 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
-from devkit.data.locate import locate
 from devkit.models import hub
 from devkit.models.overrides import apply_overrides
 from devkit.models.presets import PRESETS
@@ -52,11 +51,14 @@ def resolve_config(settings: Settings) -> Any:
     return config
 
 
-def resolve_model(settings: Settings) -> ModelSpec:
-    """Downloads all that the model will need, so call it where the other ranks can wait."""
+def resolve_model(settings: Settings, *, raw_tokens: bool = False) -> ModelSpec:
+    """Downloads all that the model will need, so call it where the other ranks can wait.
+
+    `raw_tokens` says that all the data is tokenised already, so that no tokenizer is needed.
+    """
     config = resolve_config(settings)
     text = config.get_text_config(decoder=True)
-    tokenizer = _resolve_tokenizer(settings)
+    tokenizer = _resolve_tokenizer(settings, raw_tokens)
     if tokenizer is not None and not settings.pretrained:
         _fit_to_tokenizer(
             text, tokenizer, {item.partition("=")[0].strip().split(".")[-1] for item in settings.model_set}
@@ -121,11 +123,10 @@ def _require_causal(config: Any, name: str) -> None:
         )
 
 
-def _resolve_tokenizer(settings: Settings) -> Any:
+def _resolve_tokenizer(settings: Settings, raw_tokens: bool) -> Any:
     repository = _repository(settings)
     name = settings.tokenizer or repository or PRESETS[settings.model].tokenizer
-    data = [settings.data] if settings.val_data is None else [settings.data, settings.val_data]
-    if settings.tokenizer or any(each is None or locate(each).kind != "tokens" for each in data):
+    if settings.tokenizer or not raw_tokens:
         return load_tokenizer(name, settings.trust_remote_code)
     # Raw tokens need none. A model's own is kept for the export; a preset's may not be the one that made them.
     with suppress(Refusal):

@@ -10,9 +10,10 @@ from safetensors import safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from devkit.core.errors import Refusal
-from devkit.models.build import tied_names, unfitting_weights, unreadable_weights, untied_weights
+from devkit.models.build import unfitting_weights, unreadable_weights, untied_weights
 from devkit.models.hub import weights_folder
 from devkit.models.spec import ModelSpec
+from devkit.runtime.ties import tied_names
 
 
 def _files_by_key(spec: ModelSpec) -> dict[str, str]:

@@ -1,18 +1,26 @@
-"""AdamW and its learning-rate schedule."""
+"""AdamW and its parameter groups."""
 
-import math
 from collections import defaultdict
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import Protocol
 
 import torch
 
+from backends.base import Backend
 from devkit.config.settings import Settings
-
-if TYPE_CHECKING:
-    from devkit.lm.model import LanguageModel
+from devkit.optim.schedule import learning_rate
 
 
-def build_optimizer(model: "LanguageModel", settings: Settings) -> torch.optim.Optimizer:
+class Trainable(Protocol):
+    """What `devkit.prepare_model` returns, as far as an optimizer needs it."""
+
+    @property
+    def backend(self) -> Backend: ...
+
+    def parameters(self) -> Iterable[torch.nn.Parameter]: ...
+
+
+def build_optimizer(model: Trainable, settings: Settings) -> torch.optim.Optimizer:
     """Fused AdamW over every trainable parameter, with weight decay on the matrices."""
     groups = defaultdict(list)
     for parameter in model.parameters():
@@ -28,25 +36,3 @@ def build_optimizer(model: "LanguageModel", settings: Settings) -> torch.optim.O
         eps=1e-8,
         fused=model.backend.fuses_optimizer() or None,
     )
-
-
-def learning_rate(step: int, settings: Settings) -> float:
-    """Rises in a line to --lr at the end of the warm-up, and reaches --min-lr at the last step. Steps count from 1."""
-    peak, floor, warmup, steps = settings.lr, settings.min_lr, settings.warmup_steps, settings.steps
-    if peak is None or floor is None or warmup is None or steps is None:
-        raise ValueError("The schedule is not filled in. Pass `run.settings`, not the settings that Run was given.")
-    if step <= warmup:
-        return peak * step / warmup
-    if settings.schedule == "constant":
-        return peak
-    progress = (step - warmup) / (steps - warmup)
-    remaining = (1 + math.cos(math.pi * progress)) / 2 if settings.schedule == "cosine" else 1 - progress
-    return floor + (peak - floor) * remaining
-
-
-def set_learning_rate(optimizer: torch.optim.Optimizer, step: int, settings: Settings) -> float:
-    """Give the optimizer this step's rate, and return it."""
-    lr = learning_rate(step, settings)
-    for group in optimizer.param_groups:
-        group["lr"] = lr
-    return lr

@@ -1,6 +1,7 @@
 """--against: the same steps with FP8 and without it, to find out whether FP8 pays on this hardware."""
 
 import gc
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,6 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.loop.checkpoint.folder import read_run, run_folder
 from devkit.loop.report.metrics import read_metrics, series, typical_tokens_per_s
-from devkit.run.recipe import Train
 from devkit.runtime.runtime import Runtime
 
 _ALIKE = [setting.name for setting in fields(Settings) if setting.metadata["group"] == "optimisation"]
@@ -26,7 +26,7 @@ class _Outcome:
     peak_memory_gib: float
 
 
-def train_both_ways(rt: Runtime, train: Train, settings: Settings) -> None:
+def train_both_ways(rt: Runtime, train: Callable[[Runtime, Settings], None], settings: Settings) -> None:
     """Each way is a run of its own, which can stop and resume. The baseline's folder lies inside the FP8 run's."""
     assert settings.against is not None
     baseline_rt = Runtime(rt.job, precision=settings.against, seed=settings.seed)  # Its refusal must come first.
@@ -34,7 +34,7 @@ def train_both_ways(rt: Runtime, train: Train, settings: Settings) -> None:
     if not _finishes(rt, train, replace(settings, out=str(folder))):
         return
     # What the FP8 run really used: it may have chosen some of these, or been started earlier with other flags.
-    used = rt.job.host.broadcast(read_run(folder)["settings"] if rt.is_main else dict[str, Any]())
+    used = rt.broadcast(read_run(folder)["settings"] if rt.is_main else dict[str, Any]())
     if used["fp8"] == "off":
         raise Refusal(
             f"The run in {folder} was trained without FP8, so there is nothing to compare. Give another --out."
@@ -48,13 +48,13 @@ def train_both_ways(rt: Runtime, train: Train, settings: Settings) -> None:
         rt.print(_compare(rt, settings, _outcome(folder), _outcome(baseline_folder)))
 
 
-def _finishes(rt: Runtime, train: Train, settings: Settings) -> bool:
+def _finishes(rt: Runtime, train: Callable[[Runtime, Settings], None], settings: Settings) -> bool:
     assert settings.out is not None
     torch.compiler.reset()
     gc.collect()
     rt.backend.reset_peak_memory()
     train(rt, settings)
-    return rt.job.host.broadcast(rt.is_main and read_run(settings.out)["status"] == "finished")
+    return rt.broadcast(rt.is_main and read_run(settings.out)["status"] == "finished")
 
 
 def _outcome(folder: Path) -> _Outcome:

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from devkit.config.layout import Layout, check_layout, divisors
+from devkit.config.layout import Layout, LayoutRefusal, divisors
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
+from devkit.lm.constraints import check_layout
+from devkit.runtime.fp8 import FP8_MULTIPLE
 
 if TYPE_CHECKING:
     from devkit.models.spec import ModelSpec
@@ -16,7 +18,6 @@ BATCH_SIZE = 12
 MICRO_BATCH_TOKENS = 8192
 STEPS = 1000
 KEEP = 3
-FP8_MULTIPLE = 16  # of features and of tokens, as CUDA's FP8 matrix multiply demands
 
 
 def _first(*choices: Any) -> Any:
@@ -41,10 +42,10 @@ def choose_shape(settings: Settings, spec: "ModelSpec", world_size: int, earlier
     settings = replace(settings, seq_len=seq_len, batch_size=_first(settings.batch_size, earlier.get("batch_size")))
     try:
         layout = check_layout(settings, spec.config, world_size)
-    except Refusal as refusal:
-        if earlier and "Use --batch-size" in str(refusal):
-            cause = str(refusal).partition("Use --batch-size")[0]
-            raise Refusal(f"{cause}A resumed run keeps its batch size, so change the ranks or the layout.") from None
+    except LayoutRefusal as refusal:
+        if earlier and refusal.setting == "batch_size":
+            advice = "A resumed run keeps its batch size, so change the ranks or the layout."
+            raise Refusal(f"{refusal.cause}. {advice}") from None
         raise
     unit = layout.dp * (settings.micro_batch_size or 1)
     batch_size = settings.batch_size or max(math.ceil(BATCH_SIZE / unit), layout.pp) * unit

@@ -10,7 +10,7 @@ import torch
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.data.batches import Batch, Feed
-from devkit.data.corpus import load_corpus
+from devkit.data.corpus import is_tokenised, load_corpus
 from devkit.data.rows import Rows
 from devkit.launchers.stopping import Stopper
 from devkit.loop.checkpoint.folder import MODEL, checkpoint_path, run_folder
@@ -37,7 +37,7 @@ class Run:
         self.folder = run_folder(settings, rt.world_size)
         self.settings = replace(settings, out=str(self.folder))
         self.finished = False  # whether the folder's run was already complete, so that there is nothing to train
-        self._rt, self._host = rt, rt.job.host
+        self._rt = rt
         self._batch: Batch | None = None  # handed out, and not yet reported
         self._stop_reason: str | None = None
         self._reporter: Reporter
@@ -53,7 +53,7 @@ class Run:
             self._stopper = stack.enter_context(Stopper(self._rt.job, self.settings.time_limit, self.settings.requeue))
             if self._rt.is_main:
                 stack.enter_context(claim(self.folder, self._rt.print))
-            check_shared(self.folder, self._host, self._rt.is_main)
+            check_shared(self.folder, self._rt.job.cpu_collectives, self._rt.is_main)
             self._start = find_start(self._rt, self.folder, self.settings.resume)
             self._repeats = self.settings.resume == "auto" or self._start.continues_branch(self.settings.resume)
             if self.settings.requeue and not self._repeats:
@@ -108,13 +108,13 @@ class Run:
     def _fill_in_settings(self) -> None:
         """The order is that of the cost: what can be refused without the data is refused before it is tokenised."""
         earlier, checkpoint = self._start.settings, self._start.checkpoint
-        with self._host.patient():
-            self.spec = resolve_model(self.settings)
+        with self._rt.suspend_watchdog():
+            self.spec = resolve_model(self.settings, raw_tokens=is_tokenised(self.settings))
             self._model_files = model_files(self.spec) if self._rt.is_main else {}
         self.settings = choose_shape(self.settings, self.spec, self._rt.world_size, earlier)
         if checkpoint:
             record.require_same_model(checkpoint, self.settings, self.spec)
-        with self._host.patient():
+        with self._rt.suspend_watchdog():
             self._corpus = load_corpus(self.settings, self.spec, self._rt.print)
         if checkpoint:
             record.require_same_data(checkpoint, self.settings, self._corpus)
@@ -125,7 +125,7 @@ class Run:
         self._model, self._feed = model, Feed(rt, self.settings)
         state = TrainingState(rt, model, optimizer)
         if start.checkpoint:
-            with self._host.patient():
+            with self._rt.suspend_watchdog():
                 state.restore(start.checkpoint)
         reporter = Reporter(rt, self.settings, self.folder, model, start.step + 1, start.tokens)
         # Nothing can be refused from here on, so the folder may change.
@@ -138,7 +138,7 @@ class Run:
         self._writer = Writer(rt, state, self.folder, self.settings.keep or 0, self._model_files, self._on_saved)
 
     def _open(self, description: dict[str, Any]) -> None:
-        with self._host.patient():
+        with self._rt.suspend_watchdog():
             if self._rt.is_main:
                 tidy(self.folder, self._start, self._rt.print)
         self._progress.begin(description, saved_step=0 if self._start.is_new_branch else self._start.step)
@@ -188,13 +188,13 @@ class Run:
             self._stopper.requeue()
 
     def _export(self) -> None:
-        with self._host.patient():
+        with self._rt.suspend_watchdog():
             if self._rt.is_main:
                 checkpoint = read_checkpoint(checkpoint_path(self.folder, self._progress.step))
                 export(checkpoint, self.folder / MODEL, self.settings.trust_remote_code)
 
     def _show_model(self) -> None:
-        with self._host.patient():
+        with self._rt.suspend_watchdog():
             if self._rt.is_main:
                 self._rt.print(f"The model is in {self.folder / MODEL}.")
                 print_sample(self.folder / MODEL, self.settings)
@@ -204,7 +204,7 @@ class Run:
         assert self._start.checkpoint
         self.finished = True
         whole = self._start.status == "finished" and not self._start.damaged and (self.folder / MODEL).is_dir()
-        if self._host.broadcast(whole):
+        if self._rt.broadcast(whole):
             self._progress.status = "finished"
         else:
             self._open(record.recall_run(self._start.checkpoint, self.settings))

@@ -5,6 +5,7 @@ import logging
 import re
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
@@ -12,11 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from devkit.config.layout import Layout
 from devkit.core.errors import Refusal
-from devkit.lm.plans import Plan
-from devkit.run.choices import FP8_MULTIPLE
-from devkit.runtime.runtime import Runtime
+from devkit.launchers.job import Job
+
+FP8_MULTIPLE = 16  # of features and of tokens, as CUDA's FP8 matrix multiply demands
 
 
 def require_torchao() -> None:
@@ -43,9 +43,17 @@ def _import_float8() -> ModuleType:
     return torchao.float8
 
 
-def convert_to_fp8(rt: Runtime, model: Any, scaling: str, layout: Layout, plan: Plan | None) -> dict[str, Any]:
-    """Convert every layer that can be, before sharding. Prints what was done, and returns it for run.json."""
-    support = rt.backend.fp8_support()
+def convert_to_fp8(
+    job: Job,
+    model: nn.Module,
+    scaling: str,
+    *,
+    shards: int,
+    head: nn.Module | None,
+    shape_on_a_rank: Callable[[str, torch.Size], tuple[int, ...]] = lambda name, shape: tuple(shape),
+) -> dict[str, Any]:
+    """Convert every layer that can be, before FSDP cuts it into `shards`. Prints what was done, and returns it."""
+    support = job.backend.fp8_support()
     if support.level == "unavailable":
         raise Refusal(f"--fp8 {scaling} cannot run here: {support.reason}. Use --fp8 off.")
     float8 = _import_float8()
@@ -53,8 +61,8 @@ def convert_to_fp8(rt: Runtime, model: Any, scaling: str, layout: Layout, plan: 
     for name, layer in model.named_modules():
         weights = [weight for weight in layer.parameters(recurse=False) if weight.dim() >= 2]
         if weights and not isinstance(layer, nn.Embedding):
-            shape = _shape_on_a_rank(name, weights[0].shape, layout, plan)
-            if reason := _obstacle(model, layer, shape):
+            shape = shape_on_a_rank(name, weights[0].shape)
+            if reason := _obstacle(layer, head, shape):
                 kept[reason].append(name)
             else:
                 shapes[name] = shape
@@ -64,8 +72,8 @@ def convert_to_fp8(rt: Runtime, model: Any, scaling: str, layout: Layout, plan: 
             f"--fp8 would convert no layer: {left_out}. Use widths that are multiples of {FP8_MULTIPLE}, or --fp8 off."
         )
     # Other scalings cast a weight differently for the backward pass, so they need it in high precision.
-    all_gather = scaling == "tensorwise" and layout.shards > 1 and rt.backend.carries_fp8(rt.job.collective)
-    all_gather = all_gather and all(outputs % layout.shards == 0 for outputs, _ in shapes.values())
+    all_gather = scaling == "tensorwise" and shards > 1 and job.backend.carries_fp8(job.collective)
+    all_gather = all_gather and all(outputs % shards == 0 for outputs, _ in shapes.values())
     config = dataclasses.replace(
         float8.Float8LinearConfig.from_recipe_name(scaling),
         emulate=support.level == "emulated",
@@ -75,22 +83,15 @@ def convert_to_fp8(rt: Runtime, model: Any, scaling: str, layout: Layout, plan: 
     for name in shapes:
         model.get_submodule(name).register_forward_pre_hook(_follow_autocast)
     gathering = ", with FP8 all-gather" if all_gather else ""
-    rt.print(f"fp8: {scaling}{gathering}, {support.level}: {support.reason}")
-    rt.print(f"fp8: converted {len(shapes)} layers; left in high precision: {left_out}")
+    if job.placement.rank == 0:
+        print(f"fp8: {scaling}{gathering}, {support.level}: {support.reason}")
+        print(f"fp8: converted {len(shapes)} layers; left in high precision: {left_out or 'none'}", flush=True)
     counts = {"converted": len(shapes), "not_converted": dict(kept)}
     return {"scaling": scaling, "level": support.level, "reason": support.reason, "all_gather": all_gather, **counts}
 
 
-def _shape_on_a_rank(name: str, shape: torch.Size, layout: Layout, plan: Plan | None) -> tuple[int, ...]:
-    if plan is not None and name.endswith(plan.columns):
-        return shape[0] // layout.tp, shape[1]
-    if plan is not None and name.endswith(plan.rows):
-        return shape[0], shape[1] // layout.tp
-    return tuple(shape)
-
-
-def _obstacle(model: Any, layer: nn.Module, shape: tuple[int, ...]) -> str | None:
-    if layer is model.get_output_embeddings():
+def _obstacle(layer: nn.Module, head: nn.Module | None, shape: tuple[int, ...]) -> str | None:
+    if layer is head:
         return "the output head"
     if type(layer) is not nn.Linear:
         return f"{type(layer).__name__} is not a plain linear layer"

@@ -4,6 +4,7 @@ import math
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import psutil
@@ -19,6 +20,7 @@ from devkit.launchers.rendezvous import meet
 from devkit.launchers.spawn import spawn_ranks
 from devkit.launchers.verdict import Verdict
 from devkit.launchers.watchdog import Watchdog
+from devkit.runtime.runtime import Runtime
 
 __all__ = ["find_placement", "launch", "reported_errors"]
 
@@ -50,12 +52,11 @@ def launch(
         request = Request(
             main=main,
             args=args,
+            make_runtime=partial(Runtime, precision=precision, seed=seed),
             backend=backend,
             collective=collective,
-            precision=precision,
             threads=threads,
             timeout=timeout,
-            seed=seed,
             deterministic=deterministic,
             started_at=(torchrun_agent() or psutil.Process()).create_time(),
         )
@@ -65,7 +66,7 @@ def launch(
             chosen = select_backend(backend)
             chosen.choose_collective(collective)
             check_device_count(chosen, spawn)
-            spawn_ranks(request, spawn, chosen.start_method, preload)
+            spawn_ranks(request, spawn, chosen.start_method, [__name__, *preload])
             return
     try:
         channel = meet(placement, request.start_timeout) if placement.world_size > 1 else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,18 +12,18 @@ from torch.utils.data import Dataset
 
 from devkit.core.errors import Failure
 from devkit.core.seeds import derive_seed
+from devkit.launchers.job import Job
 from devkit.runtime.loader import Loader
 from devkit.runtime.precision import DTYPES, LossScaler
 from devkit.runtime.update import apply_update, gradient_norm
 
-if TYPE_CHECKING:
-    from devkit.launchers.job import Job
+T = TypeVar("T")
 
 
 class Runtime:
     """Handed to `main` on every rank by `devkit.launch`."""
 
-    def __init__(self, job: "Job", *, precision: str = "auto", seed: int = 0) -> None:
+    def __init__(self, job: Job, *, precision: str = "auto", seed: int = 0) -> None:
         self.job = job
         self.backend = job.backend
         self.device = job.backend.device
@@ -128,6 +128,24 @@ class Runtime:
     def mean(self, value: torch.Tensor | float) -> torch.Tensor:
         """The mean over all ranks. Inside a loop over `loader`, each counts by its part of the batch."""
         return self.sum(value * self._batch_weight()) / self.world_size
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank. For small Python objects, which travel on the CPU."""
+        return self.job.cpu_collectives.gather(value)
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value, on every rank. For small Python objects, which travel on the CPU."""
+        return self.job.cpu_collectives.broadcast(value)
+
+    def barrier(self) -> None:
+        self.job.cpu_collectives.barrier()
+
+    def suspend_watchdog(self) -> AbstractContextManager[None]:
+        """A block, entered by every rank, for work that may take longer than the timeout, such as a download.
+
+        On leaving it each rank waits for the others. A collective inside it still has its timeout.
+        """
+        return self.job.cpu_collectives.suspend_watchdog()
 
     def _batch_weight(self) -> float:
         return self._open_loops[-1].weight if self._open_loops else 1.0

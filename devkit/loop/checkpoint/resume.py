@@ -59,7 +59,7 @@ def find_start(rt: Runtime, folder: Path, resume: str) -> Start:
     """Called by all ranks, which share the reading and get the same answer. It changes nothing on the disk."""
     resume = os.path.expanduser(resume)
     # One rank lists the folder: on a network filesystem the others' view of it may be stale.
-    earlier, candidates, new_branch = rt.job.host.broadcast(_survey(folder, resume) if rt.is_main else ({}, [], False))
+    earlier, candidates, new_branch = rt.broadcast(_survey(folder, resume) if rt.is_main else ({}, [], False))
     origin = str(Path(resume).resolve()) if new_branch else earlier.get("branched_from")
     damaged: dict[Path, str] = {}
     for path in reversed(candidates):
@@ -102,13 +102,13 @@ def tidy(folder: Path, start: Start, say: Callable[[str], None]) -> None:
 
 
 def _verify_together(rt: Runtime, path: Path) -> Checkpoint:
-    with rt.job.host.patient():
+    with rt.suspend_watchdog():
         try:
             checkpoint = read_checkpoint(path)
             own_fault = checkpoint.find_fault(sorted(checkpoint.files)[rt.rank :: rt.world_size])
         except Damaged as damage:
             own_fault = damage.fault
-    if fault := next(filter(None, rt.job.host.gather(own_fault)), None):
+    if fault := next(filter(None, rt.gather(own_fault)), None):
         raise Damaged(path, fault)
     return checkpoint
 

@@ -64,7 +64,7 @@ class TrainingState:
     def _check_weights(self, checkpoint: Checkpoint, reader: TensorReader, targets: dict[str, torch.Tensor]) -> None:
         """The configs were equal, but an edited recipe or another transformers can build another model from one."""
         own = {name: tuple(tensor.shape) for name, tensor in targets.items()}
-        built = {name: shape for shapes in self._rt.job.host.gather(own) for name, shape in shapes.items()}
+        built = {name: shape for shapes in self._rt.gather(own) for name, shape in shapes.items()}
         saved = {name: tuple(entry.size) for name, entry in reader.entries.items() if name.startswith(WEIGHTS)}
         for name in sorted(built.keys() | saved.keys()):
             if built.get(name) != saved.get(name):

@@ -21,7 +21,7 @@ class Progress:
         self.record: dict[str, Any] = {}
         self._rank, self._folder = rt.rank, folder
         self._lock = threading.Lock()  # An abort comes from another thread.
-        rt.job.host.on_abort(self._abort)
+        rt.job.cpu_collectives.on_abort(self._abort)
 
     def begin(self, record: dict[str, Any], saved_step: int) -> None:
         self.status, self.record = "running", record

@@ -36,7 +36,7 @@ class Writer:
         """`on_saved` is given the step of each published checkpoint, its seconds, and those that training stalled."""
         self._rt, self._state, self._folder, self._keep = rt, state, folder, keep
         self._model_files, self._on_saved = model_files, on_saved
-        self._group = rt.job.host.new_group()  # A thread cannot share a group with training.
+        self._group = rt.job.cpu_collectives.new_group()  # A thread cannot share a group with training.
         self._thread: threading.Thread | None = None
         self._outcome: tuple[int, float] | BaseException
         self._stall = 0.0
@@ -75,7 +75,7 @@ class Writer:
             self._thread.join(seconds)
 
     def _finish_last(self, count_stall: bool = False) -> None:
-        with self._rt.job.host.watchdog.patient():  # The thread's own collectives time out.
+        with self._rt.job.cpu_collectives.watchdog.suspended():  # The thread's own collectives time out.
             since = time.monotonic()
             if self._thread is not None:
                 self._thread.join()
@@ -85,10 +85,8 @@ class Writer:
     def _share_of(self, pieces: dict[str, Piece]) -> list[str]:
         """Of the pieces that several ranks hold, each is copied and written by one."""
         held = [name for name, piece in pieces.items() if piece.data.numel() or not piece.whole.numel()]
-        if any(self._rt.job.host.gather(held != self._held)):
-            offers = self._rt.job.host.gather(
-                {(name, *pieces[name].offsets): pieces[name].data.nbytes for name in held}
-            )
+        if any(self._rt.gather(held != self._held)):
+            offers = self._rt.gather({(name, *pieces[name].offsets): pieces[name].data.nbytes for name in held})
             self._held, self._own = held, {name for name, *_ in share_out(offers)[self._rt.rank]}
         return [name for name in held if name in self._own]
 

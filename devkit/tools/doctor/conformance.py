@@ -33,11 +33,11 @@ def check_conformance(
     checks = []
     for group in groups:
         on_start(f"loading the {group} checks")
-        with rt.job.host.patient():
+        with rt.suspend_watchdog():
             module = import_module(f"devkit.tools.doctor.{group}")
         for name, probe in module.probes(rt).items():
             on_start(name)
-            checks.append(_combine(name, rt.job.host.gather(_attempt(rt, probe))))
+            checks.append(_combine(name, rt.gather(_attempt(rt, probe))))
             on_result(checks[-1])
     return checks
 
@@ -54,7 +54,7 @@ def _attempt(rt: "Runtime", probe: Probe) -> Outcome:
         return probe()
     except Exception as error:
         # Through the store: the collectives may be what is broken.
-        if channel := rt.job.host.watchdog.channel:
+        if channel := rt.job.cpu_collectives.watchdog.channel:
             channel.count(key, 1)
             if not poll(lambda: channel.count(key) == rt.world_size, _TOGETHER_SECONDS):
                 raise

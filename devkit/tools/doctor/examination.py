@@ -148,7 +148,7 @@ def _examine(order: Order, journal: Path, stderr: Path) -> None:
 def _check_rank(rt: Runtime, groups: tuple[str, ...], journal: Path) -> None:
     # Spawned ranks share one watcher. Under a launcher each has its own.
     write = partial(_write, journal if rt.is_main or rt.job.placement.launcher != "spawn" else Path(os.devnull))
-    rt.job.host.on_abort(lambda verdict: write("cause", verdict.cause))
+    rt.job.cpu_collectives.on_abort(lambda verdict: write("cause", verdict.cause))
     write("job", rt.describe())
     check_conformance(rt, groups, on_start=partial(write, "stage"), on_result=lambda c: write("check", asdict(c)))
     write("stage", _LAST_STAGE)

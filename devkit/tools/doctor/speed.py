@@ -52,7 +52,7 @@ def _matmul_rate(rt: Runtime) -> Outcome:
     for size in (256, 512, 1024, 2048, 4096, 8192):
         # Random values: a GPU multiplies zeros with less power, and so at a higher clock.
         matrix = torch.randn(size, size, device=rt.device).to(rt.dtype)
-        seconds = rt.job.host.gather(_best_seconds(rt, partial(torch.mm, matrix, matrix)))
+        seconds = rt.gather(_best_seconds(rt, partial(torch.mm, matrix, matrix)))
         if min(seconds) > _LONG_ENOUGH:
             break
     return judge_rates([2 * size**3 / taken / 1e12 for taken in seconds], f"TFLOP/s in {rt.precision}")
@@ -63,15 +63,15 @@ def _link_bandwidth(rt: Runtime) -> Outcome:
     sent, received = torch.zeros(2, _MESSAGE_BYTES // 4, device=rt.device)
     seconds = []
     for parity in (0, 1):
-        rt.job.host.barrier()
+        rt.barrier()
         peer = rt.rank + (1 if rt.rank % 2 == parity else -1)
         if 0 <= peer < rt.world_size:
             seconds.append(_best_seconds(rt, partial(send_and_receive, rt, sent, peer, received, peer)))
-    return judge_rates(rt.job.host.gather(_MESSAGE_BYTES / min(seconds) / 1e9), "GB/s each way to a neighbour")
+    return judge_rates(rt.gather(_MESSAGE_BYTES / min(seconds) / 1e9), "GB/s each way to a neighbour")
 
 
 def _bus_bandwidth(rt: Runtime) -> Outcome:
     tensor = torch.zeros(_MESSAGE_BYTES // 4, device=rt.device)
-    seconds = max(rt.job.host.gather(_best_seconds(rt, partial(dist.all_reduce, tensor))))
+    seconds = max(rt.gather(_best_seconds(rt, partial(dist.all_reduce, tensor))))
     sent = 2 * _MESSAGE_BYTES * (rt.world_size - 1) / rt.world_size
     return Outcome(f"{sent / seconds / 1e9:.3g} GB/s through each rank, for {_MESSAGE_BYTES >> 20} MiB")

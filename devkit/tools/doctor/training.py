@@ -58,9 +58,9 @@ def probes(rt: Runtime) -> dict[str, Probe]:
 
 def _check(rt: Runtime, settings: Settings) -> Outcome:
     found = _train(Runtime(rt.job, precision=settings.precision), choose_shape(settings, _SPEC, rt.world_size, {}))
-    with rt.job.host.patient():
+    with rt.suspend_watchdog():
         expected = _train_plainly(2 * rt.world_size) if rt.is_main else torch.empty(0)
-    gaps = (found / rt.job.host.broadcast(expected) - 1).abs().nan_to_num(torch.inf)
+    gaps = (found / rt.broadcast(expected) - 1).abs().nan_to_num(torch.inf)
     tolerance = _TOLERANCES[settings.precision if settings.fp8 == "off" else "fp8"]
     if wrong := (gaps > tolerance).nonzero().tolist():
         step, column = wrong[0]

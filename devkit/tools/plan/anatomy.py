@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from backends.cpu import CpuBackend
 from devkit.core.errors import Refusal
-from devkit.lm.attention import Sharing, use_shared_attention
+from devkit.lm.attention import AttentionContext, use_shared_attention
 from devkit.lm.gpt2 import use_linear_layers
 from devkit.lm.network import Reached
 from devkit.lm.plans import Plan, find_plan
@@ -80,7 +80,7 @@ def _trace(model: Any, dtype: torch.dtype) -> Kept:
     use_linear_layers(model)
     if plan := find_plan(model.config):
         cpu = CpuBackend()
-        use_shared_attention(model, Sharing(backend=cpu, groups_heads=cpu.attends_grouped_heads(dtype)))
+        use_shared_attention(model, AttentionContext(backend=cpu, groups_heads=cpu.attends_grouped_heads(dtype)))
     block = next(iter(find_blocks(model).values()))
     places = _track_place(block, plan)
     saved: dict[torch.UntypedStorage, str] = {}

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from backends.base import Backend
-from devkit.config.layout import Layout, batch_problem, divisors, model_problem
+from devkit.config.layout import Layout, batch_problem, divisors
 from devkit.config.settings import Settings
+from devkit.lm.constraints import model_problem
 from devkit.run.choices import MICRO_BATCH_TOKENS
 from devkit.tools.plan.anatomy import Anatomy
 from devkit.tools.plan.memory import FP32, Memory, estimate_memory, stage_parameters
