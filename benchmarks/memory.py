@@ -20,7 +20,8 @@ from devkit.core.quiet import silence_libraries
 from devkit.data.batches import Feed
 from devkit.data.rows import Windows
 from devkit.models.spec import ModelSpec, resolve_config
-from devkit.run.choices import choose_schedule, choose_shape
+from devkit.run.choices import choose_shape
+from devkit.run.schedule import choose_schedule
 from devkit.tools.plan.anatomy import dissect
 from devkit.tools.plan.search import Cluster, estimate
 

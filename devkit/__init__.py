@@ -8,6 +8,7 @@ from devkit.core.moved import answer_old_imports
 if TYPE_CHECKING:
     from backends.base import Backend, Diagnosis, Placement, Support
     from devkit.config.flags import parse_settings
+    from devkit.config.policy import setting
     from devkit.config.settings import Settings
     from devkit.core.errors import Failure, Refusal
     from devkit.lm.plans import Plan, register_plan
@@ -39,6 +40,7 @@ __all__ = [
     "prepare_model",
     "register_plan",
     "set_learning_rate",
+    "setting",
 ]
 
 # Imported on first use: --help needs no torch, and a loop of your own needs no transformers.
@@ -55,6 +57,7 @@ _HOMES = {
     "devkit.run.recipe": ("launch_recipe",),
     "devkit.run.run": ("Run",),
     "devkit.runtime.runtime": ("Runtime",),
+    "devkit.config.policy": ("setting",),
     "devkit.config.settings": ("Settings",),
 }
 

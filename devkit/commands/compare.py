@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from devkit.config.flags import Parser
-from devkit.config.settings import flag_name
+from devkit.config.policy import flag_name
 from devkit.core.errors import Refusal
 from devkit.tools.comparison import MODEL_CONFIG, Comparison, Recording
 from devkit.tools.drawing import draw_curve, new_panels, run_labels, save_figure

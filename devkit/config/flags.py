@@ -4,18 +4,18 @@ import argparse
 import json
 import re
 import tomllib
-import typing
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import Field, fields
+from dataclasses import MISSING, fields
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
-from devkit.config.settings import Settings, flag_name
+from devkit.config.policy import Policy, default_of, flag_name, policies
+from devkit.config.settings import Settings
+from devkit.config.values import Kind, kinds
 from devkit.core.errors import Refusal, did_you_mean
 
-_FIELDS = {setting.name: setting for setting in fields(Settings)}
-_KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_DEEPEST_NESTING = 32
+_LARGEST_CONFIG = 2**26  # bytes. A manifest lists a file for each rank.
 
 
 class Parser(argparse.ArgumentParser):
@@ -43,66 +43,93 @@ def parse_settings(
     prog: str | None = None,
     description: str | None = None,
     defaults: Mapping[str, Any] | None = None,
-) -> Settings:
-    """Flags override the --config file, which overrides `defaults`."""
-    values = {name: _convert(name, value) for name, value in (defaults or {}).items()}
-    flags = vars(build_parser(prog, description, values).parse_args(argv))
-    from_file = _read_config(Path(flags.pop("config"))) if "config" in flags else {}
-    for layer in (from_file, {name: _convert(name, value) for name, value in flags.items()}):
+    settings_class: type = Settings,
+) -> Any:
+    """An instance of `settings_class`. Flags override the --config file, which overrides `defaults`."""
+    _check_class(settings_class)
+    known = kinds(settings_class)
+    values = _convert_all(known, defaults or {})
+    flags = vars(build_parser(prog, description, values, settings_class).parse_args(argv))
+    from_file = _read_config(known, Path(flags.pop("config"))) if "config" in flags else {}
+    for layer in (from_file, _convert_all(known, flags)):
         if "steps" in layer or "epochs" in layer:
             values |= {"steps": None, "epochs": None}
         fields_set = {item.partition("=")[0]: item for each in (values, layer) for item in each.get("model_set", ())}
-        values |= layer | {"model_set": tuple(fields_set.values())}
-    return Settings(**values)
+        values |= layer
+        if fields_set:
+            values["model_set"] = tuple(fields_set.values())
+    for field in fields(settings_class):
+        if field.name not in values and default_of(field) is MISSING:
+            raise Refusal(f"This recipe needs {flag_name(field.name)}. Give it.")
+    return settings_class(**values)
+
+
+def _check_class(settings_class: type) -> None:
+    if not (isinstance(settings_class, type) and issubclass(settings_class, Settings)):
+        raise Refusal(f"settings_class is {settings_class!r}. Give a subclass of devkit.Settings.")
+    for ancestor in settings_class.__mro__:
+        if vars(ancestor).get("__annotations__") and "__dataclass_fields__" not in vars(ancestor):
+            raise Refusal(
+                f"The fields of {ancestor.__name__} would not become flags. Put "
+                "`@dataclass(frozen=True, kw_only=True)` above the class."
+            )
+    if "config" in (field.name for field in fields(settings_class)):
+        raise Refusal(f"{settings_class.__name__} has a setting named config, which is devkit's own flag. Rename it.")
 
 
 def build_parser(
-    prog: str | None = None, description: str | None = None, defaults: Mapping[str, Any] | None = None
+    prog: str | None = None,
+    description: str | None = None,
+    defaults: Mapping[str, Any] | None = None,
+    settings_class: type = Settings,
 ) -> Parser:
     """One flag per setting. Only the flags that were given appear in its result, still as text."""
     parser = Parser(prog, "%(prog)s [--config FILE] [flags]", description, argument_default=argparse.SUPPRESS)
     parser.add_argument("--config", metavar="FILE", help="a TOML file with any of these flags as keys, or a run.json")
-    titles = dict.fromkeys(setting.metadata["group"] for setting in _FIELDS.values())
-    groups = {title: parser.add_argument_group(title) for title in titles}
-    for name, setting in _FIELDS.items():
-        default = (defaults or {}).get(name, setting.default)
-        groups[setting.metadata["group"]].add_argument(flag_name(name), **_argument_options(setting, default))
+    policy_of = policies(settings_class)
+    groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(p.group for p in policy_of.values())}
+    for field in fields(settings_class):
+        default = (defaults or {}).get(field.name, default_of(field))
+        policy = policy_of[field.name]
+        _add_flag(groups[policy.group], kinds(settings_class)[field.name], policy, default)
     return parser
 
 
-def _argument_options(setting: Field, default: Any) -> dict[str, Any]:
-    kind, count = _kind_and_count(setting)
-    text = setting.metadata["help"].replace("%", "%%")
-    if kind is bool:
-        return {"action": argparse.BooleanOptionalAction, "help": text + (" (default: on)" if default else "")}
-    if default not in (None, ()):
-        text += f" (default: {' '.join(map(str, default)) if count else default})"
-    choices = "|".join(typing.get_args(kind))
-    options = {"help": text, "metavar": setting.metadata["metavar"] or choices or ("N" if kind is int else "X")}
-    return options | ({"nargs": "+", "action": "extend"} if count == "+" else {"nargs": count})
+def _add_flag(group: Any, kind: Kind, policy: Policy, default: Any) -> None:
+    flag, text = flag_name(kind.name), policy.help
+    choices = "|".join(map(str, kind.choices))
+    options: dict[str, Any]
+    if kind.scalar is bool and kind.count is None:
+        if default is True:
+            text += " (default: on)"
+        options = (
+            {"nargs": "?", "const": True, "metavar": choices} if choices else {"action": argparse.BooleanOptionalAction}
+        )
+    else:
+        if default not in (None, (), [], MISSING):
+            text += f" (default: {' '.join(map(str, default)) if isinstance(default, list | tuple) else default})"
+        options = {"metavar": policy.metavar or choices or ("N" if kind.scalar is int else "X"), "nargs": kind.count}
+        if kind.count == "+":
+            options["action"] = "extend"
+    group.add_argument(flag, help=text.strip().replace("%", "%%"), **options)
+    if kind.scalar is bool and choices:
+        group.add_argument(flag.replace("--", "--no-", 1), dest=kind.name, action="store_const", const=False)
 
 
-def _kind_and_count(setting: Field) -> tuple[Any, int | str | None]:
-    """The type of one value, and how many values the setting takes: None for a single one, "+" for any number."""
-    kind: Any = setting.type
-    if typing.get_origin(kind) in (typing.Union, UnionType):
-        (kind,) = (member for member in typing.get_args(kind) if member is not NoneType)
-    if typing.get_origin(kind) is not tuple:
-        return kind, None
-    members = typing.get_args(kind)
-    return members[0], "+" if members[-1] is ... else len(members)
-
-
-def _convert(name: str, value: Any) -> Any:
-    kind, count = _kind_and_count(_FIELDS[name])
-    if count is None:
-        return _convert_one(name, kind, value)
-    if name == "model_set" and isinstance(value, dict):
-        value = list(_assignments(value))
-    values = value if isinstance(value, list | tuple) else [value]
-    if count not in ("+", len(values)):
-        raise Refusal(f"{flag_name(name)} is {value!r}. Give {count} values.")
-    return tuple(_convert_one(name, kind, item) for item in values)
+def _convert_all(known: Mapping[str, Kind], given: Mapping[str, Any]) -> dict[str, Any]:
+    converted = {}
+    for key, value in given.items():
+        name = key.replace("-", "_")
+        negated = name.removeprefix("no_")
+        if name == "model_set" and isinstance(value, dict):
+            value = list(_assignments(value))
+        if name in known:
+            converted[name] = None if value is None else known[name].convert(value)
+        elif negated in known and known[negated].scalar is bool:
+            converted[negated] = not known[negated].convert(value)
+        else:
+            raise Refusal(f"there is no setting {key!r}. {did_you_mean(name, known)}")
+    return converted
 
 
 def _assignments(table: dict[str, Any], prefix: str = "") -> Iterator[str]:
@@ -111,48 +138,48 @@ def _assignments(table: dict[str, Any], prefix: str = "") -> Iterator[str]:
         if isinstance(item, dict):
             yield from _assignments(item, f"{prefix}{key}.")
         else:
-            yield f"{prefix}{key}={item if isinstance(item, str) else json.dumps(item)}"
+            yield f"{prefix}{key}={item if isinstance(item, str) else json.dumps(item, default=str)}"
 
 
-def _convert_one(name: str, kind: Any, value: Any) -> Any:
-    if typing.get_origin(kind) is Literal:
-        if value not in (choices := typing.get_args(kind)):
-            raise Refusal(f"{flag_name(name)} is {value!r}. Give one of {', '.join(choices)}.")
-        return value
-    if kind is bool and isinstance(value, bool):
-        return value
-    if kind is not bool and not isinstance(value, bool | list | dict):
-        try:
-            return kind(str(value))
-        except ValueError:
-            pass
-    raise Refusal(f"{flag_name(name)} is {value!r}. Give {_KIND_NAMES[kind]}.")
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        content = path.read_bytes()
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        table = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
-    except OSError as error:
-        raise Refusal(f"--config {path} cannot be read: {error.strerror}. Give a TOML file or a run.json.") from None
-    except ValueError as error:
-        raise Refusal(f"--config {path} cannot be parsed: {error}. Correct it, and save it as UTF-8.") from None
+def _read_config(known: Mapping[str, Kind], path: Path) -> dict[str, Any]:
+    table = _parse_file(path)
     if not isinstance(table, dict):
         raise Refusal(f"--config {path} does not hold keys and values. Give a TOML file or a run.json.")
     if isinstance(table.get("settings"), dict):
         table = table["settings"]
     try:
-        return dict(_config_entry(key, value) for key, value in table.items() if value is not None)
+        return _convert_all(known, {key: value for key, value in table.items() if value is not None})
     except Refusal as refusal:
         raise Refusal(f"In {path}: {refusal}") from None
 
 
-def _config_entry(key: str, value: Any) -> tuple[str, Any]:
-    name = key.replace("-", "_")
-    negated = name.removeprefix("no_")
-    if negated != name and negated in _FIELDS and _FIELDS[negated].type is bool:
-        return negated, not _convert(negated, value)
-    if name not in _FIELDS:
-        raise Refusal(f"there is no setting {key!r}. {did_you_mean(name, _FIELDS)}")
-    return name, _convert(name, value)
+def _parse_file(path: Path) -> Any:
+    too_deep = Refusal(f"--config {path} nests values more than {_DEEPEST_NESTING} deep. No setting needs that.")
+    try:
+        with path.open("rb") as file:
+            content = file.read(_LARGEST_CONFIG + 1)
+        if len(content) > _LARGEST_CONFIG:
+            raise Refusal(f"--config {path} is larger than {_LARGEST_CONFIG >> 20} MiB. Give data with --data.")
+        text = content.decode(json.detect_encoding(content))
+        if path.suffix.lower() == ".json":
+            table = json.loads(text)
+        elif re.search(rf"(?m)^[ \t\[]*+(?:[\w\"' -]++\.){{{_DEEPEST_NESTING}}}", text):
+            raise too_deep  # tomllib's time and memory grow as the square of a dotted key's length.
+        else:
+            table = tomllib.loads(text)
+    except OSError as error:
+        raise Refusal(f"--config {path} cannot be read: {error.strerror}. Give a TOML file or a run.json.") from None
+    except ValueError as error:
+        raise Refusal(f"--config {path} cannot be parsed: {error}. Correct it, and save it as UTF-8.") from None
+    except RecursionError:
+        raise too_deep from None
+    if _is_deeper(table, _DEEPEST_NESTING):
+        raise too_deep
+    return table
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)

@@ -1,108 +1,175 @@
 """Every setting of a training run. Each field is a flag and a key of the --config file."""
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
+from devkit.config.policy import flag_name, policies, setting
 from devkit.core.errors import Refusal
 
+MOST_RANKS = 2**20
+MOST_SPAWNED = 1024
+MOST_ROWS = 2**20
+MOST_STEPS = 10**12
+MOST_SECONDS = 10**9
+LARGEST_SEED = 2**64 - 1  # torch's own limit
 
-def _setting(group: str, default: Any, text: str, *, least: float | None = None, metavar: str | None = None) -> Any:
-    return field(default=default, metadata={"group": group, "help": text, "least": least, "metavar": metavar})
+_where = partial(setting, group="where")
+_model = partial(setting, group="model")
+_data = partial(setting, group="data")
+_optimisation = partial(setting, group="optimisation")
+_optimizer = partial(setting, group="optimisation", in_compare="optimizer")
+_speed = partial(setting, group="speed")
+_layout = partial(setting, group="layout")
+_ranks = partial(setting, group="layout", least=1, most=MOST_RANKS)
+_run = partial(setting, group="run", names_run=False)  # how a run is watched, and not which run it is
 
 
-def flag_name(setting: str) -> str:
-    return "--" + setting.replace("_", "-")
+def first_given(*choices: Any) -> Any:
+    """The first that is not None."""
+    return next((choice for choice in choices if choice is not None), None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What the user asked for. None means "choose for me": the run fills it in and prints its choice."""
+    """What the user asked for. None means "choose for me": the run fills it in and prints its choice.
 
-    backend: str = _setting("where", "auto", "auto, cuda, xpu, cpu or an installed plug-in", metavar="NAME")
-    collective: str = _setting("where", "auto", "auto, nccl, xccl, ccl or gloo", metavar="NAME")
-    spawn: int | None = _setting("where", None, "start N ranks on this machine", least=1)
-    threads: int | None = _setting("where", None, "threads per rank (default: its share of the cores)", least=1)
-    timeout: float = _setting("where", 600.0, "how long to wait for a silent rank", least=1, metavar="SECONDS")
+    A recipe adds flags of its own as the fields of a subclass.
+    """
 
-    model: str = _setting("model", "tiny", "the architecture to train", metavar="PRESET|HUB_ID|FOLDER")
-    pretrained: bool = _setting("model", False, "start from the model's weights, not from fresh ones")
-    model_set: tuple[str, ...] = _setting("model", (), "change fields of the model's config", metavar="KEY=VALUE")
-    tokenizer: str | None = _setting("model", None, "default: the model's own", metavar="bytes|HUB_ID|FOLDER")
-    trust_remote_code: bool = _setting("model", False, "let a model or tokenizer run the code that it ships")
-
-    data: str | None = _setting("data", None, "default: Python's standard library", metavar="PATH|HUB_ID")
-    data_config: str | None = _setting("data", None, "the configuration of a Hub dataset", metavar="NAME")
-    split: str | None = _setting("data", None, "the split to train on, such as 'train[:1%]'", metavar="SPLIT")
-    text_column: str | None = _setting("data", None, "the column that holds the text", metavar="NAME")
-    encoding: str | None = _setting("data", None, "of text files (default: UTF-8, or as marked)", metavar="NAME")
-    val_data: str | None = _setting("data", None, "separate data for validation", metavar="PATH|HUB_ID")
-    val_fraction: float | None = _setting(
-        "data", None, "validate on the last F of the data; 0 for none (default: 0.01)", least=0
+    backend: str = _where("auto", "auto, cuda, xpu, cpu or an installed plug-in", metavar="NAME")
+    collective: str = _where("auto", "auto, nccl, xccl, ccl or gloo", metavar="NAME")
+    spawn: int | None = _where(
+        None, "start N ranks on this machine", least=1, most=MOST_SPAWNED, names_run=False, at_resume="unsaid"
     )
-    packing: bool = _setting("data", True, "join documents into one stream, instead of one padded document a row")
-    token_dtype: Literal["uint16", "uint32"] | None = _setting("data", None, "the width of raw .bin tokens")
-    seq_len: int | None = _setting("data", None, "tokens per sequence (default: 64 for tiny, else 256)", least=1)
+    share_device: bool = _where(False, "let a host's ranks share its devices, to rehearse a layout", names_run=False)
+    threads: int | None = _where(
+        None, "threads per rank (default: its share of the cores)", least=1, most=4096, names_run=False
+    )
+    timeout: float = _where(
+        600.0, "how long to wait for a silent rank", least=1, most=MOST_SECONDS, metavar="SECONDS", names_run=False
+    )
 
-    batch_size: int | None = _setting(
-        "optimisation", None, "sequences per step over all ranks (default: 12, rounded up to suit them)", least=1
-    )
-    micro_batch_size: int | None = _setting(
-        "optimisation", None, "sequences per forward pass on a rank (default: up to 8,192 tokens)", least=1
-    )
-    steps: int | None = _setting("optimisation", None, "optimizer steps (default: 1000)", least=1)
-    epochs: float | None = _setting("optimisation", None, "passes over the data, instead of --steps", least=0)
-    lr: float | None = _setting(
-        "optimisation", None, "peak learning rate (default: 0.25 / width; a tenth of it with --pretrained)", least=0
-    )
-    min_lr: float | None = _setting("optimisation", None, "final learning rate (default: --lr / 10)", least=0)
-    warmup_steps: int | None = _setting(
-        "optimisation", None, "default: a tenth of the steps, from 100 to 2,000", least=0
-    )
-    schedule: Literal["cosine", "linear", "constant"] = _setting("optimisation", "cosine", "after the warm-up")
-    weight_decay: float = _setting("optimisation", 0.1, "on matrices only", least=0)
-    betas: tuple[float, float] = _setting("optimisation", (0.9, 0.95), "of AdamW")
-    clip_norm: float = _setting("optimisation", 1.0, "largest gradient norm; 0 for no clipping", least=0)
-    seed: int = _setting("optimisation", 0, "decides the weights, the batches and dropout", least=0)
-    deterministic: bool = _setting("optimisation", False, "use only kernels that repeat bit for bit")
+    model: str = _model("tiny", "the architecture to train", metavar="PRESET|HUB_ID|FOLDER")
+    pretrained: bool = _model(False, "start from the model's weights, not from fresh ones", at_resume="fixed")
+    model_set: tuple[str, ...] = _model((), "change fields of the model's config", metavar="KEY=VALUE")
+    tokenizer: str | None = _model(None, "default: the model's own", metavar="bytes|HUB_ID|FOLDER")
+    trust_remote_code: bool = _model(False, "let a model or tokenizer run the code that it ships")
 
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = _setting("speed", "auto", "the compute format")
-    fp8: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp", "off"] = _setting(
-        "speed", "off", "how FP8 linear layers are scaled"
+    data: str | tuple[str, ...] | None = _data(
+        None, "one source or several (default: Python's standard library)", metavar="PATH|HUB_ID"
     )
-    against: Literal["bf16", "fp32"] | None = _setting("speed", None, "also train without FP8, and compare the two")
-    compile: bool = _setting("speed", False, "compile each block with torch.compile")
-    activation_checkpointing: bool = _setting("speed", False, "recompute each block's activations to save memory")
-    profile_steps: str | None = _setting("speed", None, "write a profiler trace of steps A to B", metavar="A:B")
-    peak_tflops: float | None = _setting("speed", None, "one device's peak, for MFU on an unknown device", least=0)
+    data_config: str | None = _data(None, "the configuration of a Hub dataset", metavar="NAME")
+    split: str | None = _data(None, "the split to train on, such as 'train[:1%]'", metavar="SPLIT")
+    text_column: str | None = _data(None, "the column that holds the text", metavar="NAME")
+    encoding: str | None = _data(None, "of text files (default: UTF-8, or as marked)", metavar="NAME")
+    special_tokens: bool = _data(False, "read a special token's spelling in the text as that token")
+    val_data: str | tuple[str, ...] | None = _data(
+        None, "separate data for validation", metavar="PATH|HUB_ID", in_compare="validation"
+    )
+    val_fraction: float | None = _data(
+        None, "validate on the last F of the data; 0 for none (default: 0.01)", least=0, in_compare="validation"
+    )
+    packing: bool = _data(
+        True, "join documents into one stream, instead of one padded document a row", at_resume="fixed"
+    )
+    token_dtype: Literal["uint16", "uint32"] | None = _data(None, "the width of raw .bin tokens")
+    seq_len: int | None = _data(
+        None, "tokens per sequence (default: 64 for tiny, else 256)", least=1, most=2**27, at_resume="fixed"
+    )
 
-    dp: int | None = _setting("layout", None, "data-parallel ranks (default: the ranks left over)", least=1)
-    dp_mode: Literal["ddp", "fsdp", "hsdp"] = _setting("layout", "ddp", "replicate the model, shard it, or both")
-    dp_shard: int | None = _setting("layout", None, "data-parallel ranks that share one copy under hsdp", least=1)
-    tp: int = _setting("layout", 1, "tensor-parallel ranks", least=1)
-    cp: int = _setting("layout", 1, "context-parallel ranks", least=1)
-    pp: int = _setting("layout", 1, "pipeline stages", least=1)
-    loss_parallel: bool = _setting("layout", True, "keep the logits sharded under --tp")
-    sequence_parallel: bool = _setting("layout", False, "shard the norms and residuals by position under --tp")
-    deferred_init: bool = _setting("layout", False, "make the weights after sharding, so no rank holds them all")
+    batch_size: int | None = _optimisation(
+        None,
+        "sequences per step over all ranks (default: 12, rounded up to suit them)",
+        least=1,
+        most=MOST_ROWS,
+        at_resume="fixed",
+    )
+    micro_batch_size: int | None = _optimisation(
+        None,
+        "sequences per forward pass on a rank (default: as many as the device's memory suits)",
+        least=1,
+        most=MOST_ROWS,
+    )
+    steps: int | None = _optimisation(
+        None, "optimizer steps (default: 1000)", least=1, most=MOST_STEPS, names_run=False
+    )
+    epochs: float | None = _optimisation(
+        None, "passes over the data, instead of --steps", least=0, most=10**6, names_run=False
+    )
+    lr: float | None = _optimizer(
+        None, "peak learning rate (default: 0.25 / width; a tenth of it with --pretrained)", least=0
+    )
+    min_lr: float | None = _optimisation(None, "final learning rate (default: --lr / 10)", least=0)
+    warmup_steps: int | None = _optimizer(
+        None, "default: a tenth of the steps, from 100 to 2,000", least=0, most=MOST_STEPS
+    )
+    schedule: Literal["cosine", "linear", "constant"] = _optimizer("cosine", "after the warm-up")
+    weight_decay: float = _optimizer(0.1, "on matrices only", least=0)
+    betas: tuple[float, float] = _optimizer((0.9, 0.95), "of AdamW")
+    clip_norm: float = _optimizer(1.0, "largest gradient norm; 0 for no clipping", least=0)
+    z_loss: float = _optimizer(0.0, "add X times the square of each token's log-partition to its loss", least=0)
+    seed: int = _optimisation(
+        0, "decides the weights, the batches and dropout", least=0, most=LARGEST_SEED, at_resume="fixed"
+    )
+    deterministic: bool = _optimisation(False, "use only kernels that repeat bit for bit")
 
-    out: str | None = _setting("run", None, "the run's folder (default: named after the command)", metavar="FOLDER")
-    resume: str = _setting("run", "auto", "where to continue from", metavar="auto|never|CHECKPOINT")
-    save_every: int = _setting("run", 500, "steps between checkpoints; 0 for only at the end", least=0)
-    keep: int | None = _setting("run", None, "checkpoints to keep; 0 for all (default: 3)", least=0)
-    eval_every: int = _setting("run", 500, "steps between validations; 0 for only at the end", least=0)
-    eval_batches: int = _setting("run", 200, "most batches per validation; 0 for all", least=0)
-    log_every: int = _setting("run", 10, "steps between log lines", least=1)
-    tracker: tuple[Literal["tensorboard", "wandb", "csv"], ...] = _setting("run", (), "also send the metrics here")
-    time_limit: str | None = _setting("run", None, "save and stop within this time", metavar="SECONDS|HH:MM:SS")
-    requeue: bool = _setting("run", False, "put the Slurm job back in the queue when it stops early")
-    on_nonfinite: Literal["stop", "skip"] = _setting("run", "stop", "what a NaN or infinite step does")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = _speed("auto", "the compute format")
+    fp8: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp", "off"] = _speed(
+        "off", "how FP8 linear layers are scaled"
+    )
+    against: Literal["bf16", "fp32"] | None = _speed(None, "also train without FP8, and compare the two")
+    compile: bool | None = _speed(
+        None, "compile with torch.compile (default: on accelerators)", former_defaults=(False,)
+    )
+    graphs: bool | None = _speed(None, "record a micro-batch and replay it (default: where launches dominate)")
+    activation_checkpointing: bool | Literal["selective"] = _speed(
+        False, "recompute each block's activations to save memory; selective keeps matrix multiplies and attention"
+    )
+    profile_steps: str | None = _speed(None, "write a profiler trace of steps A to B", metavar="A:B", names_run=False)
+    peak_tflops: float | None = _speed(
+        None, "one device's peak, for MFU on an unknown device", least=0, names_run=False
+    )
+
+    dp: int | None = _ranks(None, "data-parallel ranks (default: the ranks left over)")
+    dp_mode: Literal["ddp", "fsdp", "hsdp"] = _layout("ddp", "replicate the model, shard it, or both")
+    dp_shard: int | None = _ranks(None, "data-parallel ranks that share one copy under hsdp")
+    tp: int = _ranks(1, "tensor-parallel ranks")
+    cp: int = _ranks(1, "context-parallel ranks")
+    pp: int = _ranks(1, "pipeline stages")
+    loss_parallel: bool = _layout(True, "keep the logits sharded under --tp")
+    sequence_parallel: bool = _layout(False, "shard the norms and residuals by position under --tp")
+    deferred_init: bool = _layout(False, "make the weights after sharding, so no rank holds them all")
+
+    out: str | None = _run(
+        None,
+        "the run's folder (default: named after the command)",
+        metavar="FOLDER",
+        at_resume="unsaid",
+        in_compare="unlisted",
+    )
+    resume: str = _run(
+        "auto", "where to continue from", metavar="auto|never|CHECKPOINT", at_resume="unsaid", in_compare="unlisted"
+    )
+    save_every: int = _run(500, "steps between checkpoints; 0 for only at the end", least=0)
+    keep: int | None = _run(None, "checkpoints to keep; 0 for all (default: 3)", least=0)
+    eval_every: int = _run(500, "steps between validations; 0 for only at the end", least=0)
+    eval_batches: int = _run(200, "most batches per validation; 0 for all", least=0, in_compare="validation")
+    log_every: int = _run(10, "steps between log lines", least=1)
+    tracker: tuple[Literal["tensorboard", "wandb", "csv"], ...] = _run((), "also send the metrics here")
+    time_limit: str | None = _run(None, "save and stop within this time", metavar="SECONDS|HH:MM:SS")
+    requeue: bool = _run(False, "put the Slurm job back in the queue when it stops early")
+    on_nonfinite: Literal["stop", "skip"] = _run("stop", "what a NaN or infinite step does")
 
     def __post_init__(self) -> None:
-        for setting in fields(self):
-            value, least = getattr(self, setting.name), setting.metadata.get("least")
-            if value is not None and least is not None and not (math.isfinite(value) and value >= least):
-                raise Refusal(f"{flag_name(setting.name)} is {value}. Give a number that is at least {least}.")
+        settings_class: type = type(self)
+        for name, policy in policies(settings_class).items():
+            value = getattr(self, name)
+            if value is not None and policy.least is not None and not policy.least <= value < math.inf:
+                raise Refusal(f"{flag_name(name)} is {value}. Give a number that is at least {policy.least}.")
+            if value is not None and policy.most is not None and value > policy.most:
+                raise Refusal(f"{flag_name(name)} is {value}, beyond its limit. Give at most {policy.most:,}.")
         if self.steps is not None and self.epochs is not None:
             raise Refusal("--steps and --epochs both set the length of the run. Give one of them.")
         if self.against is not None and self.fp8 == "off":

@@ -2,20 +2,21 @@
 
 import gc
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from devkit.config.policy import policies
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.loop.checkpoint.folder import read_run, run_folder
 from devkit.loop.report.metrics import read_metrics, series, typical_tokens_per_s
 from devkit.runtime.runtime import Runtime
 
-_ALIKE = [setting.name for setting in fields(Settings) if setting.metadata["group"] == "optimisation"]
-_ALIKE += ["seq_len", "eval_batches", "compile", "activation_checkpointing"]
+_ALIKE = [name for name, policy in policies(Settings).items() if policy.group == "optimisation"]
+_ALIKE += ["seq_len", "eval_batches", "compile", "graphs", "activation_checkpointing"]
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ def train_both_ways(rt: Runtime, train: Callable[[Runtime, Settings], None], set
         raise Refusal(
             f"The run in {folder} was trained without FP8, so there is nothing to compare. Give another --out."
         )
-    alike: dict[str, Any] = {name: tuple(used[name]) if name == "betas" else used[name] for name in _ALIKE}
+    alike: dict[str, Any] = {
+        name: tuple(used[name]) if name == "betas" else used[name] for name in _ALIKE if name in used
+    }
     baseline_folder = folder / f"against-{settings.against}"
     baseline = replace(settings, **alike, fp8="off", against=None, precision=settings.against, out=str(baseline_folder))
     settings = replace(settings, fp8=used["fp8"])

@@ -1,4 +1,4 @@
-"""Fills in the settings that the user left open. `earlier` holds those of the checkpoint being resumed, which stand."""
+"""Fills in the shape of a run's batches. `earlier` holds the settings of the checkpoint being resumed, which stand."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from devkit.config.layout import Layout, LayoutRefusal, divisors
-from devkit.config.settings import Settings
+from devkit.config.settings import Settings, first_given
 from devkit.core.errors import Refusal
 from devkit.lm.constraints import check_layout
 from devkit.runtime.fp8 import FP8_MULTIPLE
@@ -16,18 +16,12 @@ if TYPE_CHECKING:
 
 BATCH_SIZE = 12
 MICRO_BATCH_TOKENS = 8192
-STEPS = 1000
-KEEP = 3
-
-
-def _first(*choices: Any) -> Any:
-    return next((choice for choice in choices if choice is not None), None)
 
 
 def choose_seq_len(settings: Settings, max_positions: int | None, earlier: Mapping[str, Any]) -> int:
     positions = max_positions or math.inf
     usual_length = min(64 if settings.model == "tiny" else 256, positions)
-    seq_len = _first(settings.seq_len, earlier.get("seq_len"), usual_length)
+    seq_len = first_given(settings.seq_len, earlier.get("seq_len"), usual_length)
     if seq_len > positions:
         raise Refusal(
             f"--seq-len {seq_len} is longer than the model's {positions} positions. Use --seq-len {positions} or less, "
@@ -39,7 +33,9 @@ def choose_seq_len(settings: Settings, max_positions: int | None, earlier: Mappi
 def choose_shape(settings: Settings, spec: "ModelSpec", world_size: int, earlier: Mapping[str, Any]) -> Settings:
     """The sequence length, the batch and the micro-batch. Refuses a layout that cannot work."""
     seq_len = choose_seq_len(settings, spec.max_positions, earlier)
-    settings = replace(settings, seq_len=seq_len, batch_size=_first(settings.batch_size, earlier.get("batch_size")))
+    settings = replace(
+        settings, seq_len=seq_len, batch_size=first_given(settings.batch_size, earlier.get("batch_size"))
+    )
     try:
         layout = check_layout(settings, spec.config, world_size)
     except LayoutRefusal as refusal:
@@ -69,22 +65,6 @@ def _choose_micro_batch(settings: Settings, layout: Layout, rows: int, row_token
     fewest = 1 if layout.pp == 1 else 2 * layout.pp
     fitting = [size for size in sizes if size * row_tokens <= MICRO_BATCH_TOKENS and rows // size >= fewest]
     return max(fitting, default=sizes[0])
-
-
-def choose_schedule(settings: Settings, spec: "ModelSpec", rows: int, earlier: Mapping[str, Any]) -> Settings:
-    """The number of steps, the learning rates and the checkpoints to keep, for training data of this many rows."""
-    assert settings.batch_size is not None
-    by_epochs = settings.epochs and math.ceil(round(settings.epochs * rows / settings.batch_size, 9))
-    steps = max(1, _first(settings.steps, by_epochs, earlier.get("steps"), STEPS))
-    width = getattr(spec.config.get_text_config(), "hidden_size", 768)
-    usual_lr = 0.25 / max(width, 64) / (10 if settings.pretrained else 1)
-    lr = _first(settings.lr, earlier.get("lr"), float(f"{usual_lr:.2g}"))
-    min_lr = _first(settings.min_lr, earlier.get("min_lr") if lr == earlier.get("lr") else None, lr / 10)
-    # With under 100 steps of it the loss spikes, and where a run ends up is left to rounding.
-    usual_warmup = min(max(steps // 10, 100), steps // 3, 2000)
-    warmup_steps = _first(settings.warmup_steps, earlier.get("warmup_steps"), usual_warmup)
-    keep = _first(settings.keep, earlier.get("keep"), KEEP)
-    return replace(settings, steps=steps, epochs=None, lr=lr, min_lr=min_lr, warmup_steps=warmup_steps, keep=keep)
 
 
 def describe_choices(settings: Settings, world_size: int) -> str:

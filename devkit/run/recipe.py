@@ -11,7 +11,7 @@ from devkit.core.quiet import silence_libraries
 if TYPE_CHECKING:
     from devkit.runtime.runtime import Runtime
 
-Train = Callable[["Runtime", Settings], None]
+Train = Callable[["Runtime", Any], None]  # It is given an instance of the recipe's `settings_class`.
 
 _SLOW_IMPORTS = ("devkit.run.run", "devkit.lm.prepare", "transformers.models.llama.modeling_llama")
 
@@ -23,11 +23,18 @@ def launch_recipe(
     prog: str | None = None,
     description: str | None = None,
     defaults: Mapping[str, Any] | None = None,
+    settings_class: type[Settings] = Settings,
 ) -> None:
-    """Call `train(runtime, settings)` on every rank. `defaults` are the recipe's own, by setting name."""
+    """Call `train(runtime, settings)` on every rank. `defaults` are the recipe's own, by setting name.
+
+    `settings_class` is a subclass of `Settings` whose fields are the recipe's own flags.
+    """
     silence_libraries()
     try:
-        settings, refusal = parse_settings(argv, prog=prog, description=description, defaults=defaults), None
+        settings, refusal = (
+            parse_settings(argv, prog=prog, description=description, defaults=defaults, settings_class=settings_class),
+            None,
+        )
     except Refusal as error:
         refusal = error
     # These import torch, which --help does without.
@@ -41,7 +48,17 @@ def launch_recipe(
         check_settings(settings)
         if settings.fp8 != "off":
             require_torchao()
-    names = ("backend", "collective", "precision", "spawn", "threads", "timeout", "seed", "deterministic")
+    names = (
+        "backend",
+        "collective",
+        "precision",
+        "spawn",
+        "share_device",
+        "threads",
+        "timeout",
+        "seed",
+        "deterministic",
+    )
     launch(_run, train, settings, preload=_SLOW_IMPORTS, **{name: getattr(settings, name) for name in names})
 
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import platform
 from collections.abc import Iterator
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from devkit.config.layout import Layout
-from devkit.config.settings import Settings, flag_name
+from devkit.config.policy import as_stored, flag_name, policies
+from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.data.corpus import Corpus
 from devkit.loop.checkpoint.folder import MODEL
@@ -22,15 +23,10 @@ from devkit.models.spec import ModelSpec
 from devkit.run.export import CONFIG_FILE
 from devkit.runtime.runtime import Runtime
 
-# These decide the initial weights or the batches, so a run that changed one would not be the same run.
-_FIXED = ("pretrained", "seq_len", "batch_size", "seed", "packing")
-_DATA = tuple(setting.name for setting in fields(Settings) if setting.metadata["group"] == "data")
-_UNMENTIONED = {"out", "resume", "spawn"}
+_FIXED = [name for name, policy in policies(Settings).items() if policy.at_resume == "fixed"]
+_DATA = [name for name, policy in policies(Settings).items() if policy.group == "data"]
+_UNMENTIONED = [name for name, policy in policies(Settings).items() if policy.at_resume == "unsaid"]
 _NOT_ARCHITECTURE = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache"}
-
-
-def _as_stored(settings: Settings) -> dict[str, Any]:
-    return json.loads(json.dumps(asdict(settings)))
 
 
 def describe_run(
@@ -40,7 +36,7 @@ def describe_run(
     original = start.checkpoint.manifest["model"] if start.checkpoint else {}
     model = model | {key: value for key, value in original.items() if "fingerprint" in key}
     return {
-        "settings": _as_stored(settings),
+        "settings": as_stored(settings),
         "world_size": rt.world_size,
         "backend": {
             "name": rt.backend.name,
@@ -113,7 +109,7 @@ def changed_settings(start: Checkpoint, settings: Settings) -> dict[str, str]:
     before = start.manifest["settings"]
     return {
         name: f"{flag_name(name)} was {_show(before[name])} and is now {_show(value)}"
-        for name, value in _as_stored(settings).items()
+        for name, value in as_stored(settings).items()
         if name not in _UNMENTIONED and before.get(name, value) != value
     }
 

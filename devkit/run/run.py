@@ -24,9 +24,10 @@ from devkit.loop.report.metrics import rewind_metrics
 from devkit.loop.report.reporter import Reporter
 from devkit.models.spec import resolve_model
 from devkit.run import record
-from devkit.run.choices import choose_schedule, choose_shape, describe_choices
+from devkit.run.choices import choose_shape, describe_choices
 from devkit.run.export import export, model_files
 from devkit.run.sample import print_sample
+from devkit.run.schedule import choose_schedule
 from devkit.runtime.runtime import Runtime
 
 

@@ -34,6 +34,7 @@ def launch(
     collective: str = "auto",
     precision: str = "auto",
     spawn: int | None = None,
+    share_device: bool = False,
     threads: int | None = None,
     timeout: float = 600.0,
     seed: int = 0,

@@ -4,10 +4,10 @@ import hashlib
 import itertools
 import json
 import re
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from devkit.config.policy import as_stored, declared_fields, default_of, policies
 from devkit.config.settings import Settings
 from devkit.core import durable
 from devkit.core.errors import Refusal
@@ -18,9 +18,6 @@ RUN_FILE = "run.json"
 CHECKPOINTS = "checkpoints"
 MODEL = "model"
 DAMAGED = "damaged-"
-
-# With the "run" group, the settings that say how long and how a run is watched, and not which run it is.
-_RUN_CONTROL = {"steps", "epochs", "spawn", "threads", "timeout", "profile_steps", "peak_tflops"}
 
 
 class NewerFormat(Refusal):
@@ -39,12 +36,12 @@ def run_folder(settings: Settings, world_size: int) -> Path:
 def _default_folder(settings: Settings, world_size: int) -> Path:
     """The same for the same command, so that it resumes, and different for another."""
     # Defaults are left out, so that a release that adds a setting keeps the names.
+    settings_class: type = type(settings)
+    stored, declared = as_stored(settings), declared_fields(settings_class)
     chosen = {
-        setting.name: getattr(settings, setting.name)
-        for setting in fields(settings)
-        if setting.metadata["group"] != "run"
-        and setting.name not in _RUN_CONTROL
-        and getattr(settings, setting.name) != setting.default
+        name: stored[name]
+        for name, policy in policies(settings_class).items()
+        if policy.names_run and getattr(settings, name) not in (default_of(declared[name]), *policy.former_defaults)
     }
     digest = hashlib.sha256(json.dumps([world_size, chosen], sort_keys=True).encode()).hexdigest()
     name = re.sub(r"[^\w.-]+", "-", Path(settings.model).name).strip(".-") or "model"

@@ -66,9 +66,9 @@ def _stage_memory(model: Anatomy, settings: Settings, layout: Layout, backend: B
     if backend.tile_tokens is None:  # The head's product, and the logits in the compute format, are then made whole.
         in_loss += model.compute_bytes * (head + logits * (model.compute_bytes != FP32))
     # Until the forward pass ends, autocast keeps the copies that checkpointing has dropped.
-    in_loss = is_last * in_loss + settings.activation_checkpointing * cast_bytes * blocks * block
+    in_loss = is_last * in_loss + bool(settings.activation_checkpointing) * cast_bytes * blocks * block
     # A block's backward pass: its activations again if they were dropped, and the gradients of its widest ones.
-    in_backward = settings.activation_checkpointing * in_block + tokens * kept.inner / layout.tp / 3
+    in_backward = bool(settings.activation_checkpointing) * in_block + tokens * kept.inner / layout.tp / 3
     exchange = layout.uses_fsdp and layout.pp == 1
     in_backward += exchange * block * (3 * weight_bytes + 2 * FP32)
     # At the end the embedding's gradient is made whole, beside the head's, and both are copied to be summed.

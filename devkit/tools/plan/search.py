@@ -43,7 +43,7 @@ class Option:
         words += [f"--{axis} {size}" for axis in ("tp", "cp", "pp") if (size := getattr(layout, axis)) > 1]
         words += [f"--micro-batch-size {settings.micro_batch_size}"]
         words += ["--sequence-parallel"] * settings.sequence_parallel
-        return " ".join(words + ["--activation-checkpointing"] * settings.activation_checkpointing)
+        return " ".join(words + ["--activation-checkpointing"] * bool(settings.activation_checkpointing))
 
 
 def search(model: Anatomy, settings: Settings, cluster: Cluster) -> list[Option]:
@@ -86,7 +86,7 @@ def estimate(model: Anatomy, settings: Settings, cluster: Cluster) -> Option:
     layout = Layout.of(settings, cluster.ranks)
     memory = estimate_memory(model, settings, layout, cluster.backend)
     micro_batches = settings.batch_size // layout.dp // settings.micro_batch_size
-    passes = 3 + settings.activation_checkpointing
+    passes = 3 + bool(settings.activation_checkpointing)
     compute = model.flops_per_token * settings.batch_size * settings.seq_len / cluster.ranks * passes / 3 / _COMPUTE
     # A pipeline goes at the pace of its slowest stage, and idles while it fills and drains.
     work = [len(layout.stage_blocks(stage, model.blocks)) * model.block_parameters for stage in range(layout.pp)]
@@ -112,7 +112,7 @@ def _traffic(model: Anatomy, settings: Settings, layout: Layout, micro_batches: 
     blocks, (block, outside) = len(layout.stage_blocks(0, model.blocks)), stage_parameters(model, layout, 0)
     parameters, low = blocks * block + outside, model.compute_bytes
     residual = settings.batch_size // layout.dp * settings.seq_len // layout.cp * model.width * low
-    passes = 2 + settings.activation_checkpointing
+    passes = 2 + bool(settings.activation_checkpointing)
     heads = getattr(model.config, "num_attention_heads", 1)
     kv_share = (getattr(model.config, "num_key_value_heads", None) or heads) / heads
     # A pipeline gathers and sums once a step. Otherwise each micro-batch does, and gathers its blocks twice.
