@@ -1,9 +1,10 @@
 """From --data to the rows that are trained and validated on."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.data.cache import Manifest, cached_tokens
 from devkit.data.dataset_source import DatasetSource
-from devkit.data.locate import Location, locate
+from devkit.data.locate import Location, locate_all
 from devkit.data.rows import Documents, Rows, Windows
 from devkit.data.sources import FileSource, Source, files_of
 from devkit.data.tokens import TokenFiles, beyond_embedding, open_raw_tokens
@@ -26,6 +27,11 @@ class Corpus:
     validation: Rows | None
     fingerprint: str  # of the training rows' content, wherever the data lies
     summary: str
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """What a run stores about its data."""
+        return {"fingerprint": self.fingerprint, "summary": self.summary, "rules": 1}
 
 
 @dataclass(frozen=True)
@@ -48,13 +54,19 @@ class _Stream:
 def is_tokenised(settings: Settings) -> bool:
     """Whether all the data is raw tokens."""
     data = [settings.data] if settings.val_data is None else [settings.data, settings.val_data]
-    return all(each is not None and locate(each).kind == "tokens" for each in data)
+    return all(each is not None and locate_all(each).kind == "tokens" for each in data)
 
 
-def load_corpus(settings: Settings, spec: ModelSpec, say: Callable[[str], None], check_all: bool = False) -> Corpus:
+def load_corpus(
+    settings: Settings,
+    spec: ModelSpec,
+    say: Callable[[str], None],
+    check_all: bool = False,
+    earlier: Mapping[str, Any] | None = None,
+) -> Corpus:
     """Every rank calls this, and one of them tokenises. `check_all` reads even a large .bin to its end."""
     assert settings.seq_len is not None
-    location = locate(settings.data)
+    location = locate_all(settings.data)
     val_location, val_split = _validation_data(settings, location)
     _check_flags(settings, location)
     if location.note:
@@ -140,7 +152,7 @@ def _validation_data(settings: Settings, location: Location) -> tuple[Location |
         return (location, "validation") if is_default and "validation" in (location.splits or ()) else (None, None)
     if settings.val_fraction:
         raise Refusal("--val-data and --val-fraction both choose the validation data. Drop one of them.")
-    other = locate(settings.val_data)
+    other = locate_all(settings.val_data)
     return other, next((name for name in ("validation", "test") if name in (other.splits or ())), None)
 
 

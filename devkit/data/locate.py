@@ -77,6 +77,18 @@ def locate(name: str | None) -> Location:
     raise Refusal(f"There is no file or folder {name!r}. Check the path, or name a Hub dataset as OWNER/NAME.")
 
 
+def locate_all(names: str | Sequence[str] | None) -> Location:
+    """Several sources as one, with their files in the order given."""
+    if names is None or isinstance(names, str):
+        return locate(names)
+    files: list[Path] = []
+    for location in map(locate, names):
+        if location.kind not in ("files", "tokens") or location.splits:
+            raise Refusal(f"{location.name} is a dataset with splits, which cannot be joined to other data.")
+        files += location.files
+    return _of_files(" ".join(names), files)
+
+
 def _locate_folder(name: str, folder: Path) -> Location:
     found = _walk(folder)
     if (folder / "dataset_dict.json").is_file() or {folder / "state.json", folder / "dataset_info.json"} <= {*found}:
