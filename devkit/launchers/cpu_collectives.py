@@ -34,6 +34,11 @@ class CpuCollectives:
             dist.all_gather_object(values, value, self._group)
         return values
 
+    def gather_to_main(self, value: T) -> list[T] | None:
+        """Every rank's value on rank 0, and None on the others."""
+        values = self.gather(value)
+        return values if dist.get_rank() == 0 else None
+
     def broadcast(self, value: T) -> T:
         """Rank 0's value."""
         box = [value]

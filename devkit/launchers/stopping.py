@@ -50,6 +50,8 @@ class Stopper:
         self._vote: Callable[[], list[int]] | None = None
         self._steps_are_long = True
         self._steps = 0
+        self._has_trained = False
+        self._longest_stretch = 0.0  # between two votes within this step, where a validation has cut it up
         self._step_began: float | None = None
         self._longest_step = self._longest_save = 0.0
         self._start_up_timer = threading.Timer(_FIRST_STEP_SECONDS, self._abandon_start_up)
@@ -76,8 +78,9 @@ class Stopper:
         if self._vote and error_type is None:
             self._vote()
 
-    def begin_steps(self) -> None:
-        """Start-up is over. Without this call the first step is not timed."""
+    def begin_steps(self, first_step: int = 1) -> None:
+        """Start-up is over. Without this call the first step is not timed, and a hang names no step."""
+        self._job.cpu_collectives.watchdog.step = first_step
         self._step_began = time.monotonic()
 
     def record_save(self, seconds: float) -> None:
@@ -91,11 +94,24 @@ class Stopper:
         if self._vote:
             self._count_vote()
         if not self._reason:
-            wish = max(self._wish, _REASONS.index(TIME_LIMIT) if self._is_out_of_time() else 0)
-            self._vote = self._job.cpu_collectives.start_maximum([wish, int(seconds > _LONG_STEP_SECONDS)])
+            self._start_vote(long_steps=seconds > _LONG_STEP_SECONDS)
             # After a short step the vote travels during the next one, and no rank waits for it.
             if self._steps_are_long or self._job.placement.world_size == 1:
                 self._count_vote()
+        return self._reason
+
+    def should_interrupt(self) -> str | None:
+        """Call between the batches of a validation, equally often on every rank. All get the same reason.
+
+        It counts as no step. Once it has given a reason, `should_stop` gives the same.
+        """
+        self._has_trained = True
+        self._longest_stretch = max(self._longest_stretch, self._lap())
+        if self._vote:
+            self._count_vote()
+        if not self._reason:
+            self._start_vote(long_steps=self._steps_are_long)
+            self._count_vote()
         return self._reason
 
     def requeue(self) -> None:
@@ -110,13 +126,25 @@ class Stopper:
             except Failure as error:
                 raise Failure(f"The run is saved, but its job must be submitted again. {error}") from error
 
-    def _time_step(self) -> float:
+    def _lap(self) -> float:
         now = time.monotonic()
         seconds, self._step_began = now - (self._step_began or now), now
+        return seconds
+
+    def _time_step(self) -> float:
+        seconds, self._longest_stretch = max(self._lap(), self._longest_stretch), 0.0
         self._steps += 1
+        self._has_trained = True
+        watchdog = self._job.cpu_collectives.watchdog
+        if watchdog.step is not None:
+            watchdog.step += 1
         # The first step includes compilation, so it stands for the others only until there is one.
         self._longest_step = seconds if self._steps <= 2 else max(self._longest_step, seconds)
         return seconds
+
+    def _start_vote(self, long_steps: bool) -> None:
+        wish = max(self._wish, _REASONS.index(TIME_LIMIT) if self._is_out_of_time() else 0)
+        self._vote = self._job.cpu_collectives.start_maximum([wish, int(long_steps)])
 
     def _count_vote(self) -> None:
         assert self._vote
@@ -129,7 +157,8 @@ class Stopper:
         # For the exit, and for a save where none has been timed yet.
         reserve = min(max((self._deadline - self._job.started_at) / 20, 3), 120)
         # Two saves, because one in the background may have to finish first.
-        return time.time() + 1.25 * (steps * self._longest_step + 2 * self._longest_save) + reserve > self._deadline
+        step = max(self._longest_step, self._longest_stretch)
+        return time.time() + 1.25 * (steps * step + 2 * self._longest_save) + reserve > self._deadline
 
     def _hear(self, number: signal.Signals) -> None:
         # torchrun passes the first Ctrl-C on as it is, and the second as SIGTERM.
@@ -142,11 +171,11 @@ class Stopper:
         if first and name == "SIGINT" and self._job.placement.rank == 0:
             note("saving after this step. Press Ctrl-C again to stop at once, without saving.")
         # A job that is to be requeued has to get as far as a step, or it would never come back.
-        if first and not self._steps and not (self._requeue and name == "SIGUSR1"):
+        if first and not self._has_trained and not (self._requeue and name == "SIGUSR1"):
             self._start_up_timer.start()
 
     def _abandon_start_up(self) -> None:
-        if not self._steps:
+        if not self._has_trained:
             name = str(_REASONS[self._wish])
             cause = f"stopped by {name} before the first step, so there was nothing to save."
             self._job.cpu_collectives.watchdog.abort(Verdict(128 + signal.Signals[name], cause))

@@ -48,6 +48,7 @@ class Watchdog:
     def __init__(self, placement: Placement, channel: Channel | None, timeout: float) -> None:
         self.channel = channel  # None for a job of one rank
         self.abort_callbacks: list[Callable[[Verdict], None]] = []
+        self.step: int | None = None  # the one under way, where the loop tells
         self._placement = placement
         self._interval = min(timeout / 20, max(0.25, placement.world_size / 512))
         # Just short of the timeout, at which NCCL aborts the ranks that wait and the culprit can no longer be named.
