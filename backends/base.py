@@ -1,18 +1,21 @@
 """What devkit asks of a vendor. The defaults suit any device that has a torch device module."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from backends.attention import AttentionKernel
 from backends.refusal import Refusal
 
 Precision = Literal["fp32", "bf16", "fp16"]
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Placement:
     world_size: int = 1
     local_rank: int = 0
     local_size: int = 1
+    shares_device: bool = False  # --share-device: a host's ranks may outnumber its devices
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +59,7 @@ class Backend:
     pin_memory: ClassVar[bool] = False  # whether batches reach the device faster from page-locked memory
     chunk_logits: ClassVar[int] = 2**28  # how many logits the loss holds at once
     tile_tokens: ClassVar[int | None] = None  # how much of the vocabulary it works on at once, if not all
+    compiles_by_default: ClassVar[bool] = False  # whether a run takes the tuned path unless told --no-compile
 
     device: torch.device  # this rank's, once `activate` has run
 
@@ -92,11 +97,28 @@ class Backend:
         """Variables that the vendor's libraries need. Those that the user has set are left as they are."""
         return {}
 
+    def corrected_environment(self, placement: Placement, collective: str) -> dict[str, str]:
+        """Variables that replace what is set already, because with any other value this job cannot work."""
+        return {}
+
+    def sharing_obstacle(self, collective: str) -> str | None:
+        """Why several ranks cannot share one device (--share-device), or None if they can."""
+        if self.device_count() is None:
+            return None
+        return f"the {self.name} backend has no way to run several {collective} ranks on one device"
+
+    def pipeline_obstacle(self, collective: str) -> str | None:
+        """Why the collective cannot carry a pipeline's sends and receives, or None if it can."""
+        return None
+
     # Starting a rank, in this order
 
     def activate(self, placement: Placement) -> None:
         """Take this rank's device. A launcher that shows each rank a single device numbers it 0."""
-        self.device = torch.device(self.device_type, placement.local_rank if self.device_count() != 1 else 0)
+        count, index = self.device_count(), placement.local_rank
+        if count and (count == 1 or placement.shares_device):
+            index %= count
+        self.device = torch.device(self.device_type, index)
         self.device_module.set_device(self.device)
 
     def use_cores(self, cores: Sequence[int], threads: int) -> None:
@@ -155,6 +177,10 @@ class Backend:
         """Whether a fused attention kernel takes fewer KV heads than query heads. If not, they are repeated for it."""
         return False
 
+    def unfused_attention(self, dtype: torch.dtype, *, dropout: bool, masks: bool, deterministic: bool) -> str | None:
+        """Why SDPA would hold every score of such a training pass, in memory that grows as the square. Else None."""
+        return None
+
     def fuses_optimizer(self) -> bool:
         """Whether torch's fused AdamW runs here. Without it, each step waits for the device."""
         return True
@@ -173,9 +199,38 @@ class Backend:
     def set_rng_state(self, state: torch.Tensor) -> None:
         self.device_module.set_rng_state(state, self.device)
 
+    # Kernels
+
     def matmul(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         """The product of two matrices, by the device's fastest route. It need not be differentiable."""
         return torch.mm(left, right)
+
+    def add_product(self, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+        """`total += left @ right`, outside autograd and autocast. `total` may be fp32 while the factors are 16-bit."""
+        if left.dtype == torch.float16:  # A sum over rows can overflow it. bf16 has fp32's range, and stays fast.
+            left, right = left.float(), right.float()
+        total.add_(self.matmul(left, right))
+
+    def attention_kernel(self, dtype: torch.dtype, head_width: int) -> AttentionKernel | None:
+        """The fastest causal attention for such heads. None means SDPA, with masks where it needs them."""
+        return None
+
+    def loss_kernel(self, plain: Callable[Arguments, Result]) -> Callable[Arguments, Result] | None:
+        """`plain`, a pass over the head's logits in torch operators, as one kernel. None means the unfused loss."""
+        return torch.compile(plain, dynamic=False, fullgraph=True) if self.compiles_by_default else None
+
+    def graph_obstacle(self) -> str | None:
+        """Why `capture` cannot record work here, or None if it can."""
+        return f"the {self.name} backend cannot record graphs"
+
+    def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        """Record the kernels that `work` launches. Returns a function that launches them again, with no Python.
+
+        `work` first runs some times as a warm-up, so undo afterwards what it adds to, such as gradients. It must not
+        wait for the device or call `seed`. A replay reads and writes the same memory each time: copy new inputs into
+        the tensors that `work` read, and copy the result out before the next. Dropout follows the latest `seed`.
+        """
+        raise Refusal(f"--graphs cannot run here: {self.graph_obstacle()}. Use --no-graphs.")
 
     def tune_layers(self, model: torch.nn.Module) -> None:
         """Give a model's layers faster kernels for the same arithmetic."""
@@ -184,8 +239,26 @@ class Backend:
         """Each tensor's sum of squares, as one vector on the device."""
         return torch.stack(torch._foreach_norm(list(tensors))).square()
 
+    # Time and memory
+
     def synchronize(self) -> None:
         self.device_module.synchronize(self.device)
+
+    def total_memory(self) -> int | None:
+        """The device's bytes, for all the ranks that share it together, or None where that is not known."""
+        try:
+            return self.device_module.get_device_properties(self.device).total_memory
+        except AttributeError:
+            return None
+
+    def free_memory(self) -> int | None:
+        """The bytes that this rank could still take, its allocator's cache included, or None if not known."""
+        module = self.device_module
+        try:
+            free, _ = module.mem_get_info(self.device)
+            return free + module.memory_reserved(self.device) - module.memory_allocated(self.device)
+        except (AttributeError, RuntimeError):  # Some drivers do not report it.
+            return None
 
     def peak_memory(self) -> int:
         """The most bytes that this rank has held since the last reset."""

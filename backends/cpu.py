@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.torch_version import TorchVersion
 
-from backends import onednn
+from backends import host_memory, onednn
 from backends.base import Backend, Placement, Precision, Support
 from backends.shared_memory import SharedSum
 
@@ -131,6 +131,12 @@ class CpuBackend(Backend):
 
     def synchronize(self) -> None:
         pass
+
+    def total_memory(self) -> int:
+        return host_memory.total_bytes()
+
+    def free_memory(self) -> int | None:
+        return host_memory.free_bytes()
 
     def peak_memory(self) -> int:
         if kibibytes := _system_field("/proc/self/status", "VmHWM").removesuffix("kB"):

@@ -1,8 +1,10 @@
 """cuda+nccl, on NVIDIA GPUs and, through torch's ROCm builds, on AMD's."""
 
+import functools
 import os
 import re
 import warnings
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
@@ -10,7 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from backends.base import Backend, Diagnosis, Placement, Precision, Support
+from backends.attention import AttentionKernel, flash_attention
+from backends.base import Backend, Diagnosis, Placement, Precision, Result, Support
 from backends.hardware import Vendor, missing_build, reinstall_hint, warn_of_variables
 from backends.peaks import cuda_peak
 from backends.refusal import Refusal
@@ -32,6 +35,7 @@ AMD = Vendor(
 
 _AMD_WITHOUT_BF16 = ("gfx8", "gfx900", "gfx906", "gfx10")
 _AMD_FP8_SINCE_ROCM = {"gfx94": (6, 0), "gfx120": (6, 3), "gfx95": (6, 5)}
+_WARM_UPS = 2  # The first pass compiles and tunes kernels. The second allocates as every later one will.
 
 _SUSPECT_VARIABLES = (
     ("CUDA_LAUNCH_BLOCKING", "1", "makes the host wait for every kernel"),
@@ -48,6 +52,7 @@ class CudaBackend(Backend):
     device_type = "cuda"
     collectives = ("nccl",)
     pin_memory = True
+    compiles_by_default = True
 
     def unavailable_reason(self) -> str | None:
         if not (torch.version.cuda or torch.version.hip):
@@ -79,6 +84,21 @@ class CudaBackend(Backend):
         if not dist.is_nccl_available():
             raise Refusal(f"torch {torch.__version__} was built without NCCL. Use a Linux build, or --backend cpu.")
         return super().choose_collective(requested)
+
+    def environment(self, placement: Placement, collective: str) -> dict[str, str]:
+        variables = self.corrected_environment(placement, collective)
+        if placement.shares_device and placement.local_size == placement.world_size:
+            variables["NCCL_SOCKET_IFNAME"] = "lo"
+        return variables
+
+    def corrected_environment(self, placement: Placement, collective: str) -> dict[str, str]:
+        if not placement.shares_device:
+            return {}
+        # NCCL refuses two ranks on one GPU of one host. Told that each has a host of its own, it joins them by sockets.
+        return {"NCCL_HOSTID": f"devkit-rank-{placement.rank}", "NCCL_NET": "Socket"}
+
+    def sharing_obstacle(self, collective: str) -> str | None:
+        return None
 
     def make_deterministic(self) -> None:
         # cuBLAS reads it at the first matrix product.
@@ -139,6 +159,40 @@ class CudaBackend(Backend):
             return None
         return cuda_peak(self._gpu.name, number_format)
 
+    def add_product(self, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+        if total.dtype == left.dtype:
+            total.addmm_(left, right)
+        elif total.dtype == torch.float32 and _accumulates_in_fp32(total.device, left.dtype):
+            torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+        else:
+            super().add_product(total, left, right)
+
+    def attention_kernel(self, dtype: torch.dtype, head_width: int) -> AttentionKernel | None:
+        # Heads wider than 192 have a backward pass on only some GPUs.
+        fits = self.attends_grouped_heads(dtype) and head_width % 8 == 0
+        fits = fits and head_width <= (256 if (self._gpu.major, self._gpu.minor) in ((8, 0), (9, 0)) else 192)
+        return flash_attention if fits and torch.backends.cuda.is_flash_attention_available() else None
+
+    def graph_obstacle(self) -> str | None:
+        return None
+
+    def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        # The default stream cannot be recorded, and cuBLAS sets up its workspace for each stream: warm up on the other.
+        stream, graph = torch.cuda.Stream(self.device), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(stream):
+            for _ in range(_WARM_UPS):
+                work()
+        # Other threads go on calling CUDA meanwhile: NCCL's watchdog, and those that pin batches and checkpoints.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            result = work()
+
+        def replay() -> Result:
+            graph.replay()  # It first copies the generator's present seed and offset to where the kernels read them.
+            return result
+
+        return replay
+
     def profiler_activities(self) -> list[torch.profiler.ProfilerActivity]:
         return [*super().profiler_activities(), torch.profiler.ProfilerActivity.CUDA]
 
@@ -157,6 +211,17 @@ class CudaBackend(Backend):
 
 def _architecture(gpu: Any) -> str:
     return gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"compute capability {gpu.major}.{gpu.minor}"
+
+
+@functools.cache
+def _accumulates_in_fp32(device: torch.device, dtype: torch.dtype) -> bool:
+    """Tried, because the first torch versions with `out_dtype` refuse an fp32 sum, as do ROCm and older GPUs."""
+    total, ones = torch.full((16, 16), 2.0**-10, device=device), torch.ones(16, 16, dtype=dtype, device=device)
+    try:
+        torch.addmm(total, ones, ones, out_dtype=torch.float32, out=total)
+    except (RuntimeError, TypeError):
+        return False
+    return bool((total == 16 + 2.0**-10).all())  # which 16 bits cannot hold
 
 
 def _missing_kernels() -> str | None:

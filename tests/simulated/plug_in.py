@@ -3,8 +3,9 @@
 import pytest
 
 import devkit
+from backends.attention import flash_attention
 from backends.cpu import CpuBackend
-from simulated import collective, device
+from simulated import collective, device, graphs, kernels
 from simulated.memory import NAME
 
 _COLLECTIVES = {group.NAME: group for group in (collective.Strict, collective.Wrong, collective.Hanging)}
@@ -20,6 +21,39 @@ class StrictBackend(CpuBackend):
     def init_process_group(self, collective, *rest):
         _COLLECTIVES[collective].register(self.device_type)
         super().init_process_group(collective, *rest)
+
+
+class TunedBackend(CpuBackend):
+    """The CPU with an accelerator's defaults and hooks, so that the tuned path runs for real."""
+
+    name = "tuned"
+    compiles_by_default = True
+    chunk_logits = devkit.Backend.chunk_logits
+    tile_tokens = None
+
+    def matmul(self, left, right):
+        # What a GPU's matrix units do. Most CPUs are also ten times faster at it than at multiplying in 16 bits.
+        return (left.float() @ right.float()).to(left.dtype)
+
+    def add_product(self, total, left, right):
+        total.addmm_(left.to(total.dtype), right.to(total.dtype))
+
+    def attention_kernel(self, dtype, head_width):
+        kernels.install_flash_attention()
+        return flash_attention
+
+    def tune_layers(self, model):
+        pass
+
+    def graph_obstacle(self):
+        return None
+
+    def capture(self, work):
+        return graphs.capture(work)
+
+    def seed(self, seed):
+        graphs.refuse_while_recording("seed")
+        super().seed(seed)
 
 
 class SimulatedBackend(devkit.Backend):
@@ -58,9 +92,8 @@ def write_package(folder, name, version, backends=None):
 @pytest.fixture(scope="module")
 def simulated_backends(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
-    write_package(
-        folder, "simulated", "1", {NAME: f"{__name__}:SimulatedBackend", "strict": f"{__name__}:StrictBackend"}
-    )
+    backends = (SimulatedBackend, StrictBackend, TunedBackend)
+    write_package(folder, "simulated", "1", {kind.name: f"{__name__}:{kind.__name__}" for kind in backends})
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         yield
