@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
-from devkit.core.errors import Failure, Refusal, did_you_mean
+from devkit.core.errors import Failure, Refusal, did_you_mean, printable
 
 COMMANDS = {
     "pretrain": ("devkit.recipes.pretrain", "train a language model"),
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(*(sys.argv[1:] if argv is None else argv))
     except (Refusal, Failure) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, Refusal) else 1
     except SystemExit as stop:
         if isinstance(stop.code, str):

@@ -52,8 +52,9 @@ def parse_settings(
     flags = vars(build_parser(prog, description, values, settings_class).parse_args(argv))
     from_file = _read_config(known, Path(flags.pop("config"))) if "config" in flags else {}
     for layer in (from_file, _convert_all(known, flags)):
-        if "steps" in layer or "epochs" in layer:
-            values |= {"steps": None, "epochs": None}
+        for rivals in ({"steps": None, "epochs": None, "tokens": None}, {"data": None, "mix": ()}):
+            if layer.keys() & rivals.keys():  # One of them replaces another that an earlier layer gave.
+                values |= rivals
         fields_set = {item.partition("=")[0]: item for each in (values, layer) for item in each.get("model_set", ())}
         values |= layer
         if fields_set:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ class Policy:
     help: str = ""
     group: str = OWN_GROUP  # its heading in --help
     metavar: str | None = None
+    parse: Callable[[Any], Any] | None = None  # from a flag's text or a file's value, where the type does not say how
     least: float | None = None
     most: float | None = None
     # "said": a resume accepts a change and says so. "fixed": it refuses, for the run would not be the same run.

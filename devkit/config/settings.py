@@ -1,10 +1,13 @@
 """Every setting of a training run. Each field is a flag and a key of the --config file."""
 
 import math
+import re
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import partial
 from typing import Any, Literal
 
+from devkit.config.mix import MixSource, parse_mix
 from devkit.config.policy import flag_name, policies, setting
 from devkit.core.errors import Refusal
 
@@ -24,6 +27,14 @@ _speed = partial(setting, group="speed")
 _layout = partial(setting, group="layout")
 _ranks = partial(setting, group="layout", least=1, most=MOST_RANKS)
 _run = partial(setting, group="run", names_run=False)  # how a run is watched, and not which run it is
+
+
+def _parse_tokens(value: Any) -> int:
+    powers = {"": 0, "K": 3, "M": 6, "B": 9, "G": 9, "T": 12}
+    match = re.fullmatch(r"(\d+\.?\d*(?:E\+?\d\d?)?) ?([KMBGT]?)", str(value).upper().replace("_", ""))
+    if not match:
+        raise Refusal(f"--tokens is {value!r}. Give a number, with K, M, B or T for a large one, such as 2.5B.")
+    return int(Decimal(match[1]).scaleb(powers[match[2]]))
 
 
 def first_given(*choices: Any) -> Any:
@@ -60,6 +71,9 @@ class Settings:
     data: str | tuple[str, ...] | None = _data(
         None, "one source or several (default: Python's standard library)", metavar="PATH|HUB_ID"
     )
+    mix: tuple[MixSource, ...] = _data(
+        (), "several sources, each with its share of the tokens", metavar="SOURCE=WEIGHT", parse=parse_mix
+    )
     data_config: str | None = _data(None, "the configuration of a Hub dataset", metavar="NAME")
     split: str | None = _data(None, "the split to train on, such as 'train[:1%]'", metavar="SPLIT")
     text_column: str | None = _data(None, "the column that holds the text", metavar="NAME")
@@ -74,6 +88,7 @@ class Settings:
     packing: bool = _data(
         True, "join documents into one stream, instead of one padded document a row", at_resume="fixed"
     )
+    document_attention: bool = _data(False, "keep packed documents from seeing each other, and restart their positions")
     token_dtype: Literal["uint16", "uint32"] | None = _data(None, "the width of raw .bin tokens")
     seq_len: int | None = _data(
         None, "tokens per sequence (default: 64 for tiny, else 256)", least=1, most=2**27, at_resume="fixed"
@@ -98,6 +113,17 @@ class Settings:
     epochs: float | None = _optimisation(
         None, "passes over the data, instead of --steps", least=0, most=10**6, names_run=False
     )
+    tokens: int | None = _optimisation(
+        None,
+        "tokens to train on, such as 10B, instead of --steps",
+        least=1,
+        most=10**18,
+        names_run=False,
+        parse=_parse_tokens,
+    )
+    optimizer: Literal["adamw", "muon"] = _optimizer(
+        "adamw", "muon: for the blocks' matrices, with AdamW for the rest", at_resume="fixed"
+    )
     lr: float | None = _optimizer(
         None, "peak learning rate (default: 0.25 / width; a tenth of it with --pretrained)", least=0
     )
@@ -105,7 +131,12 @@ class Settings:
     warmup_steps: int | None = _optimizer(
         None, "default: a tenth of the steps, from 100 to 2,000", least=0, most=MOST_STEPS
     )
-    schedule: Literal["cosine", "linear", "constant"] = _optimizer("cosine", "after the warm-up")
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = _optimizer(
+        "cosine", "after the warm-up; wsd holds the rate, and lowers it in a line at the end"
+    )
+    decay_steps: int | None = _optimisation(
+        None, "the last steps, over which wsd lowers the rate (default: a fifth)", least=0, most=MOST_STEPS
+    )
     weight_decay: float = _optimizer(0.1, "on matrices only", least=0)
     betas: tuple[float, float] = _optimizer((0.9, 0.95), "of AdamW")
     clip_norm: float = _optimizer(1.0, "largest gradient norm; 0 for no clipping", least=0)
@@ -152,6 +183,7 @@ class Settings:
     resume: str = _run(
         "auto", "where to continue from", metavar="auto|never|CHECKPOINT", at_resume="unsaid", in_compare="unlisted"
     )
+    new_data: bool = _run(False, "let a branch change its data, sequence length and batch size", at_resume="unsaid")
     save_every: int = _run(500, "steps between checkpoints; 0 for only at the end", least=0)
     keep: int | None = _run(None, "checkpoints to keep; 0 for all (default: 3)", least=0)
     eval_every: int = _run(500, "steps between validations; 0 for only at the end", least=0)
@@ -161,6 +193,9 @@ class Settings:
     time_limit: str | None = _run(None, "save and stop within this time", metavar="SECONDS|HH:MM:SS")
     requeue: bool = _run(False, "put the Slurm job back in the queue when it stops early")
     on_nonfinite: Literal["stop", "skip"] = _run("stop", "what a NaN or infinite step does")
+    on_spike: Literal["ignore", "warn", "skip"] = _run(
+        "warn", "what a step does whose gradient norm is far above the recent ones"
+    )
 
     def __post_init__(self) -> None:
         settings_class: type = type(self)
@@ -170,8 +205,13 @@ class Settings:
                 raise Refusal(f"{flag_name(name)} is {value}. Give a number that is at least {policy.least}.")
             if value is not None and policy.most is not None and value > policy.most:
                 raise Refusal(f"{flag_name(name)} is {value}, beyond its limit. Give at most {policy.most:,}.")
-        if self.steps is not None and self.epochs is not None:
-            raise Refusal("--steps and --epochs both set the length of the run. Give one of them.")
+        lengths = [flag_name(name) for name in ("steps", "epochs", "tokens") if getattr(self, name) is not None]
+        if len(lengths) > 1:
+            raise Refusal(f"{lengths[0]} and {lengths[1]} both set the length of the run. Give one of them.")
+        if self.mix and self.data is not None:
+            raise Refusal("--data and --mix both name the data. Give one of them.")
+        if self.decay_steps is not None and self.schedule != "wsd":
+            raise Refusal(f"--decay-steps does not apply to --schedule {self.schedule}. Add --schedule wsd.")
         if self.against is not None and self.fp8 == "off":
             raise Refusal("--against compares FP8 with a baseline, but FP8 is off. Add --fp8 tensorwise.")
         if self.epochs == 0:

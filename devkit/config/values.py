@@ -2,12 +2,13 @@
 
 import functools
 import typing
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal
 
-from devkit.config.policy import flag_name
+from devkit.config.policy import flag_name, policies
 from devkit.core.errors import Refusal
 
 _SCALARS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
@@ -21,8 +22,11 @@ class Kind:
     count: int | Literal["+"] | None = None  # None for a single value, "+" for any number
     container: type = tuple
     one_stands_alone: bool = False  # whether one value of any number is kept without its container
+    parse: Callable[[Any], Any] | None = None
 
     def convert(self, value: Any) -> Any:
+        if self.parse:
+            return self.parse(value)
         if self.count is None:
             return self._convert_one(value)
         values = value if isinstance(value, list | tuple) else [value]
@@ -52,10 +56,10 @@ class Kind:
 @functools.cache
 def kinds(settings_class: type) -> dict[str, Kind]:
     annotations = typing.get_type_hints(settings_class)
-    return {field.name: _kind(field.name, annotations[field.name]) for field in fields(settings_class)}
+    return {name: _kind(name, annotations[name], policy.parse) for name, policy in policies(settings_class).items()}
 
 
-def _kind(name: str, annotation: Any) -> Kind:
+def _kind(name: str, annotation: Any, parse: Callable[[Any], Any] | None) -> Kind:
     is_union = typing.get_origin(annotation) in (typing.Union, UnionType)
     members = [member for member in typing.get_args(annotation) if member is not NoneType] if is_union else [annotation]
     found: dict[str, Any] = {}
@@ -69,9 +73,9 @@ def _kind(name: str, annotation: Any) -> Kind:
             found["choices"] = typing.get_args(member)
         elif member in _SCALARS and found.get("scalar", member) is member:
             found["scalar"] = member
-        else:
+        elif parse is None:
             raise Refusal(
                 f"The setting {name} is a {annotation}, which no flag can give. Use one of bool, int, float, str, "
                 "Path and Literal, or a tuple or list of one of them, with or without None."
             )
-    return Kind(name, **found)
+    return Kind(name, parse=parse, **found)

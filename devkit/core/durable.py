@@ -35,6 +35,7 @@ def publish(staged: Path, path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """A reader, or a restart after a crash, finds either the old file or the whole new one."""
     staged = partial_path(path)
     try:
         staged.write_text(text, encoding="utf-8")

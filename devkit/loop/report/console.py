@@ -6,6 +6,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+from devkit.core.errors import printable
 from devkit.loop.report.metrics import Line
 
 _FORMATS = {
@@ -27,7 +28,7 @@ def write(text: str) -> None:
     """Print a line. A closed pipe, a lost terminal or a character that it lacks does not end the run."""
     encoding = sys.stdout.encoding or "utf-8"
     try:
-        print(text.encode(encoding, "replace").decode(encoding), flush=True)
+        print(printable(text).encode(encoding, "replace").decode(encoding), flush=True)
     except OSError:
         # Otherwise Python fails again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -6,6 +6,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from devkit.core import durable
 from devkit.core.errors import Failure
 
 FILE_NAME = "metrics.jsonl"
@@ -48,17 +49,10 @@ def _encode(line: Line) -> str:
     return json.dumps(finite, allow_nan=False) + "\n"
 
 
-def replace_text(path: Path, text: str) -> None:
-    """A reader, or a restart after a crash, finds either the old file or the whole new one."""
-    draft = path.with_name(f".{path.name}.new")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
-
-
 def rewind_metrics(folder: Path, first_step: int) -> list[Line]:
     """Drop the steps that a resumed run is about to repeat, and return the lines before them."""
     kept = [line for line in read_metrics(folder) if line["step"] < first_step]
-    replace_text(folder / FILE_NAME, "".join(map(_encode, kept)))
+    durable.write_text(folder / FILE_NAME, "".join(map(_encode, kept)))
     return kept
 
 

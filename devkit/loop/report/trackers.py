@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from devkit.config.settings import Settings
+from devkit.core import durable
 from devkit.core.errors import Refusal
-from devkit.loop.report.metrics import Line, read_metrics, replace_text
+from devkit.loop.report.metrics import Line, read_metrics
 
 
 class Tracker(Protocol):
@@ -54,7 +55,7 @@ class CsvTracker:
         writer = csv.DictWriter(text, self._columns, lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
-        replace_text(self._path, text.getvalue())
+        durable.write_text(self._path, text.getvalue())
 
 
 class TensorBoardTracker:
@@ -115,7 +116,7 @@ class WandbTracker:
 
     def _note(self, step: int) -> None:
         self._state["step"] = step
-        replace_text(self._path, json.dumps(self._state))
+        durable.write_text(self._path, json.dumps(self._state))
 
 
 TRACKERS: dict[str, Callable[[Path, Settings, int], Tracker]] = {
