@@ -1,0 +1,63 @@
+"""What every route to the head's loss is given, and the matrix multiplies that they all end with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from backends.base import Backend
+
+# From some rows' fp32 logits over the whole vocabulary, and their targets, to one loss for each row.
+RowLoss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    """Its logits are `cap * tanh(scale * (hidden @ weight.T + bias) / cap)`."""
+
+    backend: Backend
+    dtype: torch.dtype = torch.float32  # of the matrix multiplies; the softmax is always fp32
+    scale: float = 1.0
+    cap: float | None = None
+    z_loss: float = 0.0  # times the square of each row's logsumexp, added to its loss
+    custom: RowLoss | None = None  # in place of the cross-entropy
+    group: dist.ProcessGroup | None = None  # the ranks that each hold a part of the vocabulary
+    first_token: int = 0  # of this rank's part
+    part_size: int | None = None  # of the largest part, so that all ranks cut the rows alike
+    vocabulary: int | None = None  # of all parts together, which only `custom` needs
+
+
+class Gradients(NamedTuple):
+    """Sums in fp32, already multiplied by `grad_scale`. None stands for a weight that is not trained."""
+
+    hidden: torch.Tensor
+    weight: torch.Tensor | None
+    bias: torch.Tensor | None
+    grad_scale: torch.Tensor
+
+
+class Chunk(NamedTuple):
+    """Some rows, and this rank's part of the head. `hidden` and `weight` are in the compute format."""
+
+    hidden: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    targets: torch.Tensor  # one column
+    gradients: Gradients | None  # None in evaluation
+
+
+def scaled_and_capped(logits: torch.Tensor, scale: float, cap: float | None) -> torch.Tensor:
+    return logits * scale if cap is None else torch.tanh(logits * (scale / cap)) * cap
+
+
+def add_gradients(head: Head, chunk: Chunk, errors: torch.Tensor, tokens: slice = slice(None)) -> None:
+    """`errors` is the loss's gradient for the product of the chunk's rows with these tokens' weights."""
+    assert chunk.gradients is not None
+    if chunk.gradients.bias is not None:
+        chunk.gradients.bias[tokens].add_(errors.sum(0, dtype=torch.float32))
+    errors = errors.to(head.dtype)
+    chunk.gradients.hidden.add_(head.backend.matmul(errors, chunk.weight[tokens]))
+    if chunk.gradients.weight is not None:
+        head.backend.add_product(chunk.gradients.weight[tokens], errors.T, chunk.hidden)
