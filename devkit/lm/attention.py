@@ -1,24 +1,25 @@
-"""Causal attention for planned architectures, on torch's SDPA alone, over a sequence that ranks may share.
+"""Causal attention for planned architectures, on the backend's kernel or SDPA, over a sequence that ranks may share.
 
 No mask function is registered beside it, so transformers builds no mask, and never asks the device about one.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PretrainedConfig
 
+from backends.attention import AttentionKernel
 from backends.base import Backend
 from devkit.core.errors import Refusal
 from devkit.core.seeds import branch_random_state
+from devkit.lm.attention_plain import plain_attention
 
 _NAME = "devkit"
-_MASKED_QUERIES = 2048
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 
 
@@ -28,10 +29,17 @@ class AttentionContext:
 
     backend: Backend
     groups_heads: bool  # asked of the backend beforehand: the compiler may not be able to trace its answer
+    kernel: AttentionKernel | None = None  # the backend's, from `choose_kernel`; None is the plain path
     cp_group: dist.ProcessGroup | None = None
     cp_size: int = 1
     cp_rank: int = 0
     dropout_branch: int | None = None  # set where ranks hold different heads but draw the same random numbers
+
+
+def choose_kernel(backend: Backend, dtype: torch.dtype, config: PretrainedConfig) -> AttentionKernel | None:
+    """The backend's fastest attention for this model's heads, or None if that is plain SDPA."""
+    head_width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return backend.attention_kernel(dtype, head_width)
 
 
 def use_shared_attention(model: Any, context: AttentionContext) -> None:
@@ -105,35 +113,12 @@ def _attend(
     window: int | None,
 ) -> torch.Tensor:
     """The queries stand at the last of the keys' positions."""
-    queries, keys = query.size(2), key.size(2)
-    is_plain = queries == keys and (window is None or window >= keys)
-    groups = query.size(1) // key.size(1)
-    if groups > 1 and not (is_plain and context.groups_heads):
-        key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
-    options: dict[str, Any] = {"dropout_p": dropout, "scale": scaling}
-    attend: Any
-    if is_plain:
-        attend, options = F.scaled_dot_product_attention, options | {"is_causal": True, "enable_gqa": groups > 1}
-    else:
-        attend, options = _attend_with_masks, options | {"window": window or keys}
+    if window is not None and window >= key.size(2):
+        window = None
+    attend = context.kernel or functools.partial(plain_attention, groups_heads=context.groups_heads)
     if dropout and context.dropout_branch is not None:
-        return _with_own_dropout(context, attend, query, key, value, **options)
-    return attend(query, key, value, **options)
-
-
-def _attend_with_masks(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *, window: int, **options: Any
-) -> torch.Tensor:
-    """A stretch of queries at a time, with only the keys that it sees: one mask for all would grow as the square."""
-    outputs, start = [], key.size(2) - query.size(2)
-    for part in query.split(_MASKED_QUERIES, 2):
-        first, stop = max(0, start - window + 1), start + part.size(2)
-        mask = torch.ones(part.size(2), stop - first, dtype=torch.bool, device=query.device)
-        mask = mask.tril(start - first).triu(start - first - window + 1)
-        seen = key[:, :, first:stop], value[:, :, first:stop]
-        outputs.append(F.scaled_dot_product_attention(part, *seen, attn_mask=mask, **options))
-        start = stop
-    return torch.cat(outputs, 2)
+        return _with_own_dropout(context, attend, query, key, value, window=window, dropout=dropout, scale=scaling)
+    return attend(query, key, value, window=window, dropout=dropout, scale=scaling)
 
 
 @torch.compiler.disable

@@ -1,0 +1,59 @@
+"""Causal attention on torch's SDPA alone, which every device has."""
+
+import torch
+import torch.nn.functional as F
+
+_MASKED_QUERIES = 2048  # queries that share a mask
+_MASK_ALIGNMENT = 16  # Fused kernels read a mask in vectors, and copy or refuse one whose rows start elsewhere.
+
+
+def plain_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *,
+    window: int | None,
+    dropout: float,
+    scale: float | None,
+    groups_heads: bool = False,
+) -> torch.Tensor:
+    """An `AttentionKernel`. `groups_heads` says that the device's fused SDPA takes fewer KV heads than query heads."""
+    needs_mask = query.size(2) != key.size(2) or window is not None
+    groups = query.size(1) // key.size(1)
+    if groups > 1 and (needs_mask or not groups_heads):
+        key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
+    if needs_mask:
+        return _attend_with_masks(query, key, value, window or key.size(2), dropout, scale)
+    return F.scaled_dot_product_attention(
+        query, key, value, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=groups > 1
+    )
+
+
+def _attend_with_masks(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, window: int, dropout: float, scale: float | None
+) -> torch.Tensor:
+    """A stretch of queries at a time, with only the keys that it sees.
+
+    The backward pass keeps each stretch's mask, and together they would grow as the square. So all are views of one.
+    """
+    stretch, start = min(_MASKED_QUERIES, query.size(2)), key.size(2) - query.size(2)
+    reach = _rounded_up(window - 1)  # the mask's columns before its first query's own
+    band = torch.ones(stretch, reach + _rounded_up(stretch), dtype=torch.bool, device=query.device)
+    band = band.tril(reach).triu(reach - window + 1)
+    # SDPA would turn a boolean mask into this, anew for each stretch.
+    masks = torch.zeros_like(band, dtype=query.dtype).masked_fill(~band, -torch.inf)
+    outputs = []
+    for part in query.split(stretch, 2):
+        first, stop = max(0, start - reach), start + part.size(2)
+        offset = reach - (start - first)
+        mask = masks[: part.size(2), offset : offset + stop - first]
+        if offset % _MASK_ALIGNMENT:
+            mask = mask.clone()
+        seen = key[:, :, first:stop], value[:, :, first:stop]
+        outputs.append(F.scaled_dot_product_attention(part, *seen, attn_mask=mask, dropout_p=dropout, scale=scale))
+        start = stop
+    return torch.cat(outputs, 2)
+
+
+def _rounded_up(size: int) -> int:
+    return size + -size % _MASK_ALIGNMENT
