@@ -1,14 +1,21 @@
 """FP8 really runs, within bounds of the plain loop, under each layout; and what cannot work is refused."""
 
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import checkpoint_kit as kit
 import harness
 import layouts
 import pytest
 import torch
+import torch.distributed as dist
+from torch import nn
 
+from backends.base import Placement
 from backends.cpu import CpuBackend
+from devkit.core.shards import local, plain
+from devkit.runtime.fp8 import convert_to_fp8, precompute_fp8_scales_in_forward
 
 SCALINGS = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
 
@@ -110,3 +117,52 @@ def test_gathering_weights_in_fp8_gives_the_losses_of_replicas(tmp_path):
     assert gathered.run_json["fp8"]["all_gather"]
     assert gathered.metrics[0]["loss"] == pytest.approx(replicated.metrics[0]["loss"], abs=1e-5)
     assert gathered.metrics[-1]["val_loss"] == pytest.approx(replicated.metrics[-1]["val_loss"], abs=1e-2)
+
+
+def _scales_in_one_collective(rt):
+    from torch.distributed.fsdp import fully_shard
+    from torchao.float8 import float8_utils
+
+    mesh, models = rt.backend.create_mesh((1, 2), ("replicate", "shard")), []
+    for _ in range(2):
+        torch.manual_seed(0)
+        models.append(model := nn.Sequential(*(nn.Linear(16, 16) for _ in range(3))))
+        assert convert_to_fp8(rt.job, model, "tensorwise", shards=2, head=None)["all_gather"]
+        for module in (*model[:2], model):
+            fully_shard(module, mesh=mesh)
+    precompute_fp8_scales_in_forward(models[0])
+    inputs = torch.randn(16, 16)
+    for change in (1, 10 + 20 * rt.rank):  # as a restore writes: behind the back of autograd and of any optimizer
+        results, collectives = [], []
+        for model in models:
+            model.zero_grad()
+            for layer in model:
+                local(plain(layer.weight)).data.mul_(change)
+            with (
+                mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as ours,
+                mock.patch.object(float8_utils, "all_reduce", wraps=float8_utils.all_reduce) as torchaos,
+            ):
+                (output := model(inputs)).sum().backward()
+            maxima = [call for call in ours.call_args_list if dist.ReduceOp.MAX in call.args[1:2]]
+            collectives.append(len(maxima) + torchaos.call_count)
+            results.append([output, *(local(weight.grad) for weight in model.parameters())])
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+    return collectives
+
+
+def test_scales_found_in_one_collective_are_those_of_each_gather_even_after_a_restore():
+    assert harness.run_ranks(_scales_in_one_collective, 2, before=_gather_in_fp8) == [[1, 5]] * 2
+
+
+def test_layers_too_narrow_to_gain_are_named(capsys):
+    def too_narrow(scaling, **shapes):
+        layers = nn.ModuleDict({name: nn.Linear(*shape, device="meta") for name, shape in shapes.items()})
+        job = SimpleNamespace(backend=CpuBackend(), placement=Placement())
+        return convert_to_fp8(job, layers, scaling, shards=1, head=None)["too_narrow"], capsys.readouterr().out
+
+    names, said = too_narrow("tensorwise", query=(2048, 2048), key=(2048, 512), up=(2048, 8192))
+    assert names == ["key"] and "key: too narrow to gain speed (at most 512 x 2048 on a rank)" in said
+    names, said = too_narrow("rowwise", query=(2048, 2048), key=(2048, 512))
+    assert names == ["query", "key"] and "--fp8 off is likely to be faster" in said
+    names, said = too_narrow("rowwise", up=(4096, 14336))
+    assert names == [] and "narrow" not in said

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import re
 import warnings
 from collections import defaultdict
@@ -11,12 +12,16 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from devkit.core.errors import Refusal
 from devkit.launchers.job import Job
 
 FP8_MULTIPLE = 16  # of features and of tokens, as CUDA's FP8 matrix multiply demands
+# FP8 saves time in proportion to a layer's inputs x outputs, and its casts cost in proportion to inputs + outputs.
+# These are the largest layers that gained nothing in torchao's measurements on an H100.
+_BREAK_EVEN = {"tensorwise": (1024, 4096), "rowwise": (2048, 4096), "rowwise_with_gw_hp": (2048, 4096)}
 
 
 def require_torchao() -> None:
@@ -83,11 +88,55 @@ def convert_to_fp8(
     for name in shapes:
         model.get_submodule(name).register_forward_pre_hook(_follow_autocast)
     gathering = ", with FP8 all-gather" if all_gather else ""
+    narrow = [name for name, shape in shapes.items() if _gain(*shape) <= _gain(*_BREAK_EVEN[scaling])]
     if job.placement.rank == 0:
         print(f"fp8: {scaling}{gathering}, {support.level}: {support.reason}")
         print(f"fp8: converted {len(shapes)} layers; left in high precision: {left_out or 'none'}", flush=True)
-    counts = {"converted": len(shapes), "not_converted": dict(kept)}
+        if narrow:
+            print(_narrow_note(narrow, shapes), flush=True)
+    counts = {"converted": len(shapes), "not_converted": dict(kept), "too_narrow": narrow}
     return {"scaling": scaling, "level": support.level, "reason": support.reason, "all_gather": all_gather, **counts}
+
+
+@torch.no_grad()
+def precompute_fp8_scales(model: nn.Module) -> None:
+    """Find the scales of all the weights that FSDP gathers in FP8, in one collective instead of one for each gather.
+
+    Every rank calls this before the first forward pass of each step and of each validation. Then, and not after the
+    optimizer's step, because a restore or a recipe may change the weights too. Without FP8 all-gather it does nothing.
+    """
+    weights: list[Any] = [
+        weight for weight in model.parameters() if hasattr(getattr(weight, "_local_tensor", None), "_precomputed_scale")
+    ]
+    if not weights:
+        return
+    from torchao.float8.float8_utils import amax_to_scale
+
+    shards = [weight._local_tensor for weight in weights]
+    largest = torch.stack(torch._foreach_norm([shard._tensor for shard in shards], math.inf))
+    # FSDP's axis is the first that cuts a weight. Tensor-parallel ranks multiply apart, each with its own scale.
+    axis = next(axis for axis, placement in enumerate(weights[0].placements) if not placement.is_replicate())
+    dist.all_reduce(largest, dist.ReduceOp.MAX, weights[0].device_mesh.get_group(axis))
+    for shard, scale in zip(shards, amax_to_scale(largest, shards[0]._dtype), strict=True):
+        shard._precomputed_scale = scale
+
+
+def precompute_fp8_scales_in_forward(model: nn.Module) -> None:
+    """For a sharded model whose steps devkit does not run: each of its forward passes begins with the scales."""
+    model.register_forward_pre_hook(lambda module, args: precompute_fp8_scales(module), prepend=True)
+
+
+def _gain(outputs: int, inputs: int) -> float:
+    return outputs * inputs / (outputs + inputs)
+
+
+def _narrow_note(narrow: list[str], shapes: dict[str, tuple[int, ...]]) -> str:
+    outputs, inputs = max((shapes[name] for name in narrow), key=math.prod)
+    if len(narrow) == len(shapes):
+        which, advice = "every layer is", "On a GPU, --fp8 off is likely to be faster."
+    else:
+        which, advice = f"{_summarise(narrow)}:", "They run in FP8 with the rest."
+    return f"fp8: {which} too narrow to gain speed (at most {outputs} x {inputs} on a rank). {advice}"
 
 
 def _obstacle(layer: nn.Module, head: nn.Module | None, shape: tuple[int, ...]) -> str | None:
