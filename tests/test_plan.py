@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from devkit.commands import main
 from devkit.config.settings import Settings
 from devkit.models.spec import resolve_config
-from devkit.tools.plan.anatomy import dissect
+from devkit.run.anatomy import dissect
 
 
 def plan(capsys, flags):

@@ -57,9 +57,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     silence_libraries()
     from backends.registry import load_backend
     from devkit.models.spec import max_positions, resolve_config
+    from devkit.run.anatomy import dissect
     from devkit.run.choices import choose_seq_len
+    from devkit.run.estimate import unfused_attention
     from devkit.runtime.precision import DTYPES
-    from devkit.tools.plan.anatomy import dissect
     from devkit.tools.plan.search import USABLE, Cluster, search
 
     cluster = Cluster(flags.ranks, flags.ranks_per_node, memory, load_backend(flags.backend))
@@ -80,12 +81,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not flags.all and len(options) > _SHOWN:
         print(f"... and {len(options) - _SHOWN} more, which --all lists.")
     print("\nstate: weights, gradients and AdamW. sent: in a step. time: a rough guide, against the first row.")
-    print("Not modelled: --compile, --fp8, sliding-window masks, fragmentation, and the driver's own memory.\n")
+    if cause := unfused_attention(model, settings, cluster.backend):
+        print(f"The peaks count unfused attention, whose memory grows as the square of --seq-len: {cause.rstrip('.')}.")
+    print("Not modelled: what --compile saves, --fp8, --graphs, fragmentation, and the driver's own memory.\n")
     if not fitting:
         print(f"Nothing fits: the smallest needs {options[0].memory.peak / _GIB:.1f} GiB a rank. Use more ranks.")
         return 1
-    model_flags = ["--model", flags.model, *["--model-set"] * bool(flags.model_set), *flags.model_set]
-    model_flags += ["--trust-remote-code"] * flags.trust_remote_code
+    model_flags = ["--model", flags.model]
+    if flags.model_set:
+        model_flags += ["--model-set", *flags.model_set]
+    if flags.trust_remote_code:
+        model_flags.append("--trust-remote-code")
     shape = f"--seq-len {seq_len} --batch-size {settings.batch_size} --precision {flags.precision}"
     print(f"Best: {shlex.join(model_flags)} {shape} {options[0].flags} --deferred-init")
     return 0

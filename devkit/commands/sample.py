@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from devkit.config.flags import Parser
-from devkit.core.errors import Refusal
+from devkit.core.errors import Refusal, printable
 from devkit.loop.checkpoint.folder import MODEL, RUN_FILE, read_run
 from devkit.loop.checkpoint.manifest import Damaged, checkpoints_at, verify
 from devkit.loop.report.console import write
@@ -58,7 +58,7 @@ def _generate(flags: Namespace, folder: Path, settings: dict[str, Any]) -> str:
     from backends.base import Placement
     from backends.registry import select_backend
     from devkit.models.tokenizer import load_tokenizer
-    from devkit.run.sample import context_length, continue_text, has_tokenizer, load_model, printable, prompt_ids
+    from devkit.run.sample import context_length, continue_text, has_tokenizer, load_model, prompt_ids
 
     backend = select_backend(flags.backend)
     if not flags.tokenizer and not has_tokenizer(folder):

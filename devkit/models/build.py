@@ -1,26 +1,33 @@
 """Builds a transformers model in fp32, with or without its weights."""
 
 import copy
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
 
+from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.seeds import derive_seed
-from devkit.models.fresh import IncompleteInitialisation, fresh_weights
+from devkit.models.architecture import auto_class
+from devkit.models.fresh import IncompleteInitialisation, Weights, fresh_buffers, fresh_weights
 from devkit.models.hub import weights_folder
+from devkit.models.multimodal import freeze_other_modalities
 from devkit.models.spec import ModelSpec
+from devkit.models.stored import stored_weights, unfitting_weights, untied_weights
+from devkit.models.weight_files import WeightFiles, unreadable_weights
+from devkit.runtime.runtime import Runtime
 from devkit.runtime.ties import assign_tensor, named_tensors, tied_names, ties_kept
 
 
 def _construct(config: Any, trust_remote_code: bool) -> Any:
     try:
-        return AutoModelForCausalLM.from_config(
+        return auto_class(config).from_config(
             copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code
         )
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, RuntimeError) as error:
         raise Refusal(
             f"transformers cannot build this {config.model_type} model: {error!r}. Check the values in its config "
             "and in --model-set."
@@ -33,34 +40,71 @@ def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
         return _construct(config, trust_remote_code)
 
 
-def whole_model(spec: ModelSpec, *, pretrained: bool, seed: int) -> Any:
-    """The model with all its weights, in host memory."""
-    if pretrained:
-        return _load_pretrained(spec)
+def template_of(spec: ModelSpec) -> Any:
+    """`empty_model`, in which only the weights that the run trains require gradients."""
+    return _with_frozen_parts(empty_model(spec.config, spec.trust_remote_code), spec)
+
+
+def initial_model(rt: Runtime, spec: ModelSpec, settings: Settings) -> Any:
+    """What a run lays out: the whole model, or under --deferred-init its template. Call it on every rank."""
+    if settings.deferred_init:
+        return template_of(spec)
+    return whole_model(spec, pretrained=settings.pretrained, seed=settings.seed, rt=rt)
+
+
+def whole_model(spec: ModelSpec, *, pretrained: bool, seed: int, rt: Runtime | None = None) -> Any:
+    """The model with all its weights, in host memory. With `rt` the ranks share the work, and all must call it."""
+    return _with_frozen_parts(_pretrained_model(spec) if pretrained else _fresh_model(spec, seed, rt), spec)
+
+
+def pretrained_weights(template: Any, spec: ModelSpec, wanted: Callable[[str], bool] = lambda name: True) -> Weights:
+    return itertools.chain(fresh_buffers(template), stored_weights(template, spec, wanted))
+
+
+def _with_frozen_parts(model: Any, spec: ModelSpec) -> Any:
+    if spec.is_current:
+        freeze_other_modalities(model)
+    return model
+
+
+def _fresh_model(spec: ModelSpec, seed: int, rt: Runtime | None) -> Any:
     model = empty_model(spec.config, spec.trust_remote_code)
     try:
-        weights = dict(fresh_weights(empty_model(spec.config, spec.trust_remote_code), seed))
+        return _filled(model, fresh_weights(empty_model(spec.config, spec.trust_remote_code), seed, rt=rt))
     except IncompleteInitialisation:
         # Its constructor does part of the work, so it has to run whole. The result still depends on the seed alone.
         torch.default_generator.manual_seed(derive_seed(seed, "model"))
         return _construct(spec.config, spec.trust_remote_code)
+
+
+def _filled(model: Any, weights: Weights) -> Any:
+    """A model on the meta device takes the weights as its own."""
+    empties = named_tensors(model)
     with ties_kept(model):
-        for name, empty in named_tensors(model).items():
-            tensor = weights[name]
-            assign_tensor(
-                model, name, nn.Parameter(tensor, empty.requires_grad) if isinstance(empty, nn.Parameter) else tensor
-            )
+        for name, tensor in weights:
+            if (empty := empties.pop(name, None)) is None:
+                continue
+            if tensor.device.type != "cpu" or tensor.dtype != empty.dtype or not tensor.is_contiguous():
+                # Zeros, because all threads then share the cost of touching new memory.
+                tensor = torch.zeros(empty.shape, dtype=empty.dtype).copy_(tensor)
+            is_parameter = isinstance(empty, nn.Parameter)
+            assign_tensor(model, name, nn.Parameter(tensor, empty.requires_grad) if is_parameter else tensor)
+    if empties:
+        raise IncompleteInitialisation(next(iter(empties)))
     return model
 
 
-def _load_pretrained(spec: ModelSpec) -> Any:
+def _pretrained_model(spec: ModelSpec) -> Any:
+    source = str(spec.source)
+    if spec.is_current and (spec.grown_from or spec.quantisation or WeightFiles(source).has_8_bit_weights):
+        return _converted_model(spec)
     options = {"dtype": torch.float32, "trust_remote_code": spec.trust_remote_code, "ignore_mismatched_sizes": True}
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            weights_folder(str(spec.source)), config=copy.deepcopy(spec.config), output_loading_info=True, **options
+        model, report = auto_class(spec.config).from_pretrained(
+            weights_folder(source), config=copy.deepcopy(spec.config), output_loading_info=True, **options
         )
     except Exception as error:
-        raise unreadable_weights(spec, error) from error
+        raise unreadable_weights(source, error) from error
     # transformers would fill these with random numbers and go on.
     if lacking := sorted(report["missing_keys"]) + sorted(key for key, *_ in report["mismatched_keys"]):
         raise unfitting_weights(spec, lacking)
@@ -70,20 +114,13 @@ def _load_pretrained(spec: ModelSpec) -> Any:
     return model.train()
 
 
-def untied_weights(spec: ModelSpec, names: list[str]) -> Refusal:
-    return Refusal(
-        f"The config of {spec.source} ties {' to '.join(names)}, but its files hold different values for them. "
-        "Use --model-set tie_word_embeddings=false."
-    )
-
-
-def unreadable_weights(spec: ModelSpec, error: Exception) -> Refusal:
-    cause = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
-    return Refusal(f"The weights of {spec.source} cannot be loaded: {cause}. Check them, or drop --pretrained.")
-
-
-def unfitting_weights(spec: ModelSpec, names: list[str], advice: str = "") -> Refusal:
-    return Refusal(
-        f"The weights of {spec.source} do not fit the model: {len(names)} are missing or have another shape, such as "
-        f"{names[0]}. Drop --pretrained, or the --model-set that changes the shapes{advice}."
-    )
+def _converted_model(spec: ModelSpec) -> Any:
+    """From weights that have to be dequantised or grown, which `from_pretrained` does not do."""
+    template, model = (empty_model(spec.config, spec.trust_remote_code) for _ in range(2))
+    try:
+        return _filled(model, ((name, mapped.clone()) for name, mapped in pretrained_weights(template, spec)))
+    except IncompleteInitialisation as unset:
+        raise Refusal(
+            f"The weights of {spec.source} cannot be dequantised or given new tokens, because only the model's "
+            f"constructor sets {unset}. Do that with transformers, save the model, and give --model its folder."
+        ) from None

@@ -1,82 +1,167 @@
-"""Fresh weights that depend on the seed alone, made a block at a time so that no rank needs room for them all."""
+"""Fresh weights that depend on the seed alone. Each block has a seed of its own, so ranks and cores share the work."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from devkit.core.seeds import derive_seed
+from devkit.models.postponed import PostponedWrites
 from devkit.runtime.blocks import find_blocks
+from devkit.runtime.runtime import Runtime
+from devkit.runtime.ties import tied_names
+
+SHARED_FROM = 2**24  # weights. Every rank draws a smaller model by itself, in a tenth of a second.
+
+Weights = Iterator[tuple[str, torch.Tensor]]
 
 
 class IncompleteInitialisation(Exception):
     """The architecture's own initialiser leaves the named tensor unset."""
 
 
-def fresh_weights(
-    template: Any, seed: int, wanted: Callable[[str], bool] = lambda name: True
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """Initialise a model on the meta device, which is used up, and yield its tensors in host memory.
+@dataclass(frozen=True)
+class _Unit:
+    """Modules that are initialised together: leaf by leaf would lose GPT-2's residual scaling."""
 
-    Each block is seeded by its name and initialised whole: leaf by leaf would lose GPT-2's residual scaling.
+    modules: dict[str, nn.Module]
+    seed: int
+    tensors: dict[str, torch.Tensor]  # those that are needed of it, on the meta device
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.numel() for tensor in self.tensors.values())
+
+
+def fresh_weights(
+    template: Any, seed: int, wanted: Callable[[str], bool] = lambda name: True, rt: Runtime | None = None
+) -> Weights:
+    """Initialise a model on the meta device, which is used up, and yield its tensors, a tied one under its first name.
+
+    With `rt`, every rank must read them all. Each draws its share, in host memory, and gets the rest on its device.
     """
+    units = sorted(_find_units(template, seed), key=lambda unit: -unit.size)
+    pool = ThreadPoolExecutor(torch.get_num_threads())
+    try:
+        if rt is not None and rt.world_size > 1 and sum(unit.size for unit in units) >= SHARED_FROM:
+            yield from _draw_together(rt, template, units, pool)
+        else:
+            started = [_start(template, unit, pool) for unit in units if any(map(wanted, unit.tensors))]
+            while started:
+                yield from started.pop(0)().items()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def fresh_buffers(template: Any) -> Weights:
+    """The buffers that a file of weights leaves out, such as rotary frequencies."""
+    for module in template.modules():
+        module._is_hf_initialized = True
+    with ThreadPoolExecutor(1) as pool:
+        for name, module in template.named_modules():
+            buffers = dict(module.named_buffers(name, recurse=False, remove_duplicate=False))
+            unsaved = {key: buffers[key] for key in buffers if _last_part(key) in module._non_persistent_buffers_set}
+            if unsaved:
+                yield from _start(template, _Unit({name: module}, 0, unsaved), pool)().items()
+
+
+def _last_part(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _find_units(template: Any, seed: int) -> Iterator[_Unit]:
+    """Each block, and all that is outside the blocks."""
     modules = dict(template.named_modules())
     for name, module in modules.items():
         module._is_hf_initialized = True
         if stray := [key for key, value in vars(module).items() if isinstance(value, torch.Tensor) and value.is_meta]:
             raise IncompleteInitialisation(f"{name}.{stray[0]}")
-    units: dict[str, dict[str, nn.Module]] = {
-        name: dict(block.named_modules(prefix=name)) for name, block in find_blocks(template).items()
-    }
-    in_blocks = {name for unit in units.values() for name in unit}
-    units = {"": {name: module for name, module in modules.items() if name not in in_blocks}, **units}
-    for unit_name, unit in units.items():
-        if any(wanted(name) for name, _, _ in _slots(unit)):
-            yield from _initialise(template, unit, derive_seed(seed, "weights", unit_name))
+    blocks = {name: dict(block.named_modules(prefix=name)) for name, block in find_blocks(template).items()}
+    in_blocks = {name for block in blocks.values() for name in block}
+    outside = {name: module for name, module in modules.items() if name not in in_blocks}
+    aliases = {name for _, *others in tied_names(template) for name in others}
+    for unit_name, members in {"": outside, **blocks}.items():
+        tensors = {name: table[key] for name, table, key in _slots(members) if name not in aliases}
+        yield _Unit(members, derive_seed(seed, "weights", unit_name), tensors)
 
 
-def fresh_buffers(template: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """The buffers that a file of weights leaves out, such as rotary frequencies."""
-    for module in template.modules():
-        module._is_hf_initialized = True
-    for name, module in template.named_modules():
-        if unsaved := {f"{name}.{key}" for key in module._non_persistent_buffers_set}:
-            yield from (item for item in _initialise(template, {name: module}, 0) if item[0] in unsaved)
+def _draw_together(rt: Runtime, template: Any, units: list[_Unit], pool: ThreadPoolExecutor) -> Weights:
+    """The largest unit goes to the rank with the least work so far. Units are passed on as they are due to be ready."""
+    work, schedule = [0] * min(rt.world_size, len(units)), []
+    for unit in units:
+        owner = work.index(min(work))
+        work[owner] += unit.size
+        schedule.append((work[owner], owner, unit))
+    own = [_start(template, unit, pool) for _, owner, unit in schedule if owner == rt.rank]
+    for _, owner, unit in sorted(schedule, key=lambda entry: entry[:2]):
+        drawn, unset = {}, None
+        try:
+            drawn = own.pop(0)() if owner == rt.rank else {}
+        except IncompleteInitialisation as error:
+            unset = str(error)
+        if rt.sum(int(unset is not None)):
+            raise IncompleteInitialisation(rt.gather(unset)[owner])
+        for name, empty in unit.tensors.items():
+            if owner == rt.rank:
+                _broadcast(drawn[name].to(rt.device).contiguous(), owner)
+                yield name, drawn.pop(name)
+            else:
+                yield name, _broadcast(torch.empty(empty.shape, dtype=empty.dtype, device=rt.device), owner)
 
 
-def _slots(unit: dict[str, nn.Module]) -> Iterator[tuple[str, dict[str, Any], str]]:
+def _broadcast(tensor: torch.Tensor, owner: int) -> torch.Tensor:
+    if tensor.numel():  # Not every collective takes booleans.
+        dist.broadcast(tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor, owner)
+    return tensor
+
+
+def _slots(modules: dict[str, nn.Module]) -> Iterator[tuple[str, dict[str, Any], str]]:
     """Each tensor's full name, and the table and key under which its module holds it."""
-    for name, module in unit.items():
+    for name, module in modules.items():
         for table in (module._parameters, module._buffers):
             yield from ((f"{name}.{key}".lstrip("."), table, key) for key, value in table.items() if value is not None)
 
 
-def _initialise(template: Any, unit: dict[str, Any], seed: int) -> Iterator[tuple[str, torch.Tensor]]:
-    slots = list(_slots(unit))
+def _start(template: Any, unit: _Unit, pool: ThreadPoolExecutor) -> Callable[[], dict[str, torch.Tensor]]:
+    """Run the architecture's initialiser on one unit, and leave its draws to the pool. The result waits for them."""
+    slots = list(_slots(unit.modules))
     empties = [table[key] for _, table, key in slots]
     # A tied head gets a tensor of its own, so that its initialiser does not overwrite the embedding's.
     for (_, table, key), empty in zip(slots, empties, strict=True):
-        tensor = torch.full(empty.shape, _unset(empty), dtype=empty.dtype)
+        tensor = torch.empty(empty.shape, dtype=empty.dtype)
         table[key] = nn.Parameter(tensor, requires_grad=False) if isinstance(empty, nn.Parameter) else tensor
-    for module in unit.values():
-        module._is_hf_initialized = False
-    torch.default_generator.manual_seed(seed)
-    template.initialize_weights()
+    for module in unit.modules.values():
+        vars(module)["_is_hf_initialized"] = False
+    torch.default_generator.manual_seed(unit.seed)
+    writes = PostponedWrites([table[key].detach() for _, table, key in slots], lambda new: new.fill_(_unset(new)))
+    with writes:
+        template.initialize_weights()
+    made = {}
     for (name, table, key), empty in zip(slots, empties, strict=True):
-        tensor, table[key] = table[key].detach(), empty
-        if _is_unset(tensor):
-            raise IncompleteInitialisation(name)
-        yield name, tensor
+        made[name], table[key] = table[key].detach(), empty
+    doubtful = {name: new for name, new in made.items() if not (new.is_floating_point() and writes.is_overwritten(new))}
+    needed = {name: made[name] for name in unit.tensors}
+    drawing = pool.submit(writes.remainder([*needed.values(), *doubtful.values()]))
+
+    def finish() -> dict[str, torch.Tensor]:
+        drawing.result()
+        _require_set(doubtful.items())
+        return needed
+
+    return finish
 
 
 def _unset(tensor: torch.Tensor) -> float:
-    return (
-        torch.nan if tensor.is_floating_point() else 0 if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max
-    )
+    if tensor.is_floating_point():
+        return torch.nan
+    return 0 if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max
 
 
-def _is_unset(tensor: torch.Tensor) -> bool:
-    if tensor.is_meta or tensor.numel() == 0:
-        return tensor.is_meta
-    return bool(tensor.max().isnan() if tensor.is_floating_point() else tensor.max() == _unset(tensor))
+def _require_set(tensors: Collection[tuple[str, torch.Tensor]]) -> None:
+    for name, tensor in tensors:
+        if tensor.is_meta or (tensor.numel() and (tensor.max().isnan() or tensor.max() == _unset(tensor))):
+            raise IncompleteInitialisation(name)

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -17,12 +18,31 @@ from devkit.core.errors import Refusal
 
 T = TypeVar("T")
 # In the order in which transformers looks for them.
-_WEIGHT_FILES = (
+WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+# What a model that takes images or sound needs beside its tokenizer.
+PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    "chat_template.json",
+)
+
+
+@dataclass
+class _Session:
+    """This process's dealings with the Hub."""
+
+    loaded: set[tuple[str, str]] = field(default_factory=set)  # each part, with the Hub id that it came from
+    may_ask: bool = True  # False on a rank for which another asks
+
+
+session = _Session()
 
 
 def cache_folder() -> Path:
@@ -31,17 +51,21 @@ def cache_folder() -> Path:
 
 
 def load(part: str, name: str, loader: Callable[..., T], alternative: str = "") -> T:
-    """`loader(local_files_only=...)` for a model's "config", "tokenizer", "code" or "weights"."""
+    """`loader(local_files_only=...)` for a model's "config", "tokenizer", "code", "processor" or "weights"."""
     # The Hub's cache may hold some of the files only, so it is trusted alone only after a load that succeeded.
     fetched = cache_folder() / "fetched" / hashlib.sha256(f"{part} {name}".encode()).hexdigest()[:32]
     is_folder = os.path.isdir(name)
+    if not is_folder:
+        session.loaded.add((part, name))
     if not is_folder and os.path.exists(fetched):
         with suppress(Exception):
             return loader(local_files_only=True)
     if not sys.stderr.isatty() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
         disable_progress_bars()
     try:
-        loaded = loader(local_files_only=is_folder)
+        loaded = loader(local_files_only=is_folder or not session.may_ask)
+    except Refusal:
+        raise
     except Exception as error:  # transformers passes on the errors of every library below it
         raise Refusal(f"{_explain(part, name, error)} {alternative}".strip()) from error
     if not is_folder:
@@ -56,6 +80,17 @@ def weights_folder(source: str) -> str:
     return source if os.path.isdir(source) else load("weights", source, partial(_fetch_weights, source))
 
 
+def processor_files(source: str) -> list[Path]:
+    def fetch(local_files_only: bool) -> str:
+        folder = snapshot_folder(source, local_files_only)
+        for file in PROCESSOR_FILES:
+            _fetch_if_there(source, folder, file, local_files_only)
+        return folder
+
+    folder = Path(source if os.path.isdir(source) else load("processor", source, fetch))
+    return [folder / file for file in PROCESSOR_FILES if (folder / file).is_file()]
+
+
 def snapshot_folder(name: str, local_files_only: bool = True) -> str:
     """Where the Hub's cache keeps the files of this model that have been downloaded."""
     return os.path.dirname(hf_hub_download(name, "config.json", local_files_only=local_files_only))
@@ -64,24 +99,24 @@ def snapshot_folder(name: str, local_files_only: bool = True) -> str:
 def _fetch_weights(name: str, local_files_only: bool) -> str:
     """File by file, because many repositories hold the same weights in several formats."""
     folder = snapshot_folder(name, local_files_only)
-    fetch = partial(hf_hub_download, name, revision=os.path.basename(folder), local_files_only=local_files_only)
-
-    def fetch_if_there(file: str) -> str | None:
-        try:
-            return fetch(file)
-        except errors.EntryNotFoundError as error:
-            if isinstance(error, errors.LocalEntryNotFoundError) and not local_files_only:
-                raise  # The Hub gave no answer, so the file may well be there.
-            return None
-
+    fetch_if_there = partial(_fetch_if_there, name, folder, local_files_only=local_files_only)
     fetch_if_there("generation_config.json")
-    first = next(filter(None, map(fetch_if_there, _WEIGHT_FILES)), None)
+    first = next(filter(None, map(fetch_if_there, WEIGHT_FILES)), None)
     if first is None:
-        raise ValueError(f"it has no {_WEIGHT_FILES[0]} or {_WEIGHT_FILES[2]}")
+        raise ValueError(f"it has no {WEIGHT_FILES[0]} or {WEIGHT_FILES[2]}")
     if first.endswith(".json"):
         for shard in sorted(set(json.loads(Path(first).read_bytes())["weight_map"].values())):
-            fetch(shard)
+            hf_hub_download(name, shard, revision=os.path.basename(folder), local_files_only=local_files_only)
     return folder
+
+
+def _fetch_if_there(name: str, snapshot: str, file: str, local_files_only: bool) -> str | None:
+    try:
+        return hf_hub_download(name, file, revision=os.path.basename(snapshot), local_files_only=local_files_only)
+    except errors.EntryNotFoundError as error:
+        if isinstance(error, errors.LocalEntryNotFoundError) and not local_files_only:
+            raise  # The Hub gave no answer, so the file may well be there.
+        return None
 
 
 def is_unreachable(error: BaseException) -> bool:
@@ -91,12 +126,21 @@ def is_unreachable(error: BaseException) -> bool:
     )
 
 
+def is_unknown_architecture(error: BaseException) -> bool:
+    return "does not recognize this architecture" in str(error)  # transformers raises a plain ValueError.
+
+
 def _explain(part: str, name: str, error: Exception) -> str:
     def caused_by(kind: type[Exception]) -> bool:
         return any(isinstance(cause, kind) for cause in _causes(error))
 
     if "trust_remote_code" in str(error):
         return f"{name} needs to run code that ships with it. Read that code, then add --trust-remote-code."
+    if is_unknown_architecture(error):
+        return (
+            f"transformers does not know the model_type of {name}. Upgrade transformers, or for a class of your own, "
+            "call AutoConfig.register and AutoModelForCausalLM.register at the top of your recipe."
+        )
     if caused_by(errors.GatedRepoError):
         return (
             f"{name} is gated, so its {part} cannot be downloaded. Accept its licence on the Hub, then run "

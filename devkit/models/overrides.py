@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from devkit.core.errors import Refusal, did_you_mean
+from devkit.models.limits import check_limits, too_nested
 
 _PYTHON_WORDS = {"true": True, "false": False, "none": None}
 _NOT_ARCHITECTURE = ("model_type", "transformers_version", "_name_or_path")
@@ -38,14 +39,28 @@ def apply_overrides(config: Any, items: Sequence[str]) -> Any:
     return changed
 
 
+def overridden_fields(items: Sequence[str]) -> set[str]:
+    """The last part of each KEY."""
+    return {item.partition("=")[0].strip().rpartition(".")[2] for item in items}
+
+
 def _parse(item: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in item.partition("="))
     if not (key and equals):
         raise Refusal(f"--model-set {item} is not KEY=VALUE. Write it like num_hidden_layers=2.")
+    try:
+        value = _read_value(text)
+    except RecursionError:
+        raise too_nested(f"--model-set {key}") from None
+    check_limits(value, f"--model-set {key[:80]}", key.rpartition(".")[2], depth=key.count("."))
+    return key, value
+
+
+def _read_value(text: str) -> Any:
     for convert in (json.loads, int, float):
         with suppress(ValueError):
-            return key, convert(text)
-    return key, _PYTHON_WORDS.get(text.lower(), text)
+            return convert(text)
+    return _PYTHON_WORDS.get(text.lower(), text)
 
 
 def _rebuilt(config: Any, changes: dict[str, Any]) -> Any:

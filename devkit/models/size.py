@@ -22,10 +22,10 @@ def flops_per_token(model: Any, seq_len: int) -> float:
                 elif weight.dim() >= 2:
                     weights += weight.numel()
     layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else None
-    widths = map(_attention_width, layers or [config] * getattr(config, "num_hidden_layers", 0))
+    widths = map(attention_width, layers or [config] * getattr(config, "num_hidden_layers", 0))
     return 6 * weights + 12 * sum(widths) * seq_len
 
 
-def _attention_width(config: Any) -> int:
+def attention_width(config: Any) -> int:
     heads = getattr(config, "num_attention_heads", 0)
     return heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)

@@ -1,25 +1,25 @@
 """What --model, --model-set and --tokenizer name. No model is built here."""
 
-import copy
-import difflib
-import os
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import Any
-
-from transformers import AutoConfig
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.models import hub
-from devkit.models.overrides import apply_overrides
+from devkit.models.architecture import change_config, load_config, repository
+from devkit.models.experts import choose_balance_weight
+from devkit.models.multimodal import describe_modalities, keeps_other_modalities
+from devkit.models.overrides import overridden_fields
 from devkit.models.presets import PRESETS
+from devkit.models.quantised import require_readable, take_quantisation
 from devkit.models.tokenizer import load_tokenizer
+from devkit.models.vocabulary import compare_tokenizers, grow_vocabulary, ordinary_ids, special_ids
 
-_SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+# How a model is treated. A run keeps the revision that it began with. Revision 1 neither dequantised nor grew
+# pretrained weights, kept their special ids, froze nothing, and left load balancing to the model.
+REVISION = 2
 
 
 @dataclass(frozen=True)
@@ -30,43 +30,60 @@ class ModelSpec:
     trust_remote_code: bool
     vocab_size: int
     max_positions: int | None
+    notes: tuple[str, ...] = ()  # for the run to print
+    revision: int = REVISION
+    weights_digest: str | None = None  # of the pretrained weights
+    quantisation: Mapping[str, Any] | None = None  # of the pretrained weights, as their config described it
+    grown_from: int | None = None  # the vocabulary of the pretrained weights, if the model's is larger
+    changed_ids: Mapping[str, int | None] = field(default_factory=dict)  # special ids that are not the pretrained ones
+    balance_weight: float = 0.0  # of the loss that balances a mixture of experts
+
+    @property
+    def is_current(self) -> bool:
+        return self.revision >= REVISION
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What a run stores, and hands to `resolve_model` at a resume."""
+        return {"revision": self.revision, "weights_digest": self.weights_digest}
 
 
 def resolve_config(settings: Settings) -> Any:
     """The architecture alone, with --model-set applied. No tokenizer is loaded."""
-    if name := _repository(settings):
-        load = partial(AutoConfig.from_pretrained, name, trust_remote_code=settings.trust_remote_code)
-        config = hub.load("config", name, load, "" if "/" in name else f"The presets are {', '.join(PRESETS)}.")
-        if settings.trust_remote_code:
-            _fetch_code(config, name)
-    else:
-        preset = PRESETS[settings.model]
-        config = AutoConfig.for_model(preset.model_type, **copy.deepcopy(preset.fields))
-    config = apply_overrides(config, settings.model_set)
-    _require_causal(config, settings.model)
-    text = config.get_text_config(decoder=True)
-    for field in _SPECIAL_IDS:  # a smaller vocabulary leaves the architecture's own ids behind
-        if isinstance(token := getattr(text, field, None), int) and token >= text.vocab_size:
-            setattr(text, field, None)
-    return config
+    return change_config(load_config(settings), settings)
 
 
-def resolve_model(settings: Settings, *, raw_tokens: bool = False) -> ModelSpec:
+def resolve_model(
+    settings: Settings, *, raw_tokens: bool = False, earlier: Mapping[str, Any] | None = None
+) -> ModelSpec:
     """Downloads all that the model will need, so call it where the other ranks can wait.
 
-    `raw_tokens` says that all the data is tokenised already, so that no tokenizer is needed.
+    `raw_tokens` says that all the data is tokenised already, so that no tokenizer is needed. `earlier` is what the
+    checkpoint that is being resumed says of its model.
     """
-    config = resolve_config(settings)
+    original = load_config(settings)
+    stored_vocabulary = getattr(original.get_text_config(decoder=True), "vocab_size", None)
+    config, set_by_user = change_config(original, settings), overridden_fields(settings.model_set)
     text = config.get_text_config(decoder=True)
     tokenizer = _resolve_tokenizer(settings, raw_tokens)
     if tokenizer is not None and not settings.pretrained:
-        _fit_to_tokenizer(
-            text, tokenizer, {item.partition("=")[0].strip().split(".")[-1] for item in settings.model_set}
-        )
-    source = _repository(settings) if settings.pretrained else None
+        grow_vocabulary(config, tokenizer.get_vocab().values(), set_by_user)
+        _set_ids(text, special_ids(tokenizer), set_by_user)
+    source = repository(settings) if settings.pretrained else None
+    spec = ModelSpec(config, tokenizer, source, settings.trust_remote_code, text.vocab_size, max_positions(config))
+    if earlier is not None and earlier.get("revision", 1) < REVISION:
+        spec = replace(spec, revision=1)
+    else:
+        quantisation = take_quantisation(config)
+        weight, notes = choose_balance_weight(config, set_by_user)
+        spec = replace(spec, balance_weight=weight, notes=(*describe_modalities(config, settings.pretrained), *notes))
+        if source:
+            spec = _fit_vocabulary(_with_quantisation(spec, quantisation), settings, stored_vocabulary)
     if source:
         hub.weights_folder(source)
-    return ModelSpec(config, tokenizer, source, settings.trust_remote_code, text.vocab_size, max_positions(config))
+        if keeps_other_modalities(config):
+            hub.processor_files(source)
+    return spec
 
 
 def max_positions(config: Any) -> int | None:
@@ -75,76 +92,52 @@ def max_positions(config: Any) -> int | None:
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
-def _repository(settings: Settings) -> str | None:
-    """The folder or Hub id that describes the model. None for a preset that starts from scratch."""
-    if preset := PRESETS.get(settings.model):
-        if settings.pretrained and preset.weights is None:
-            raise Refusal(
-                f"The preset {settings.model} has no pretrained weights. Drop --pretrained, or give --model a Hub id "
-                "or a folder, such as an earlier run's model/."
-            )
-        return preset.weights if settings.pretrained else None
-    name = os.path.expanduser(settings.model)
-    if os.path.isdir(name):
-        if not os.path.isfile(os.path.join(name, "config.json")):
-            inner = os.path.join(name, "model")
-            fix = f"Did you mean {inner}?" if os.path.isdir(inner) else "Give a folder that save_pretrained wrote."
-            raise Refusal(f"--model {name} has no config.json. {fix}")
-    elif os.path.exists(name):
-        raise Refusal(f"--model {name} is a file. Give the folder that holds config.json.")
-    elif nearest := difflib.get_close_matches(name.lower(), PRESETS, n=1, cutoff=0.75 if "/" not in name else 1):
-        raise Refusal(
-            f"--model {name} is not a preset. Did you mean {nearest[0]}? The presets are {', '.join(PRESETS)}."
-        )
-    return name
-
-
-def _fetch_code(config: Any, name: str) -> None:
-    if reference := getattr(config, "auto_map", {}).get("AutoModelForCausalLM"):
-        hub.load("code", name, partial(get_class_from_dynamic_module, reference, name))
-        if not os.path.isdir(name):  # Given a Hub id, transformers asks the Hub again each time it builds the model.
-            config.name_or_path = hub.snapshot_folder(name)
-
-
-def _require_causal(config: Any, name: str) -> None:
-    kind = config.model_type
-    has_head = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in getattr(config, "auto_map", ())
-    if not has_head or config.is_encoder_decoder:
-        raise Refusal(
-            f"--model {name} is a {kind} model, not a causal language model. Choose a decoder, such as Llama."
-        )
-    # transformers gives such an encoder a causal head, but lets it see the tokens that it is to predict.
-    if kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
-        getattr(config, "is_decoder", 0) or getattr(config, "causal", 0)
-    ):
-        raise Refusal(
-            f"--model {name} is a {kind} encoder, not a causal language model. Choose a decoder, or make it one "
-            "with --model-set is_decoder=true."
-        )
-
-
 def _resolve_tokenizer(settings: Settings, raw_tokens: bool) -> Any:
-    repository = _repository(settings)
-    name = settings.tokenizer or repository or PRESETS[settings.model].tokenizer
     if settings.tokenizer or not raw_tokens:
+        name = settings.tokenizer or repository(settings) or PRESETS[settings.model].tokenizer
         return load_tokenizer(name, settings.trust_remote_code)
     # Raw tokens need none. A model's own is kept for the export; a preset's may not be the one that made them.
+    return _own_tokenizer(settings)
+
+
+def _own_tokenizer(settings: Settings) -> Any:
     with suppress(Refusal):
-        return load_tokenizer(repository, settings.trust_remote_code) if repository else None
+        return load_tokenizer(name, settings.trust_remote_code) if (name := repository(settings)) else None
     return None
 
 
-def _fit_to_tokenizer(config: Any, tokenizer: Any, set_by_user: set[str]) -> None:
-    needed = max(tokenizer.get_vocab().values()) + 1
-    if needed > config.vocab_size and "vocab_size" in set_by_user:
-        raise Refusal(
-            f"--model-set vocab_size={config.vocab_size} is smaller than the tokenizer's vocabulary of {needed}. "
-            "Raise it, leave it out, or choose a smaller --tokenizer, such as bytes."
+def _set_ids(config: Any, ids: Mapping[str, int | None], set_by_user: set[str]) -> None:
+    for name in ids.keys() - set_by_user:
+        setattr(config, name, ids[name])
+
+
+def _with_quantisation(spec: ModelSpec, quantisation: Mapping[str, Any] | None) -> ModelSpec:
+    if not quantisation:
+        return spec
+    require_readable(quantisation, str(spec.source))
+    note = f"note: The weights of {spec.source} are quantised. They are trained and exported in fp32."
+    return replace(spec, quantisation=quantisation, notes=(*spec.notes, note))
+
+
+def _fit_vocabulary(spec: ModelSpec, settings: Settings, stored_vocabulary: int | None) -> ModelSpec:
+    """Give a pretrained model the new tokens and the special ids of its tokenizer."""
+    config, tokenizer, set_by_user = spec.config, spec.tokenizer, overridden_fields(settings.model_set)
+    text, notes, ids = config.get_text_config(decoder=True), list(spec.notes), dict[str, int | None]()
+    if settings.tokenizer:
+        own = _own_tokenizer(settings)
+        ids, warnings = compare_tokenizers(config, tokenizer, own, str(spec.source))
+        ids = {name: value for name, value in ids.items() if name not in set_by_user}
+        notes += warnings
+        _set_ids(text, ids, set_by_user)
+        _set_ids(config, {name: value for name, value in ids.items() if name in vars(config)}, set_by_user)
+        added = set(tokenizer.get_vocab().items()) - set(own.get_vocab().items() if own is not None else ())
+        grow_vocabulary(config, (number for _, number in added), set_by_user)
+    if tokenizer is not None:
+        grow_vocabulary(config, ordinary_ids(tokenizer), set_by_user)
+    grown_from = stored_vocabulary if stored_vocabulary and stored_vocabulary < text.vocab_size else None
+    if grown_from:
+        notes.append(
+            f"note: The embedding grows from {grown_from:,} to {text.vocab_size:,} tokens. Each new one starts as the "
+            "mean of the others."
         )
-    config.vocab_size = max(config.vocab_size, needed)
-    ids = {field: getattr(tokenizer, field) for field in _SPECIAL_IDS}
-    # The embedding of the pad token is frozen at zero, which must not happen to a token that occurs in the data.
-    if ids["pad_token_id"] in (tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.unk_token_id):
-        ids["pad_token_id"] = None
-    for field in ids.keys() - set_by_user:
-        setattr(config, field, ids[field])
+    return replace(spec, vocab_size=text.vocab_size, grown_from=grown_from, changed_ids=ids, notes=tuple(notes))

@@ -1,5 +1,6 @@
 """From a checkpoint of any layout to a transformers folder or one .pt file, in one process and with no network."""
 
+import json
 import re
 import shutil
 import tempfile
@@ -10,7 +11,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
+from huggingface_hub import save_torch_state_dict
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from transformers import AutoConfig, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
@@ -21,17 +24,20 @@ from devkit.loop.checkpoint.manifest import Checkpoint
 from devkit.loop.checkpoint.state import WEIGHTS
 from devkit.loop.checkpoint.storage import TensorReader
 from devkit.models.build import empty_model
-from devkit.models.hub import weights_folder
+from devkit.models.hub import is_unknown_architecture, processor_files, weights_folder
+from devkit.models.multimodal import keeps_other_modalities
+from devkit.models.quantised import take_quantisation
 from devkit.models.spec import ModelSpec
 
 MODEL_FILES = "transformers"  # in a checkpoint: all of a transformers folder but the weights
 CONFIG_FILE = f"{MODEL_FILES}/config.json"
+TRANSFORMED = "transformed.safetensors"  # the weights of a model that its config no longer describes
 SHARD_BYTES = 2 * 10**9
-_WEIGHT_FILE = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+_WEIGHT_FILE = r"(transformed|model(-\d+-of-\d+)?)\.safetensors(\.index\.json)?"
 
 
 def model_files(spec: ModelSpec) -> dict[str, bytes]:
-    """The config and the tokenizer, by their names in a checkpoint."""
+    """The config, the tokenizer and any processor's settings, by their names in a checkpoint."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, MODEL_FILES)
         spec.config.save_pretrained(folder)
@@ -39,7 +45,11 @@ def model_files(spec: ModelSpec) -> dict[str, bytes]:
             spec.tokenizer.save_pretrained(folder)
         if spec.source is not None:
             with suppress(OSError, ValueError):  # Many models have none, or one that transformers will not save.
-                GenerationConfig.from_pretrained(weights_folder(spec.source)).save_pretrained(folder)
+                generation = GenerationConfig.from_pretrained(weights_folder(spec.source))
+                vars(generation).update(spec.changed_ids)
+                generation.save_pretrained(folder)
+            for file in processor_files(spec.source) if keeps_other_modalities(spec.config) else ():
+                shutil.copyfile(file, folder / file.name)
         files = sorted(path for path in folder.rglob("*") if path.is_file())
         return {path.relative_to(scratch).as_posix(): path.read_bytes() for path in files}
 
@@ -48,12 +58,14 @@ def export(checkpoint: Checkpoint, out: Path, trust_remote_code: bool = False) -
     """Write a verified checkpoint's weights to `out`, replacing what is there only once they are all on the disk."""
     staged, replaced = durable.partial_path(out), durable.partial_path(out)
     try:
-        model = _load_model(checkpoint, out.parent, trust_remote_code)
+        config = None if _is_transformed(checkpoint) else _load_config(checkpoint, trust_remote_code)
+        weights = _read_weights(TensorReader(checkpoint), out.parent)
+        model = None if config is None else _load_model(checkpoint, config, weights, trust_remote_code)
         if out.suffix.lower() in (".pt", ".pth"):
             with staged.open("wb") as file:
-                torch.save(dict(model.state_dict()), file)
+                torch.save(weights if model is None else dict(model.state_dict()), file)
         else:
-            _save_folder(model, checkpoint, staged)
+            _save_folder(model, weights, checkpoint, staged)
         if out.is_dir():
             _carry_over(out, staged)
             out.rename(replaced)
@@ -68,6 +80,42 @@ def export(checkpoint: Checkpoint, out: Path, trust_remote_code: bool = False) -
         durable.erase(staged)
 
 
+def export_is_whole(folder: Path, checkpoint: Checkpoint) -> bool:
+    """Whether no file of the checkpoint's export is missing or cut short. Of the weights it reads only the headers.
+
+    A file that the user has edited, such as the generation config, still counts as whole.
+    """
+    try:
+        for name in filter(lambda name: name.startswith(MODEL_FILES + "/"), checkpoint.files):
+            file = folder / Path(name).relative_to(MODEL_FILES)
+            if file.suffix == ".json":
+                json.loads(file.read_bytes())
+            elif _is_cut_short(file.read_bytes(), checkpoint.path / name):
+                return False
+        shards = {TRANSFORMED if _is_transformed(checkpoint) else "model.safetensors"}
+        if (index := folder / "model.safetensors.index.json").exists():
+            shards = set(json.loads(index.read_bytes())["weight_map"].values())
+        # safetensors opens only a file that is as long as its header says.
+        return all(safe_open(folder / shard, "pt").keys() for shard in shards)
+    except (OSError, ValueError, KeyError, SafetensorError):
+        return False
+
+
+def describe_transformed(folder: Path) -> str:
+    return (
+        f"The recipe's transform added or reshaped weights, so transformers cannot load {folder} by itself. Build the "
+        f"model from its config, apply the same transform, and load {TRANSFORMED} with safetensors.torch.load_model."
+    )
+
+
+def _is_transformed(checkpoint: Checkpoint) -> bool:
+    return bool((checkpoint.manifest["model"].get("transform") or {}).get("changed"))
+
+
+def _is_cut_short(content: bytes, original: Path) -> bool:
+    return len(content) < original.stat().st_size and original.read_bytes().startswith(content)
+
+
 def _carry_over(old: Path, new: Path) -> None:
     """What the user has added to an earlier export, such as a model card."""
     for path in old.iterdir():
@@ -76,19 +124,32 @@ def _carry_over(old: Path, new: Path) -> None:
             copy(path, new / path.name)
 
 
-def _load_model(checkpoint: Checkpoint, scratch: Path, trust_remote_code: bool) -> Any:
+def _load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+    """None for a class that the recipe registered, and that this process does not know."""
     try:
         # Naming the attention keeps a config from asking for a kernel, which is code from the Hub.
         options = {"trust_remote_code": trust_remote_code, "attn_implementation": "eager", "local_files_only": True}
         config = AutoConfig.from_pretrained(checkpoint.path / MODEL_FILES, **options)
+    except ValueError as error:
+        if is_unknown_architecture(error):
+            return None
+        raise _untrusted(checkpoint, error) from None
+    take_quantisation(config)
+    return config
+
+
+def _untrusted(checkpoint: Checkpoint, error: ValueError) -> Exception:
+    if "trust_remote_code" not in str(error):
+        return error
+    return Refusal(f"The model in {checkpoint.path} has code of its own. To run it, add --trust-remote-code.")
+
+
+def _load_model(checkpoint: Checkpoint, config: Any, weights: dict[str, torch.Tensor], trust_remote_code: bool) -> Any:
+    try:
         model = empty_model(config, trust_remote_code)
     except ValueError as error:
-        if "trust_remote_code" not in str(error):
-            raise
-        raise Refusal(
-            f"The model in {checkpoint.path} has code of its own. To run it, add --trust-remote-code."
-        ) from None
-    weights = to_transformers(config, _read_weights(TensorReader(checkpoint), scratch))
+        raise _untrusted(checkpoint, error) from None
+    weights = to_transformers(config, weights)
     names: dict[torch.Tensor, list[str]] = {}  # A tied weight has several names, and is stored under one.
     for name, tensor in model.state_dict(keep_vars=True).items():
         names.setdefault(tensor, []).append(name)
@@ -127,11 +188,17 @@ def _spill(reader: TensorReader, names: list[str], scratch: Path) -> Iterator[to
             yield tensor
 
 
-def _save_folder(model: Any, checkpoint: Checkpoint, folder: Path) -> None:
-    with _no_progress_bars():
-        model.save_pretrained(folder, max_shard_size=SHARD_BYTES)
+def _save_folder(model: Any, weights: dict[str, torch.Tensor], checkpoint: Checkpoint, folder: Path) -> None:
+    folder.mkdir(parents=True)
+    if model is not None:
+        with _no_progress_bars():
+            model.save_pretrained(folder, max_shard_size=SHARD_BYTES)
+    elif _is_transformed(checkpoint):  # Under the usual name, transformers would load a part of them in silence.
+        save_file(weights, folder / TRANSFORMED)
+    else:  # `from_pretrained` ties them again, in a process that knows the class.
+        save_torch_state_dict(weights, folder, max_shard_size=SHARD_BYTES)
     for name in checkpoint.files:
-        if name.startswith(MODEL_FILES + "/") and name != CONFIG_FILE:
+        if name.startswith(MODEL_FILES + "/") and (name != CONFIG_FILE or model is None):
             copy = folder / Path(name).relative_to(MODEL_FILES)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(checkpoint.path / name, copy)

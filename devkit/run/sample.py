@@ -1,31 +1,25 @@
 """Text from a trained model."""
 
-import re
 import shlex
 import time
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
 from devkit.config.settings import Settings
-from devkit.core.errors import Failure, Refusal
+from devkit.core.errors import Failure, Refusal, printable
 from devkit.core.quiet import silence_libraries
 from devkit.loop.report.console import write
 from devkit.models import hub
+from devkit.models.architecture import auto_class
 from devkit.models.spec import max_positions
 from devkit.models.tokenizer import load_tokenizer
+from devkit.run.export import TRANSFORMED, describe_transformed
 
 # About a second on one slow core.
 _QUICK_WEIGHT_BYTES, _QUICK_TOKENS, _QUICK_SECONDS = 100e6, 200, 3.0
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """A model of bytes can emit the codes that reprogram a terminal."""
-    return _CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text.replace("\r\n", "\n"))
 
 
 def has_tokenizer(model_folder: Path) -> bool:
@@ -34,11 +28,16 @@ def has_tokenizer(model_folder: Path) -> bool:
 
 def load_model(model_folder: Path, trust_remote_code: bool) -> Any:
     silence_libraries()
+    if (model_folder / TRANSFORMED).exists():
+        raise Refusal(describe_transformed(model_folder))
     # Naming the attention keeps a config from asking for a kernel, which is code from the Hub.
     options = {"trust_remote_code": trust_remote_code, "attn_implementation": "eager"}
-    return hub.load(
-        "weights", str(model_folder), partial(AutoModelForCausalLM.from_pretrained, model_folder, **options)
-    )
+
+    def from_files(local_files_only: bool) -> Any:
+        config = AutoConfig.from_pretrained(model_folder, trust_remote_code=trust_remote_code)
+        return auto_class(config).from_pretrained(model_folder, local_files_only=local_files_only, **options)
+
+    return hub.load("weights", str(model_folder), from_files)
 
 
 def context_length(model: Any, seq_len: int | None, pretrained: bool) -> int | None:
@@ -106,6 +105,8 @@ def print_sample(model_folder: Path, settings: Settings) -> None:
     """A taste of a finished run, if it is quick to make. The run has succeeded whatever happens here."""
     try:
         size = sum(file.stat().st_size for file in model_folder.glob("*.safetensors"))
+        if (model_folder / TRANSFORMED).exists():
+            return write(describe_transformed(model_folder))
         if not has_tokenizer(model_folder):
             return
         if size <= _QUICK_WEIGHT_BYTES:

@@ -3,19 +3,22 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from backends.base import Backend
 from devkit.config.layout import Layout, batch_problem, divisors
 from devkit.config.settings import Settings
 from devkit.lm.constraints import model_problem
+from devkit.run.anatomy import Anatomy
 from devkit.run.choices import MICRO_BATCH_TOKENS
-from devkit.tools.plan.anatomy import Anatomy
-from devkit.tools.plan.memory import FP32, Memory, estimate_memory, stage_parameters
+from devkit.run.estimate import FP32, Memory, estimate_memory, stage_parameters
 
 USABLE = 0.9  # of a device's memory. The rest is for the driver, the collectives' buffers and fragmentation.
 # A recent GPU cluster, in FLOP and bytes a second. Only their ratios matter, and only for the order of the list.
 _COMPUTE, _WITHIN_NODE, _BETWEEN_NODES = 400e12, 200e9, 25e9
 _HIDDEN_BY_COMPUTE = 0.7  # the share of data-parallel traffic that overlaps with the passes
+# For each form of activation checkpointing, the time that it adds, in forward passes.
+_RECOMPUTED: dict[Any, float] = {False: 0.0, "selective": 0.2, True: 1.0}
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,17 @@ class Option:
     def flags(self) -> str:
         layout, settings = self.layout, self.settings
         words = [f"--dp {layout.dp} --dp-mode {layout.dp_mode}"]
-        words += [f"--dp-shard {layout.dp_shard}"] * (layout.dp_mode == "hsdp")
+        if layout.dp_mode == "hsdp":
+            words.append(f"--dp-shard {layout.dp_shard}")
         words += [f"--{axis} {size}" for axis in ("tp", "cp", "pp") if (size := getattr(layout, axis)) > 1]
         words += [f"--micro-batch-size {settings.micro_batch_size}"]
-        words += ["--sequence-parallel"] * settings.sequence_parallel
-        return " ".join(words + ["--activation-checkpointing"] * bool(settings.activation_checkpointing))
+        if settings.sequence_parallel:
+            words.append("--sequence-parallel")
+        if settings.activation_checkpointing:
+            words.append("--activation-checkpointing")
+        if settings.activation_checkpointing == "selective":
+            words.append("selective")
+        return " ".join(words)
 
 
 def search(model: Anatomy, settings: Settings, cluster: Cluster) -> list[Option]:
@@ -65,7 +74,8 @@ def _layouts(model: Anatomy, settings: Settings, ranks: int) -> Iterator[Setting
         cut = replace(settings, dp=dp, tp=tp, cp=cp, pp=pp)
         if not (model_problem(cut, model.config) or batch_problem(cut, dp)):
             yield cut
-            yield from [replace(cut, dp_mode="fsdp")] * (dp * cp > 1)
+            if dp * cp > 1:
+                yield replace(cut, dp_mode="fsdp")
             yield from (replace(cut, dp_mode="hsdp", dp_shard=shard) for shard in divisors(dp)[1:-1])
 
 
@@ -73,7 +83,7 @@ def _variants(model: Anatomy, settings: Settings) -> Iterator[Settings]:
     assert settings.batch_size and settings.seq_len and settings.dp
     rows, largest = settings.batch_size // settings.dp, max(1, MICRO_BATCH_TOKENS * settings.cp // settings.seq_len)
     sizes = [size for size in reversed(divisors(rows)) if size <= largest and rows // size >= settings.pp]
-    for size, by_position, recompute in itertools.product(sizes, (False, True)[: settings.tp], (False, True)):
+    for size, by_position, recompute in itertools.product(sizes, (False, True)[: settings.tp], _RECOMPUTED):
         variant = replace(
             settings, micro_batch_size=size, sequence_parallel=by_position, activation_checkpointing=recompute
         )
@@ -86,7 +96,7 @@ def estimate(model: Anatomy, settings: Settings, cluster: Cluster) -> Option:
     layout = Layout.of(settings, cluster.ranks)
     memory = estimate_memory(model, settings, layout, cluster.backend)
     micro_batches = settings.batch_size // layout.dp // settings.micro_batch_size
-    passes = 3 + bool(settings.activation_checkpointing)
+    passes = 3 + _RECOMPUTED[settings.activation_checkpointing]
     compute = model.flops_per_token * settings.batch_size * settings.seq_len / cluster.ranks * passes / 3 / _COMPUTE
     # A pipeline goes at the pace of its slowest stage, and idles while it fills and drains.
     work = [len(layout.stage_blocks(stage, model.blocks)) * model.block_parameters for stage in range(layout.pp)]
@@ -112,17 +122,17 @@ def _traffic(model: Anatomy, settings: Settings, layout: Layout, micro_batches: 
     blocks, (block, outside) = len(layout.stage_blocks(0, model.blocks)), stage_parameters(model, layout, 0)
     parameters, low = blocks * block + outside, model.compute_bytes
     residual = settings.batch_size // layout.dp * settings.seq_len // layout.cp * model.width * low
-    passes = 2 + bool(settings.activation_checkpointing)
+    passes = 3 if settings.activation_checkpointing else 2
     heads = getattr(model.config, "num_attention_heads", 1)
     kv_share = (getattr(model.config, "num_key_value_heads", None) or heads) / heads
     # A pipeline gathers and sums once a step. Otherwise each micro-batch does, and gathers its blocks twice.
-    exchanged = (low + FP32) * parameters
-    exchanged = exchanged if layout.pp > 1 else micro_batches * (exchanged + low * blocks * block)
-    tied = model.is_tied * FP32 * model.head_parameters / layout.tp / layout.shards
+    exchanged = (model.gathered_bytes + FP32) * parameters
+    exchanged = exchanged if layout.pp > 1 else micro_batches * (exchanged + model.gathered_bytes * blocks * block)
+    tied = FP32 * model.head_parameters / layout.tp / layout.shards if model.is_tied else 0
     return {
         "tp": 2 * others(layout.tp) * residual * (2 * blocks * passes + 2),
         "cp": others(layout.cp) * residual / layout.tp * (2 + 2 * kv_share) * blocks * passes,
         "shard": others(layout.shards) * exchanged,
         "replica": 2 * others(layout.replicas) * FP32 * parameters / layout.shards,
-        "pp": (layout.pp > 1) * (residual * min(layout.pp - 1, 2) + tied),
+        "pp": residual * min(layout.pp - 1, 2) + tied if layout.pp > 1 else 0,
     }

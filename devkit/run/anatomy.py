@@ -15,9 +15,10 @@ from devkit.lm.attention import AttentionContext, use_shared_attention
 from devkit.lm.gpt2 import use_linear_layers
 from devkit.lm.network import Reached
 from devkit.lm.plans import Plan, find_plan
-from devkit.models.build import empty_model, ties_kept
-from devkit.models.size import count_parameters, flops_per_token
+from devkit.models.build import empty_model
+from devkit.models.size import attention_width, count_parameters, flops_per_token
 from devkit.runtime.blocks import find_blocks
+from devkit.runtime.ties import ties_kept
 
 _TRACED_TOKENS = 13  # No layer is this wide, so a tensor with such a dimension is an activation.
 
@@ -40,10 +41,22 @@ class Anatomy:
     vocabulary: int
     width: int
     is_tied: bool
-    compute_bytes: int
+    heads: int
+    drops_attention: bool
+    masks_attention: bool  # for a sliding window
+    dtype: torch.dtype
     flops_per_token: float
-    kept: Kept  # with fp32 weights
-    kept_when_sharded: Kept  # with weights in the compute format, as FSDP gathers them
+    kept: Kept
+    products: Kept  # the results of matrix multiplies and attention, which selective checkpointing keeps
+
+    @property
+    def compute_bytes(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def gathered_bytes(self) -> int:
+        """Of a weight that FSDP has gathered. fp16 has too little range for that."""
+        return 2 if self.dtype == torch.bfloat16 else 4
 
     @property
     def head_parameters(self) -> int:
@@ -54,12 +67,16 @@ def dissect(config: Any, seq_len: int, dtype: torch.dtype, trust_remote_code: bo
     model = empty_model(config, trust_remote_code)
     blocks, embedding = find_blocks(model), model.get_input_embeddings().weight
     try:
-        kept = [_trace(empty_model(config, trust_remote_code).to(weights), dtype) for weights in (torch.float32, dtype)]
+        # Without a plan, the residual stream may stay in fp32.
+        traced = empty_model(config, trust_remote_code).to(dtype if find_plan(config) else torch.float32)
+        kept, products = _trace(traced, dtype)
     except Exception as error:
         raise Refusal(
             f"A {config.model_type} model cannot be sized without running it ({type(error).__name__}). Train two "
             "steps with fewer layers instead, and read their peak memory."
         ) from error
+    text = config.get_text_config(decoder=True)
+    window = getattr(text, "sliding_window", None)
     return Anatomy(
         config=config,
         parameters=count_parameters(model),
@@ -68,14 +85,17 @@ def dissect(config: Any, seq_len: int, dtype: torch.dtype, trust_remote_code: bo
         vocabulary=embedding.shape[0],
         width=embedding.shape[1],
         is_tied=model.get_output_embeddings().weight is embedding,
-        compute_bytes=dtype.itemsize,
+        heads=getattr(text, "num_attention_heads", 0),
+        drops_attention=any(getattr(text, name, 0) for name in ("attention_dropout", "attn_pdrop")),
+        masks_attention=isinstance(window, int) and window < seq_len,
+        dtype=dtype,
         flops_per_token=flops_per_token(model, seq_len),
-        kept=kept[0],
-        kept_when_sharded=kept[1],
+        kept=kept,
+        products=products,
     )
 
 
-def _trace(model: Any, dtype: torch.dtype) -> Kept:
+def _trace(model: Any, dtype: torch.dtype) -> tuple[Kept, Kept]:
     """Runs the first block on tensors that have no memory, and notes each one that autograd saves."""
     use_linear_layers(model)
     if plan := find_plan(model.config):
@@ -105,7 +125,15 @@ def _trace(model: Any, dtype: torch.dtype) -> Kept:
     sizes: Counter[str] = Counter()
     for storage, place in saved.items():
         sizes[place] += storage.nbytes()
-    return Kept(*(sizes[place] / _TRACED_TOKENS for place in ("outer", "inputs", "inner")))
+    kept = Kept(*(sizes[place] / _TRACED_TOKENS for place in ("outer", "inputs", "inner")))
+    return kept, _products(block, plan, model.config.get_text_config(decoder=True), dtype)
+
+
+def _products(block: nn.Module, plan: Plan | None, config: Any, dtype: torch.dtype) -> Kept:
+    widths = {name: layer.out_features for name, layer in block.named_modules() if isinstance(layer, nn.Linear)}
+    cut = sum(widths.pop(name, 0) for name in plan.columns) if plan else 0
+    layer = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
+    return Kept(sum(widths.values()) * dtype.itemsize, 0, (cut + attention_width(layer)) * dtype.itemsize)
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:

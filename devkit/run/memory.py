@@ -1,0 +1,115 @@
+"""Refuses a model whose state cannot fit, before it is built. Only memory that is certain to be needed is counted."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import psutil
+import torch
+
+from backends.host_memory import total_bytes
+from devkit.config.layout import Layout
+from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
+from devkit.models.build import template_of
+from devkit.models.overrides import apply_overrides
+from devkit.models.spec import ModelSpec
+from devkit.runtime.runtime import Runtime
+
+_WEIGHT_BYTES, _TRAINING_BYTES = 4, 12  # in fp32: a weight; its gradient and AdamW's two moments
+_STATE_SHARE = 0.7  # of the memory, in a layout that is advised. Activations need the rest.
+_MOST_LAYERS_BUILT = 192
+
+
+@dataclass(frozen=True)
+class Room:
+    """The memory at hand, in bytes."""
+
+    device: int | None  # None where it is not known
+    ranks_on_device: int
+    host: int
+    ranks_on_host: int
+    is_host: bool  # whether the device's memory is the host's
+
+
+def require_room(rt: Runtime, spec: ModelSpec, settings: Settings, *, trains_all: bool = True) -> None:
+    """Without `trains_all`, a recipe may freeze weights or use a leaner optimizer, so only the weights must fit."""
+    room, (weights, trained) = _find_room(rt), count_weights(spec)
+    state = _WEIGHT_BYTES * weights + _TRAINING_BYTES * trained
+    # transformers maps fp32 files instead of reading them, and the system can drop those pages.
+    is_mapped = settings.pretrained and getattr(spec.config, "dtype", None) in (None, torch.float32)
+    built = 0 if is_mapped else _WEIGHT_BYTES * weights
+    if not (problem := _shortage(room, state, built, settings, rt.world_size)):
+        return
+    advice = _advise(room, state, built, settings, rt.world_size)
+    if trains_all or _shortage(room, _WEIGHT_BYTES * weights, built, settings, rt.world_size):
+        raise Refusal(f"This model has {weights:,} parameters, and cannot fit: {problem}. {advice}")
+    rt.print(f"warning: Unless this recipe trains only some weights, it will run out of memory: {problem}. {advice}")
+
+
+def count_weights(spec: ModelSpec) -> tuple[int, int]:
+    """All of them, and those that are trained. Even without memory, thousands of layers take a minute to build."""
+    layers = getattr(spec.config.get_text_config(decoder=True), "num_hidden_layers", 0)
+    if layers > _MOST_LAYERS_BUILT:
+        with suppress(Refusal):
+            shallow = (apply_overrides(spec.config, [f"num_hidden_layers={count}"]) for count in (24, 48))
+            fewer, more = (count_weights(replace(spec, config=config)) for config in shallow)
+            weights, trained = (low + (high - low) * (layers - 24) // 24 for low, high in zip(fewer, more, strict=True))
+            return weights, trained
+    parameters = list(template_of(spec).parameters())
+    return sum(each.numel() for each in parameters), sum(each.numel() for each in parameters if each.requires_grad)
+
+
+def _find_room(rt: Runtime) -> Room:
+    placement, devices, device = rt.job.placement, rt.backend.device_count(), rt.backend.total_memory()
+    swap, is_host = psutil.swap_memory().total, rt.device.type == "cpu" and devices is None
+    sharing = 1
+    if devices is None:
+        sharing = placement.local_size
+    elif placement.shares_device:
+        sharing = len(range(placement.local_rank % devices, placement.local_size, devices))
+    if is_host and device:
+        return Room(device + swap, sharing, device + swap, placement.local_size, is_host)
+    return Room(device, sharing, total_bytes() + swap, placement.local_size, is_host)
+
+
+def _shortage(room: Room, state: float, built: int, settings: Settings, ranks: int) -> str | None:
+    """`state` is the bytes of the whole model in training, and `built` those that it takes before it is laid out."""
+    layout = Layout.of(settings, ranks)
+    each = state / (layout.shards * layout.tp * layout.pp)
+    if room.device and each * room.ranks_on_device > room.device:
+        where = "this host" if room.is_host else "the device"
+        need = _need(each, room.ranks_on_device, where)
+        return f"under {layout}, its weights, gradients and optimizer state take {need}, which has {_size(room.device)}"
+    if not settings.deferred_init and built * room.ranks_on_host > room.host:
+        need = _need(built, room.ranks_on_host, "this host")
+        return f"building it whole before it is laid out takes {need}, which has {_size(room.host)}"
+    return None
+
+
+def _need(each: float, ranks: int, where: str) -> str:
+    return f"{_size(each)} on {where}" if ranks == 1 else f"{_size(each)} for each of {ranks} ranks on {where}"
+
+
+def _advise(room: Room, state: int, built: int, settings: Settings, ranks: int) -> str:
+    roomy = state / _STATE_SHARE
+    sharded = replace(settings, dp_mode="fsdp", dp_shard=None)
+    changes = {
+        "--deferred-init": replace(settings, deferred_init=True),
+        "--dp-mode fsdp": sharded,
+        "--dp-mode fsdp --deferred-init": replace(sharded, deferred_init=True),
+    }
+    without = ", without --dp-shard" if settings.dp_shard else ""
+    for need in (roomy, state):
+        for flags, changed in changes.items():
+            if not _shortage(room, need, built, changed, ranks):
+                return f"Use {flags}{without if 'fsdp' in flags else ''}. `devkit plan` counts the activations too."
+    count = math.ceil(roomy / (room.device or room.host))
+    return (
+        f"Use a smaller model, or --dp-mode fsdp --deferred-init on {count:,} such "
+        f"{'hosts' if room.is_host else 'devices'} or more. `devkit plan` lists the layouts that fit."
+    )
+
+
+def _size(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
