@@ -3,6 +3,7 @@
 from importlib import import_module, metadata
 
 import torch
+import torch.distributed as dist
 
 from backends.refusal import Refusal
 
@@ -56,3 +57,22 @@ def register() -> None:
             import_module(module)
         except (ImportError, OSError) as error:
             raise Refusal(f"{name} is installed but does not load: {error}. Reinstall its XPU build.") from error
+
+
+class Sums:
+    """A step's sums of gradients. ccl's own future completes when a sum is queued: only `wait` waits for the result."""
+
+    def __init__(self) -> None:
+        self._pending: list[tuple[dist.Work, torch.Tensor, torch.futures.Future[torch.Tensor]]] = []
+
+    def start(self, gradients: torch.Tensor, *, last: bool) -> torch.futures.Future[torch.Tensor]:
+        summed: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+        work = dist.all_reduce(gradients, async_op=True)
+        assert work is not None
+        self._pending.append((work, gradients, summed))
+        if last:  # Waiting blocks the host, so any earlier it would keep the backward pass from overlapping the sums.
+            pending, self._pending = self._pending, []
+            for work, tensor, future in pending:
+                work.wait()
+                future.set_result(tensor)
+        return summed

@@ -1,6 +1,8 @@
 """xpu+xccl on Intel GPUs, or xpu+ccl on a torch that has no xccl."""
 
+import functools
 import os
+import re
 import warnings
 from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
@@ -11,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.torch_version import TorchVersion
 
-from backends import legacy_ccl
+from backends import legacy_ccl, oneccl
 from backends.base import Backend, Diagnosis, Placement, Precision, Support
 from backends.hardware import Vendor, missing_build, reinstall_hint, warn_of_variables
 from backends.peaks import intel_peak
@@ -25,21 +27,12 @@ INTEL = Vendor(
     driver="Intel's GPU driver and Level Zero runtime (https://dgpu-docs.intel.com)",
 )
 
-# oneCCL can use MPI only where its own family of MPI started the ranks.
-_MPI_ENVIRONMENTS = {
-    "hydra": {"CCL_ATL_TRANSPORT": "mpi", "CCL_PROCESS_LAUNCHER": "hydra"},
-    "pals": {
-        "CCL_ATL_TRANSPORT": "mpi",
-        "CCL_PROCESS_LAUNCHER": "pmix",
-        "CCL_KVS_MODE": "mpi",
-        "FI_MR_CACHE_MONITOR": "userfaultfd",
-    },
-}
 _SUSPECT_VARIABLES = (
     ("FI_PROVIDER", "tcp", "keeps oneCCL off every fast fabric"),
     ("ZE_FLAT_DEVICE_HIERARCHY", "COMPOSITE", "joins a card's tiles into one device, where one rank a tile is advised"),
     ("CCL_ZE_IPC_EXCHANGE", "sockets", "can hang when each rank has its own ZE_AFFINITY_MASK"),
 )
+_WITH_FLASH_ATTENTION = re.compile(r"GPU Max|\bB\d+|0xe2", re.IGNORECASE)  # Older drivers name the B-series by PCI id.
 
 
 class XpuBackend(Backend):
@@ -47,6 +40,7 @@ class XpuBackend(Backend):
     device_type = "xpu"
     collectives = ("xccl", "ccl")
     pin_memory = True
+    compiles_by_default = True
 
     def unavailable_reason(self) -> str | None:
         if not torch.version.xpu:
@@ -81,16 +75,15 @@ class XpuBackend(Backend):
         return super().choose_collective(requested)
 
     def environment(self, placement: Placement, collective: str) -> dict[str, str]:
-        if placement.launcher in _MPI_ENVIRONMENTS:
-            return dict(_MPI_ENVIRONMENTS[placement.launcher])
-        # The transport is always named: left unset, a PMI_RANK inherited from srun or mpiexec would select MPI.
-        if placement.launcher == "torchrun":
-            return {"CCL_ATL_TRANSPORT": "ofi", "CCL_PROCESS_LAUNCHER": "torchrun"}
-        rank, size = str(placement.local_rank), str(placement.local_size)
-        variables = {"CCL_ATL_TRANSPORT": "ofi", "CCL_PROCESS_LAUNCHER": "none"}
-        variables |= {"CCL_LOCAL_RANK": rank, "CCL_LOCAL_SIZE": size}
-        # Legacy ccl overwrites those two from torchrun's names, or else with the global rank.
-        return variables | ({"LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": size} if collective == "ccl" else {})
+        return oneccl.environment(placement, collective)
+
+    def corrected_environment(self, placement: Placement, collective: str) -> dict[str, str]:
+        return oneccl.corrections(placement)
+
+    def pipeline_obstacle(self, collective: str) -> str | None:
+        if collective == "ccl":
+            return "legacy ccl runs a rank's sends and receives in turn, so two stages that both send would deadlock"
+        return None
 
     def make_deterministic(self) -> None:
         torch.backends.mkldnn.deterministic = True  # type: ignore[assignment]  # oneDNN runs the matrix products
@@ -104,6 +97,15 @@ class XpuBackend(Backend):
                 import_module("mpi4py.MPI")
         # No device_id: DeviceMesh would then split this group, which neither collective can do.
         super().init_process_group(collective, placement, store, timeout)
+
+    def start_sum(self, gradients: torch.Tensor, *, last: bool) -> torch.futures.Future[torch.Tensor]:
+        if dist.get_backend() == "ccl":
+            return self._legacy_sums.start(gradients, last=last)
+        return super().start_sum(gradients, last=last)
+
+    @functools.cached_property
+    def _legacy_sums(self) -> legacy_ccl.Sums:
+        return legacy_ccl.Sums()
 
     def device_id(self) -> str | None:
         # torch 2.8 has no UUID. The mask and the index keep two tiles of one card apart.
@@ -126,10 +128,25 @@ class XpuBackend(Backend):
             return Support("unavailable", f"FP8 on Intel GPUs needs torch 2.10, and this is {torch.__version__}")
         if not self._gpu.has_fp64:
             return Support("unavailable", "torchao computes its scales in float64, which this GPU lacks")
-        return Support("emulated", "Intel GPUs round to FP8, then multiply in 16 bits")
+        return Support("emulated", "Intel GPUs have no FP8 units, so values are rounded to FP8 and multiplied in fp32")
 
     def carries_fp8(self, collective: str) -> bool:
         return collective == "xccl"
+
+    def unfused_attention(self, dtype: torch.dtype, *, dropout: bool, masks: bool, deterministic: bool) -> str | None:
+        if TorchVersion(torch.__version__) < "2.11":
+            return f"Intel GPUs train with fused attention from torch 2.11, and this is {torch.__version__}"
+        # A plan is made with no device at hand.
+        if hasattr(self, "device") and not _WITH_FLASH_ATTENTION.search(self._gpu.name):
+            return f"only Intel's Max and Arc B-series GPUs have fused attention, and this is an {self._gpu.name}"
+        obstacles = {
+            "fp32": dtype == torch.float32,
+            "--deterministic": deterministic,
+            "attention dropout": dropout,
+            "an attention mask": masks,
+        }
+        found = [name for name, applies in obstacles.items() if applies]
+        return f"Intel's fused attention does not train with {' or '.join(found)}" if found else None
 
     def fuses_optimizer(self) -> bool:
         return self._gpu.has_fp64  # The fused kernel takes its rates as doubles.

@@ -1,4 +1,4 @@
-"""A collective that refuses what legacy oneCCL refuses and hands the rest to gloo, and two that are broken."""
+"""A collective that refuses what legacy oneCCL refuses and hands the rest to gloo, and its variants."""
 
 import threading
 
@@ -110,6 +110,52 @@ class Strict(dist.ProcessGroup):
     all_gather_single, all_gather_single_coalesced = _allgather_base, allgather_into_tensor_coalesced
     reduce_scatter_single, reduce_scatter_single_coalesced = _reduce_scatter_base, reduce_scatter_tensor_coalesced
     all_to_all_single = alltoall_base
+
+
+class _Queued(dist.Work):
+    def __init__(self, queue, run, tensors):
+        super().__init__()
+        self._queue, self._run, self._tensors = queue, run, tensors
+        queue.append(self)
+
+    def wait(self, timeout=None):
+        while self._run:
+            first = self._queue.pop(0)
+            run, first._run = first._run, None
+            run().wait()
+        return True
+
+    def get_future(self):
+        return _finished(self._tensors).get_future()
+
+
+class Legacy(Strict):
+    """With legacy ccl's timing too. Sums, sends and receives run in turn, each only when something waits for it,
+    yet a sum's future is complete as soon as the sum is queued."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self._queue = []
+
+    def _queued(self, operation, tensors, *args):
+        return _Queued(self._queue, lambda: operation(self, tensors, *args), tensors)
+
+    def allreduce(self, tensors, opts=None):
+        options = dist.AllreduceOptions()  # `opts` does not outlive the call.
+        options.reduceOp = self._reduction(opts)
+        return self._queued(Strict.allreduce, tensors, options)
+
+    def reduce_scatter_tensor_coalesced(self, outputs, inputs, opts=None):
+        self._reduction(opts)
+        return self._queued(Strict.reduce_scatter_tensor_coalesced, outputs, inputs)
+
+    def send(self, tensors, peer, tag=0):
+        return self._queued(Strict.send, tensors, peer, tag)
+
+    def recv(self, tensors, peer, tag=0):
+        return self._queued(Strict.recv, tensors, peer, tag)
+
+    allreduce_coalesced, reduce_scatter_single_coalesced = allreduce, reduce_scatter_tensor_coalesced
 
 
 class Wrong(Strict):
