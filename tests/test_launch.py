@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import devkit
+from backends.cpu import CpuBackend
 from devkit.launchers import cores, slurm
 from devkit.launchers.placement import find_placement
 
@@ -86,7 +87,10 @@ PALS = {"PALS_RANKID": 13, "PALS_LOCAL_RANKID": 1, "PALS_LOCAL_SIZE": 12, "PBS_N
         (SBATCH, ("single", 0, 1, 0, 1)),
         (SRUN, ("slurm", 6, 7, 0, 1)),
         (SRUN | {"PMI_RANK": 6, "PMI_SIZE": 7}, ("slurm", 6, 7, 0, 1)),
-        (SRUN | {"SLURM_PTY_PORT": 1}, ("single", 0, 1, 0, 1)),
+        (SRUN | {"SLURM_PTY_PORT": 1}, ("slurm", 6, 7, 0, 1)),
+        (SRUN | {"SLURM_PTY_PORT": 1, "SLURM_PROCID": 0, "SLURM_STEP_ID": 4294967290}, ("single", 0, 1, 0, 1)),
+        (SRUN | {"PALS_RANKID": 6, "PALS_LOCAL_RANKID": 0, "PMI_RANK": 6, "PMI_SIZE": 7}, ("slurm", 6, 7, 0, 1)),
+        (SBATCH | PALS, ("pals", 13, 24, 1, 12)),
         (SRUN | TORCHRUN, ("torchrun", 3, 4, 1, 2)),
         (HYDRA | TORCHRUN, ("torchrun", 3, 4, 1, 2)),
         (SRUN | OPEN_MPI, ("openmpi", 5, 6, 2, 3)),
@@ -101,6 +105,74 @@ def test_the_innermost_launcher_places_a_rank(monkeypatch, tmp_path, variables, 
         monkeypatch.setenv(name, str(value))
     place = find_placement()
     assert (place.launcher, place.rank, place.world_size, place.local_rank, place.local_size) == expected
+
+
+def _placed_in_a_session(terminal, typed):
+    """The harness has made this process lead a session, as slurmstepd does with a task."""
+    if terminal:
+        _, tty = os.openpty()
+        os.close(os.open(os.ttyname(tty), os.O_RDWR))  # The first that a leader opens becomes the session's.
+    if typed:
+        if child := os.fork():
+            return os.waitpid(child, 0)[1]
+        os.setpgid(0, 0)
+    print(find_placement().launcher, flush=True)
+    os._exit(0)
+
+
+@pytest.mark.parametrize(
+    ("terminal", "typed", "launcher"),
+    [(False, False, "slurm"), (True, False, "slurm"), (True, True, "single")],
+    ids=["srun from a salloc shell", "srun --pty python", "python in srun --pty bash"],
+)
+def test_task_0_is_told_from_a_command_in_slurms_shell(terminal, typed, launcher):
+    env = SRUN | {"SLURM_PROCID": 0, "SLURM_NODEID": 0, "SLURM_PTY_PORT": 1}
+    assert harness.start_call(_placed_in_a_session, terminal, typed, env=env).wait().stdout == f"{launcher}\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "flag"),
+    [
+        ({"spawn": 1025}, "--spawn"),
+        ({"timeout": 1e10}, "--timeout"),
+        ({"timeout": float("nan")}, "--timeout"),
+        ({"timeout": "60"}, "--timeout"),
+        ({"seed": 2**64}, "--seed"),
+        ({"threads": 10**6}, "--threads"),
+    ],
+)
+def test_a_number_beyond_its_limit_is_refused(capsys, options, flag):
+    with pytest.raises(SystemExit, match="2"):
+        devkit.launch(describe, **options)
+    assert capsys.readouterr().err.startswith(f"error: {flag} is ")
+
+
+def test_the_largest_timeout_and_seed_work():
+    assert harness.run_ranks(describe, 2, launch_timeout=1e9, seed=2**64 - 1)[1][-1] == 3
+
+
+def _launch_on_one_device(allows_sharing, **options):
+    CpuBackend.device_count = lambda self: 1
+    if allows_sharing:
+        CpuBackend.sharing_obstacle = lambda self, collective: None
+    devkit.launch(_print_sharing, backend="cpu", spawn=2, **options)
+
+
+def _print_sharing(rt):
+    rt.print(rt.gather(rt.job.placement.shares_device))
+
+
+@pytest.mark.parametrize(
+    ("allows_sharing", "share_device", "status", "said"),
+    [
+        (True, True, 0, "[True, True]"),
+        (True, False, 2, "rehearse the layout with --share-device"),
+        (False, True, 2, "--share-device cannot run here"),
+    ],
+)
+def test_ranks_share_a_device_only_when_asked_and_able(allows_sharing, share_device, status, said):
+    result = harness.start_call(_launch_on_one_device, allows_sharing, share_device=share_device).wait()
+    assert result.returncode == status and said in result.output, result.output
 
 
 @pytest.mark.parametrize(

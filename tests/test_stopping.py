@@ -2,15 +2,20 @@
 
 import os
 import signal
+import sys
 import time
+from functools import partial
 
 import checkpoint_kit as kit
 import harness
 import pytest
+import torch
 from checkpoint_kit import run_json, saved_steps, train
 
+from devkit.commands import main
 from devkit.core.errors import Refusal
-from devkit.launchers.stopping import parse_time_limit
+from devkit.launchers.stopping import Stopper, parse_time_limit
+from devkit.launchers.verdict import Verdict, note
 
 ENDLESS = ("--steps", 10**6, "--save-every", 0, "--eval-every", 0)
 
@@ -33,8 +38,8 @@ def assert_stopped_cleanly(out):
         (signal.SIGUSR1, "parent"),
         (signal.SIGINT, "parent"),
         (signal.SIGINT, "terminal"),
+        (signal.SIGHUP, "parent"),
         (signal.SIGTERM, "one rank"),
-        (signal.SIGUSR1, "one rank"),
         (signal.SIGINT, "one rank"),
     ],
 )
@@ -45,6 +50,63 @@ def test_a_signal_saves_and_exits_with_0(tmp_path, number, target):
     assert result.returncode == 0 and f"Stopped by {number.name}" in result.stdout, result.output
     assert_stopped_cleanly(tmp_path / "run")
     assert not job.survivors()
+
+
+def _in_a_terminal(nohup, argv):
+    """A window that closes when it has shown the third step. The kernel then sends SIGHUP to the session's leader."""
+    window, tty = os.openpty()
+    if os.fork() == 0:
+        os.close(tty)
+        shown = b""
+        while b" 3/" not in shown:
+            shown += os.read(window, 4096)
+        os._exit(0)
+    os.close(window)
+    terminal = os.open(os.ttyname(tty), os.O_RDWR)
+    os.dup2(terminal, 1)
+    os.dup2(terminal, 2)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN if nohup else signal.SIG_DFL)
+    return main([str(word) for word in argv])
+
+
+def test_a_closed_terminal_saves_and_stops(tmp_path):
+    argv = kit.command(tmp_path / "run", "--spawn", 2, *ENDLESS)
+    assert harness.start_call(_in_a_terminal, False, argv).wait(90).returncode == 0
+    assert_stopped_cleanly(tmp_path / "run")
+
+
+def test_under_nohup_the_run_goes_on(tmp_path):
+    argv = kit.command(tmp_path / "run", "--spawn", 2, "--steps", 30, "--save-every", 0)
+    assert harness.start_call(_in_a_terminal, True, argv).wait(90).returncode == 0
+    assert run_json(tmp_path / "run")["status"] == "finished"
+
+
+def _break_the_pipe(run):
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, sys.stdout.fileno())
+
+
+def test_a_reader_that_goes_away_saves_and_stops(tmp_path):
+    train(tmp_path / "run", *ENDLESS, before=kit.at_step(2, _break_the_pipe))
+    assert_stopped_cleanly(tmp_path / "run")
+
+
+def _validate_until_told(rt):
+    with Stopper(rt.job, None, False) as stopper:
+        stopper.begin_steps()
+        answers = [stopper.should_stop()]
+        while len(answers) < 1000 and not answers[-1]:
+            if rt.rank == 1 and len(answers) == 3:
+                os.kill(os.getpid(), signal.SIGUSR1)
+            time.sleep(0.01)
+            answers.append(stopper.should_interrupt())
+        return answers, stopper.should_stop()
+
+
+def test_all_ranks_interrupt_a_validation_after_the_same_batch():
+    first, second = harness.run_ranks(_validate_until_told, 2)
+    assert first == second and first[0][:3] == [None] * 3 and first[0][-1] == first[1] == "SIGUSR1"
 
 
 def _hang(run):
@@ -97,7 +159,7 @@ def _raise(run):
     ("action", "rank", "said"),
     [
         (_raise, 1, "rank 1 failed: ValueError: planted"),
-        (kit.send(signal.SIGKILL), 0, "rank 0 was killed by SIGKILL"),
+        (kit.send(signal.SIGKILL), 0, "rank 0 was killed by SIGKILL. The kernel does that when memory runs out. Lower"),
         (kit.send(signal.SIGSTOP), 1, "rank 1 (on "),
         (_hang, 1, "rank 1 kept the others waiting"),
     ],
@@ -111,13 +173,42 @@ def test_trouble_on_one_rank_ends_the_job_and_names_it(tmp_path, action, rank, s
     assert not job.survivors()
 
 
-def test_ranks_do_not_outlive_a_killed_parent(tmp_path):
+def _allocation_error():
+    try:
+        torch.empty(2**60, dtype=torch.uint8)
+    except RuntimeError as error:
+        return error
+
+
+def _wrapped(cause):
+    error = RuntimeError("stage 1 failed")
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    "make", [MemoryError, torch.OutOfMemoryError, _allocation_error, partial(_wrapped, torch.OutOfMemoryError("full"))]
+)
+def test_running_out_of_memory_ends_with_advice_and_no_traceback(make):
+    verdict = Verdict.of(make(), 3)
+    assert (verdict.status, verdict.details) == (1, "")
+    assert verdict.cause.startswith("rank 3 ran out of memory") and "--micro-batch-size" in verdict.cause
+
+
+def test_messages_hold_no_control_characters(capsys):
+    Verdict(2, "a\x1b[2Jb", "trace\x07\n").show()
+    note("c\x1b]0;d")
+    assert capsys.readouterr().err.replace("\N{REPLACEMENT CHARACTER}", "?") == "trace?\nerror: a?[2Jb\nnote: c?]0;d\n"
+
+
+def test_the_ranks_of_a_killed_parent_save_and_end(tmp_path):
     job = start(tmp_path / "run")
     os.kill(job.pid, signal.SIGKILL)
     deadline = time.monotonic() + 60
     while job.survivors() and time.monotonic() < deadline:
         time.sleep(0.1)
-    assert not job.survivors()
+    assert not job.survivors() and "so they save and stop" in job.stderr
+    assert_stopped_cleanly(tmp_path / "run")
 
 
 def test_sigterm_to_torchrun_saves(tmp_path):

@@ -1,8 +1,11 @@
 """A rank's line to the job's key-value store, which works before, beside and after the collectives."""
 
+import functools
+import io
 import json
 import select
 import socket
+import struct
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +17,8 @@ import torch.distributed as dist
 from devkit.core.errors import Failure
 
 LOOPBACK = "127.0.0.1"
+_PART_BYTES = 2**22  # The store takes at most 8 MiB in one request.
+_PART_HEADER = struct.Struct("!II")  # the sender, and the part's size
 
 
 class StoreLost(Exception):
@@ -32,14 +37,14 @@ def serve(listener: socket.socket) -> dist.TCPStore:
     return dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
-def poll(condition: Callable[[], object], seconds: float = float("inf")) -> bool:
+def poll(condition: Callable[[], object], seconds: float = float("inf"), longest_pause: float = 0.2) -> bool:
     """Whether the condition came true in time. Unlike a wait inside torch, this one lets signal handlers run."""
     start = time.monotonic()
     while not condition():
         waited = time.monotonic() - start
         if waited > seconds:
             return False
-        time.sleep(min(0.2, 0.001 + waited / 10))
+        time.sleep(min(longest_pause, 0.001 + waited / 10))
     return True
 
 
@@ -49,9 +54,18 @@ def name_ranks(ranks: list[int]) -> str:
 
 
 class Channel:
-    """The keys of one launch. Each thread needs a channel of its own: a store's client serves one call at a time."""
+    """The keys of one launch. Threads may share a channel, because none of its calls waits for another rank."""
 
-    def __init__(self, address: Address, prefix: str, rank: int, world_size: int, timeout: float) -> None:
+    def __init__(
+        self,
+        address: Address,
+        prefix: str,
+        rank: int,
+        world_size: int,
+        timeout: float,
+        server: dist.TCPStore | None = None,
+    ) -> None:
+        self._server = server  # It lives as long as this channel.
         self.address, self.prefix, self.rank, self.world_size, self.timeout = address, prefix, rank, world_size, timeout
         # The store never writes to this socket, so it turns readable only when the store is gone. torch's own client
         # finds that out too, but prints a C++ stack trace on every rank.
@@ -59,11 +73,29 @@ class Channel:
             self._lifeline = socket.create_connection((address.host, address.port), timeout)
         except OSError as error:
             raise StoreLost from error
-        client = dist.TCPStore(address.host, address.port, timeout=timedelta(seconds=timeout))
-        self._store = dist.PrefixStore(prefix, client)
+        self._store = self._connect()
+        self.longest_pause = max(0.2, world_size / 2048)  # between two questions, so that all together ask no faster
 
-    def another(self) -> "Channel":
-        return Channel(self.address, self.prefix, self.rank, self.world_size, self.timeout)
+    def _connect(self) -> dist.Store:
+        client = dist.TCPStore(self.address.host, self.address.port, timeout=timedelta(seconds=self.timeout))
+        return dist.PrefixStore(self.prefix, client)
+
+    @functools.cached_property
+    def blocking_store(self) -> dist.Store:
+        """For process groups. They wait inside the store, and a connection serves one call at a time."""
+        return self._connect()
+
+    def to_main(self) -> "Channel":
+        """A channel to a new store in rank 0's process. Every rank calls it, once."""
+        server = None
+        if self.rank == 0:
+            listener = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
+            port = listener.getsockname()[1]
+            server = serve(listener)
+            self.write("main's port", port)
+        poll(lambda: self.read("main's port"), longest_pause=self.longest_pause)
+        address = Address(LOOPBACK, self.read("main's port"))
+        return Channel(address, self.prefix, self.rank, self.world_size, self.timeout, server)
 
     def close(self) -> None:
         self._lifeline.close()
@@ -83,23 +115,58 @@ class Channel:
         """The value, or None if nobody has written one."""
         return json.loads(self.store.get(key)) if self.store.check([key]) else None
 
+    def read_each(self, name: str) -> dict[int, Any]:
+        """What the ranks have written under `name`/RANK."""
+        keys = {rank: f"{name}/{rank}" for rank in range(self.world_size)}
+        if not self.store.check(list(keys.values())):
+            keys = {rank: key for rank, key in keys.items() if self.store.check([key])}
+        texts = self.store.multi_get(list(keys.values())) if keys else []
+        return {rank: json.loads(text) for rank, text in zip(keys, texts, strict=True)}
+
+    def send(self, key: str, content: bytes) -> None:
+        """Leave bytes, however many, for `receive`. Several ranks may use one key."""
+        for start in range(0, len(content), _PART_BYTES):
+            part = content[start : start + _PART_BYTES]
+            self.store.append(key, _PART_HEADER.pack(self.rank, len(part)) + part)  # type: ignore[arg-type]
+        self.store.check([key])  # The store does not answer an append, so only this shows that it has arrived.
+
+    def receive(self, key: str) -> list[bytes]:
+        """Take what has been sent, in the order of the senders' ranks."""
+        stream = io.BytesIO(self.store.get(key))
+        self.store.delete_key(key)
+        parts: dict[int, list[bytes]] = {}
+        while header := stream.read(_PART_HEADER.size):
+            rank, size = _PART_HEADER.unpack(header)
+            parts.setdefault(rank, []).append(stream.read(size))
+        return [b"".join(parts[rank]) for rank in sorted(parts)]
+
     def count(self, key: str, add: int = 0) -> int:
         return self.store.add(key, add)
 
     def wait_for_all(self, name: str) -> None:
         """A barrier with no timeout. Each name serves once."""
         self.count(name, 1)
-        poll(lambda: self.count(name) == self.world_size)
+        poll(lambda: self.count(name) == self.world_size, longest_pause=self.longest_pause)
 
-    def exchange(self, name: str, value: Any) -> list[Any]:
-        """Every rank's value. Each name serves once."""
-        keys = [f"{name}/{rank}" for rank in range(self.world_size)]
-        self.write(keys[self.rank], value)
+    def consult(self, name: str, question: Any, answer: Callable[[list[Any]], list[Any]]) -> Any:
+        """Rank 0 answers all ranks' questions at once, and each reads its own answer. Each name serves once."""
+        self.write(f"{name}/questions/{self.rank}", question)
         self.count(name, 1)
-        if not poll(lambda: self.count(name) >= self.world_size, self.timeout):
-            absent = [rank for rank, key in enumerate(keys) if self.read(key) is None]
-            raise Failure(
-                f"{name_ranks(absent)} of {self.world_size} did not join the job within {self.timeout:g} s. "
-                "Check that the launcher started every rank, or raise --timeout."
-            )
-        return [json.loads(text) for text in self.store.multi_get(keys)]
+        if self.rank == 0:
+            poll(lambda: self.count(name) >= self.world_size, self.timeout)
+            questions = self.read_each(f"{name}/questions")
+            if absent := [rank for rank in range(self.world_size) if rank not in questions]:
+                raise self._absence(absent)
+            for rank, reply in enumerate(answer(list(questions.values()))):
+                self.write(f"{name}/answers/{rank}", reply)
+        key = f"{name}/answers/{self.rank}"
+        # Twice as long, for rank 0 may have started later, and only it can tell who is missing.
+        if not poll(lambda: self.store.check([key]), 2 * self.timeout, self.longest_pause):
+            raise self._absence([0])
+        return self.read(key)
+
+    def _absence(self, ranks: list[int]) -> Failure:
+        return Failure(
+            f"{name_ranks(ranks)} of {self.world_size} did not join the job within {self.timeout:g} s. "
+            "Check that the launcher started every rank, or raise --timeout."
+        )

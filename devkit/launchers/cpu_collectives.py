@@ -1,63 +1,102 @@
-"""Agreement among ranks on the CPU, whatever the device."""
+"""Agreement among ranks on the CPU, whatever the device, at a cost on each rank that does not grow with the job."""
 
+import hmac
 import itertools
-from collections.abc import Callable, Iterator
+import pickle
+import secrets
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from devkit.core.errors import Failure
+from devkit.launchers.tree import Tree
 from devkit.launchers.verdict import Verdict
 from devkit.launchers.watchdog import Watchdog
 
 T = TypeVar("T")
+_SIGNATURE_BYTES = 32
 
 
 class CpuCollectives:
-    """Every rank must make the same calls in the same order, from its main thread."""
+    """Every rank must make the same calls in the same order, from one thread.
 
-    def __init__(self, watchdog: Watchdog) -> None:
+    What is the same for all ranks travels through a tree. What is one rank's own goes through rank 0's store, where
+    no third rank has to pass it on.
+    """
+
+    def __init__(self, watchdog: Watchdog, name: str = "main") -> None:
         self.watchdog = watchdog
-        self._world_size = dist.get_world_size()
-        self._group = self.new_group() if self._world_size > 1 else None
-        self._waits = itertools.count()
+        self._name, self._rank, self._world_size = name, watchdog.placement.rank, watchdog.placement.world_size
+        self._keys = (f"{name}/{number}" for number in itertools.count())
+        self._others: list[CpuCollectives] = []
+        self._tree: Tree | None = None
+        if watchdog.channel:
+            store = dist.PrefixStore(f"tree/{name}", watchdog.channel.blocking_store)
+            self._tree = Tree(store, self._rank, self._world_size, watchdog.timeout)
+        self._secret = self.broadcast(secrets.token_bytes())
 
-    def new_group(self) -> dist.ProcessGroup:
-        """Another gloo group over all ranks, for a thread that must not cross the main thread's collectives."""
-        return dist.new_group(backend="gloo")
+    def another(self) -> "CpuCollectives":
+        """For a thread whose calls must not cross this one's."""
+        self._others.append(CpuCollectives(self.watchdog, f"{self._name}.{len(self._others)}"))
+        return self._others[-1]
+
+    def close(self) -> None:
+        for other in self._others:
+            other.close()
+        if self._tree:
+            self._tree.close()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
-        values = [value] * self._world_size
-        if self._group:
-            dist.all_gather_object(values, value, self._group)
-        return values
+        """Every rank's value, on every rank. Unlike the other calls, it costs each rank more in a larger job."""
+        return self.broadcast(self.gather_to_main(value) or [])
 
     def gather_to_main(self, value: T) -> list[T] | None:
         """Every rank's value on rank 0, and None on the others."""
-        values = self.gather(value)
-        return values if dist.get_rank() == 0 else None
+        if not (channel := self.watchdog.channel_to_main):
+            return [value]
+        key = next(self._keys)
+        channel.send(key, self._seal(value))
+        self.barrier()
+        return [self._unseal(content) for content in channel.receive(key)] if self._rank == 0 else None
+
+    def scatter(self, values: Sequence[T] | None) -> T:
+        """This rank's entry of the values that rank 0 gives. The other ranks give None."""
+        if not (channel := self.watchdog.channel_to_main):
+            assert values
+            return values[0]
+        key = next(self._keys)
+        for rank, value in enumerate(values or ()):
+            channel.send(f"{key}/{rank}", self._seal(value))
+        self.barrier()
+        return self._unseal(channel.receive(f"{key}/{self._rank}")[0])
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value."""
-        box = [value]
-        if self._group:
-            dist.broadcast_object_list(box, 0, self._group)
-        return box[0]
+        if not self._tree:
+            return value
+        self._count_call()
+        content = bytearray(pickle.dumps(value) if self._rank == 0 else b"")
+        self._tree.broadcast(size := torch.tensor([len(content)], device="cpu"))
+        content = content or bytearray(int(size))
+        self._tree.broadcast(torch.frombuffer(content, dtype=torch.uint8))
+        return value if self._rank == 0 else pickle.loads(content)
 
     def barrier(self) -> None:
-        self.start_maximum([0])()  # dist.barrier would pick a device.
+        self.start_maximum([0])()
 
     def start_maximum(self, numbers: list[int]) -> Callable[[], list[int]]:
         """Start finding each number's maximum over the ranks. The function that is returned waits for them."""
-        if not self._group:
+        if not self._tree:
             return lambda: numbers
+        self._count_call()
         tensor = torch.tensor(numbers, device="cpu")
-        work: Any = dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group, async_op=True)
+        wait = self._tree.start_maximum(tensor)
 
         def result() -> list[int]:
-            work.wait()
+            wait()
             return tensor.tolist()
 
         return result
@@ -70,8 +109,8 @@ class CpuCollectives:
         """
         with self.watchdog.suspended():
             yield
-            if channel := self.watchdog.channel:
-                channel.wait_for_all(f"suspended/{next(self._waits)}")
+            if channel := self.watchdog.channel_to_main:
+                channel.wait_for_all(next(self._keys))
 
     def on_abort(self, callback: Callable[[Verdict], None]) -> None:
         """Call this, from another thread, just before this rank is ended in a way that may skip its `finally` blocks.
@@ -79,3 +118,18 @@ class CpuCollectives:
         It has a few seconds, and cannot use collectives.
         """
         self.watchdog.abort_callbacks.append(callback)
+
+    def _seal(self, value: object) -> bytes:
+        """A pickle can run code, and any process that reaches the store's port can write to it."""
+        content = pickle.dumps(value)
+        return hmac.digest(self._secret, content, "sha256") + content
+
+    def _unseal(self, sealed: bytes) -> Any:
+        signature, content = sealed[:_SIGNATURE_BYTES], sealed[_SIGNATURE_BYTES:]
+        if not hmac.compare_digest(signature, hmac.digest(self._secret, content, "sha256")):
+            raise Failure("A process that is none of this job's ranks has written to its store. Check MASTER_PORT.")
+        return pickle.loads(content)
+
+    def _count_call(self) -> None:
+        if self._name == "main":  # Another thread's progress says nothing of who holds the main thread up.
+            self.watchdog.cpu_calls += 1

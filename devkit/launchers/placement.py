@@ -46,11 +46,14 @@ def _find_family() -> _Family | None:
     """The innermost launcher: torchrun may run inside mpiexec, and either inside srun."""
     if _has(_TORCHRUN.rank, _TORCHRUN.world_size):
         return _TORCHRUN
-    for family in (_OPEN_MPI, _PALS):
-        if _has(family.rank):
-            return family
-    # sbatch sets SLURM_PROCID for its one process too, and `srun --pty` gives one shell the whole step's variables.
-    in_step = _has(_SLURM.rank, _SLURM.world_size) and not _has("SLURM_PTY_PORT")
+    if _has(_OPEN_MPI.rank):
+        return _OPEN_MPI
+    # sbatch sets SLURM_PROCID for its one process too.
+    in_step = _has(_SLURM.rank, _SLURM.world_size) and not slurm.is_typed_into_shell()
+    # On a Cray, srun sets most of PALS's variables as well. PALS's own mpiexec never runs in a step of several tasks.
+    by_crays_srun = in_step and (os.environ[_SLURM.world_size] != "1" or not _has(_PALS.local_size))
+    if _has(_PALS.rank) and not by_crays_srun:
+        return _PALS
     # srun's own PMI plug-in sets PMI_RANK as well, but no local rank.
     if _has(_HYDRA.rank) and (_has(_HYDRA.local_rank) or not in_step):
         return _HYDRA

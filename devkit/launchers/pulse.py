@@ -1,9 +1,9 @@
-"""What each rank keeps telling the store about itself, and how that shows who holds the job up."""
+"""What each rank keeps telling the store about itself."""
 
 import socket
 import sys
 import sysconfig
-from collections.abc import Mapping
+import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +24,9 @@ class Pulse:
     process: tuple[str, int, float]  # host name, process id and its start time
     place: str  # where the main thread is
     collectives: dict[str, int]  # how many this rank has started, by process group
+    step: int | None = None
+    is_waiting: bool = False  # whether it has been in one place, with no new collective, for almost the timeout
+    is_stuck: bool = False  # and has run no Python either, where nothing else would end the wait
 
     @classmethod
     def read(cls, channel: Channel, rank: int) -> "Pulse | None":
@@ -32,10 +35,11 @@ class Pulse:
 
     @classmethod
     def read_all(cls, channel: Channel) -> dict[int, "Pulse"]:
-        return {rank: pulse for rank in range(channel.world_size) if (pulse := cls.read(channel, rank))}
+        return {rank: cls(**posted) for rank, posted in channel.read_each("pulse").items()}
 
-    def is_ahead_of(self, other: "Pulse") -> bool:
-        return any(count > other.collectives.get(group, count) for group, count in self.collectives.items())
+    @property
+    def whereabouts(self) -> str:
+        return f"at {self.place}" if self.step is None else f"in step {self.step}, at {self.place}"
 
     def local_process(self) -> psutil.Process | None:
         """The rank's process, if it is on this host."""
@@ -61,6 +65,18 @@ def place_of(thread_id: int) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}" if frame else ""
 
 
+def instructions_of(thread_id: int) -> list[tuple[int, int]]:
+    """Where exactly the thread is, and those of torch's own that run a backward pass. A compiler at work moves it."""
+    others = {thread.ident for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread)}
+    frames = sys._current_frames().items()
+    return sorted((id(frame.f_code), frame.f_lasti) for own, frame in frames if own == thread_id or own not in others)
+
+
+def is_in_collective(thread_id: int) -> bool:
+    frame = sys._current_frames().get(thread_id)
+    return frame is not None and frame.f_code.co_filename == dist.distributed_c10d.__file__
+
+
 def collectives_started() -> dict[str, int]:
     counts = {}
     names: dict[Any, Any] = dist.distributed_c10d._world.pg_names
@@ -68,15 +84,3 @@ def collectives_started() -> dict[str, int]:
         with suppress(Exception):  # Not every collective library keeps count.
             counts[name] = group._get_sequence_number_for_group()
     return counts
-
-
-def find_stragglers(pulses: Mapping[int, Pulse], waiting: int) -> list[int]:
-    """The ranks that `waiting` waits for, directly or through others, and that themselves wait for nobody."""
-    seen, queue, stragglers = {waiting}, [waiting], []
-    for rank in queue:
-        behind = {other for other, pulse in pulses.items() if pulses[rank].is_ahead_of(pulse)}
-        if not behind and rank != waiting:
-            stragglers.append(rank)
-        queue.extend(behind - seen)
-        seen |= behind
-    return sorted(stragglers)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 # A terminal sends Ctrl-C to the spawn parent and to its ranks alike. The parent passes it on under another number, so
 # that a rank does not take one key press for two.
 RELAYED_SIGINT = signal.SIGUSR2
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, RELAYED_SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT, RELAYED_SIGINT)
 _ECHO_SECONDS = 0.05  # A wrapper such as `timeout` signals both its child and the child's process group.
 
 _listening = False
@@ -34,7 +34,12 @@ def handlers_restored(numbers: Iterable[signal.Signals]) -> Iterator[None]:
 def disregard(numbers: Iterable[signal.Signals]) -> None:
     """Unlike SIG_IGN, this still wakes a listener, and does not pass to the programs that the process runs."""
     for number in numbers if in_main_thread() else ():
-        signal.signal(number, lambda *_: None)
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup asks for the run to go on.
+            signal.signal(number, lambda *_: None)
+
+
+def is_listening() -> bool:
+    return _listening
 
 
 @contextmanager
@@ -72,7 +77,9 @@ def _listen(reader: int, on_signal: Callable[[signal.Signals], None]) -> None:
 
 def _detach_child() -> None:
     """A pool ends its workers with SIGTERM. They must obey, and their signal must not count as this rank's."""
+    global _listening
     if _listening:
+        _listening = False
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 

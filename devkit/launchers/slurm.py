@@ -10,10 +10,27 @@ from datetime import datetime
 from devkit.core.errors import Failure, Refusal
 
 _COMMAND_SECONDS = 30
+_INTERACTIVE_STEP = str(0xFFFFFFFA)  # the id of the step that holds the shell of salloc
 
 
 def job_id() -> str | None:
     return os.environ.get("SLURM_JOB_ID") or None
+
+
+def is_typed_into_shell() -> bool:
+    """Whether this process has its step's variables only from the shell that `salloc` or `srun --pty` opened.
+
+    SLURM_PTY_PORT alone does not tell: the tasks of a step that is started from that shell inherit it.
+    """
+    if not os.environ.get("SLURM_PTY_PORT") or os.environ.get("SLURM_PROCID") != "0":  # Only task 0 gets a terminal.
+        return False
+    if os.environ.get("SLURM_STEP_ID") == _INTERACTIVE_STEP:
+        return True
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return os.getpgrp() != os.getsid(0)  # A task leads its session. An interactive shell gives each command a group.
 
 
 def first_node(nodelist: str) -> str:

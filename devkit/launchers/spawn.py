@@ -22,7 +22,7 @@ from devkit.core.errors import Refusal
 from devkit.launchers.channel import LOOPBACK, Address, Channel, StoreLost, serve
 from devkit.launchers.rank import Request, run_rank
 from devkit.launchers.signals import RELAYED_SIGINT, STOP_SIGNALS, listening
-from devkit.launchers.verdict import INTERRUPTED, Verdict, exit_now, kill_tree
+from devkit.launchers.verdict import INTERRUPTED, MEMORY_ADVICE, Verdict, exit_now, kill_tree
 
 _LEAVE_SECONDS = 8.0  # for ranks to read a verdict and clean up, before they are killed
 
@@ -163,7 +163,7 @@ class _Supervisor:
             Verdict(INTERRUPTED, "stopped at once by a second Ctrl-C.").post(self._channel, show=False)
         for rank, process in enumerate(self._processes):
             code = process.exitcode
-            if code or (code == 0 and self._channel.count("finished") < len(self._processes)):
+            if code or (code == 0 and self._channel.count("finished") == 0):
                 own = self._death(rank, code)
                 own.post(self._channel, show=False)
                 return Verdict.read(self._channel) or own
@@ -175,5 +175,5 @@ class _Supervisor:
         name = next((number.name for number in signal.Signals if number == -code), f"signal {-code}")
         if -code in self._signals:
             return Verdict(128 - code, f"the job was stopped by {name}.")
-        hint = " The kernel does that when memory runs out." if -code == signal.SIGKILL else ""
+        hint = f" The kernel does that when memory runs out. {MEMORY_ADVICE}" if -code == signal.SIGKILL else ""
         return Verdict(1, f"rank {rank} was killed by {name}.{hint}")

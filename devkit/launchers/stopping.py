@@ -13,11 +13,12 @@ from devkit.core.errors import Failure, Refusal
 from devkit.launchers import slurm
 from devkit.launchers.job import Job
 from devkit.launchers.signals import RELAYED_SIGINT, disregard, listening
+from devkit.launchers.terminal import tolerant_output
 from devkit.launchers.verdict import INTERRUPTED, Verdict, note
 
 TIME_LIMIT = "the time limit"
 # When ranks have different reasons, the later one here wins.
-_REASONS = (None, TIME_LIMIT, "SIGUSR1", "SIGTERM", "SIGINT")
+_REASONS = (None, TIME_LIMIT, "SIGPIPE", "SIGUSR1", "SIGHUP", "SIGTERM", "SIGINT")
 _LONG_STEP_SECONDS = 0.5  # Beside such a step, waiting for the vote costs nothing.
 _FIRST_STEP_SECONDS = 10.0  # how long a signal during start-up waits for a step to save
 
@@ -46,6 +47,7 @@ class Stopper:
             raise Refusal("--requeue needs Slurm's scontrol, which is not on the PATH. Add it, or drop --requeue.")
         self._reason: str | None = None  # agreed by all ranks
         self._wish = 0  # this rank's, as an index of _REASONS
+        self._hearing = threading.Lock()  # A broken pipe is heard by the thread that prints.
         self._pressed_ctrl_c = False
         self._vote: Callable[[], list[int]] | None = None
         self._steps_are_long = True
@@ -68,13 +70,15 @@ class Stopper:
             except Failure as error:
                 note(f"Slurm's time limit is unknown, so give --time-limit to stop ahead of it. {error}")
         self._stack.enter_context(listening(self._hear))
+        self._stack.enter_context(tolerant_output(on_broken_pipe=lambda: self._hear(signal.SIGPIPE)))
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self._stack.close()
         self._start_up_timer.cancel()
+        self._job.cpu_collectives.watchdog.step = None
         if self._reason:  # The run is saved. A requeue, or a launcher that repeats itself, must not spoil the exit.
-            disregard([signal.SIGTERM, signal.SIGUSR1])
+            disregard([signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP])
         if self._vote and error_type is None:
             self._vote()
 
@@ -167,7 +171,8 @@ class Stopper:
             self._job.cpu_collectives.watchdog.abort(Verdict(INTERRUPTED, "stopped at once by a second Ctrl-C."))
         self._pressed_ctrl_c |= number == signal.SIGINT
         name = "SIGINT" if number == RELAYED_SIGINT else number.name
-        first, self._wish = not self._wish, max(self._wish, _REASONS.index(name))
+        with self._hearing:
+            first, self._wish = not self._wish, max(self._wish, _REASONS.index(name))
         if first and name == "SIGINT" and self._job.placement.rank == 0:
             note("saving after this step. Press Ctrl-C again to stop at once, without saving.")
         # A job that is to be requeued has to get as far as a step, or it would never come back.

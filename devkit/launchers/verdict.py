@@ -1,6 +1,8 @@
 """Why a job ends early: one message and one exit status, however many ranks meet the trouble."""
 
+import errno
 import os
+import re
 import signal
 import sys
 import traceback
@@ -9,11 +11,19 @@ from dataclasses import asdict, dataclass, field
 from typing import NoReturn
 
 import psutil
+import torch
 
-from devkit.core.errors import Failure, Refusal
+from devkit.core.errors import Failure, Refusal, printable
 from devkit.launchers.channel import Channel
 
 INTERRUPTED = 128 + signal.SIGINT
+MEMORY_ADVICE = (
+    "Lower --micro-batch-size or --seq-len, add --activation-checkpointing, or shard the model over more devices with "
+    "--dp-mode fsdp --deferred-init. `devkit plan` finds a layout that fits."
+)
+IF_KILLED = f"If its host's log shows that the kernel killed it, memory ran out. {MEMORY_ADVICE}"
+# The CPU's allocator, C++, and the libraries that allocate on a device behind torch's back.
+_OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator: |bad_alloc|out of memory|OUT_OF_(DEVICE|HOST)_MEMORY|ALLOC_FAILED")
 
 
 @dataclass(frozen=True)
@@ -32,12 +42,15 @@ class Verdict:
         if isinstance(error, KeyboardInterrupt):
             return cls(INTERRUPTED, f"rank {rank} was stopped by Ctrl-C.")
         summary = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+        if shortage := _memory_error_behind(error):
+            said = str(shortage).strip().partition("\n")[0].rstrip(".") or type(shortage).__name__
+            return cls(1, f"rank {rank} ran out of memory ({said}). {MEMORY_ADVICE}")
         return cls(1, f"rank {rank} failed: {summary}", "".join(traceback.format_exception(error)))
 
     def show(self) -> None:
         flush_output()
         with suppress(OSError, ValueError):
-            sys.stderr.write(f"{self.details}error: {self.cause}\n")
+            sys.stderr.write(printable(f"{self.details}error: {self.cause}\n"))
         flush_output()
 
     def post(self, channel: Channel, show: bool) -> None:
@@ -53,9 +66,22 @@ class Verdict:
         return cls(**posted) if posted else None
 
 
+def _memory_error_behind(error: BaseException | None) -> BaseException | None:
+    """A pipeline stage, for one, wraps whatever its layers raise."""
+    while error is not None:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError):
+            return error
+        if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+            return error
+        if isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)):
+            return error
+        error = error.__cause__
+    return None
+
+
 def note(text: str) -> None:
     with suppress(OSError, ValueError):
-        sys.stderr.write(f"note: {text}\n")
+        sys.stderr.write(printable(f"note: {text}\n"))
         sys.stderr.flush()
 
 

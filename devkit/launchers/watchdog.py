@@ -14,12 +14,13 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from backends.base import Placement
-from devkit.launchers.channel import Channel, StoreLost, name_ranks, poll
-from devkit.launchers.pulse import Pulse, collectives_started, find_stragglers, own_process, place_of
-from devkit.launchers.verdict import Verdict, exit_now, kill_tree
+from devkit.launchers import blame, pulse, signals
+from devkit.launchers.channel import Channel, StoreLost, poll
+from devkit.launchers.pulse import Pulse
+from devkit.launchers.verdict import IF_KILLED, Verdict, exit_now, kill_tree, note
 
 _STORE_ERRORS = (StoreLost, dist.DistError)
-_LOST_CONTACT = re.compile(r"Connection (closed|reset)|Broken pipe|Timed out|gloo/transport|Dist\w+Error")
+_LOST_CONTACT = re.compile(r"Connection (closed|reset)|Broken pipe|Timed out|gloo/transport|Dist\w+Error|StoreLost")
 _UNWIND_SECONDS = 1.0  # for a main thread that has met the same trouble to finish its own clean-up
 _ROLL_CALL_SECONDS = 3.0
 _CLEAN_UP_SECONDS = 5.0
@@ -43,16 +44,21 @@ class _Stopwatch:
 
 
 class Watchdog:
-    """Each rank posts a pulse and watches the next rank's, so the store's load grows only linearly with the job."""
+    """Each rank posts a pulse and watches the next rank's. Only one reads them all, and only when the job stalls."""
 
     def __init__(self, placement: Placement, channel: Channel | None, timeout: float) -> None:
+        self.placement, self.timeout = placement, timeout
         self.channel = channel  # None for a job of one rank
+        # To a store in rank 0's process. It is the same channel, except while a spawn parent holds the job's store.
+        self.channel_to_main = channel
         self.abort_callbacks: list[Callable[[Verdict], None]] = []
         self.step: int | None = None  # the one under way, where the loop tells
-        self._placement = placement
+        self.cpu_calls = 0
+        self.collective_times_out = True  # If not, any wait of all ranks may be one that nothing else will end.
+        self._has_parent = placement.launcher == "spawn"
         self._interval = min(timeout / 20, max(0.25, placement.world_size / 512))
         # Just short of the timeout, at which NCCL aborts the ranks that wait and the culprit can no longer be named.
-        self._limit = timeout - min(timeout / 10, 10)
+        self._limit = timeout - min(timeout / 10, 10 + 3 * self._interval)
         self._main_thread, self._parent = threading.get_ident(), os.getppid()
         self._beats = self._patience = 0
         self._unwound, self._closed, self._leaving = threading.Event(), threading.Event(), threading.Lock()
@@ -60,9 +66,10 @@ class Watchdog:
 
     def start(self) -> None:
         if self.channel:
-            self._own_channel = self.channel.another()
             for thread in self._threads:
                 thread.start()
+            if self._has_parent:
+                self.channel_to_main = self.channel.to_main()
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
@@ -74,21 +81,24 @@ class Watchdog:
 
     def finish(self) -> None:
         """Wait until every rank has succeeded."""
-        if not self.channel:
+        if not self.channel or not self.channel_to_main:
             return
         with self.suspended():
-            self.channel.wait_for_all("finished")
+            self.channel_to_main.wait_for_all("finished")
         self._closed.set()
         for thread in self._threads:
             thread.join()
-        self._own_channel.close()
-        self._sign_off(self.channel, self._placement.world_size)
+        if self._has_parent:
+            with suppress(*_STORE_ERRORS):
+                self.channel.count("finished", 1)  # Until one rank says so, the parent takes an exit for a failure.
+        self._sign_off(self.channel_to_main, self.placement.world_size, holds_store=self.placement.rank == 0)
+        self.channel_to_main.close()
         self.channel.close()
 
     def fail(self, error: BaseException) -> NoReturn:
         """End the job for an error that this rank's main thread has met."""
         self._unwound.set()
-        verdict = Verdict.of(error, self._placement.rank)
+        verdict = Verdict.of(error, self.placement.rank)
         if not self.channel:
             verdict.show()
             raise SystemExit(verdict.status) from None
@@ -96,7 +106,7 @@ class Watchdog:
         text = "".join(traceback.format_exception(error))
         if verdict.status == 1 and _LOST_CONTACT.search(text):
             with suppress(*_STORE_ERRORS):
-                verdict = self._roll_call(self.channel, timed_out="Timed out" in text) or verdict
+                verdict = self._inquire(self.channel, timed_out="Timed out" in text) or verdict
         self._end(self.channel, verdict)
 
     def abort(self, verdict: Verdict) -> NoReturn:
@@ -105,40 +115,59 @@ class Watchdog:
             self._run_callbacks(verdict)
             verdict.show()
             exit_now(verdict.status)
-        try:
-            channel = self.channel.another()
-        except _STORE_ERRORS:
-            self._end_without_store("has died")
-        self._end(channel, verdict)
+        self._end(self.channel, verdict)
 
     def _watch_ranks(self) -> None:
-        channel, process = self._own_channel, own_process()
-        neighbour = (self._placement.rank + 1) % self._placement.world_size
-        silence, stall = self._stopwatch(), self._stopwatch()
         try:
-            while not self._closed.is_set():
-                self._beats += 1
-                own = Pulse(self._beats, process, place_of(self._main_thread), collectives_started())
-                channel.write(f"pulse/{self._placement.rank}", asdict(own))
-                verdict = Verdict.read(channel)
-                if not verdict and silence.unchanged_for(pulse := Pulse.read(channel, neighbour)) > self._limit:
-                    verdict = self._blame_silent({neighbour: pulse} if pulse else {})
-                position = None if self._patience else (own.place, own.collectives)
-                if not verdict and stall.unchanged_for(position) > self._limit:
-                    verdict = self._blame_stragglers(channel)
-                if verdict:
-                    self._end(channel, verdict, _UNWIND_SECONDS)
-                self._closed.wait(self._interval)
+            self._watch_through(self.channel)
         except _STORE_ERRORS:
-            self._end_without_store("has died")
+            if not (self._has_parent and self.channel_to_main is not self.channel and signals.is_listening()):
+                self._end_without_store("has died")
+            # A run that can save does so first, as on SIGTERM, and watches itself through rank 0 meanwhile.
+            self.channel, self._has_parent = self.channel_to_main, False
+            if self.placement.rank == 0:
+                note("the process that spawned the ranks has died, so they save and stop.")
+            os.kill(os.getpid(), signal.SIGTERM)
+            self._watch_ranks()
+
+    def _watch_through(self, channel: Channel | None) -> None:
+        assert channel
+        rank, process = self.placement.rank, pulse.own_process()
+        neighbour = (rank + 1) % self.placement.world_size
+        silence, stall, standstill = self._stopwatch(), self._stopwatch(), self._stopwatch()
+        complaints = 0
+        while not self._closed.is_set():
+            self._beats += 1
+            place, collectives = pulse.place_of(self._main_thread), pulse.collectives_started()
+            collectives["cpu"] = self.cpu_calls
+            position = None if self._patience else (place, collectives, self.step)
+            is_waiting = stall.unchanged_for(position) > self._limit
+            is_still = standstill.unchanged_for(pulse.instructions_of(self._main_thread)) > self._limit
+            may_be_collective = not self.collective_times_out or pulse.is_in_collective(self._main_thread)
+            is_stuck = is_waiting and is_still and may_be_collective
+            own = Pulse(self._beats, process, place, collectives, self.step, is_waiting, is_stuck)
+            channel.write(f"pulse/{rank}", asdict(own))
+            if is_waiting:
+                channel.count("complaints", 1)
+
+            verdict, theirs = Verdict.read(channel), Pulse.read(channel, neighbour)
+            if not verdict and silence.unchanged_for(theirs) > self._limit and theirs:
+                verdict = blame.blame_silent({neighbour: theirs})
+            if not verdict and rank == 0 and (count := channel.count("complaints")) > complaints:
+                complaints, pulses = count, Pulse.read_all(channel)
+                waiting = [other for other, posted in pulses.items() if posted.is_waiting]
+                verdict = blame.blame_stall(pulses, waiting, self.placement.world_size)
+            if verdict:
+                self._end(channel, verdict, _UNWIND_SECONDS)
+            self._closed.wait(self._interval)
 
     def _watch_store(self) -> None:
         """A store in a frozen process blocks its callers for ever, so this thread makes no call to it."""
         silence = self._stopwatch()
         while not self._closed.wait(self._interval):
-            if silence.unchanged_for(self._beats) > self._limit and self._placement.launcher != "spawn":
+            if silence.unchanged_for(self._beats) > self._limit and not self._has_parent:
                 self._end_without_store("has frozen or cannot be reached")
-            if self._placement.launcher == "torchrun" and os.getppid() != self._parent:
+            if self.placement.launcher == "torchrun" and os.getppid() != self._parent:
                 # SIGUSR1 kills torchrun without reaching its workers. They can still save, as on SIGTERM.
                 self._parent = os.getppid()
                 os.kill(os.getpid(), signal.SIGTERM)
@@ -146,39 +175,19 @@ class Watchdog:
     def _stopwatch(self) -> _Stopwatch:
         return _Stopwatch(longest_tick=1 + 2 * self._interval)
 
-    def _blame_silent(self, pulses: dict[int, Pulse]) -> Verdict:
-        hosts = ", ".join(sorted({pulse.process[0] for pulse in pulses.values()})[:8])
-        cause = f"{name_ranks(sorted(pulses))} (on {hosts}) stopped answering: dead, frozen or cut off."
-        return Verdict(1, cause, silent_ranks=sorted(pulses))
-
-    def _blame_stragglers(self, channel: Channel) -> Verdict | None:
-        pulses = Pulse.read_all(channel)
-        if not (ranks := find_stragglers(pulses, self._placement.rank)):
-            return None
-        where = pulses[ranks[0]].place
-        return Verdict(
-            1, f"{name_ranks(ranks)} kept the others waiting, at {where}. If it is only slow, raise --timeout."
-        )
-
-    def _roll_call(self, channel: Channel, timed_out: bool) -> Verdict | None:
-        silent = Pulse.read_all(channel)
-
-        def all_answered() -> bool:
-            for rank in [rank for rank, pulse in silent.items() if Pulse.read(channel, rank) != pulse]:
-                del silent[rank]
-            return not silent
-
-        # A rank that was alive a moment ago may have a pulse on its way, so the wait counts from here.
-        poll(lambda: Verdict.read(channel) or all_answered(), _ROLL_CALL_SECONDS + 2 * self._interval)
-        if silent:
-            return self._blame_silent(silent)
-        return self._blame_stragglers(channel) if timed_out else None
+    def _inquire(self, channel: Channel, timed_out: bool) -> Verdict | None:
+        """The first rank to ask holds the roll call, and the others wait for its verdict."""
+        seconds = _ROLL_CALL_SECONDS + 2 * self._interval
+        if channel.count("roll calls", 1) == 1:
+            return blame.roll_call(channel, seconds, timed_out)
+        poll(lambda: Verdict.read(channel), 2 * seconds, channel.longest_pause)
+        return None
 
     def _end(self, channel: Channel, verdict: Verdict, unwind_seconds: float = 0) -> NoReturn:
         try:
             # The spawn parent prints the verdict itself, after the last rank's output.
-            verdict.post(channel, show=self._placement.launcher != "spawn")
-            poll(lambda: Verdict.read(channel), _ROLL_CALL_SECONDS)
+            verdict.post(channel, show=not self._has_parent)
+            poll(lambda: Verdict.read(channel), _ROLL_CALL_SECONDS, channel.longest_pause)
             verdict = Verdict.read(channel) or verdict
         except _STORE_ERRORS:
             self._end_without_store("has died")
@@ -187,25 +196,29 @@ class Watchdog:
         self._run_callbacks(verdict)
         with suppress(*_STORE_ERRORS):
             for rank in verdict.silent_ranks:  # srun would wait for a frozen rank for ever.
-                if (pulse := Pulse.read(channel, rank)) and (process := pulse.local_process()):
+                if (last := Pulse.read(channel, rank)) and (process := last.local_process()):
                     kill_tree(process)
-            self._sign_off(channel, self._placement.world_size - len(verdict.silent_ranks))
+            holds_store = self.placement.rank == 0 and not self._has_parent
+            self._sign_off(channel, self.placement.world_size - len(verdict.silent_ranks), holds_store)
         exit_now(verdict.status)
 
     def _end_without_store(self, fate: str) -> NoReturn:
         self._leaving.acquire()
-        spawned = self._placement.launcher == "spawn"
-        verdict = Verdict(1, f"{'the process that spawned the ranks' if spawned else 'rank 0'} {fate}.")
-        if self._placement.rank == (0 if spawned else 1):
+        spawned = self._has_parent
+        verdict = Verdict(1, f"the process that spawned the ranks {fate}.")
+        if not spawned:
+            verdict = Verdict(1, f"rank 0 {fate}. {IF_KILLED}")
+        if self.placement.rank == (0 if spawned else 1):
             verdict.show()
         elif not spawned:
             time.sleep(_UNWIND_SECONDS)  # for rank 1 to print before the launcher kills it
         self._run_callbacks(verdict)
         exit_now(verdict.status)
 
-    def _sign_off(self, channel: Channel, expected: int) -> None:
-        channel.count("left", 1)
-        if self._placement.rank == 0 and self._placement.launcher != "spawn":
+    def _sign_off(self, channel: Channel, expected: int, holds_store: bool) -> None:
+        with suppress(*_STORE_ERRORS):  # Rank 0 may be gone before the answer is back.
+            channel.count("left", 1)
+        if holds_store:
             poll(lambda: channel.count("left") >= expected, _LINGER_SECONDS)
 
     def _run_callbacks(self, verdict: Verdict) -> None:

@@ -1,10 +1,10 @@
 """Runs a function on every rank of a job, whoever started the processes."""
 
-import math
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from numbers import Integral, Real
 from typing import Any
 
 import psutil
@@ -12,10 +12,12 @@ import torch.distributed as dist
 
 from backends.base import Placement
 from backends.registry import select_backend
+from devkit.config.settings import LARGEST_SEED, MOST_SECONDS, MOST_SPAWNED
 from devkit.core.errors import Failure, Refusal
 from devkit.launchers.channel import StoreLost
+from devkit.launchers.limits import raise_file_limit, require_files_for_store
 from devkit.launchers.placement import find_placement, torchrun_agent
-from devkit.launchers.rank import Request, check_device_count, run_rank
+from devkit.launchers.rank import Request, check_device_count, check_may_share, run_rank
 from devkit.launchers.rendezvous import meet
 from devkit.launchers.spawn import spawn_ranks
 from devkit.launchers.verdict import Verdict
@@ -25,6 +27,8 @@ from devkit.runtime.runtime import Runtime
 __all__ = ["find_placement", "launch", "reported_errors"]
 
 _AGREE_SECONDS = 15.0  # how long a rank with an early error looks for the others before it speaks for itself
+_LONGEST_TIMEOUT = 2e6  # 23 days. Sockets and collectives count milliseconds in 31 bits.
+_MOST_THREADS = 4096
 
 
 def launch(
@@ -44,11 +48,13 @@ def launch(
     """Call `main(runtime, *args)` on every rank, and return when all have succeeded.
 
     The ranks are those that torchrun, srun or mpiexec started, or `spawn` new processes, or else this process alone.
+    With `share_device` a host's ranks may outnumber its devices, to rehearse a layout.
     `preload` names modules to import once for all spawned ranks, where the backend lets them be forked.
     A refusal prints one message and exits with status 2. Any other error on any rank ends all ranks with status 1.
     """
     with reported_errors():
-        _check_numbers(spawn=spawn, threads=threads, timeout=timeout)
+        _check_numbers(spawn=spawn, threads=threads, timeout=timeout, seed=seed)
+        timeout = min(float(timeout), _LONGEST_TIMEOUT)
         placement = find_placement()
         request = Request(
             main=main,
@@ -59,17 +65,24 @@ def launch(
             threads=threads,
             timeout=timeout,
             deterministic=deterministic,
+            share_device=share_device,
             started_at=(torchrun_agent() or psutil.Process()).create_time(),
         )
         if spawn is not None:
             _check_may_spawn(spawn, placement)
         if spawn is not None and spawn > 1:
             chosen = select_backend(backend)
-            chosen.choose_collective(collective)
-            check_device_count(chosen, spawn)
+            chosen_collective = chosen.choose_collective(collective)
+            if share_device:
+                check_may_share(chosen, chosen_collective)
+            else:
+                check_device_count(chosen, spawn)
+            require_files_for_store(spawn, spawned=True)
             spawn_ranks(request, spawn, chosen.start_method, [__name__, *preload])
             return
     try:
+        if placement.rank == 0 and placement.world_size > 1:
+            require_files_for_store(placement.world_size, spawned=False)
         channel = meet(placement, request.start_timeout) if placement.world_size > 1 else None
     except (Refusal, Failure) as error:
         Watchdog(placement, None, timeout).fail(error)
@@ -84,18 +97,21 @@ def reported_errors() -> Iterator[None]:
     except (Refusal, Failure) as error:
         with suppress(Refusal, Failure, StoreLost, dist.DistError):
             if (placement := find_placement()).world_size > 1:
+                raise_file_limit(placement.world_size)
                 Watchdog(placement, meet(placement, _AGREE_SECONDS), _AGREE_SECONDS).fail(error)
         verdict = Verdict(2 if isinstance(error, Refusal) else 1, str(error))
         verdict.show()
         raise SystemExit(verdict.status) from None
 
 
-def _check_numbers(spawn: int | None, threads: int | None, timeout: float) -> None:
-    for flag, count in (("--spawn", spawn), ("--threads", threads)):
-        if count is not None and not (isinstance(count, int) and count >= 1):
-            raise Refusal(f"{flag} is {count!r}. Give a whole number that is at least 1.")
-    if not 0 < timeout < math.inf:
-        raise Refusal(f"--timeout is {timeout}. Give a number of seconds above 0.")
+def _check_numbers(spawn: int | None, threads: int | None, timeout: float, seed: int) -> None:
+    for flag, count, most in (("--spawn", spawn, MOST_SPAWNED), ("--threads", threads, _MOST_THREADS)):
+        if count is not None and not (isinstance(count, int) and 1 <= count <= most):
+            raise Refusal(f"{flag} is {count!r}. Give a whole number that is at least 1, and at most {most:,}.")
+    if not (isinstance(timeout, Real) and 0 < timeout <= MOST_SECONDS):
+        raise Refusal(f"--timeout is {timeout!r}. Give a number of seconds above 0, and at most {MOST_SECONDS:,}.")
+    if not (isinstance(seed, Integral) and -(2**63) <= seed <= LARGEST_SEED):  # torch takes negative seeds too.
+        raise Refusal(f"--seed is {seed!r}. Give a whole number from 0 to {LARGEST_SEED:,}.")
 
 
 def _check_may_spawn(spawn: int, placement: Placement) -> None:

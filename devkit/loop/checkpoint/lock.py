@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from devkit.core import durable, lease
-from devkit.core.errors import Refusal
+from devkit.core.errors import Refusal, printable
 
 if TYPE_CHECKING:
     from devkit.launchers.cpu_collectives import CpuCollectives
@@ -64,13 +64,12 @@ def claim(folder: Path, say: Callable[[str], None]) -> Iterator[None]:
 
 def _give_way(folder: Path) -> None:
     """At once and with no clean-up, for whatever this job wrote from now on would land in the other's run."""
+    cause = (
+        f"This job has lost its lock on --out {folder}, so it ends without writing there. "
+        f"Another job takes the lock of one that stands still for {lease.LEASE_SECONDS:g} s."
+    )
     with suppress(OSError, ValueError):
-        print(
-            f"error: This job has lost its lock on --out {folder}, so it ends without writing there. Another job takes "
-            f"the lock of one that stands still for {lease.LEASE_SECONDS:g} s.",
-            file=sys.stderr,
-            flush=True,
-        )
+        print(printable(f"error: {cause}"), file=sys.stderr, flush=True)
     os._exit(1)
 
 

@@ -4,7 +4,7 @@ import hashlib
 import io
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +12,16 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.filesystem import FileSystem
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.filesystem import FileSystem, _StoragePrefix
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
 
 from devkit.core import durable
 from devkit.core.shards import local, local_region, plain
@@ -48,22 +54,19 @@ class WriteError(Exception):
     """The filesystem refused a write. The message is its reason."""
 
 
+@dataclass(frozen=True)
+class Written:
+    """What one rank has written, for rank 0 to put in the index."""
+
+    items: list[dcp.WriteItem]
+    results: list[WriteResult]
+    files: dict[str, dict[str, Any]]  # the size and checksum of each
+
+
 class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, pieces: dict[str, Piece]) -> None:
+    def __init__(self, pieces: Mapping[str, Piece]) -> None:
         super().__init__()
         self._pieces = pieces
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        items = [
-            dcp.WriteItem(
-                index=MetadataIndex(name, piece.offsets),
-                type=WriteItemType.SHARD,
-                tensor_data=TensorWriteData(piece.chunk, TensorProperties(piece.data.dtype), piece.whole),
-            )
-            for name, piece in self._pieces.items()
-        ]
-        self.plan = dcp.SavePlan(items, planner_data={name: (name,) for name in self._pieces})
-        return self.plan
 
     def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
         return self._pieces[write_item.index.fqn].data
@@ -99,22 +102,55 @@ class _HashingFileSystem(FileSystem):
 
 
 class _Writer(dcp.FileSystemWriter):
+    """Used without `dcp.save`, which needs a process group of all ranks, and sends each of them the whole index."""
+
+    fs: _HashingFileSystem
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(
+            folder, sync_files=False, per_thread_copy_ahead=0
+        )  # With no copy-ahead it leaves the GPU alone.
+        self.fs = _HashingFileSystem()
+
     def storage_meta(self) -> None:
         """It would pickle the path of the staging folder."""
 
 
-def write_pieces(pieces: dict[str, Piece], folder: Path, group: Any) -> dict[str, dict[str, Any]]:
-    """Called by all ranks of `group`. Returns the size and checksum of each file that this rank wrote."""
-    writer = _Writer(folder, sync_files=False, per_thread_copy_ahead=0)  # With no copy-ahead it leaves the GPU alone.
-    writer.fs = files = _HashingFileSystem()
+def write_pieces(pieces: Mapping[str, Piece], folder: Path, rank: int) -> Written:
+    """This rank's file, without the help of other ranks."""
+    items = [
+        dcp.WriteItem(
+            index=MetadataIndex(name, piece.offsets),
+            type=WriteItemType.SHARD,
+            tensor_data=TensorWriteData(piece.chunk, TensorProperties(piece.data.dtype), piece.whole),
+        )
+        for name, piece in pieces.items()
+    ]
     try:
-        dcp.save({}, storage_writer=writer, planner=_SavePlanner(pieces), process_group=group)
-    except dcp.CheckpointException as failed:
-        rank, (error, _) = min(failed.failures.items())
-        if isinstance(error, OSError | WriteError):
-            raise WriteError(f"{durable.explain(error)}, on rank {rank}") from None
-        raise RuntimeError(str(failed)) from None
-    return files.written
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise WriteError(durable.explain(error)) from error
+    writer, plan = _Writer(folder), dcp.SavePlan(items, storage_data=_StoragePrefix(f"__{rank}_"))
+    return Written(items, writer.write_data(plan, _SavePlanner(pieces)).wait(), writer.fs.written)
+
+
+def write_index(parts: Sequence[Written], folder: Path) -> dict[str, dict[str, Any]]:
+    """On one rank, once all have written. Returns the size and checksum of every file."""
+    entries: dict[str, Any] = {}
+    for item in (item for part in parts for item in part.items):
+        assert item.tensor_data
+        entry = entries.setdefault(
+            item.index.fqn, TensorStorageMetadata(item.tensor_data.properties, item.tensor_data.size, [])
+        )
+        entry.chunks.append(item.tensor_data.chunk)
+    for name, entry in entries.items():
+        if sum(chunk.sizes.numel() for chunk in entry.chunks) != entry.size.numel():
+            raise RuntimeError(f"The ranks' pieces of {name} do not add up to a tensor of {tuple(entry.size)}.")
+    writer = _Writer(folder)
+    writer.finish(
+        dcp.Metadata(entries, planner_data={name: (name,) for name in entries}), [part.results for part in parts]
+    )
+    return {name: file for part in parts for name, file in part.files.items()} | writer.fs.written
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):

@@ -2,22 +2,22 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from devkit.core import durable
 from devkit.core.errors import Failure
+from devkit.launchers.channel import StoreLost
 from devkit.loop.checkpoint.folder import checkpoint_path, list_checkpoints, prune
 from devkit.loop.checkpoint.manifest import describe_file, write_manifest
+from devkit.loop.checkpoint.staging import Staging
 from devkit.loop.checkpoint.state import TrainingState
-from devkit.loop.checkpoint.storage import Piece, WriteError, write_pieces
+from devkit.loop.checkpoint.storage import Piece, WriteError, Written, write_index, write_pieces
 from devkit.runtime.runtime import Runtime
 
 
@@ -36,7 +36,8 @@ class Writer:
         """`on_saved` is given the step of each published checkpoint, its seconds, and those that training stalled."""
         self._rt, self._state, self._folder, self._keep = rt, state, folder, keep
         self._model_files, self._on_saved = model_files, on_saved
-        self._group = rt.job.cpu_collectives.new_group()  # A thread cannot share a group with training.
+        self._collectives = rt.job.cpu_collectives.another()  # for the thread
+        self._staging = Staging(rt.backend.pin_memory)
         self._thread: threading.Thread | None = None
         self._outcome: tuple[int, float] | BaseException
         self._stall = 0.0
@@ -49,7 +50,7 @@ class Writer:
         self._finish_last()
         started = time.monotonic()
         pieces, values = self._state.collect()
-        copies = {name: self._copy_to_host(pieces[name]) for name in self._share_of(pieces)}
+        copies = self._staging.copy({name: pieces[name] for name in self._share_of(pieces)})
         self._rt.backend.synchronize()
         arguments = (copies, values, self._state.buffers(), manifest, started)
         self._thread = threading.Thread(target=self._work, args=arguments, name="checkpoint", daemon=True)
@@ -85,21 +86,20 @@ class Writer:
     def _share_of(self, pieces: dict[str, Piece]) -> list[str]:
         """Of the pieces that several ranks hold, each is copied and written by one."""
         held = [name for name, piece in pieces.items() if piece.data.numel() or not piece.whole.numel()]
-        if any(self._rt.gather(held != self._held)):
-            offers = self._rt.gather({(name, *pieces[name].offsets): pieces[name].data.nbytes for name in held})
-            self._held, self._own = held, {name for name, *_ in share_out(offers)[self._rt.rank]}
+        collectives = self._rt.job.cpu_collectives
+        (has_changed,) = collectives.start_maximum([int(held != self._held)])()
+        if has_changed:
+            sizes = {(name, *pieces[name].offsets): pieces[name].data.nbytes for name in held}
+            offers = collectives.gather_to_main(sizes)
+            share = collectives.scatter(share_out(offers) if offers else None)
+            self._held, self._own = held, {name for name, *_ in share}
         return [name for name in held if name in self._own]
-
-    def _copy_to_host(self, piece: Piece) -> Piece:
-        pinned = self._rt.backend.pin_memory
-        copy = torch.empty(piece.data.shape, dtype=piece.data.dtype, pin_memory=pinned)
-        return replace(piece, data=copy.copy_(piece.data, non_blocking=pinned))
 
     # From here on: the background thread
 
     def _work(
         self,
-        pieces: dict[str, Piece],
+        pieces: Mapping[str, Piece],
         values: dict[str, Any],
         buffers: set[str],
         manifest: dict[str, Any],
@@ -108,12 +108,10 @@ class Writer:
         path = checkpoint_path(self._folder, manifest["step"])
         staged = path.with_name(durable.PARTIAL + path.name)
         try:
-            self._require_finite(
-                {name: piece for name, piece in pieces.items() if name not in buffers}, manifest["step"]
-            )
-            parts = self._gather((write_pieces(pieces, staged, self._group), values))
-            error = self._publish(staged, path, manifest, parts) if self._rt.is_main else None
-            if error := self._gather(error)[0]:
+            self._require_finite(pieces, buffers, manifest["step"])
+            parts = self._collectives.gather_to_main((self._write(pieces, staged), values))
+            error = self._publish(staged, path, manifest, parts) if parts else None
+            if error := self._collectives.broadcast(error):
                 raise WriteError(error)
             self._outcome = (manifest["step"], time.monotonic() - since)
         except WriteError as error:
@@ -127,28 +125,35 @@ class Writer:
         if isinstance(self._outcome, BaseException) and self._rt.is_main:
             durable.erase(staged)
         if isinstance(self._outcome, Failure):
-            with suppress(RuntimeError):
-                self._gather(None)  # No rank ends the job before the room is given back.
+            with suppress(RuntimeError, StoreLost):
+                self._collectives.barrier()  # No rank ends the job before the room is given back.
 
-    def _gather(self, value: Any) -> list[Any]:
-        values = [None] * self._rt.world_size
-        dist.all_gather_object(values, value, group=self._group)
-        return values
-
-    def _require_finite(self, pieces: dict[str, Piece], step: int) -> None:
-        own = next((name for name, piece in pieces.items() if not _is_finite(piece.data)), None)
-        if name := next(filter(None, self._gather(own)), None):
+    def _require_finite(self, pieces: Mapping[str, Piece], buffers: set[str], step: int) -> None:
+        own = next((name for name in pieces if name not in buffers and not _is_finite(pieces[name].data)), None)
+        names = self._collectives.gather_to_main(own)
+        if name := self._collectives.broadcast(next(filter(None, names or ()), None)):
             raise Failure(
                 f"After step {step}, {name} is not finite, so no checkpoint was written. {self._what_is_left()} "
                 "Lower --lr, and run the command again."
             )
 
-    def _publish(self, staged: Path, path: Path, manifest: dict[str, Any], parts: list[Any]) -> str | None:
+    def _write(self, pieces: Mapping[str, Piece], staged: Path) -> Written | str:
+        """What was written, or else what went wrong, which rank 0 must learn too."""
+        try:
+            return write_pieces(pieces, staged, self._rt.rank)
+        except WriteError as error:
+            return f"{error}, on rank {self._rt.rank}"
+
+    def _publish(
+        self, staged: Path, path: Path, manifest: dict[str, Any], parts: list[tuple[Written | str, dict[str, Any]]]
+    ) -> str | None:
         """On rank 0, once all ranks have written. Returns what went wrong, if anything did."""
-        files = {name: entry for written, _ in parts for name, entry in written.items()}
+        if errors := [outcome for outcome, _ in parts if isinstance(outcome, str)]:
+            return errors[0]
         values = {name: value for _, held in parts for name, value in held.items()}
         saved_at = datetime.now(UTC).isoformat(timespec="seconds")
         try:
+            files = write_index([outcome for outcome, _ in parts if isinstance(outcome, Written)], staged)
             for name, content in self._model_files.items():
                 (staged / name).parent.mkdir(parents=True, exist_ok=True)
                 (staged / name).write_bytes(content)
@@ -157,7 +162,7 @@ class Writer:
             durable.publish(staged, path)
             durable.sync(self._folder)
             prune(self._folder, self._keep)
-        except OSError as error:
+        except (OSError, WriteError) as error:
             return durable.explain(error)
         return None
 
