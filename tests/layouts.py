@@ -6,22 +6,24 @@ import io
 import json
 import random
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import harness
 import plain
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch._dynamo.utils import counters
 from transformers import AutoConfig
 
 import devkit
+from devkit.config.layout import Layout
 from devkit.core.shards import local, local_region
 from devkit.core.shards import plain as unwrapped
 from devkit.data.sampler import step_indices
-from devkit.lm import attention
+from devkit.lm import attention_plain
 from devkit.lm.gpt2 import to_transformers
 from devkit.loop.report.metrics import read_metrics
 from devkit.models.build import whole_model
@@ -60,6 +62,54 @@ FAMILIES = {
 }
 
 
+def smoothed(logits, targets):
+    return F.cross_entropy(logits, targets, label_smoothing=0.2, reduction="none")
+
+
+def _counts(row, targets):
+    """Only the batch's first rows lose targets, so that only some ranks mask any."""
+    return (targets > ord("c")) | (row >= BATCH // 4)
+
+
+class Adapted(torch.nn.Module):
+    """A frozen linear layer beside a trained one of low rank. Its first values depend on no generator."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base = base.requires_grad_(False)
+        self.down, self.up = torch.nn.Linear(base.in_features, 2), torch.nn.Linear(2, base.out_features)
+        for weight in (*self.down.parameters(), *self.up.parameters()):
+            weight.data = torch.arange(1.0, weight.numel() + 1).sin().view_as(weight) / 4
+
+    def forward(self, hidden):
+        return self.base(hidden) + self.up(self.down(hidden))
+
+
+def freeze(model):
+    first = model.model.layers[0]
+    for module in (model.model.embed_tokens, first.input_layernorm, first.mlp, model.model.layers[1].self_attn.k_proj):
+        module.requires_grad_(False)
+
+
+def adapt(model):
+    model.model.embed_tokens.requires_grad_(False)
+    for block in model.model.layers:
+        block.self_attn.q_proj = Adapted(block.self_attn.q_proj)
+
+
+def _bend(model):
+    model.lm_head.register_forward_hook(lambda head, args, logits: logits + logits.sin())
+
+
+# What a recipe of one's own adds to a case, as in "llama+smoothed+masked". "masked" is the one other word.
+LOSSES = {"smoothed": smoothed}
+TRANSFORMS = {"frozen": freeze, "adapted": adapt, "bent": _bend}
+
+
+def _chosen(table, extras):
+    return next((table[word] for word in extras if word in table), None)
+
+
 def config_of(family):
     model_type, fields = FAMILIES[family]
     return AutoConfig.for_model(model_type, **_COMMON | fields)
@@ -88,11 +138,18 @@ def first_weights(family):
 
 
 @functools.cache
-def reference(family, packing=True):
+def reference(family, packing=True, extras=(), z_loss=0.0):
     rows = _rows(TRAINING, packing)
     batches = [[rows[index] for index in step_indices(0, len(rows), BATCH, step)] for step in range(1, STEPS + 1)]
     model = plain.load(config_of(family), first_weights(family))
-    return plain.train(model, batches, _rows(VALIDATION, packing), lr=LR, clip_norm=CLIP_NORM)
+    if transform := _chosen(TRANSFORMS, extras):
+        transform(model)
+    base = _chosen(LOSSES, extras) or plain.cross_entropy
+    objective = {
+        "loss": lambda logits, targets: base(logits, targets) + z_loss * logits.logsumexp(1).square(),
+        "counts": _counts if "masked" in extras else None,
+    }
+    return plain.train(model, batches, _rows(VALIDATION, packing), lr=LR, clip_norm=CLIP_NORM, **objective)
 
 
 @dataclass
@@ -105,6 +162,12 @@ class Outcome:
     first: dict
     gradients: list
     last: dict
+    extras: tuple = ()
+
+    @property
+    def expected(self):
+        z_loss = self.run_json["settings"]["z_loss"]
+        return reference(self.family, self.packing, *((self.extras, z_loss) if self.extras or z_loss else ()))
 
     @property
     def metrics(self):
@@ -119,26 +182,42 @@ def _part(tensor, scale=1):
     return tensor.shape, local_region(tensor), local(unwrapped(tensor).detach()).cpu() / scale
 
 
-def _train(rt, argv):
+def _mask(rt, settings, batch):
+    """Of the ranks that hold the same rows, only the first masks them: in place, or at even steps in a new batch."""
+    layout = Layout.of(settings, rt.world_size)
+    at, targets = layout.coordinates(rt.rank), batch.targets
+    rows = torch.arange(BATCH).chunk(layout.dp)[at.dp].view(*targets.shape[:2], 1).to(rt.device)
+    if at.dp or at.tp or at.pp:
+        return batch
+    if batch.step % 2:
+        targets.masked_fill_(~_counts(rows, targets), -100)
+        return batch
+    return replace(batch, targets=targets.masked_fill(~_counts(rows, targets), -100))
+
+
+def _train(rt, argv, extras):
     settings = devkit.parse_settings(argv)
     rt = devkit.Runtime(rt.job, precision=settings.precision)
-    if settings.compile:
-        torch.compiler.reset()
-        counters.clear()
+    torch.compiler.reset()
+    counters.clear()
     with devkit.Run(rt, settings) as run:
-        model = devkit.prepare_model(rt, run.spec, run.settings)
+        own = {"loss": _chosen(LOSSES, extras), "transform": _chosen(TRANSFORMS, extras)}
+        model = devkit.prepare_model(rt, run.spec, run.settings, **own)
         optimizer = devkit.build_optimizer(model, run.settings)
-        weights = {name: weight for name, weight in model.tensors().items() if weight.requires_grad}
+        weights = {name: weight for name, weight in model.tensors().items() if isinstance(weight, torch.nn.Parameter)}
         snapshots = [{name: _part(weight) for name, weight in weights.items()}]
         for batch in run.batches(model, optimizer):
             lr = devkit.set_learning_rate(optimizer, batch.step, run.settings)
-            loss = model.forward_backward(batch)
+            loss = model.forward_backward(_mask(rt, run.settings, batch) if "masked" in extras else batch)
             scale = rt.scaler.scale.item() if rt.scaler else 1
             snapshots.append({name: _part(w.grad, scale) for name, w in weights.items() if w.grad is not None})
             run.report(loss=loss, grad_norm=rt.step(optimizer, clip_norm=CLIP_NORM, check_finite=False), lr=lr)
-        if settings.compile:  # Eager code would give the right numbers too. All blocks share their graphs.
+        # Eager code would give the right numbers too.
+        assert not model.details["speed"]["declined"], model.details["speed"]
+        if model.details["speed"]["compile"]:
             assert counters["stats"]["unique_graphs"] and not counters["unimplemented"], counters
-            assert settings.cp > 1 or counters["stats"]["unique_graphs"] <= 4, counters
+            # All blocks share their graphs: 4 at most. Embeddings, the final norm and the loss have the others.
+            assert settings.cp > 1 or counters["stats"]["unique_graphs"] <= 10, counters
         return [*snapshots, {name: _part(weight) for name, weight in weights.items()}]
 
 
@@ -146,12 +225,12 @@ def _train_all(rt, commands):
     from devkit.run import run
 
     run.print_sample = lambda *args: None
-    attention._MASKED_QUERIES = 7  # so that a sliding window crosses several stretches of a short row
+    attention_plain._MASKED_QUERIES = 7  # so that a sliding window crosses several stretches of a short row
     results = []
-    for argv in commands:
+    for argv, extras in commands:
         with contextlib.redirect_stdout(io.StringIO()):
             try:
-                results.append(_train(rt, argv))
+                results.append(_train(rt, argv, extras))
             except Exception as error:
                 error.add_note(f"in: devkit pretrain {shlex.join(argv)}")
                 raise
@@ -170,8 +249,9 @@ def _merge(config, by_rank):
 
 
 def command(folder, case, out, backend="cpu"):
-    """A case is a family's name and then flags."""
-    family, *flags = shlex.split(case)
+    """A case is a family's name, with any extras, and then flags."""
+    name, *flags = shlex.split(case)
+    family = name.split("+")[0]
     if not (folder / family).exists():
         plain.load(config_of(family), first_weights(family)).save_pretrained(folder / family)
     for name, documents in (("train", TRAINING), ("val", VALIDATION)):
@@ -190,13 +270,20 @@ def train_cases(folder, ranks, cases, backend="cpu", **options):
     """The outcome of each case, by the case."""
     outs = [folder / f"run-{ranks}-{number}" for number in range(len(cases))]
     commands = [command(folder, case, out, backend) for case, out in zip(cases, outs, strict=True)]
-    by_rank = harness.run_ranks(_train_all, ranks, commands, backend=backend, threads=1, timeout=900, **options)
+    extras = [tuple(case.split()[0].split("+")[1:]) for case in cases]
+    jobs = list(zip(commands, extras, strict=True))
+    by_rank = harness.run_ranks(_train_all, ranks, jobs, backend=backend, threads=1, timeout=900, **options)
     outcomes = {}
     for case, out, snapshots in zip(cases, outs, zip(*by_rank, strict=True), strict=True):
-        family = case.split()[0]
+        family, *words = case.split()[0].split("+")
         first, *gradients, last = (_merge(config_of(family), same) for same in zip(*snapshots, strict=True))
-        outcomes[case] = Outcome(family, "--no-packing" not in case, out, first, gradients, last)
+        outcomes[case] = Outcome(family, "--no-packing" not in case, out, first, gradients, last, tuple(words))
     return outcomes
+
+
+def trace_only(rank):
+    """All of the compiler but its slow generation of code."""
+    torch.compile = functools.partial(torch.compile, backend="aot_eager")
 
 
 def matrix(cases_by_ranks, **options):
@@ -218,7 +305,7 @@ def matrix(cases_by_ranks, **options):
 
 def first_gradient_gap(outcome):
     """The largest error in any gradient, against that gradient's own largest value."""
-    expected = reference(outcome.family, outcome.packing).gradients[0]
+    expected = outcome.expected.gradients[0]
     # Some gradients, such as a key's bias, are zero but for rounding.
     floor = max(gradient.abs().max() for gradient in expected.values()) / 20
     gaps = [
@@ -228,8 +315,9 @@ def first_gradient_gap(outcome):
 
 
 def assert_matches_plain(outcome, tolerance=TOLERANCE):
-    expected = reference(outcome.family, outcome.packing)
-    torch.testing.assert_close(outcome.first, first_weights(outcome.family), rtol=0, atol=0)
+    expected = outcome.expected
+    if "adapted" not in outcome.extras:
+        torch.testing.assert_close(outcome.first, first_weights(outcome.family), rtol=0, atol=0)
     assert [line["loss"] for line in outcome.metrics] == pytest.approx(expected.losses, abs=tolerance)
     assert [line["grad_norm"] for line in outcome.metrics] == pytest.approx(expected.norms, rel=tolerance)
     assert outcome.metrics[-1]["val_loss"] == pytest.approx(expected.val_loss, abs=tolerance)
@@ -238,6 +326,11 @@ def assert_matches_plain(outcome, tolerance=TOLERANCE):
         torch.testing.assert_close({name: gradients[name] for name in wanted}, wanted, rtol=0, atol=tolerance)
     # Stricter for small gradients. Not after an update, where Adam has turned the rounding of a zero into a step.
     assert first_gradient_gap(outcome) <= tolerance
+    if "adapted" in outcome.extras:
+        exported = load_file(outcome.out / "model" / "transformed.safetensors")
+        torch.testing.assert_close(exported, outcome.last, rtol=0, atol=0)
+        assert not (outcome.out / "model" / "model.safetensors").exists(), "It would load as the untouched base."
+        return
     exported = load_file(outcome.out / "model" / "model.safetensors")
     assert {tensor.dtype for tensor in exported.values()} == {torch.float32}
     loaded = type(plain.load(config_of(outcome.family), outcome.last)).from_pretrained(outcome.out / "model")

@@ -24,16 +24,23 @@ def load(config, weights):
     return model
 
 
-def mean_loss(model, rows):
-    """`rows` are lists of token ids, of any lengths. Each goes through the model alone, so nothing is padded."""
-    total = 0
-    for row in map(torch.tensor, rows):
-        logits = model(input_ids=row[None, :-1], use_cache=False).logits[0]
-        total = total + F.cross_entropy(logits, row[1:], reduction="sum")
-    return total / sum(len(row) - 1 for row in rows)
+def cross_entropy(logits, targets):
+    return F.cross_entropy(logits, targets, reduction="none")
 
 
-def train(model, batches, validation, *, lr, clip_norm):
+def mean_loss(model, rows, loss=cross_entropy, counts=None):
+    """`rows` are lists of token ids, of any lengths. Each goes through the model alone, so nothing is padded.
+
+    `counts(number, targets)` says which of a row's targets count, if not all do.
+    """
+    losses = []
+    for number, row in enumerate(map(torch.tensor, rows)):
+        each = loss(model(input_ids=row[None, :-1], use_cache=False).logits[0], row[1:])
+        losses.append(each if counts is None else each[counts(number, row[1:])])
+    return sum(each.sum() for each in losses) / sum(map(len, losses))
+
+
+def train(model, batches, validation, *, lr, clip_norm, **objective):
     """AdamW with no warm-up, on a cosine from `lr` to a tenth of it."""
     groups = [
         {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": 0.1},
@@ -44,7 +51,7 @@ def train(model, batches, validation, *, lr, clip_norm):
     for step, rows in enumerate(batches, 1):
         for group in optimizer.param_groups:
             group["lr"] = lr * (0.1 + 0.45 * (1 + math.cos(math.pi * step / len(batches))))
-        loss = mean_loss(model, rows)
+        loss = mean_loss(model, rows, **objective)
         loss.backward()
         history.losses.append(loss.item())
         history.gradients.append({name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None})

@@ -1,7 +1,5 @@
 """--compile, with the real compiler, against the plain loop."""
 
-import functools
-
 import layouts
 import torch
 
@@ -26,14 +24,9 @@ def test_it_matches_the_plain_loop(outcome):
     layouts.assert_matches_plain(outcome)
 
 
-def _trace_only(rank):
-    """All of the compiler but its slow generation of code."""
-    torch.compile = functools.partial(torch.compile, backend="aot_eager")
-
-
 traced = layouts.matrix(
     {2: [f"{case} --compile" for case in ("llama --cp 2", "three-heads --cp 2", "qwen3 --tp 2 --sequence-parallel")]},
-    before=_trace_only,
+    before=layouts.trace_only,
 )
 
 
@@ -44,5 +37,5 @@ def test_tracing_keeps_each_collectives_gradient(traced):
 def test_blocks_share_their_graphs_in_low_precision_too(tmp_path):
     """`train_cases` counts the graphs. Past 8 of them, torch would leave the other blocks uncompiled."""
     cases = [f"{family} --compile --dp-mode fsdp --precision bf16" for family in ("gpt2", "llama")]
-    for found in layouts.train_cases(tmp_path, 2, cases, before=_trace_only).values():
+    for found in layouts.train_cases(tmp_path, 2, cases, before=layouts.trace_only).values():
         assert layouts.first_gradient_gap(found) < 8e-2

@@ -40,9 +40,8 @@ def _linear(weights: Mapping[str, torch.Tensor], name: str) -> nn.Linear:
     outputs, inputs = weights[f"{name}.weight"].shape
     linear = nn.Linear(inputs, outputs, device="meta")
     for kind in ("weight", "bias"):
-        setattr(
-            linear, kind, nn.Parameter(weights[f"{name}.{kind}"].detach().clone(memory_format=torch.contiguous_format))
-        )
+        values = weights[f"{name}.{kind}"].detach().clone(memory_format=torch.contiguous_format)
+        setattr(linear, kind, nn.Parameter(values))
     return linear
 
 

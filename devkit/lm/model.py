@@ -5,13 +5,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from backends.base import Backend
 from devkit.core.seeds import random_state_kept
 from devkit.data.batches import Batch
+from devkit.data.rows import IGNORE
+from devkit.lm.meshes import Meshes
+from devkit.lm.network import MicroBatch, Network
+from devkit.lm.passes import Passes
 from devkit.lm.pipeline import Pipeline
-from devkit.runtime.data_parallel import accumulating, release_gathered_weights
+from devkit.runtime.data_parallel import release_gathered_weights
 from devkit.runtime.runtime import Runtime
 
 
@@ -25,16 +30,19 @@ class LanguageModel:
     details: dict[str, Any]  # for run.json
 
     _rt: Runtime
-    _network: Any
-    _wrapped: nn.Module  # the network, inside DDP where that is used
+    _meshes: Meshes
+    _passes: Passes
     _tensors: dict[str, torch.Tensor]
-    _loss_copies: int  # the ranks that compute each token's loss
     _pipeline: Pipeline | None = None
     _after_backward: list[Callable[[], None]] = field(default_factory=list)
 
     @property
     def backend(self) -> Backend:
         return self._rt.backend
+
+    @property
+    def _network(self) -> Network:
+        return self._passes.network
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """This rank's parameters and saved buffers, under names that are the same in every layout."""
@@ -47,43 +55,75 @@ class LanguageModel:
         ]
 
     def forward_backward(self, batch: Batch) -> torch.Tensor:
-        """Make the gradients of the batch's mean loss. Returns this rank's share of it: `rt.sum` gives the whole."""
-        tokens = max(batch.tokens, 1)
-        self._network.begin_step(batch.step, tokens)
-        if self._pipeline is not None:
-            losses = self._pipeline.forward_backward(batch, lambda summed: self._rt.scaled(summed / tokens))
-        else:
-            losses = []
-            for index, (inputs, targets) in enumerate(zip(batch.inputs, batch.targets, strict=True), 1):
-                with accumulating(self._wrapped, last=index == len(batch.inputs)):
-                    summed = self._wrapped(inputs, targets)
-                    self._rt.scaled(summed / tokens).backward()
-                losses.append(summed.detach())
-        # DDP gives a weight that no rank used a zero gradient, on which AdamW still acts. So must every layout.
-        for weight in () if self._network.is_planned else self.parameters():
+        """Make the gradients of the batch's mean loss. Returns this rank's share of it: `rt.sum` gives the whole.
+
+        The mean is over the targets that are not -100, on all ranks, so a recipe may mask `batch.targets`.
+        """
+        rt, passes = self._rt, self._passes
+        targets = self._agreed_targets(batch)
+        count = self._count_over_ranks((targets != IGNORE).sum()).clamp(min=1)
+        self._network.begin_step(batch.step, (rt.scaler.scale if rt.scaler else 1) / count)
+        micro_batches = self._micro_batches(batch.inputs, targets)
+        with passes.running():
+            passes.begin_gradients()
+            losses = self._pipeline.train(micro_batches) if self._pipeline else passes.train(micro_batches)
+            passes.finish_gradients()
+        # In a bucket, a weight that no pass used has a zero gradient, on which AdamW still acts. So it must anywhere.
+        for weight in self.parameters():
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
         for finish in self._after_backward:
             finish()
-        return self._share(losses) / tokens
+        return self._share(losses) / count
 
     @torch.no_grad()
     def validation_loss(self, batches: Iterable[Batch]) -> float:
-        """The mean over all the batches' targets. It leaves training's random state alone."""
-        losses, tokens = [], 0
-        self._network.eval()
+        """The mean cross-entropy over all the batches' targets. It leaves training's random state alone."""
+        network, losses = self._network, []
+        count = torch.zeros((), dtype=torch.long, device=self._rt.device)
+        network.eval()
         try:
-            with random_state_kept(self._rt.backend):
+            with random_state_kept(self._rt.backend), self._passes.running():
                 for batch in batches:
-                    tokens += batch.tokens
-                    if self._pipeline is not None:
-                        losses += self._pipeline.evaluate(batch)
-                    else:
-                        losses += map(self._network, batch.inputs, batch.targets)
+                    targets = self._agreed_targets(batch)
+                    count += (targets != IGNORE).sum()
+                    for micro_batch in self._micro_batches(batch.inputs, targets):
+                        if self._pipeline is not None:
+                            losses += self._pipeline.evaluate(micro_batch)
+                        else:
+                            losses.append(network(micro_batch.tokens, micro_batch))
         finally:
-            self._network.train()
-        release_gathered_weights(self._network)
-        return self._rt.sum(self._share(losses)).item() / max(tokens, 1)
+            network.train()
+            release_gathered_weights(network)
+        return self._rt.sum(self._share(losses)).item() / max(self._count_over_ranks(count).item(), 1)
+
+    def _agreed_targets(self, batch: Batch) -> torch.Tensor:
+        """Ranks that work on the same rows must mask the same targets: those that any of them has masked."""
+        targets, meshes = batch.targets, self._meshes
+        for group in (meshes.tp.get_group() if meshes.tp else None, meshes.pp):
+            if group is not None:
+                targets = targets.clone(memory_format=torch.contiguous_format)
+                dist.all_reduce(targets, dist.ReduceOp.MIN, group)
+        return targets
+
+    def _count_over_ranks(self, count: torch.Tensor) -> torch.Tensor:
+        """It stays on the device. No rank can tell whether another has masked something, so all take part each time."""
+        if self._rt.world_size > 1:
+            count = self._rt.sum(count) // (self._meshes.layout.tp * self._meshes.layout.pp)
+        return count.float()
+
+    def _micro_batches(self, tokens: torch.Tensor, targets: torch.Tensor) -> list[MicroBatch]:
+        positions = positions_of(self._meshes, tokens.size(-1), tokens.device)
+        return [
+            MicroBatch(tokens=rows, targets=wanted, positions=positions, index=index)
+            for index, (rows, wanted) in enumerate(zip(tokens, targets, strict=True))
+        ]
 
     def _share(self, losses: list[torch.Tensor]) -> torch.Tensor:
-        return torch.stack(losses).sum() / self._loss_copies if losses else torch.zeros((), device=self._rt.device)
+        """Each tensor-parallel rank has computed every token's loss."""
+        return torch.stack(losses).sum() / self._meshes.layout.tp if losses else torch.zeros((), device=self._rt.device)
+
+
+def positions_of(meshes: Meshes, length: int, device: torch.device) -> torch.Tensor:
+    """Of this rank's part of each row."""
+    return torch.arange(meshes.at.cp * length, (meshes.at.cp + 1) * length, device=device).unsqueeze(0)

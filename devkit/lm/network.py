@@ -1,8 +1,8 @@
-"""A transformers model with its loss: the module that DDP, FSDP or a pipeline stage wraps."""
+"""A transformers model with its loss: the module that FSDP or a pipeline stage wraps."""
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,12 +12,26 @@ from torch import nn
 from devkit.core.seeds import derive_seed
 from devkit.core.shards import local
 from devkit.data.rows import IGNORE
-from devkit.lm.loss import HeadLoss
+from devkit.lm.loss import HeadLoss, summed_loss
+from devkit.lm.plans import Plan
+from devkit.lm.projections import Projection
 from devkit.runtime.runtime import Runtime
+
+RowLoss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MicroBatch:
+    """What one pass of one rank works on. Every pipeline stage gets all of it."""
+
+    tokens: torch.Tensor  # [row, position]
+    targets: torch.Tensor  # the same shape
+    positions: torch.Tensor  # [1, position], counted from the start of the whole sequence
+    index: int | None = None  # within the step. It seeds dropout; None leaves the generators as they are.
 
 
 class Reached(Exception):
-    """Leaves an unmodified model's forward pass early, with the hidden states at that point."""
+    """Leaves a model whose plan names no decoder, with the hidden states at that point of its forward pass."""
 
     def __init__(self, hidden: torch.Tensor) -> None:
         self.hidden = hidden
@@ -46,92 +60,113 @@ def summed_cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.T
 class Network(nn.Module):
     """Maps a micro-batch to its summed loss, or on a pipeline stage before the last, to hidden states."""
 
-    def __init__(self, rt: Runtime, model: Any, stream: tuple[int, ...], context_part: int | None) -> None:
-        """`stream` names this rank's dropout. `context_part` is its part of each row, or None without a plan."""
+    def __init__(self, rt: Runtime, model: Any, plan: Plan | None, stream: tuple[int, ...]) -> None:
+        """`stream` names this rank's dropout."""
         super().__init__()
         self.model = model
-        self.head_loss: HeadLoss | None = None  # None: the model's own head makes the logits
-        self.adds_loss_terms = False  # such as a router's load balancing
+        self.is_planned = plan is not None
+        self.decoder = plan.decoder if plan else None
         self.is_first = self.is_last = True
-        self.is_planned = context_part is not None
         self.received: torch.Tensor | None = None  # the hidden states from the stage before
-        self._rt, self._stream, self._context_part = rt, stream, context_part
-        self._step = self._passes = 0
-        self._grad_scale: torch.Tensor | None = None
+        self.is_running = False  # inside a pass of devkit's own, and not a user's call of the model
 
-    def begin_step(self, step: int, tokens: int) -> None:
-        self._step, self._passes = step, 0
-        self._grad_scale = self._rt.scaler.scale / max(tokens, 1) if self._rt.scaler else None
+        self.head_loss: HeadLoss | None = None  # None: the model's own head makes the logits
+        self.cast_head: Projection | None = None
+        self.z_loss = 0.0
+        self.custom_loss: RowLoss | None = None
+        self.adds_loss_terms = False  # such as a router's load balancing
+        # The gradient of a summed loss. It changes in place, so that a recorded graph reads each step's.
+        self.loss_weight = torch.ones((), device=rt.device)
+        self._rt, self._stream, self._step = rt, stream, 0
+
+    def begin_step(self, step: int, loss_weight: torch.Tensor) -> None:
+        self._step = step
+        self.loss_weight.copy_(loss_weight)
+
+    def seed_dropout(self, micro_batch: MicroBatch) -> None:
+        """Dropout then depends on no history, and tensor-parallel ranks, which share a stream, agree on it."""
+        if micro_batch.index is not None:
+            self._rt.backend.seed(derive_seed(*self._stream, self._step, micro_batch.index))
+
+    def objective(self, summed: torch.Tensor) -> torch.Tensor:
+        """What to differentiate. If the loss is not finite neither are its gradients, so every rank learns of it."""
+        return summed * (summed.detach() * 0 + self.loss_weight)
 
     def forward(
-        self, inputs: torch.Tensor, targets: torch.Tensor, instead: Callable[[torch.Tensor], None] | None = None
+        self, inputs: torch.Tensor, micro_batch: MicroBatch, instead: Callable[[], None] | None = None
     ) -> torch.Tensor | None:
-        """`inputs` are tokens, or after the first stage hidden states. `instead` is a probe that needs the weights."""
-        if not self.is_first:
-            self.received, inputs = inputs, torch.zeros_like(targets)
+        """`inputs` are the tokens, or after the first stage hidden states. `instead` is a probe that needs weights."""
+        self.received, self.is_running = None if self.is_first else inputs, True
         try:
             if instead is not None:
-                return instead(inputs)
-            if self.training:
-                # Dropout then depends on no history, and tensor-parallel ranks, which share a stream, agree on it.
-                self._rt.backend.seed(derive_seed(*self._stream, self._step, self._passes))
-                self._passes += 1
+                return instead()
+            self.seed_dropout(micro_batch)
             with self._rt.autocast():
-                output = self._run(inputs, targets)
+                return self._run(micro_batch)
         finally:
-            self.received = None
-        if not self.is_planned and self.training:
-            output = _UsesEveryWeight.apply(output, *self.parameters())
-        return output
+            self.received, self.is_running = None, False
 
-    def call_model(self, tokens: torch.Tensor, **options: Any) -> Any:
-        if self._context_part is not None:
-            options["position_ids"] = _positions(self._context_part, tokens.size(1), tokens.device)
-        return self.model(input_ids=tokens, use_cache=False, **options)
+    def call_model(self, micro_batch: MicroBatch, **options: Any) -> Any:
+        return self._call(self.model, micro_batch, **options)
 
-    def _run(self, tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        if self.is_last and self.head_loss is None:
-            return self._own_head_loss(tokens, targets)
-        head = self.model.get_output_embeddings()
+    def hidden_states(self, micro_batch: MicroBatch) -> torch.Tensor:
+        """What the head, or the next stage, reads."""
+        if self.decoder is not None:
+            return self._call(self.model.get_submodule(self.decoder), micro_batch).last_hidden_state
         try:
-            with forward_replaced(head, leave_with):
-                self.call_model(tokens)
+            with forward_replaced(self.model.get_output_embeddings(), leave_with):
+                self.call_model(micro_batch)
         except Reached as reached:
-            hidden = reached.hidden
-        if self.head_loss is None:
-            return hidden.contiguous()
-        part = local if self.head_loss.group is not None else _whole
-        return self.head_loss(
-            hidden, part(head.weight), None if head.bias is None else part(head.bias), targets, self._grad_scale
-        )
+            return reached.hidden
+        raise RuntimeError("The model did not call its head.")
 
-    def _own_head_loss(self, tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        if not (self.adds_loss_terms and self.training):
-            return summed_cross_entropy(self.call_model(tokens).logits, targets)
+    def _call(self, module: nn.Module, micro_batch: MicroBatch, **options: Any) -> Any:
+        if self.is_planned:
+            options["position_ids"] = micro_batch.positions
+        return module(input_ids=micro_batch.tokens, use_cache=False, **options)
+
+    def _run(self, micro_batch: MicroBatch) -> torch.Tensor:
+        if not self.is_last:
+            return self.hidden_states(micro_batch).to(self._rt.dtype).contiguous()
+        if self.head_loss is None:
+            return self._own_head_loss(micro_batch)
+        return self._chunked_loss(self.head_loss, self.hidden_states(micro_batch), micro_batch.targets)
+
+    def _chunked_loss(self, head_loss: HeadLoss, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        if not self.training:  # Validation losses must compare between runs with different objectives.
+            head_loss = replace(head_loss, z_loss=0.0, custom=None)
+        head, cast = self.model.get_output_embeddings(), self.cast_head
+        part = local if head_loss.group is not None else _whole
+        bias = None if head.bias is None else part(head.bias)
+        if cast is None or cast.matrix is None or not cast.switch.is_on:
+            return head_loss(hidden, part(head.weight), bias, targets, self.loss_weight)
+        summed = head_loss(hidden, cast.matrix, bias, targets, self.loss_weight, total=cast.total)
+        return _HasUsed.apply(summed, head.weight)
+
+    def _own_head_loss(self, micro_batch: MicroBatch) -> torch.Tensor:
+        targets = micro_batch.targets
+        if not self.training:
+            return summed_cross_entropy(self.call_model(micro_batch).logits, targets)
+        if not self.adds_loss_terms:
+            return summed_loss(self.call_model(micro_batch).logits, targets, self.z_loss, self.custom_loss)
         # The model shifts labels itself, so its loss lacks the last target. Only what it adds is taken from it.
-        labels = torch.cat([tokens[:, :1], targets[:, :-1]], 1)
-        output = self.call_model(tokens, labels=labels)
-        its_mean = summed_cross_entropy(output.logits[:, :-1], targets[:, :-1]) / (targets[:, :-1] != IGNORE).sum()
-        return summed_cross_entropy(output.logits, targets) + (output.loss - its_mean) * (targets != IGNORE).sum()
+        output = self.call_model(micro_batch, labels=micro_batch.tokens)
+        shifted = micro_batch.tokens[:, 1:]
+        added = output.loss - summed_cross_entropy(output.logits[:, :-1], shifted) / shifted.numel()
+        return summed_loss(output.logits, targets, self.z_loss, self.custom_loss) + added * (targets != IGNORE).sum()
 
 
 def _whole(weight: Any) -> torch.Tensor:
     return weight if local(weight) is weight else weight.full_tensor()
 
 
-@functools.lru_cache(maxsize=4)
-def _positions(part: int, length: int, device: torch.device) -> torch.Tensor:
-    return torch.arange(part * length, (part + 1) * length, device=device).unsqueeze(0)
-
-
-class _UsesEveryWeight(torch.autograd.Function):
-    """DDP waits for a gradient of each weight, but an architecture without a plan may skip some in a pass."""
+class _HasUsed(torch.autograd.Function):
+    """Tells autograd of a weight whose gradient was written without it, so that the replicas' sum does not wait."""
 
     @staticmethod
-    def forward(ctx: Any, loss: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
-        ctx.count = len(weights)
+    def forward(ctx: Any, loss: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return gradient, *[None] * ctx.count
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None

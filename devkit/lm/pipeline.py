@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,36 +11,47 @@ from torch import nn
 
 from devkit.core.errors import Refusal
 from devkit.core.shards import local
-from devkit.data.batches import Batch
-from devkit.lm.network import Network, leave_with
+from devkit.lm.network import MicroBatch, Network, leave_with
 from devkit.lm.plans import Plan
 
 
-def keep_stage(network: Network, plan: Plan, kept: range) -> None:
+def keep_stage(network: Network, plan: Plan, kept: range, weight_dtype: torch.dtype) -> None:
     """Take the weights out of every layer that another stage runs. Names and layer numbers stay as they were."""
     model = network.model
     blocks = model.get_submodule(plan.blocks)
     network.is_first, network.is_last = kept.start == 0, kept.stop == len(blocks)
-    before = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    inside = set(blocks.modules())
+    before = [module for module in model.modules() if isinstance(module, nn.Embedding) and module not in inside]
     after = [model.get_submodule(plan.final_norm), model.get_output_embeddings()]
     placed = {id(weight) for module in (*before, blocks, *after) for weight in module.parameters()}
     if unplaced := [name for name, weight in model.named_parameters() if id(weight) not in placed]:
         raise Refusal(f"--pp does not know which stage should hold {unplaced[0]}. Use --dp-mode fsdp or --tp instead.")
 
     def zeros(embedding: Any, indices: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        assert network.received is not None
-        return network.received.new_zeros(()).expand(*indices.shape, embedding.embedding_dim)
+        return indices.new_zeros((), dtype=weight_dtype).expand(*indices.shape, embedding.embedding_dim)
 
-    for embedding in before if not network.is_first else ():
-        _empty(embedding, functools.partial(zeros, embedding))
+    if not network.is_first:
+        for embedding in before:
+            _empty(embedding, functools.partial(zeros, embedding))
     for block in blocks[: kept.start]:
         _empty(block, lambda *args, **kwargs: network.received)
-    for module in (*blocks[kept.stop :], *after) if not network.is_last else ():
-        _empty(module, leave_with)
+    if not network.is_last:
+        for module in (*blocks[kept.stop :], *after):
+            _empty(module, leave_with if plan.decoder is None else _pass_on)
+
+
+def _pass_on(hidden: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return hidden
 
 
 def _empty(module: nn.Module, forward: Callable[..., Any]) -> None:
-    for table in (module._parameters, module._buffers, module._modules):
+    for table in (
+        module._parameters,
+        module._buffers,
+        module._modules,
+        module._forward_pre_hooks,
+        module._forward_hooks,
+    ):
         table.clear()
     vars(module)["forward"] = forward
 
@@ -53,7 +64,6 @@ class Pipeline:
         self._network, self._group, self._hidden = network, group, hidden
         self._peers = dist.get_process_group_ranks(group)
         self._stage = dist.get_rank(group)
-        self._objective: Callable[[torch.Tensor], torch.Tensor]
         self._losses: list[torch.Tensor] = []
         # Told the shapes, the stage need not find them by a trial pass, which would use up a dropout seed.
         passing = torch.empty_like(hidden, device="meta").requires_grad_()
@@ -65,34 +75,42 @@ class Pipeline:
         self._options: dict[str, Any] = {"return_outputs": False}
         if "return_outputs" not in inspect.signature(self._schedule.step).parameters:  # torch 2.8
             self._options, vars(self._schedule)["_merge_outputs"] = {}, lambda outputs: None
+        # The schedule can only cut tensors into micro-batches, and ours come ready made.
+        vars(self._schedule)["_split_inputs"] = self._arguments
 
-    def forward_backward(self, batch: Batch, objective: Callable[[torch.Tensor], torch.Tensor]) -> list[torch.Tensor]:
-        """Differentiates `objective` of each micro-batch's summed loss. The last stage returns those losses."""
-        self._objective, self._losses = objective, []
-        inputs, targets = batch.inputs.flatten(0, 1), batch.targets.flatten(0, 1)
-        self._schedule.step(*[inputs] * self._network.is_first, targets=targets, target=targets, **self._options)
+    def train(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
+        """Forward and backward. The last stage returns each micro-batch's summed loss."""
+        self._losses = []
+        targets = torch.empty(len(micro_batches))  # The schedule insists on some. Ours are in the micro-batches.
+        self._schedule.step(micro_batches=micro_batches, target=targets, **self._options)
         return self._losses
+
+    def _arguments(self, args: Any, kwargs: dict[str, Any]) -> tuple[list[tuple[Any, ...]], list[dict[str, Any]]]:
+        micro_batches = kwargs["micro_batches"]
+        inputs = [(micro_batch.tokens,) if self._network.is_first else () for micro_batch in micro_batches]
+        return inputs, [{"micro_batch": micro_batch} for micro_batch in micro_batches]
 
     def _loss(self, summed: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         self._losses.append(summed.detach())
-        return self._objective(summed)
+        return self._network.objective(summed)
 
-    def evaluate(self, batch: Batch) -> list[torch.Tensor]:
-        losses = []
-        for inputs, targets in zip(batch.inputs, batch.targets, strict=True):
-            if not self._network.is_first:
-                inputs = torch.empty_like(self._hidden)
-                self._communicate((dist.irecv, inputs, self._stage - 1))
-            output = self._network(inputs, targets)
-            if self._network.is_last:
-                losses.append(output)
-            else:
-                self._communicate((dist.isend, output, self._stage + 1))
-        return losses
+    def evaluate(self, micro_batch: MicroBatch) -> list[torch.Tensor]:
+        """The summed loss on the last stage, and nothing on the others."""
+        inputs = micro_batch.tokens
+        if not self._network.is_first:
+            inputs = torch.empty_like(self._hidden)
+            self._communicate((dist.irecv, inputs, self._stage - 1))
+        output = self._network(inputs, micro_batch)
+        if self._network.is_last:
+            return [output]
+        self._communicate((dist.isend, output, self._stage + 1))
+        return []
 
     @torch.no_grad()
     def sum_tied_gradient(self, weight: torch.Tensor) -> None:
         """The first stage and the last each hold the tied weight. With the same gradient, the copies stay equal."""
+        if weight.grad is None:
+            return
         gradient = local(weight.grad)
         theirs, other = torch.empty_like(gradient), -1 if self._network.is_first else 0
         exchange = [(dist.isend, gradient, other), (dist.irecv, theirs, other)]

@@ -1,7 +1,24 @@
-"""Where an architecture keeps the layers that tensor, context and pipeline parallelism cut."""
+"""All that is particular to a family of models: the layers that parallelism cuts, and its quirks."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
+
+import torch
+
+from devkit.core.errors import Refusal
+from devkit.lm import gpt2
+
+Weights = Mapping[str, torch.Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversion:
+    """For a family that devkit trains with other layers than transformers gives it. Checkpoints hold ours."""
+
+    rebuild: Callable[[Any], None]  # changes a model in place
+    from_transformers: Callable[[Any, Weights], dict[str, torch.Tensor]]  # takes the config and the weights
+    to_transformers: Callable[[Any, Weights], dict[str, torch.Tensor]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,6 +27,9 @@ class Plan:
 
     The defaults describe Llama. `columns` and `rows` are linear layers, named from within a block: the first kind is
     cut by output feature, and feeds the second, which is cut by input feature.
+
+    `decoder` is the module whose `last_hidden_state` goes straight to the head. Without it the whole model is called,
+    and left when it reaches the head.
     """
 
     blocks: str = "model.layers"
@@ -22,24 +42,34 @@ class Plan:
         "mlp.up_proj",
     )
     rows: tuple[str, ...] = ("self_attn.o_proj", "mlp.down_proj")
+    decoder: str | None = None
+    conversion: Conversion | None = None
 
 
 _PLANS = {
-    "llama": Plan(),
-    "mistral": Plan(),
-    "qwen2": Plan(),
-    "qwen3": Plan(),
+    "llama": Plan(decoder="model"),
+    "mistral": Plan(decoder="model"),
+    "qwen2": Plan(decoder="model"),
+    "qwen3": Plan(decoder="model"),
     "gpt2": Plan(
         blocks="transformer.h",
         final_norm="transformer.ln_f",
         columns=("attn.c_attn.query", "attn.c_attn.key", "attn.c_attn.value", "mlp.c_fc"),
         rows=("attn.c_proj", "mlp.c_proj"),
+        decoder="transformer",
+        conversion=Conversion(
+            rebuild=gpt2.use_linear_layers,
+            from_transformers=gpt2.from_transformers,
+            to_transformers=gpt2.to_transformers,
+        ),
     ),
 }
 
 
 def register_plan(model_type: str, plan: Plan) -> None:
     """Let models whose config has this `model_type` use --tp, --cp and --pp. Call it on every rank."""
+    if plan.conversion is None and model_type in _PLANS:  # A family's stored names do not change with its plan.
+        plan = replace(plan, conversion=_PLANS[model_type].conversion)
     _PLANS[model_type] = plan
 
 
@@ -49,3 +79,33 @@ def find_plan(config: Any) -> Plan | None:
 
 def planned_model_types() -> list[str]:
     return sorted(_PLANS)
+
+
+def check_plan(model: Any, plan: Plan) -> None:
+    names = {name for name, _ in model.named_modules()}
+    needed = [plan.blocks, plan.final_norm, *(f"{plan.blocks}.0.{name}" for name in (*plan.columns, *plan.rows))]
+    if missing := [name for name in (*needed, plan.decoder or "") if name not in names]:
+        raise Refusal(f"The plan for {model.config.model_type} names {missing[0]}, which the model lacks. Correct it.")
+
+
+def rebuild_layers(model: Any) -> None:
+    """Give a transformers model the layers that devkit trains and stores. Most families keep their own."""
+    if conversion := _conversion(model.config):
+        conversion.rebuild(model)
+
+
+def from_transformers(config: Any, weights: Weights) -> dict[str, torch.Tensor]:
+    """transformers' weights, under the names and in the shapes that devkit trains."""
+    conversion = _conversion(config)
+    return conversion.from_transformers(config, weights) if conversion else dict(weights)
+
+
+def to_transformers(config: Any, weights: Weights) -> dict[str, torch.Tensor]:
+    """The reverse of `from_transformers`."""
+    conversion = _conversion(config)
+    return conversion.to_transformers(config, weights) if conversion else dict(weights)
+
+
+def _conversion(config: Any) -> Conversion | None:
+    plan = find_plan(config)
+    return plan.conversion if plan else None

@@ -1,13 +1,14 @@
 """Finds out what a model does after its head, by feeding it logits of our choosing. No architecture is assumed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from devkit.core.errors import Refusal
-from devkit.lm.network import Network, forward_replaced, summed_cross_entropy
+from devkit.core.shards import local
+from devkit.lm.network import MicroBatch, Network, forward_replaced, summed_cross_entropy
 
 _SMALL, _HUGE = 2.0**-10, 2.0**24
 
@@ -16,16 +17,17 @@ _SMALL, _HUGE = 2.0**-10, 2.0**24
 class HeadReport:
     obstacle: str | None = None  # why the chunked loss would not be the model's own
     adds_loss_terms: bool = False
+    reads_decoder: bool = True  # whether the head gets exactly what the plan's decoder returns
     scale: float = 1.0
     cap: float | None = None
 
 
 @torch.no_grad()
-def probe_head(network: Network, tokens: torch.Tensor) -> HeadReport:
-    """`tokens` is a small batch of at least two rows. The model must be in evaluation mode."""
-    head = network.model.get_output_embeddings()
-    if type(head) is not nn.Linear:
-        _check_causal(network, network.call_model(tokens).logits)
+def probe_head(network: Network, micro_batch: MicroBatch) -> HeadReport:
+    """The micro-batch is a small one of at least two rows. The model must be in evaluation mode."""
+    head, tokens = network.model.get_output_embeddings(), micro_batch.tokens
+    if not _is_one_linear_layer(head):
+        _check_causal(network, network.call_model(micro_batch).logits)
         return HeadReport(obstacle="its head is not one linear layer")
     planted = torch.randn(*tokens.shape, head.out_features, generator=torch.Generator().manual_seed(0)) * 8
     planted[0, -1, 0], planted[1, -1, 0] = _SMALL, _HUGE  # A shifted loss never reads the last position.
@@ -37,7 +39,7 @@ def probe_head(network: Network, tokens: torch.Tensor) -> HeadReport:
         return planted.to(hidden.device, copy=True)
 
     with forward_replaced(head, plant), torch.no_grad():
-        output = network.call_model(tokens, labels=tokens.clone())
+        output = network.call_model(micro_batch, labels=tokens.clone())
     if len(head_inputs) != 1 or head_inputs[0].shape[:-1] != tokens.shape or output.logits.shape != planted.shape:
         return HeadReport(obstacle="its head does not map each position to its logits")
     _check_causal(network, head_inputs[0])
@@ -49,7 +51,20 @@ def probe_head(network: Network, tokens: torch.Tensor) -> HeadReport:
     expected = planted * scale if cap is None else torch.tanh(planted * scale / cap) * cap
     if output.logits.requires_grad or not torch.allclose(logits, expected, rtol=1e-5, atol=1e-6):
         return HeadReport(obstacle="it changes its logits by more than a scale and a cap")
-    return HeadReport(scale=scale, cap=cap)
+    report = HeadReport(scale=scale, cap=cap)
+    if network.decoder is None:
+        return report
+    return replace(report, reads_decoder=_is_same(network.hidden_states(micro_batch), head_inputs[0]))
+
+
+def _is_one_linear_layer(head: nn.Module) -> bool:
+    if type(head) is not nn.Linear or head._forward_hooks or head._forward_pre_hooks:
+        return False
+    return "forward" not in vars(head) or local(head.weight) is not head.weight  # --tp gives it a `forward`.
+
+
+def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first.float(), second.float(), rtol=1e-4, atol=1e-6)
 
 
 def probe_tokens(rows: int, length: int, vocabulary: int, shared: int) -> torch.Tensor:

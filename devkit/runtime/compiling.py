@@ -1,35 +1,151 @@
 """torch.compile and activation checkpointing, block by block."""
 
+import copy
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from backends.base import Backend
+from devkit.core.errors import Refusal
+
+Forward = Callable[..., Any]
+
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_grouped_mm", "_linear_pointwise", "cast_linear"}
+
+
+def summarise(error: BaseException) -> str:
+    """The gist of an error whose message may run to pages."""
+    cause = getattr(error, "inner_exception", error)
+    lines = str(cause).strip().splitlines() or [""]
+    return f"{type(cause).__name__}: {lines[0].rstrip('.')}"
+
+
+def _print_from_one_rank(note: str) -> None:
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print(note, flush=True)
+
+
+class Compiler:
+    """Compiles parts of one model, and tells of each that does not become a single graph."""
+
+    def __init__(self, *, refuses: bool = True) -> None:
+        """Where the compiler fails, a Refusal is raised, or without `refuses` all parts go on in eager code."""
+        self.is_on = True
+        self.refuses = refuses
+        self.report: Callable[[str], None] = _print_from_one_rank
+        self.failure: str | None = None
+        self.breaks: dict[str, str] = {}  # the cause, by the module's class
+
+    def compile(self, module: nn.Module, *, selective: bool = False) -> None:
+        # Blocks are compiled apart, so DDP overlaps with them already. Splitting their graphs breaks FP8.
+        torch._dynamo.config.optimize_ddp = False
+        # torch's own layers, such as embeddings and norms, all count against one limit, which is 8 by default.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 16)
+        # Otherwise the backward graph is compiled when it first runs, where a failure cannot be caught.
+        if hasattr(torch._functorch.config, "force_non_lazy_backward_lowering"):
+            torch._functorch.config.force_non_lazy_backward_lowering = True
+        vars(module)["forward"] = _Compiled(self, type(module).__name__, module.forward, selective)
+
+    def note_break(self, kind: str, cause: str) -> None:
+        self.breaks[kind] = cause
+        self.report(
+            f"note: {kind} runs partly or wholly in eager code, which is slower ({cause}). "
+            "TORCH_LOGS=graph_breaks,recompiles shows where."
+        )
+
+    def note_failure(self, kind: str, cause: str) -> None:
+        if self.refuses:
+            raise Refusal(f"{kind} cannot be compiled ({cause}). Turn compiling off (--no-compile).")
+        self.failure = f"{kind} cannot be compiled ({cause})"
+        self.report(f"note: {self.failure}, so the run goes on in eager code.")
+
+
+class _Compiled:
+    """A module's `forward`. Asking for one whole graph first makes the compiler say why it cannot make one."""
+
+    def __init__(self, compiler: Compiler, kind: str, forward: Forward, selective: bool) -> None:
+        self._compiler, self._kind, self._selective = compiler, kind, selective
+        self._eager = functools.partial(_checkpointed_selectively, forward) if selective else forward
+        self._whole = torch.compile(forward, dynamic=False, fullgraph=True)
+        self._in_pieces = torch.compile(forward, dynamic=False)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        compiler, cause = self._compiler, None
+        if not compiler.is_on or compiler.failure:
+            return self._eager(*args, **kwargs)
+        errors = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
+        # With this setting the compiler recomputes all but matrix multiplies, attention and random numbers.
+        with torch._functorch.config.patch(aggressive_recomputation=True) if self._selective else nullcontext():
+            if self._kind not in compiler.breaks:
+                try:
+                    return self._whole(*args, **kwargs)
+                except errors as error:
+                    cause = summarise(error)
+            try:
+                output = self._in_pieces(*args, **kwargs)
+            except errors as error:
+                failure = summarise(error)
+            else:
+                if cause is not None:
+                    compiler.note_break(self._kind, cause)
+                return output
+        output = self._eager(*args, **kwargs)  # First, so that a fault of the model's own is raised as itself.
+        compiler.note_failure(self._kind, failure)
+        return output
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
+        """A copy of the model, such as a moving average, must not run the original's weights."""
+        return copy.deepcopy(self._eager, memo)
 
 
 def wrap_blocks(
-    backend: Backend, blocks: Iterable[nn.Module], *, compile: bool, activation_checkpointing: bool | str
+    backend: Backend,
+    blocks: Iterable[nn.Module],
+    *,
+    compile: bool | Compiler,
+    activation_checkpointing: bool | str,
 ) -> None:
     """Replacing `forward` keeps the weights' names, and keeps FSDP's hooks outside what is compiled."""
+    compiler = Compiler() if compile is True else compile
+    selective = activation_checkpointing == "selective"
     for block in blocks:
-        forward: Any = block.forward
-        if compile:
-            # Blocks are compiled apart, so DDP overlaps with them already. Splitting their graphs breaks FP8.
-            torch._dynamo.config.optimize_ddp = False
-            forward = torch.compile(forward, dynamic=False)
+        if compiler:
+            compiler.compile(block, selective=selective)
         else:
             backend.tune_layers(block)
-        # Outside the compiler: given a checkpointed transformers block, it gives up in silence.
-        if activation_checkpointing:
-            forward = functools.partial(_checkpointed, forward)
-        vars(block)["forward"] = forward
+            if selective:
+                vars(block)["forward"] = functools.partial(_checkpointed_selectively, block.forward)
+        # Outside the compiler: given a checkpointed transformers block, it gives up.
+        if activation_checkpointing and not selective:
+            vars(block)["forward"] = functools.partial(_checkpointed, block.forward)
 
 
-def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(forward: Forward, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+
+def _checkpointed_selectively(forward: Forward, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    contexts = functools.partial(create_selective_checkpoint_contexts, _keep_products)
+    return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
+
+
+def _keep_products(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    name = getattr(operator, "overloadpacket", operator).__name__
+    if name in _PRODUCTS:
+        return CheckpointPolicy.MUST_SAVE
+    if "attention" in name and hasattr(operator, "_schema"):
+        given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
+        # A kept result draws no random numbers the second time, so every later dropout mask would change.
+        if not given.get("dropout_p"):
+            return CheckpointPolicy.MUST_SAVE
+    return CheckpointPolicy.PREFER_RECOMPUTE

@@ -1,9 +1,7 @@
-"""Data parallelism. Gradients are summed, never averaged: each loss is already divided by the global token count."""
+"""Sharded data parallelism. Gradients are summed, never averaged: each loss is already divided by the global count."""
 
-import inspect
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,39 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.nn.parallel import DistributedDataParallel
 
-from backends.base import Backend
 from devkit.core.shards import local
-
-
-def _sum_bucket(backend: Backend, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    return backend.start_sum(bucket.buffer(), last=bucket.is_last())
-
-
-class Replicated(DistributedDataParallel):
-    """DDP over all ranks."""
-
-    def __init__(self, network: nn.Module, backend: Backend, tokens: torch.Tensor) -> None:
-        """`tokens` is any small batch."""
-        # Every rank has made the same weights, and no architecture's buffers need another rank's values.
-        is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-        options: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
-        super().__init__(network, gradient_as_bucket_view=True, init_sync=False, **options)
-        self.register_comm_hook(backend, _sum_bucket)
-        # DDP rearranges its buckets in the second pass, and a sum's rounding depends on its place in a bucket. Left
-        # to training, that would make the first step after a resume differ from a run that never stopped.
-        for _ in range(2):
-            self.zero_grad()
-            self(tokens, tokens).backward()
-        self._bucket_views = [(weight, weight.grad) for weight in self.parameters() if weight.grad is not None]
-        self.zero_grad()
-
-    def accumulate_in_buckets(self) -> None:
-        """Passes without synchronisation would otherwise make a second copy of every gradient."""
-        for weight, view in self._bucket_views:
-            if weight.grad is None:
-                weight.grad = view.zero_()
 
 
 def shard(
@@ -71,19 +38,6 @@ class _LayerNorm(nn.LayerNorm):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight, bias = (None if part is None else part.to(input.dtype) for part in (self.weight, self.bias))
         return F.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
-
-
-@contextmanager
-def accumulating(network: nn.Module, *, last: bool) -> Iterator[None]:
-    """One micro-batch. Replicas exchange gradients after the last only; shards always do, to stay small."""
-    if isinstance(network, FSDPModule):
-        network.set_requires_all_reduce(last)
-    if isinstance(network, Replicated) and not last:
-        network.accumulate_in_buckets()
-        with network.no_sync():
-            yield
-    else:
-        yield
 
 
 def release_gathered_weights(network: nn.Module) -> None:

@@ -1,0 +1,221 @@
+"""Linear layers whose weight gradients never pass through 16 bits, and that multiply once where they share an input."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import DTensor, Partial, Shard
+
+from backends.base import Backend
+
+_backends: dict[str, Backend] = {}  # by device type: an operator's arguments can only be tensors and numbers
+
+
+def use_backend(backend: Backend) -> None:
+    _backends[backend.device.type] = backend
+
+
+@dataclass
+class Switch:
+    """On inside devkit's own passes. Elsewhere the cast weights may be stale, and layers run as torch wrote them."""
+
+    dtype: torch.dtype
+    is_on: bool = False
+
+
+class Projection:
+    """One or more linear layers with the same input, as one matrix multiply."""
+
+    def __init__(self, layers: Sequence[nn.Linear], switch: Switch) -> None:
+        self.layers, self.switch = list(layers), switch
+        self.matrix: torch.Tensor | None = None  # the weights in the compute format; None where FSDP gathers them
+        self.total: torch.Tensor | None = None  # their fp32 gradients
+        self._source: torch.Tensor | None = None
+        self._unread: dict[int, torch.Tensor] = {}
+
+    def take_over(self) -> None:
+        """A subclass, because given a `forward` of its own, each block would be compiled anew."""
+        for index, layer in enumerate(self.layers):
+            layer.__class__ = Linear
+            vars(layer).update(devkit_projection=self, devkit_index=index)
+
+    def serves(self, inputs: torch.Tensor) -> bool:
+        if not self.switch.is_on:
+            return False
+        if self.switch.dtype != torch.float32 and not torch.is_autocast_enabled(inputs.device.type):
+            return False  # The model wants this product in fp32.
+        if self.matrix is None or not torch.is_grad_enabled():
+            return True
+        if self.total is None:
+            return not any(layer.weight.requires_grad for layer in self.layers)
+        return inputs.requires_grad  # The weights' gradient is made along with the input's.
+
+    def output(self, index: int, inputs: torch.Tensor) -> torch.Tensor:
+        """The first layer to be called multiplies for all, and the others collect their results."""
+        if len(self.layers) == 1:
+            return self._multiply(inputs)[0]
+        if self._source is not inputs or index not in self._unread:
+            self._source, self._unread = inputs, dict(enumerate(self._multiply(inputs)))
+        output = self._unread.pop(index)
+        if not self._unread:
+            self._source = None
+        return output
+
+    def _multiply(self, inputs: Any) -> Sequence[torch.Tensor]:
+        weight = self.layers[0].weight
+        if not isinstance(weight, DTensor):
+            return self._multiply_locally(inputs, 1.0)
+        mesh = weight.device_mesh
+        if weight.placements[0].is_shard(0):
+            outputs = self._multiply_locally(inputs.to_local(grad_placements=[Partial()]), 1.0)
+            return [DTensor.from_local(part, mesh, [Shard(part.dim() - 1)], run_check=False) for part in outputs]
+        # Cut by input feature: the ranks' outputs are summed, so each adds its share of the bias.
+        outputs = self._multiply_locally(inputs.to_local(), 1 / mesh.size())
+        return [DTensor.from_local(part, mesh, [Partial()], run_check=False) for part in outputs]
+
+    def _multiply_locally(self, inputs: torch.Tensor, bias_share: float) -> Sequence[torch.Tensor]:
+        rows = inputs.to(self.switch.dtype).reshape(-1, inputs.size(-1))
+        weights, bias = [layer.weight for layer in self.layers], None
+        if self.layers[0].bias is not None:
+            bias = _joined([_local(layer.bias) for layer in self.layers])
+        # The compiler miscounts the arguments of these functions in a call that needs no gradient.
+        is_differentiated = torch.is_grad_enabled() and any(
+            tensor is not None and tensor.requires_grad for tensor in (rows, bias, *weights)
+        )
+        if self.matrix is None and is_differentiated:
+            output = _CastOnUse.apply(rows, bias, bias_share, *map(_local, weights))
+        elif self.matrix is None:
+            output = _cast_linear(rows, list(map(_local, weights)), _cast_bias(bias, bias_share, rows.dtype))
+        elif is_differentiated:
+            output = _CastBefore.apply(rows, bias, bias_share, self.matrix, self.total, *weights)
+        else:
+            output = F.linear(rows, self.matrix, _cast_bias(bias, bias_share, rows.dtype))
+        output = output.view(*inputs.shape[:-1], output.size(-1))
+        if len(weights) == 1:
+            return [output]
+        widths = [layer.out_features for layer in self.layers]
+        ranks = sum(widths) // output.size(-1)  # of tensor parallelism
+        return output.split([width // ranks for width in widths], -1)
+
+
+class Linear(nn.Linear):
+    devkit_projection: Projection
+    devkit_index: int
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if self.devkit_projection.serves(input):
+            return self.devkit_projection.output(self.devkit_index, input)
+        return F.linear(input, self.weight, self.bias)
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+def _cast_bias(bias: torch.Tensor | None, share: float, dtype: torch.dtype) -> torch.Tensor | None:
+    if bias is None:
+        return None
+    return (bias if share == 1 else bias * share).to(dtype)
+
+
+class _CastBefore(torch.autograd.Function):
+    """Multiplies by `matrix`, and adds the weights' gradient to `total` inside the matrix multiply that makes it.
+
+    The weights are arguments only so that autograd knows when their gradient is complete.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: torch.Tensor,
+        bias: torch.Tensor | None,
+        bias_share: float,
+        matrix: torch.Tensor,
+        total: torch.Tensor | None,
+        *weights: torch.Tensor,
+    ) -> torch.Tensor:
+        ctx.save_for_backward(None if total is None else inputs, matrix, total)
+        ctx.has_bias, ctx.count = bias is not None, len(weights)
+        return F.linear(inputs, matrix, _cast_bias(bias, bias_share, inputs.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, errors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs, matrix, total = ctx.saved_tensors
+        if total is None:
+            for_inputs = errors @ matrix
+        elif torch.compiler.is_compiling():
+            for_inputs = torch.ops.devkit.linear_backward(errors, inputs, matrix, total)
+        else:
+            for_inputs = _linear_backward(errors, inputs, matrix, total)
+        for_bias = errors.sum(0, dtype=torch.float32) if ctx.has_bias else None
+        return for_inputs, for_bias, None, None, None, *[None] * ctx.count
+
+
+def _linear_backward(
+    errors: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor, total: torch.Tensor
+) -> torch.Tensor:
+    _backends[errors.device.type].add_product(total.data, errors.T, inputs)
+    return errors @ weight
+
+
+# The addition to `total` is not declared. Declared, it would count as a change to a tensor that a pipeline's other
+# micro-batches have saved. No graph reads `total`, and the input's gradient keeps the call from being dropped.
+@torch.library.custom_op("devkit::linear_backward", mutates_args=())
+def _linear_backward_operator(
+    errors: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor, total: torch.Tensor
+) -> torch.Tensor:
+    return _linear_backward(errors, inputs, weight, total)
+
+
+_linear_backward_operator.register_fake(lambda errors, inputs, weight, total: errors.new_empty(inputs.shape))
+
+
+class _CastOnUse(torch.autograd.Function):
+    """For fp32 weights that FSDP gathers and frees. Inside operators, the cast copy cannot be kept for backward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: torch.Tensor, bias: torch.Tensor | None, bias_share: float, *weights: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.save_for_backward(inputs, *weights)
+        ctx.has_bias = bias is not None
+        return _cast_linear(inputs, list(weights), _cast_bias(bias, bias_share, inputs.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, errors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs, *weights = ctx.saved_tensors
+        for_inputs, total = _cast_linear_backward(errors, inputs, weights)
+        for_bias = errors.sum(0, dtype=torch.float32) if ctx.has_bias else None
+        return for_inputs, for_bias, None, *total.split([weight.size(0) for weight in weights])
+
+
+@torch.library.custom_op("devkit::cast_linear", mutates_args=())
+def _cast_linear(inputs: torch.Tensor, weights: list[torch.Tensor], bias: torch.Tensor | None) -> torch.Tensor:
+    return F.linear(inputs, _joined([weight.to(inputs.dtype) for weight in weights]), bias)
+
+
+@torch.library.custom_op("devkit::cast_linear_backward", mutates_args=())
+def _cast_linear_backward(
+    errors: torch.Tensor, inputs: torch.Tensor, weights: list[torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    matrix = _joined([weight.to(inputs.dtype) for weight in weights])
+    total = torch.zeros_like(matrix, dtype=torch.float32)
+    return _linear_backward(errors, inputs, matrix, total), total
+
+
+_cast_linear.register_fake(
+    lambda inputs, weights, bias: inputs.new_empty(inputs.size(0), sum(weight.size(0) for weight in weights))
+)
+_cast_linear_backward.register_fake(
+    lambda errors, inputs, weights: (
+        errors.new_empty(inputs.shape),
+        errors.new_empty(errors.size(1), inputs.size(1), dtype=torch.float32),
+    )
+)
