@@ -20,9 +20,9 @@ from devkit.core.quiet import silence_libraries
 from devkit.data.batches import Feed
 from devkit.data.rows import Windows
 from devkit.models.spec import ModelSpec, resolve_config
+from devkit.run.anatomy import dissect
 from devkit.run.choices import choose_shape
 from devkit.run.schedule import choose_schedule
-from devkit.tools.plan.anatomy import dissect
 from devkit.tools.plan.search import Cluster, estimate
 
 MODEL = "hidden_size=512 intermediate_size=1792 num_hidden_layers=8 num_attention_heads=8 head_dim=64 vocab_size=16384"

@@ -7,10 +7,10 @@ import torch
 
 from devkit.config.settings import Settings
 from devkit.lm import tensor
-from devkit.lm.loss import HeadLoss, check_custom_loss
+from devkit.lm.loss import HeadLoss, RowLoss, check_custom_loss
 from devkit.lm.meshes import Meshes
 from devkit.lm.model import positions_of
-from devkit.lm.network import MicroBatch, Network, RowLoss
+from devkit.lm.network import MicroBatch, Network
 from devkit.lm.precision import weight_dtype
 from devkit.lm.probe import HeadReport, probe_head, probe_tokens
 from devkit.runtime.data_parallel import release_gathered_weights

@@ -12,12 +12,11 @@ from torch import nn
 from devkit.core.seeds import derive_seed
 from devkit.core.shards import local
 from devkit.data.rows import IGNORE
-from devkit.lm.loss import HeadLoss, summed_loss
+from devkit.lm.balance import LoadBalancing
+from devkit.lm.loss import HeadLoss, RowLoss, summed_loss
 from devkit.lm.plans import Plan
 from devkit.lm.projections import Projection
 from devkit.runtime.runtime import Runtime
-
-RowLoss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +73,8 @@ class Network(nn.Module):
         self.cast_head: Projection | None = None
         self.z_loss = 0.0
         self.custom_loss: RowLoss | None = None
-        self.adds_loss_terms = False  # such as a router's load balancing
+        self.adds_loss_terms = False  # whether the model's own loss has some, such as a router's
+        self.balance: LoadBalancing | None = None
         # The gradient of a summed loss. It changes in place, so that a recorded graph reads each step's.
         self.loss_weight = torch.ones((), device=rt.device)
         self._rt, self._stream, self._step = rt, stream, 0
@@ -102,7 +102,12 @@ class Network(nn.Module):
                 return instead()
             self.seed_dropout(micro_batch)
             with self._rt.autocast():
-                return self._run(micro_batch)
+                output = self._run(micro_batch)
+            if self.balance is None or not self.training:
+                return output
+            if self.is_last:
+                return self.balance.add_to(output, micro_batch.targets)
+            return self.balance.attach_to(output, micro_batch.targets, self.loss_weight)
         finally:
             self.received, self.is_running = None, False
 

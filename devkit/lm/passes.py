@@ -13,6 +13,7 @@ from devkit.lm.network import MicroBatch, Network
 from devkit.lm.precision import MixedPrecision
 from devkit.runtime.buckets import GradientBuckets
 from devkit.runtime.compiling import Compiler
+from devkit.runtime.fp8 import precompute_fp8_scales
 from devkit.runtime.runtime import Runtime
 
 
@@ -26,12 +27,13 @@ class Passes:
         compiler: Compiler | None,
         *,
         writes_gradients: bool,
+        has_fp8: bool,
     ) -> None:
         """`writes_gradients`: whether kernels or a graph will add to gradients that autograd has not made."""
         self.network, self.precision, self.compiler = network, precision, compiler
         self.graph: Graph | None = None
         self.uses_precision, self.uses_compiler = precision is not None, compiler is not None
-        self.has_fp8 = False
+        self._has_fp8 = has_fp8
         self._rt, self._replicas, self._writes_gradients = rt, replicas, writes_gradients
         self._weights = list(network.parameters())
         self._buckets: GradientBuckets | None = None
@@ -41,6 +43,8 @@ class Passes:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Around a step's or a validation's passes. Outside it, the model is plain eager PyTorch on fp32 weights."""
+        if self._has_fp8:
+            precompute_fp8_scales(self.network)
         if self.precision is not None and self.uses_precision:
             self.precision.cast_weights()
         self._switch(on=True)

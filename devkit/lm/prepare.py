@@ -15,19 +15,21 @@ from devkit.core.seeds import random_state_kept
 from devkit.core.shards import shard_count
 from devkit.lm import tensor
 from devkit.lm.attention import AttentionContext, use_shared_attention
+from devkit.lm.balance import find_load_balancing
 from devkit.lm.constraints import check_layout
 from devkit.lm.deferred import fill_weights
 from devkit.lm.guard import refuse_direct_calls
 from devkit.lm.head import choose_loss
+from devkit.lm.loss import RowLoss
 from devkit.lm.meshes import Meshes, create_meshes
 from devkit.lm.model import LanguageModel
-from devkit.lm.network import Network, RowLoss
+from devkit.lm.network import Network
 from devkit.lm.pipeline import Pipeline, keep_stage
 from devkit.lm.plans import Plan, check_plan, find_plan, rebuild_layers
 from devkit.lm.precision import lookup_tables, weight_dtype
 from devkit.lm.transform import Transform, apply_transform
 from devkit.lm.tuning import tune
-from devkit.models.build import empty_model, whole_model
+from devkit.models.build import initial_model
 from devkit.models.size import count_parameters, flops_per_token
 from devkit.models.spec import ModelSpec
 from devkit.runtime import data_parallel
@@ -76,6 +78,7 @@ def prepare_model(
         if settings.fp8 != "off":
             details["fp8"] = _convert_to_fp8(rt, model, meshes, plan, settings.fp8)
         network = Network(rt, model, plan, stream=(settings.seed, meshes.at.pp, meshes.at.dp, meshes.at.cp))
+        network.balance = find_load_balancing(model, spec, meshes.cp)
         blocks = _keep_own_stage(rt, network, meshes, plan)
         unsplit = _split_tensors(rt, model, blocks, meshes, plan, settings.sequence_parallel)
         if meshes.fsdp is not None:
@@ -117,10 +120,7 @@ def prepare_model(
 
 def _build(rt: Runtime, spec: ModelSpec, settings: Settings, plan: Plan | None) -> Any:
     with rt.suspend_watchdog():  # Weights may have to be downloaded.
-        if settings.deferred_init:
-            model = empty_model(spec.config, spec.trust_remote_code)
-        else:
-            model = whole_model(spec, pretrained=settings.pretrained, seed=settings.seed)
+        model = initial_model(rt, spec, settings)
     rebuild_layers(model)
     # Right-padded rows need no mask, and looking for padding would make the host wait for the device.
     for module in model.modules():
@@ -209,7 +209,7 @@ def _place_weights(
     if not settings.deferred_init:
         return None
     with rt.suspend_watchdog():
-        return fill_weights(_by_first_name(network.model, first_names), spec, settings)
+        return fill_weights(_by_first_name(network.model, first_names), spec, settings, rt)
 
 
 def _create_pipeline(rt: Runtime, network: Network, meshes: Meshes, settings: Settings) -> Pipeline | None:

@@ -63,8 +63,15 @@ def tune(
             precision.scatter_gradient(table)
 
     writes_gradients = meshes.fsdp is None and (precision is not None or graphs)
-    passes = Passes(rt, network, meshes.replicas, precision, compiler, writes_gradients=writes_gradients)
-    passes.has_fp8 = settings.fp8 != "off"
+    passes = Passes(
+        rt,
+        network,
+        meshes.replicas,
+        precision,
+        compiler,
+        writes_gradients=writes_gradients,
+        has_fp8=settings.fp8 != "off",
+    )
     paths, trial = fast_paths(rt, passes, attention), None
     # The CPU's eager kernels are the ones that the tests hold to plain PyTorch.
     if compiles or graphs or (paths and (backend.compiles_by_default or rt.device.type != "cpu")):

@@ -1,7 +1,7 @@
 """Fills in the shape of a run's batches. `earlier` holds the settings of the checkpoint being resumed, which stand."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +10,15 @@ from devkit.config.settings import Settings, first_given
 from devkit.core.errors import Refusal
 from devkit.lm.constraints import check_layout
 from devkit.runtime.fp8 import FP8_MULTIPLE
+from devkit.runtime.runtime import Runtime
 
 if TYPE_CHECKING:
     from devkit.models.spec import ModelSpec
 
 BATCH_SIZE = 12
-MICRO_BATCH_TOKENS = 8192
+MICRO_BATCH_TOKENS = 8192  # on a CPU, and wherever the memory that a pass needs is not known
+_MOST_TOKENS = 2**16  # Beyond it no matrix multiply gets faster, and some kernels' 32-bit indices overflow.
+_MEMORY_SHARE = 0.8  # The estimate leaves out fragmentation, kernels' workspaces and the collectives' buffers.
 
 
 def choose_seq_len(settings: Settings, max_positions: int | None, earlier: Mapping[str, Any]) -> int:
@@ -30,8 +33,14 @@ def choose_seq_len(settings: Settings, max_positions: int | None, earlier: Mappi
     return seq_len
 
 
-def choose_shape(settings: Settings, spec: "ModelSpec", world_size: int, earlier: Mapping[str, Any]) -> Settings:
-    """The sequence length, the batch and the micro-batch. Refuses a layout that cannot work."""
+def choose_shape(
+    settings: Settings, spec: "ModelSpec", world_size: int, earlier: Mapping[str, Any], *, rt: Runtime | None = None
+) -> Settings:
+    """The sequence length, the batch and the micro-batch. Refuses a layout that cannot work.
+
+    Given `rt`, on every rank, the micro-batch follows the memory of an accelerator.
+    """
+    settings = _keep_speed_settings(settings, earlier)
     seq_len = choose_seq_len(settings, spec.max_positions, earlier)
     settings = replace(
         settings, seq_len=seq_len, batch_size=first_given(settings.batch_size, earlier.get("batch_size"))
@@ -45,11 +54,69 @@ def choose_shape(settings: Settings, spec: "ModelSpec", world_size: int, earlier
         raise
     unit = layout.dp * (settings.micro_batch_size or 1)
     batch_size = settings.batch_size or max(math.ceil(BATCH_SIZE / unit), layout.pp) * unit
-    micro_batch_size = _choose_micro_batch(settings, layout, batch_size // layout.dp, seq_len // layout.cp)
-    return replace(settings, batch_size=batch_size, micro_batch_size=micro_batch_size)
+    settings = replace(settings, batch_size=batch_size)
+    return replace(settings, micro_batch_size=_choose_micro_batch(settings, spec, layout, earlier, rt))
 
 
-def _choose_micro_batch(settings: Settings, layout: Layout, rows: int, row_tokens: int) -> int:
+def _keep_speed_settings(settings: Settings, earlier: Mapping[str, Any]) -> Settings:
+    """A run that had a fast path off, or was stored before that path existed, does not get it by default."""
+    off: dict[str, Any] = {
+        name: False
+        for name in ("compile", "graphs")
+        if earlier and getattr(settings, name) is None and earlier.get(name, False) is False
+    }
+    return replace(settings, **off)
+
+
+def _choose_micro_batch(
+    settings: Settings, spec: "ModelSpec", layout: Layout, earlier: Mapping[str, Any], rt: Runtime | None
+) -> int:
+    assert settings.batch_size and settings.seq_len
+    rows, row_tokens = settings.batch_size // layout.dp, settings.seq_len // layout.cp
+    sizes = _possible_micro_batches(settings, layout, rows, row_tokens)
+    fits = None
+    if rt is not None and len(sizes) > 1 and (rt.device.type != "cpu" or rt.backend.compiles_by_default):
+        # Dropout masks and rounding follow the micro-batch, so other memory must not change it in mid-run.
+        if earlier.get("micro_batch_size") in sizes and _has_same_layout(settings, earlier):
+            return earlier["micro_batch_size"]
+        fits = _memory_test(rt, settings, spec, layout)
+    most_tokens = MICRO_BATCH_TOKENS if fits is None else _MOST_TOKENS
+    # A pipeline idles while it fills and drains, so it gets several micro-batches for each stage.
+    fewest = 1 if layout.pp == 1 else 2 * layout.pp
+    fitting = [size for size in sizes if size * row_tokens <= most_tokens and rows // size >= fewest]
+    return max(filter(fits, fitting), default=sizes[0])
+
+
+def _has_same_layout(settings: Settings, earlier: Mapping[str, Any]) -> bool:
+    """As far as a row's memory goes. A size that suited one layout may not fit under another."""
+    names = ("dp_mode", "tp", "cp", "pp", "activation_checkpointing")
+    return all(earlier.get(name, getattr(settings, name)) == getattr(settings, name) for name in names)
+
+
+def _memory_test(rt: Runtime, settings: Settings, spec: "ModelSpec", layout: Layout) -> Callable[[int], bool] | None:
+    """Whether a micro-batch of so many rows fits on the rank with the least memory. None if that is not known."""
+    from devkit.run.anatomy import dissect  # It imports transformers' models, which `devkit prepare` does without.
+    from devkit.run.estimate import estimate_memory
+
+    # The total, and not what is free: the same command must make the same run.
+    total, placement, devices = rt.backend.total_memory(), rt.job.placement, rt.backend.device_count()
+    sharing = math.ceil(placement.local_size / (devices or 1)) if placement.shares_device or not devices else 1
+    memory = min(rt.gather((total or 0) // sharing))
+    if not memory:
+        return None
+    try:
+        anatomy = dissect(spec.config, settings.seq_len or 0, rt.dtype, spec.trust_remote_code)
+    except Refusal:
+        return None
+
+    def fits(size: int) -> bool:
+        peak = estimate_memory(anatomy, replace(settings, micro_batch_size=size), layout, rt.backend).peak
+        return all(rt.gather(peak <= _MEMORY_SHARE * memory))
+
+    return fits
+
+
+def _possible_micro_batches(settings: Settings, layout: Layout, rows: int, row_tokens: int) -> list[int]:
     sizes = [settings.micro_batch_size] if settings.micro_batch_size else divisors(rows)
     sizes = [size for size in sizes if rows // size >= layout.pp]
     if settings.fp8 != "off":
@@ -60,11 +127,8 @@ def _choose_micro_batch(settings: Settings, layout: Layout, rows: int, row_token
                 f"FP8 needs a multiple of {FP8_MULTIPLE} tokens in a micro-batch, but {sizes[-1]} x {row_tokens} is "
                 f"{sizes[-1] * row_tokens}. Use --seq-len {math.ceil(row_tokens * layout.cp / step) * step}."
             )
-        sizes = aligned
-    # A pipeline idles while it fills and drains, so it gets several micro-batches for each stage.
-    fewest = 1 if layout.pp == 1 else 2 * layout.pp
-    fitting = [size for size in sizes if size * row_tokens <= MICRO_BATCH_TOKENS and rows // size >= fewest]
-    return max(fitting, default=sizes[0])
+        return aligned
+    return sizes
 
 
 def describe_choices(settings: Settings, world_size: int) -> str:
