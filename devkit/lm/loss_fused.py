@@ -1,4 +1,4 @@
-"""The cross-entropy as compiled kernels that turn 16-bit logits into their gradient, in place.
+"""The cross-entropy as one compiled pass that turns 16-bit logits into their gradient, in place.
 
 Nothing of the logits' size is ever stored in fp32: each is read for its row's sum, then read again and overwritten.
 """
@@ -52,11 +52,11 @@ def fused_losses(head: Head, chunk: Chunk, size: int) -> torch.Tensor:
     constants = _Constants(head.scale, head.cap, head.z_loss, size)
     logits = backend.matmul(chunk.hidden, chunk.weight.T)
     tokens = chunk.targets - head.first_token
-    sums = _run(backend, _row_sums, logits, chunk.bias, tokens, constants)
-    if head.group is not None:
-        sums = _joined(sums, head.group)
-    if gradients is None:
-        return _losses(sums, head.z_loss)
+    sums = None  # Unless they are needed first, the kernel that makes the errors finds them on its way.
+    if head.group is not None or gradients is None:
+        sums = _joined(_run(backend, _row_sums, logits, chunk.bias, tokens, constants), head.group)
+        if gradients is None:
+            return _losses(sums, head.z_loss)
     factors = (chunk.targets != IGNORE) * gradients.grad_scale
     losses = _run(backend, _overwrite_with_errors, logits, chunk.bias, tokens, sums, factors, constants)
     gradients.hidden.add_(backend.matmul(logits, chunk.weight))
@@ -101,7 +101,9 @@ def _row_sums(logits: torch.Tensor, bias: torch.Tensor | None, tokens: torch.Ten
     return _Sums(largest, total, torch.where(is_target, wide, 0).sum(1, keepdim=True))
 
 
-def _joined(own: _Sums, group: dist.ProcessGroup) -> _Sums:
+def _joined(own: _Sums, group: dist.ProcessGroup | None) -> _Sums:
+    if group is None:
+        return own
     largest = own.largest.clone()
     dist.all_reduce(largest, dist.ReduceOp.MAX, group)
     total, target = own.total * (own.largest - largest).exp(), own.target
@@ -120,11 +122,13 @@ def _overwrite_with_errors(
     logits: torch.Tensor,
     bias: torch.Tensor | None,
     tokens: torch.Tensor,
-    sums: _Sums,
+    sums: _Sums | None,
     factors: torch.Tensor,
     constants: _Constants,
 ) -> torch.Tensor:
     """Returns each row's loss, and leaves in `logits` its gradient times the row's factor."""
+    if sums is None:
+        sums = _row_sums(logits, bias, tokens, constants)
     wide, is_real, is_target = _final_logits(logits, bias, tokens, constants)
     shares = 1 / sums.total
     if constants.z_loss:
