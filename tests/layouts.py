@@ -22,6 +22,7 @@ import devkit
 from devkit.config.layout import Layout
 from devkit.core.shards import local, local_region
 from devkit.core.shards import plain as unwrapped
+from devkit.data.batches import Batch
 from devkit.data.sampler import step_indices
 from devkit.lm import attention_plain
 from devkit.lm.gpt2 import to_transformers
@@ -54,7 +55,7 @@ FAMILIES = {
     "gemma2": ("gemma2", {**_GROUPED, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None}),
     "phi": ("phi", _SHAPE),
     "bert": ("bert", {**_SHAPE, "is_decoder": True, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}),
-    "mixtral": ("mixtral", {**_GROUPED, "num_local_experts": 4}),
+    "mixtral": ("mixtral", {**_GROUPED, "num_local_experts": 4, "router_aux_loss_coef": 0.0}),
     # Two of its blocks share weights.
     "zamba2": ("zamba2", {**_SHAPE, **_MAMBA, "layers_block_type": ["hybrid", "linear_attention", "hybrid"]}),
     # It adds fp32 positions to its embeddings, whatever the weights' format.
@@ -150,6 +151,23 @@ def reference(family, packing=True, extras=(), z_loss=0.0):
         "counts": _counts if "masked" in extras else None,
     }
     return plain.train(model, batches, _rows(VALIDATION, packing), lr=LR, clip_norm=CLIP_NORM, **objective)
+
+
+TOKENS = torch.randint(257, (4, SEQ_LEN + 1), generator=torch.Generator().manual_seed(0))
+
+
+def prepared(rt, family="llama", *, config=None, loss=None, transform=None, **fields):
+    """A model for `small_batch`, without a Run."""
+    spec = ModelSpec(config_of(family), None, None, False, 257, None)
+    spec.config.update(config or {})
+    settings = devkit.Settings(**{"seq_len": SEQ_LEN, "batch_size": len(TOKENS), "micro_batch_size": 1} | fields)
+    return devkit.prepare_model(rt, spec, settings, loss=loss, transform=transform)
+
+
+def small_batch(rt, micro_batch_size=1, step=1, dp=None):
+    dp = dp or rt.world_size
+    rows = TOKENS.chunk(dp)[rt.rank % dp].unflatten(0, (-1, micro_batch_size))
+    return Batch(step=step, inputs=rows[..., :-1].clone(), targets=rows[..., 1:].clone(), tokens=TOKENS[:, 1:].numel())
 
 
 @dataclass

@@ -1,7 +1,9 @@
-"""--compile, with the real compiler, against the plain loop."""
+"""--compile against the plain loop: with the real compiler on an accelerator's defaults, and traced on the CPU's."""
 
 import layouts
+import pytest
 import torch
+from simulated.plug_in import simulated_backends  # noqa: F401
 
 from backends.cpu import CpuBackend
 
@@ -13,19 +15,33 @@ def _keep_the_compiler_out_of_the_backend(rank):
 
 outcome = layouts.matrix(
     {
-        2: ["llama --compile --activation-checkpointing", "gpt2 --compile --pp 2"],
+        2: ["llama", "gpt2 --pp 2 --activation-checkpointing"],
         4: ["llama --compile --tp 2 --cp 2 --dp-mode fsdp"],
     },
+    backend="tuned",
     before=_keep_the_compiler_out_of_the_backend,
 )
 
 
+@pytest.mark.usefixtures("simulated_backends")
 def test_it_matches_the_plain_loop(outcome):
     layouts.assert_matches_plain(outcome)
+    chosen = outcome.run_json["model"]["speed"]
+    assert chosen["compile"] and chosen["fused_loss"] and chosen["checked"] and not chosen["graph_breaks"]
+    assert chosen["graphs"] == (outcome.run_json["layout"]["tp"] == outcome.run_json["layout"]["pp"] == 1)
 
 
 traced = layouts.matrix(
-    {2: [f"{case} --compile" for case in ("llama --cp 2", "three-heads --cp 2", "qwen3 --tp 2 --sequence-parallel")]},
+    {
+        2: [
+            f"{case} --compile"
+            for case in (
+                "llama --cp 2",
+                "three-heads --cp 2",
+                "qwen3 --tp 2 --sequence-parallel --activation-checkpointing selective",
+            )
+        ]
+    },
     before=layouts.trace_only,
 )
 

@@ -3,29 +3,18 @@
 import copy
 import random
 from dataclasses import replace
+from unittest import mock
 
 import harness
 import layouts
 import plain
 import pytest
 import torch
+from layouts import TOKENS, prepared, small_batch
+from torch.nn.utils import prune
 
 import devkit
-from devkit.data.batches import Batch
-from devkit.models.spec import ModelSpec
-
-TOKENS = torch.randint(257, (4, 17), generator=torch.Generator().manual_seed(0))
-
-
-def prepared(rt, family="llama", *, loss=None, transform=None, **fields):
-    spec = ModelSpec(layouts.config_of(family), None, None, False, 257, None)
-    settings = devkit.Settings(**{"seq_len": 16, "batch_size": 4, "micro_batch_size": 1} | fields)
-    return devkit.prepare_model(rt, spec, settings, loss=loss, transform=transform)
-
-
-def batch_of(rt, micro_batch_size=1, step=1):
-    rows = TOKENS.chunk(rt.world_size)[rt.rank].unflatten(0, (-1, micro_batch_size))
-    return Batch(step=step, inputs=rows[..., :-1].contiguous(), targets=rows[..., 1:].contiguous(), tokens=64)
+from devkit.core.shards import local
 
 
 def _from_pythons_generator(model):
@@ -68,21 +57,31 @@ def _on_two_ranks(rt):
     for layout in ({"dp_mode": "fsdp"}, {"pp": 2}, {"cp": 2}):
         with pytest.raises(devkit.Refusal, match="holds only a part"):
             prepared(rt, **layout).module(input_ids=TOKENS)
-    type(rt.backend).pipeline_obstacle = lambda *args: "this collective cannot send"
-    with pytest.raises(devkit.Refusal, match="--pp 2 cannot run here: this collective cannot send"):
+    obstacle = mock.patch.object(rt.backend, "pipeline_obstacle", return_value="this collective cannot send")
+    with obstacle, pytest.raises(devkit.Refusal, match="--pp 2 cannot run here: this collective cannot send"):
         prepared(rt, pp=2)
 
     # Weights thawed later are summed too, and a second batch adds to the first.
     model = prepared(rt, transform=layouts.freeze)
-    model.forward_backward(batch_of(rt))
+    model.forward_backward(small_batch(rt))
     model.module.requires_grad_(True).zero_grad()
     for _ in range(2):
-        model.forward_backward(batch_of(rt))
+        model.forward_backward(small_batch(rt))
     twice = {name: weight.grad.clone() for name, weight in model.module.named_parameters()}
 
     model.module.zero_grad()
-    nothing = model.forward_backward(replace(batch_of(rt), targets=torch.full((2, 1, 16), -100)))
+    nothing = model.forward_backward(replace(small_batch(rt), targets=torch.full((2, 1, 16), -100)))
     assert nothing == 0 and not any(weight.grad.any() for weight in model.parameters())
+
+    # So it does where ranks sum parts of a gradient afterwards.
+    for family, layout in (("qwen3", {"tp": 2}), ("llama", {"pp": 2})):
+        model, norms = prepared(rt, family, **layout), []
+        for count in (1, 2):
+            for _ in range(count):
+                model.forward_backward(small_batch(rt, dp=1))
+            norms.append(torch.stack([local(weight.grad).norm() for weight in model.parameters()]))
+            model.module.zero_grad()
+        torch.testing.assert_close(norms[1], 2 * norms[0])
     return twice
 
 
@@ -96,7 +95,7 @@ def test_what_would_go_wrong_on_several_ranks_is_refused_and_the_rest_works():
 def _change_the_weights(rt):
     """Each route halves the weights. Cast copies from before would give the earlier loss."""
     model = prepared(rt)
-    weights, batch = model.parameters(), batch_of(rt)
+    weights, batch = model.parameters(), small_batch(rt)
 
     def rebind():
         for weight in weights:
@@ -120,6 +119,13 @@ def _change_the_weights(rt):
             assert plain.mean_loss(module, TOKENS.tolist()).item() == pytest.approx(expected, abs=1e-4)
         assert model.validation_loss([batch]) == pytest.approx(expected, rel=5e-3)
         assert model.forward_backward(batch).item() == pytest.approx(expected, rel=5e-3)
+
+    hooked, pruned = prepared(rt), prepared(rt)
+    hooked.module.lm_head.weight.register_hook(torch.zeros_like)
+    prune.custom_from_mask(pruned.module.model.layers[0].mlp.up_proj, "weight", torch.zeros(64, 32))
+    hooked.forward_backward(batch), pruned.forward_backward(batch)
+    assert not hooked.module.lm_head.weight.grad.any()
+    assert not pruned.module.model.layers[0].mlp.down_proj.weight.grad.any()
 
 
 def test_weights_that_change_by_any_route_are_the_ones_used():

@@ -4,41 +4,40 @@ import layouts
 
 from backends.cpu import CpuBackend
 
-outcome = layouts.matrix(
-    {
-        1: [
-            *(f"llama --micro-batch-size {size}" for size in (1, 8)),
-            *layouts.FAMILIES,
-            "llama --no-packing",
-            "gpt2 --pretrained --deferred-init",
-            "llama --activation-checkpointing --deterministic",
-            "gpt2 --activation-checkpointing selective",
-            "gemma2+smoothed+masked --z-loss 0.01",
-        ],
-        2: [
-            *(f"llama --micro-batch-size {size}" for size in (1, 2, 4)),
-            "llama --no-packing",
-            "llama --pretrained",
-            "llama+masked+frozen --z-loss 0.01",
-            "llama+adapted",
-            "llama+adapted+smoothed+masked --dp-mode fsdp",
-            "llama --dp-mode fsdp",
-            "gpt2 --dp-mode fsdp --deferred-init --no-packing",
-            "qwen3 --dp-mode fsdp --deferred-init --pretrained --activation-checkpointing",
-            *(
-                f"{family} --dp-mode {mode}"
-                for family in ("gemma2", "phi", "bert", "mixtral", "zamba2")
-                for mode in ("ddp", "fsdp")
-            ),
-        ],
-        4: [
-            *(f"llama --micro-batch-size {size}" for size in (1, 2)),
-            "mistral --no-packing",
-            "llama --dp-mode fsdp --deferred-init",
-            "llama --dp-mode hsdp --dp-shard 2 --micro-batch-size 1",
-        ],
-    }
-)
+CASES = {
+    1: [
+        *(f"llama --micro-batch-size {size}" for size in (1, 8)),
+        *layouts.FAMILIES,
+        "llama --no-packing",
+        "gpt2 --pretrained --deferred-init",
+        "llama --activation-checkpointing --deterministic",
+        "gpt2 --activation-checkpointing selective",
+        "gemma2+smoothed+masked --z-loss 0.01",
+    ],
+    2: [
+        *(f"llama --micro-batch-size {size}" for size in (1, 2, 4)),
+        "llama --no-packing",
+        "llama --pretrained",
+        "llama+masked+frozen --z-loss 0.01",
+        "llama+adapted",
+        "llama+adapted+smoothed+masked --dp-mode fsdp",
+        "llama --dp-mode fsdp",
+        "gpt2 --dp-mode fsdp --deferred-init --no-packing",
+        "qwen3 --dp-mode fsdp --deferred-init --pretrained --activation-checkpointing",
+        *(
+            f"{family} --dp-mode {mode}"
+            for family in ("gemma2", "phi", "bert", "mixtral", "zamba2")
+            for mode in ("ddp", "fsdp")
+        ),
+    ],
+    4: [
+        *(f"llama --micro-batch-size {size}" for size in (1, 2)),
+        "mistral --no-packing",
+        "llama --dp-mode fsdp --deferred-init",
+        "llama --dp-mode hsdp --dp-shard 2 --micro-batch-size 1",
+    ],
+}
+outcome = layouts.matrix(CASES)
 
 
 def test_it_matches_the_plain_loop(outcome):

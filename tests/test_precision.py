@@ -64,6 +64,32 @@ def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all_and_is_no_failure():
     assert weights[0] == weights[1] != weights[2]
 
 
+def _loss_scales(rt, layouts_to_try):
+    found = []
+    for layout in layouts_to_try:
+        rt = devkit.Runtime(rt.job, precision="fp16")
+        rt.scaler.load_state_dict({"scale": 2.0**22, "clean_steps": 0})
+        size = layout.get("micro_batch_size", 1)
+        model = layouts.prepared(rt, "gpt2", **layout)
+        optimizer, scales = torch.optim.SGD(model.parameters(), lr=1e-2), []
+        for step in range(1, 9):
+            batch = layouts.small_batch(rt, size, step, dp=rt.world_size // layout.get("pp", 1) // layout.get("tp", 1))
+            batch.inputs.fill_(7), batch.targets.fill_(step)  # All tokens then pull each weight the same way.
+            model.forward_backward(batch)
+            rt.step(optimizer, clip_norm=1.0)
+            scales.append(rt.scaler.scale.item())
+        found.append(scales)
+    return found
+
+
+def test_every_layout_skips_the_same_fp16_steps():
+    """A weight's gradient, summed in fp16 over a micro-batch, would overflow sooner the larger that is."""
+    alone = harness.run_ranks(_loss_scales, 1, [{"micro_batch_size": 4}, {}], timeout=120)[0]
+    shared = [{"micro_batch_size": 2}, {"dp_mode": "fsdp", "micro_batch_size": 2}, {"pp": 2}, {"tp": 2}]
+    assert len(set(map(tuple, alone + harness.run_ranks(_loss_scales, 2, shared, timeout=120)[0]))) == 1
+    assert 2**14 < alone[0][-1] < 2**22, "Some steps must be skipped, and some taken."
+
+
 def test_the_loss_scale_grows_after_a_clean_stretch():
     scaler = LossScaler(torch.device("cpu"))
     for _ in range(LossScaler.GROWTH_INTERVAL):

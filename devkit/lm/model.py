@@ -1,6 +1,6 @@
 """A language model laid out over the ranks, behind the few calls that a training loop makes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import nn
 
 from backends.base import Backend
 from devkit.core.seeds import random_state_kept
+from devkit.core.shards import local
 from devkit.data.batches import Batch
 from devkit.data.rows import IGNORE
 from devkit.lm.meshes import Meshes
@@ -18,6 +19,22 @@ from devkit.lm.passes import Passes
 from devkit.lm.pipeline import Pipeline
 from devkit.runtime.data_parallel import release_gathered_weights
 from devkit.runtime.runtime import Runtime
+
+
+@dataclass(frozen=True)
+class GradientSum:
+    """Weights that several ranks hold alike, but of whose gradient each makes only a part."""
+
+    weights: Sequence[torch.Tensor]
+    ranks: int
+    run: Callable[[], None]
+
+    @torch.no_grad()
+    def share_earlier_gradients(self) -> None:
+        """What an earlier batch has left is a total already, and the next sum must count it once."""
+        for weight in self.weights:
+            if weight.grad is not None:
+                local(weight.grad).div_(self.ranks)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -34,7 +51,7 @@ class LanguageModel:
     _passes: Passes
     _tensors: dict[str, torch.Tensor]
     _pipeline: Pipeline | None = None
-    _after_backward: list[Callable[[], None]] = field(default_factory=list)
+    _sums: list[GradientSum] = field(default_factory=list)
 
     @property
     def backend(self) -> Backend:
@@ -64,6 +81,8 @@ class LanguageModel:
         count = self._count_over_ranks((targets != IGNORE).sum()).clamp(min=1)
         self._network.begin_step(batch.step, (rt.scaler.scale if rt.scaler else 1) / count)
         micro_batches = self._micro_batches(batch.inputs, targets)
+        for gradient_sum in self._sums:
+            gradient_sum.share_earlier_gradients()
         with passes.running():
             passes.begin_gradients()
             losses = self._pipeline.train(micro_batches) if self._pipeline else passes.train(micro_batches)
@@ -72,8 +91,8 @@ class LanguageModel:
         for weight in self.parameters():
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
-        for finish in self._after_backward:
-            finish()
+        for gradient_sum in self._sums:
+            gradient_sum.run()
         return self._share(losses) / count
 
     @torch.no_grad()

@@ -39,6 +39,8 @@ class Passes:
         self._buckets: GradientBuckets | None = None
         self._trained: list[bool] = []
         self._switch(on=False)
+        if writes_gradients:
+            self._lay_out_gradients()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -46,7 +48,13 @@ class Passes:
         if self._has_fp8:
             precompute_fp8_scales(self.network)
         if self.precision is not None and self.uses_precision:
-            self.precision.cast_weights()
+            if not self.precision.is_intact() or (self._buckets is not None and self._buckets.has_other_hooks()):
+                self._rt.print("note: a weight has been replaced or given a hook, so autocast casts them from here on.")
+                self.uses_precision = False
+                self._drop_graph()
+                self.precision.free_copies()
+            else:
+                self.precision.cast_weights()
         self._switch(on=True)
         try:
             yield
@@ -62,10 +70,11 @@ class Passes:
     def begin_gradients(self) -> None:
         if self._replicas is None and not self._writes_gradients:
             return
-        trained = [weight.requires_grad for weight in self._weights]
-        if self._buckets is None or trained != self._trained:  # A recipe may freeze or thaw weights as it goes.
+        # A recipe may freeze or thaw weights as it goes.
+        if self._buckets is None or self._trained != [weight.requires_grad for weight in self._weights]:
             self._drop_graph()
-            self._buckets, self._trained = self._make_buckets(), trained
+            self._lay_out_gradients()
+        assert self._buckets is not None
         self._buckets.begin()
 
     def finish_gradients(self) -> None:
@@ -76,7 +85,7 @@ class Passes:
         for weight in self._weights:
             weight.grad = None
 
-    def _make_buckets(self) -> GradientBuckets:
+    def _lay_out_gradients(self) -> None:
         if self._buckets is not None:
             self._buckets.remove_hooks()
         joined = self.precision.joined_weights() if self.precision else []
@@ -86,12 +95,12 @@ class Passes:
             if weight.requires_grad:
                 unit = unit_of.get(weight, [weight])
                 units.setdefault(unit[0], unit)
-        buckets = GradientBuckets(
+        self._trained = [weight.requires_grad for weight in self._weights]
+        self._buckets = GradientBuckets(
             self._rt.backend, list(units.values()), self._replicas, written_directly=self._writes_gradients
         )
         if self.precision is not None and self._writes_gradients:
-            self.precision.write_to(buckets)
-        return buckets
+            self.precision.write_to(self._buckets)
 
     def train(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
         """Each one's summed loss, without a pipeline."""

@@ -82,15 +82,24 @@ class MixedPrecision:
         if chunked_head is not None and not is_sharded:
             self.head = Projection([chunked_head], self.switch)
             self._projections.append(self.head)
+        self._weights: dict[Projection, list[Any]] = {
+            projection: [layer.weight for layer in projection.layers] for projection in self._projections
+        }
+
+    def is_intact(self) -> bool:
+        """False once a layer computes its weight, as after pruning or a parametrisation, or has been given another."""
+        return self._is_sharded or all(
+            layer._parameters.get("weight") is weight
+            for projection, weights in self._weights.items()
+            for layer, weight in zip(projection.layers, weights, strict=True)
+        )
 
     def joined_weights(self) -> list[list[nn.Parameter]]:
         """Those whose gradients one matrix multiply makes."""
-        every = ([layer.weight for layer in projection.layers] for projection in self._projections)
-        return [weights for weights in every if all(weight.requires_grad for weight in weights)]  # type: ignore[misc]
+        return [weights for weights in self._weights.values() if all(weight.requires_grad for weight in weights)]
 
     def write_to(self, buckets: GradientBuckets) -> None:
-        for projection in self._projections:
-            weights: list[Any] = [layer.weight for layer in projection.layers]
+        for projection, weights in self._weights.items():
             is_trained = all(weight.requires_grad for weight in weights)
             projection.total = buckets.matrix(weights[0]) if is_trained else None
 

@@ -1,7 +1,7 @@
 """Turns a model's description into a model laid out over the ranks."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from devkit.lm.guard import refuse_direct_calls
 from devkit.lm.head import choose_loss
 from devkit.lm.loss import RowLoss
 from devkit.lm.meshes import Meshes, create_meshes
-from devkit.lm.model import LanguageModel
+from devkit.lm.model import GradientSum, LanguageModel
 from devkit.lm.network import Network
 from devkit.lm.pipeline import Pipeline, keep_stage
 from devkit.lm.plans import Plan, check_plan, find_plan, rebuild_layers
@@ -85,7 +85,7 @@ def prepare_model(
             # A pipeline would gather the weights again for every micro-batch.
             data_parallel.shard(network, blocks, meshes.fsdp, weight_dtype(rt.dtype, layout), regather=layout.pp == 1)
         samples = _place_weights(rt, network, spec, settings, first_names) or samples
-        details["fingerprint"] = combine_samples(rt.gather(samples))
+        details["fingerprint"] = _fingerprint(rt, samples)
         details["loss"] = choose_loss(rt, network, meshes, settings, spec.vocab_size, loss)
         refuse_direct_calls(network, layout)
         passes, details["speed"] = tune(
@@ -114,7 +114,7 @@ def prepare_model(
         _passes=passes,
         _tensors=tensors,
         _pipeline=pipeline,
-        _after_backward=_sum_unsplit(unsplit, meshes) + _join_stages(rt, pipeline, meshes, tensors, first_names),
+        _sums=_sum_unsplit(unsplit, meshes) + _join_stages(rt, pipeline, meshes, tensors, first_names),
     )
 
 
@@ -137,6 +137,12 @@ def _sample_weights(model: nn.Module) -> Samples:
         for name, weight in model.named_parameters()
         if weight.dim() >= 2 and weight.requires_grad and not weight.is_meta
     }
+
+
+def _fingerprint(rt: Runtime, samples: Samples) -> list[float]:
+    """Through rank 0, because every rank's samples to every rank would grow as the square."""
+    by_rank = rt.job.cpu_collectives.gather_to_main(samples)
+    return rt.broadcast(combine_samples(by_rank or []))
 
 
 def _by_first_name(model: nn.Module, first_names: Mapping[str, str]) -> dict[str, torch.Tensor]:
@@ -221,11 +227,12 @@ def _create_pipeline(rt: Runtime, network: Network, meshes: Meshes, settings: Se
     return Pipeline(network, meshes.pp, torch.empty(shape, dtype=rt.dtype, device=rt.device), micro_batches)
 
 
-def _sum_unsplit(unsplit: Sequence[tuple[nn.Module, str]], meshes: Meshes) -> list[Callable[[], None]]:
+def _sum_unsplit(unsplit: Sequence[tuple[nn.Module, str]], meshes: Meshes) -> list[GradientSum]:
     if not unsplit or meshes.tp is None:
         return []
     weights = [getattr(module, key) for module, key in unsplit]
-    return [functools.partial(data_parallel.sum_gradients, weights, meshes.tp.get_group())]
+    run = functools.partial(data_parallel.sum_gradients, weights, meshes.tp.get_group())
+    return [GradientSum(weights, meshes.layout.tp, run)]
 
 
 def _join_stages(
@@ -234,9 +241,9 @@ def _join_stages(
     meshes: Meshes,
     tensors: Mapping[str, torch.Tensor],
     first_names: Mapping[str, str],
-) -> list[Callable[[], None]]:
+) -> list[GradientSum]:
     """Has the gradient norm count each weight once. Returns the sums of the weights that two stages hold."""
-    sums: list[Callable[[], None]] = []
+    sums: list[GradientSum] = []
     if pipeline is None:
         return sums
     holders = rt.gather([name for name in tensors if name in first_names])
@@ -246,5 +253,5 @@ def _join_stages(
             raise Refusal(f"--pp cannot share {name} between these stages. Use --dp-mode fsdp or --tp instead.")
         declare_copies(weight, stages * rt.world_size // meshes.layout.pp // shard_count(weight))
         if stages == 2:
-            sums.append(functools.partial(pipeline.sum_tied_gradient, weight))
+            sums.append(GradientSum([weight], stages, functools.partial(pipeline.sum_tied_gradient, weight)))
     return sums

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 BATCH_SIZE = 12
 MICRO_BATCH_TOKENS = 8192  # on a CPU, and wherever the memory that a pass needs is not known
-_MOST_TOKENS = 2**16  # Beyond it no matrix multiply gets faster, and some kernels' 32-bit indices overflow.
-_MEMORY_SHARE = 0.8  # The estimate leaves out fragmentation, kernels' workspaces and the collectives' buffers.
+MOST_MICRO_BATCH_TOKENS = 2**16  # Matrix multiplies are long past gaining from more.
+MEMORY_SHARE = 0.8  # The estimate leaves out fragmentation, kernels' workspaces and the collectives' buffers.
 
 
 def choose_seq_len(settings: Settings, max_positions: int | None, earlier: Mapping[str, Any]) -> int:
@@ -80,7 +80,7 @@ def _choose_micro_batch(
         if earlier.get("micro_batch_size") in sizes and _has_same_layout(settings, earlier):
             return earlier["micro_batch_size"]
         fits = _memory_test(rt, settings, spec, layout)
-    most_tokens = MICRO_BATCH_TOKENS if fits is None else _MOST_TOKENS
+    most_tokens = MICRO_BATCH_TOKENS if fits is None else MOST_MICRO_BATCH_TOKENS
     # A pipeline idles while it fills and drains, so it gets several micro-batches for each stage.
     fewest = 1 if layout.pp == 1 else 2 * layout.pp
     fitting = [size for size in sizes if size * row_tokens <= most_tokens and rows // size >= fewest]
@@ -111,7 +111,7 @@ def _memory_test(rt: Runtime, settings: Settings, spec: "ModelSpec", layout: Lay
 
     def fits(size: int) -> bool:
         peak = estimate_memory(anatomy, replace(settings, micro_batch_size=size), layout, rt.backend).peak
-        return all(rt.gather(peak <= _MEMORY_SHARE * memory))
+        return all(rt.gather(peak <= MEMORY_SHARE * memory))
 
     return fits
 

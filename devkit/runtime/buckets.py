@@ -80,6 +80,11 @@ class GradientBuckets:
         # `.data` has a version of its own: autograd must not take a neighbour's gradient for a change to this one.
         return self._spans[first].view(-1, local(first).size(-1)).data
 
+    def has_other_hooks(self) -> bool:
+        """Whether someone else has a hook on a gradient, which a kernel that writes it directly would pass over."""
+        tables = [(weight._backward_hooks, weight._post_accumulate_grad_hooks) for weight in self._views]
+        return sum(len(table or ()) for pair in tables for table in pair) > len(self._hooks)
+
     def remove_hooks(self) -> None:
         for hook in self._hooks:
             hook.remove()

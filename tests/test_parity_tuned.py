@@ -1,0 +1,38 @@
+"""An accelerator's mixed precision, attention and graphs against the plain loop. test_compile adds the compiler."""
+
+import layouts
+import pytest
+import test_parity_data
+import test_parity_model
+from simulated.plug_in import simulated_backends  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("simulated_backends")
+
+
+def _uncompiled(*tables):
+    ranks = sorted({count for table in tables for count in table})
+    cases = {count: [f"{case} --no-compile" for table in tables for case in table.get(count, ())] for count in ranks}
+    return layouts.matrix(cases, backend="tuned")
+
+
+some = _uncompiled(
+    {
+        2: [
+            "qwen2+masked+frozen --graphs --z-loss 0.01",
+            "zamba2",
+            "gpt2 --tp 2 --sequence-parallel",
+            "llama+smoothed --pp 2 --activation-checkpointing selective",
+        ]
+    }
+)
+every = _uncompiled(test_parity_data.CASES, test_parity_model.CASES)
+
+
+def test_it_matches_the_plain_loop(some):
+    layouts.assert_matches_plain(some)
+    assert some.run_json["model"]["speed"]["mixed_precision"]
+
+
+@pytest.mark.slow
+def test_so_does_every_other_case(every):
+    layouts.assert_matches_plain(every)
