@@ -35,10 +35,44 @@ def test_each_backend_is_listed_with_its_reason():
 
 
 def test_four_ranks_pass_every_check():
-    report, checks = doctor("--backend", "cpu", "--spawn", 4, "--timeout", 300)
-    assert report["ok"], report
+    groups = ("device", "collectives", "speed", "training", "resume")  # The last, which compiles, is tested below.
+    report, checks = doctor("--backend", "cpu", "--share-device", "--timeout", 300, "--checks", *groups)
+    assert report["ok"] and checks["save and resume"]["status"] == "passed", report
     assert {"all-to-all", "training, hsdp", "training, fsdp x tp 2 x pp 2", "link bandwidth"} <= checks.keys()
     assert len(checks["matmul rate"]["per_rank"]) == 4
+
+
+@pytest.mark.slow
+def test_the_tuned_path_passes_its_checks():
+    _, checks = doctor("--backend", "tuned", "--spawn", 2, "--checks", "tuned", timeout=900)
+    assert {name: check["status"] for name, check in checks.items()} == dict.fromkeys(
+        ("compile", "compile, fsdp", "graphs", "fp8"), "passed"
+    ), checks
+
+
+def _break_the_compiler_and_lose_the_moments(rank):
+    from devkit.run.run import Run
+
+    def broken(*args, **kwargs):
+        raise RuntimeError("no compiler")
+
+    def batches_with_a_fresh_optimizer(run, model, optimizer):
+        for number, batch in enumerate(batches(run, model, optimizer)):
+            if number == 0:
+                optimizer.state.clear()
+            yield batch
+
+    batches, Run.batches = Run.batches, batches_with_a_fresh_optimizer
+    torch.compile = lambda *args, **kwargs: broken
+
+
+def test_a_broken_compiler_and_a_resume_that_loses_state_are_caught():
+    _, checks = doctor(
+        "--backend", "cpu", "--checks", "resume", "tuned", before=_break_the_compiler_and_lose_the_moments
+    )
+    statuses = {name: check["status"] for name, check in checks.items()}
+    assert statuses == {"save and resume": "failed", "compile": "warning", "graphs": "skipped", "fp8": "passed"}, checks
+    assert "values are wrong" in checks["save and resume"]["detail"] and "no compiler" in checks["compile"]["detail"]
 
 
 def test_a_collective_with_wrong_values_is_caught():

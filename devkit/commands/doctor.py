@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from devkit.config.flags import Parser
+from devkit.config.settings import Settings
 from devkit.core.errors import Failure, Refusal
 from devkit.tools.doctor.first_import import make_torch_importable
 from devkit.tools.doctor.report import check_text, summary_text, survey_text, without_secrets
 
 FORMAT_VERSION = 1
 _LONGEST_IMPORT_SECONDS = 3600.0
+_RANKS_FOR_EVERY_LAYOUT = 4
 _LET_RANK_0_REPORT_SECONDS = 3.0  # A launcher ends every rank once one has failed.
 
 
@@ -25,11 +27,18 @@ def _parser() -> Parser:
     parser.add_argument("--backend", default="auto", metavar="NAME", help="the backend to test (default: auto)")
     parser.add_argument("--collective", default="auto", metavar="NAME", help="the collective to test (default: auto)")
     parser.add_argument("--spawn", type=int, metavar="N", help="start N ranks on this machine and test them")
+    parser.add_argument(
+        "--share-device",
+        action="store_true",
+        help=f"let the ranks share a GPU, to test every layout on one (default --spawn: {_RANKS_FOR_EVERY_LAYOUT})",
+    )
     parser.add_argument("--threads", type=int, metavar="N", help="threads per rank")
     parser.add_argument(
         "--timeout", type=float, default=60.0, metavar="SECONDS", help="when a check counts as hung (default: 60)"
     )
-    parser.add_argument("--checks", nargs="+", metavar="GROUP", help="only these: device, collectives, speed, training")
+    parser.add_argument(
+        "--checks", nargs="+", metavar="GROUP", help="only these: device, collectives, speed, training, resume, tuned"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object, without secrets, for a bug report")
     return parser
 
@@ -55,14 +64,19 @@ def main(argv: Sequence[str] | None = None) -> int:
             1 <= number < math.inf for number in (flags.spawn, flags.threads, flags.timeout) if number is not None
         ):
             raise Refusal("--spawn, --threads and --timeout each take a number that is at least 1.")
+        Settings(spawn=flags.spawn, threads=flags.threads, timeout=flags.timeout)  # refuses what is beyond their limits
         if flags.backend not in ("auto", *backend_names()):
             load_backend(flags.backend)  # refuses, with the nearest name
         placement = find_placement()
+        spawn = flags.spawn
+        if spawn is None and placement.launcher == "single" and (flags.share_device or flags.checks):
+            spawn = _RANKS_FOR_EVERY_LAYOUT if flags.share_device else 1
         order = Order(
             placement=placement,
             backend=flags.backend,
             collective=flags.collective,
-            spawn=flags.spawn or (1 if flags.checks and placement.launcher == "single" else None),
+            spawn=spawn,
+            share_device=flags.share_device,
             threads=flags.threads,
             timeout=flags.timeout,
             groups=groups,

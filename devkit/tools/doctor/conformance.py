@@ -12,7 +12,7 @@ from devkit.tools.doctor.check import Check, Outcome, Probe
 if TYPE_CHECKING:
     from devkit.runtime.runtime import Runtime
 
-GROUPS = ("device", "collectives", "speed", "training")  # each a module with `probes(rt)`
+GROUPS = ("device", "collectives", "speed", "training", "resume", "tuned")  # each a module with `probes(rt)`
 _TOGETHER_SECONDS = 10.0
 _probe_numbers = itertools.count()
 

@@ -31,6 +31,7 @@ from devkit.tools.doctor.first_import import START_SECONDS, describe_status
 from devkit.tools.doctor.survey import survey
 
 _SLOW_STARTS = ("the survey", "starting the ranks", "loading the")
+_COMPILING, _COMPILE_SECONDS = ("compile", "graphs", "fp8"), 600.0
 _LAST_STAGE = "ending the job"
 _GRACE_SECONDS = 2.0  # for the ranks' own timeout, which can name the rank at fault
 
@@ -43,6 +44,7 @@ class Order:
     backend: str
     collective: str
     spawn: int | None
+    share_device: bool
     threads: int | None
     timeout: float
     groups: tuple[str, ...]
@@ -103,7 +105,7 @@ def _watch(
                 cause = line.removeprefix("error: ")
             else:
                 yield "stderr", line
-        limit = max(timeout, START_SECONDS) if stage.startswith(_SLOW_STARTS) else timeout
+        limit = _time_limit(stage, timeout)
         if status == 0 and stage == _LAST_STAGE:  # A library may call exit(0) anywhere.
             return
         if status is not None:
@@ -116,6 +118,12 @@ def _watch(
             continue
         yield "check", asdict(Check(stage, "failed", cause))
         return
+
+
+def _time_limit(stage: str, timeout: float) -> float:
+    if stage.startswith(_COMPILING):
+        return max(timeout, _COMPILE_SECONDS)
+    return max(timeout, START_SECONDS) if stage.startswith(_SLOW_STARTS) else timeout
 
 
 def _write(journal: Path, kind: str, content: Any) -> None:
@@ -137,6 +145,7 @@ def _examine(order: Order, journal: Path, stderr: Path) -> None:
             backend=order.backend,
             collective=order.collective,
             spawn=order.spawn,
+            share_device=order.share_device,
             threads=order.threads,
             timeout=order.timeout,
             preload=[f"devkit.tools.doctor.{group}" for group in order.groups],

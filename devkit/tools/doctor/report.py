@@ -70,6 +70,10 @@ def summary_text(report: dict[str, Any]) -> str:
     tally = ", ".join(f"{count} {status}" for status, count in counts.items())
     if not report["ok"]:
         names = [check["name"] for check in report["checks"] if check["status"] == "failed"]
-        return f"Problems found: {', '.join(['the installation'] * bool(report['errors']) + names)}."
+        if report["errors"]:
+            names.insert(0, "the installation")
+        return f"Problems found: {', '.join(names)}."
     doubts = ", but see the warnings above" if report["warnings"] or counts["warning"] else ""
-    return f"Nothing failed{doubts}: {tally}." if tally else f"Nothing failed{doubts}. Add --spawn N to test N ranks."
+    if not tally:
+        return f"Nothing failed{doubts}. Add --spawn N to test N ranks, or --share-device for every layout on one GPU."
+    return f"Nothing failed{doubts}: {tally}."

@@ -20,6 +20,8 @@ _MESSAGE_BYTES = 2**24
 
 
 def probes(rt: Runtime) -> dict[str, Probe]:
+    if rt.job.placement.shares_device and rt.backend.device_count() is not None:
+        return {"speed": lambda: Outcome("the ranks share a device, so their rates would say nothing", "skipped")}
     found: dict[str, Probe] = {"matmul rate": partial(_matmul_rate, rt)}
     if rt.world_size > 1:
         found |= {"link bandwidth": partial(_link_bandwidth, rt), "all-reduce bandwidth": partial(_bus_bandwidth, rt)}

@@ -34,7 +34,8 @@ def survey(placement: Placement, backend: str, collective: str) -> dict[str, Any
         prefixes += found.pop("variable_prefixes")
         warnings += found.pop("warnings")
         errors += found.pop("errors")
-        idle += [name] * found.pop("has_idle_gpu")
+        if found.pop("has_idle_gpu"):
+            idle.append(name)
     chosen = _choose(backend, collective, errors)
     for name in idle:
         problem = f"This machine has a GPU that the {name} backend cannot use. That backend's entry gives the fix."

@@ -51,12 +51,18 @@ def probes(rt: Runtime) -> dict[str, Probe]:
         cases |= {f"{name} in {rt.precision}": case | {"precision": rt.precision} for name, case in cases.items()}
     if rt.backend.fp8_support().level == "native" and find_spec("torchao"):
         cases["fp8"] = {"precision": rt.precision, "dp_mode": "fsdp", "fp8": "tensorwise"}
+    settings = {name: replace(trial_settings(rt), **case) for name, case in cases.items()}
+    return {f"training, {name}": functools.partial(check_training, rt, each) for name, each in settings.items()}
+
+
+def trial_settings(rt: Runtime) -> Settings:
+    """Uncompiled, because compiling for every layout would take many minutes."""
     schedule: dict[str, Any] = {"steps": _STEPS, "lr": _LR, "min_lr": _LR, "warmup_steps": 0, "weight_decay": 0.0}
-    base = Settings(precision="fp32", seq_len=_SEQ_LEN, batch_size=2 * ranks, **schedule)
-    return {f"training, {name}": functools.partial(_check, rt, replace(base, **case)) for name, case in cases.items()}
+    shape: dict[str, Any] = {"seq_len": _SEQ_LEN, "batch_size": 2 * rt.world_size}
+    return Settings(precision="fp32", compile=False, graphs=False, **shape, **schedule)
 
 
-def _check(rt: Runtime, settings: Settings) -> Outcome:
+def check_training(rt: Runtime, settings: Settings) -> Outcome:
     found = _train(Runtime(rt.job, precision=settings.precision), choose_shape(settings, _SPEC, rt.world_size, {}))
     with rt.suspend_watchdog():
         expected = _train_plainly(2 * rt.world_size) if rt.is_main else torch.empty(0)
