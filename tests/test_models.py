@@ -8,6 +8,7 @@ import threading
 import checkpoint_kit as kit
 import harness
 import layouts
+import model_kit
 import plain
 import pytest
 import torch
@@ -15,6 +16,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
+from devkit.lm.deferred import fill_weights
 from devkit.models.build import empty_model, whole_model
 from devkit.models.size import count_parameters, flops_per_token
 from devkit.models.spec import ModelSpec, resolve_config, resolve_model
@@ -63,6 +65,10 @@ def test_model_set_changes_any_field():
         ({"model_set": ("hidden_size=wide",)}, "hidden_size"),
         ({"model_set": ("num_key_value_heads=3",)}, "heads"),
         ({"model_set": ("vocab_size=100",)}, "smaller than the tokenizer's vocabulary of 257"),
+        ({"model_set": ("num_hidden_layers=1000000",)}, "at most 10,000"),
+        ({"model_set": ("hidden_size=1e12",)}, "no memory would hold"),
+        ({"model_set": ("rope_parameters=" + "[" * 40 + "]" * 40,)}, "nested more than 32 deep"),
+        ({"model_set": ("rope_parameters=" + "[" * 100_000,)}, "nested more than 32 deep"),
         ({"model": "llama3-8"}, "Did you mean llama3-8b"),
         ({"pretrained": True}, "no pretrained weights"),
     ],
@@ -70,6 +76,21 @@ def test_model_set_changes_any_field():
 def test_a_bad_model_is_refused(settings, said):
     with pytest.raises(Refusal, match=said):
         resolve_model(Settings(**settings))
+
+
+@pytest.mark.parametrize(
+    ("fields", "said"),
+    [
+        ('"extra": ' + "[" * 400 + "]" * 400, "nested more than 32 deep"),
+        ('"extra": ' + '{"a":' * 100_000, "nested more than 32 deep"),
+        ('"num_hidden_layers": 1000000000000', "at most 10,000"),
+    ],
+    ids=["deep", "deeper", "long"],
+)
+def test_a_config_beyond_the_limits_is_refused(tmp_path, fields, said):
+    (tmp_path / "config.json").write_text(f'{{"model_type": "qwen2", {fields}}}')
+    with pytest.raises(Refusal, match=said):
+        resolve_config(Settings(model=str(tmp_path)))
 
 
 def test_from_scratch_the_vocabulary_and_special_ids_are_the_tokenizers(tmp_path):
@@ -84,13 +105,19 @@ def test_from_scratch_the_vocabulary_and_special_ids_are_the_tokenizers(tmp_path
     )
 
 
+def assert_refused_deferred_or_not(folder, change, said):
+    settings = Settings(model=str(folder), pretrained=True, model_set=(change,))
+    spec = resolve_model(settings)
+    with pytest.raises(Refusal, match=said):
+        whole_model(spec, pretrained=True, seed=0)
+    with pytest.raises(Refusal, match=said):
+        fill_weights(empty_model(spec.config).to_empty(device="cpu").state_dict(), spec, settings)
+
+
 def test_pretrained_weights_that_do_not_fit_are_refused_not_replaced(tmp_path):
-    for flags in ("", "--deferred-init"):
-        argv = layouts.command(
-            tmp_path, f"llama --pretrained --model-set num_hidden_layers=4 {flags}", tmp_path / "run"
-        )
-        result = harness.run_cli(["pretrain", *argv])
-        assert result.returncode == 2 and "do not fit the model" in result.stderr, result.output
+    model_kit.save("llama", tmp_path)
+    for change in ("num_hidden_layers=4", "intermediate_size=32"):
+        assert_refused_deferred_or_not(tmp_path, change, "do not fit the model")
 
 
 def test_remote_code_runs_only_when_trusted(tmp_path):
@@ -150,10 +177,8 @@ def test_a_gated_missing_or_unreachable_model_gets_one_clear_line(tmp_path):
 
 
 def test_a_head_that_differs_from_its_tied_embedding_is_refused(tmp_path):
-    for flags in ("", "--deferred-init"):
-        case = f"mistral --pretrained --model-set tie_word_embeddings=true {flags}"
-        result = harness.run_cli(["pretrain", *layouts.command(tmp_path, case, tmp_path / "run")])
-        assert result.returncode == 2 and "tie_word_embeddings=false" in result.stderr, result.output
+    model_kit.save("mistral", tmp_path)
+    assert_refused_deferred_or_not(tmp_path, "tie_word_embeddings=true", "tie_word_embeddings=false")
 
 
 def test_a_config_whose_layers_differ_can_be_changed_and_sized(tmp_path):

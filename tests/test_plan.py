@@ -1,17 +1,22 @@
 """devkit plan. benchmarks/memory.py holds its estimates to real runs."""
 
 import shlex
+from dataclasses import replace
 
 import checkpoint_kit as kit
 import harness
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM
 
+from backends.cpu import CpuBackend
 from devkit.commands import main
+from devkit.config.layout import Layout
 from devkit.config.settings import Settings
 from devkit.models.spec import resolve_config
 from devkit.run.anatomy import dissect
+from devkit.run.estimate import estimate_memory
 
 
 def plan(capsys, flags):
@@ -39,25 +44,54 @@ def test_the_best_flags_train(capsys, tmp_path):
     assert result.returncode == 0, result.output
 
 
-def test_traced_activations_are_those_of_a_real_block():
+def config_with(layers):
     ungrouped = "num_key_value_heads=4"  # so that every torch takes the same attention kernel
+    return resolve_config(Settings(model_set=(f"num_hidden_layers={layers}", ungrouped)))
 
-    def saved_bytes(layers):
-        config = resolve_config(Settings(model_set=(f"num_hidden_layers={layers}", ungrouped)))
-        model, storages = AutoModelForCausalLM.from_config(config), {}
-        weights = {weight.data_ptr() for weight in model.parameters()}
 
-        def note(tensor):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
+def saved_bytes(layers):
+    model, storages = AutoModelForCausalLM.from_config(config_with(layers)), {}
+    weights = {weight.data_ptr() for weight in model.parameters()}
 
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            output = model(torch.zeros(2, 32, dtype=torch.long), use_cache=False)
-        assert output.logits.requires_grad
-        return sum(size for place, size in storages.items() if place not in weights)
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
 
-    kept = dissect(resolve_config(Settings(model_set=(ungrouped,))), 32, torch.float32).kept
-    assert (kept.outer + kept.inputs + kept.inner) * 64 == pytest.approx(saved_bytes(2) - saved_bytes(1), rel=0.01)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        output = model(torch.zeros(2, 256, dtype=torch.long), use_cache=False)
+    assert output.logits.requires_grad
+    return sum(size for place, size in storages.items() if place not in weights)
+
+
+class Unfused(CpuBackend):
+    def unfused_attention(self, dtype, **options):
+        return "it has no kernel"
+
+
+def estimated_for_a_block(backend, **flags):
+    """Without its weights and their state."""
+    settings = Settings(seq_len=256, batch_size=2, micro_batch_size=2, **flags)
+    model = dissect(config_with(4), 256, torch.float32)
+    deeper = replace(model, blocks=5, parameters=model.parameters + model.block_parameters)
+    fewer, more = (estimate_memory(each, settings, Layout(), backend).peak for each in (model, deeper))
+    return more - fewer - 12 * model.block_parameters
+
+
+def test_estimated_activations_are_those_of_a_real_block():
+    assert estimated_for_a_block(CpuBackend()) == pytest.approx(saved_bytes(2) - saved_bytes(1), rel=0.01)
+    with sdpa_kernel(SDPBackend.MATH):
+        unfused = saved_bytes(2) - saved_bytes(1)
+    assert estimated_for_a_block(Unfused()) == pytest.approx(unfused, rel=0.01)
+
+
+def test_selective_checkpointing_keeps_the_input_and_the_products():
+    widths = 128 + 3 * 128 + 128 + 128 + 2 * 384 + 128  # the input; q, k and v; attention; o; gate and up; down
+    assert estimated_for_a_block(CpuBackend(), activation_checkpointing="selective") == pytest.approx(512 * 4 * widths)
+
+
+def test_the_plan_says_when_it_counts_unfused_attention(capsys):
+    output = plan(capsys, "--model tiny --ranks 1 --memory 1GiB --backend xpu --precision fp32")[1]
+    assert "count unfused attention" in output
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from devkit.config.flags import Parser
-from devkit.config.settings import Settings
+from devkit.config.settings import MOST_RANKS, Settings
 from devkit.core.errors import Refusal
 from devkit.core.quiet import silence_libraries
 
@@ -34,6 +34,8 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     flags = parser.parse_args(argv)
     if min(flags.ranks, flags.ranks_per_node) < 1:
         raise Refusal("--ranks and --ranks-per-node each take a number that is at least 1.")
+    if flags.ranks > MOST_RANKS:
+        raise Refusal(f"--ranks is {flags.ranks}, beyond its limit. Give at most {MOST_RANKS:,}.")
     return flags
 
 

@@ -8,7 +8,7 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.fingerprint import sample_weight
 from devkit.core.shards import local, local_region, plain
-from devkit.lm.gpt2 import from_transformers
+from devkit.lm.plans import from_transformers
 from devkit.models.build import pretrained_weights, template_of
 from devkit.models.fresh import IncompleteInitialisation, fresh_weights
 from devkit.models.spec import ModelSpec

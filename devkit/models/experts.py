@@ -32,8 +32,8 @@ def choose_balance_weight(config: Any, set_by_user: set[str]) -> tuple[float, li
         return 0.0, ["note: The experts' load is balanced only as far as the model's own code does that."]
     if "output_router_logits" in set_by_user and not text.output_router_logits:
         return 0.0, ["warning: The experts' load is not balanced, because of --model-set output_router_logits=false."]
-    if weight <= 0:
-        return 0.0, ["warning: The experts' load is not balanced: the config gives the router's loss no weight."]
     if getattr(text, "output_router_logits", False):  # The model would add the loss too, over each micro-batch.
         text.output_router_logits = False
+    if weight <= 0:
+        return 0.0, ["warning: The experts' load is not balanced: the config gives the router's loss no weight."]
     return weight, [f"note: The experts' load is balanced within each sequence, by a loss of weight {weight:g}."]

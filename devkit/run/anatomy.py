@@ -12,9 +12,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from backends.cpu import CpuBackend
 from devkit.core.errors import Refusal
 from devkit.lm.attention import AttentionContext, use_shared_attention
-from devkit.lm.gpt2 import use_linear_layers
 from devkit.lm.network import Reached
-from devkit.lm.plans import Plan, find_plan
+from devkit.lm.plans import Plan, find_plan, rebuild_layers
 from devkit.models.build import empty_model
 from devkit.models.size import attention_width, count_parameters, flops_per_token
 from devkit.runtime.blocks import find_blocks
@@ -97,7 +96,7 @@ def dissect(config: Any, seq_len: int, dtype: torch.dtype, trust_remote_code: bo
 
 def _trace(model: Any, dtype: torch.dtype) -> tuple[Kept, Kept]:
     """Runs the first block on tensors that have no memory, and notes each one that autograd saves."""
-    use_linear_layers(model)
+    rebuild_layers(model)
     if plan := find_plan(model.config):
         cpu = CpuBackend()
         use_shared_attention(model, AttentionContext(backend=cpu, groups_heads=cpu.attends_grouped_heads(dtype)))

@@ -19,7 +19,7 @@ from transformers.utils import logging as transformers_logging
 
 from devkit.core import durable
 from devkit.core.errors import Failure, Refusal
-from devkit.lm.gpt2 import to_transformers
+from devkit.lm.plans import to_transformers
 from devkit.loop.checkpoint.manifest import Checkpoint
 from devkit.loop.checkpoint.state import WEIGHTS
 from devkit.loop.checkpoint.storage import TensorReader

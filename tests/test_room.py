@@ -1,0 +1,70 @@
+"""A model that cannot fit is refused before it is built, and one that can is not."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from backends.base import Placement
+from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
+from devkit.models.spec import resolve_model
+from devkit.run import memory
+
+GIB = 2**30
+
+
+@pytest.fixture
+def check(monkeypatch):
+    """Of llama3.2-1b, whose weights take 4.6 GiB, and its state 18.4 GiB. Returns what was said."""
+    monkeypatch.setattr(memory, "count_weights", lambda spec: (1_235_814_400,) * 2)
+    monkeypatch.setattr(memory.psutil, "swap_memory", lambda: SimpleNamespace(total=0))
+    spec = resolve_model(Settings(model="llama3.2-1b"), raw_tokens=True)
+
+    def check(ranks=1, gpus=None, gpu=None, host=1000, shares_device=False, trains_all=True, **flags):
+        monkeypatch.setattr(memory, "total_bytes", lambda: host * GIB)
+        said = []
+        rt = SimpleNamespace(
+            job=SimpleNamespace(placement=Placement(world_size=ranks, local_size=ranks, shares_device=shares_device)),
+            backend=SimpleNamespace(device_count=lambda: gpus, total_memory=lambda: (gpu or host) * GIB),
+            device=torch.device("meta" if gpus else "cpu"),
+            world_size=ranks,
+            print=said.append,
+        )
+        try:
+            memory.require_room(rt, spec, Settings(**flags), trains_all=trains_all)
+        except Refusal as refusal:
+            return f"error: {refusal}"
+        return "".join(said)
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("machine", "advice", "flags"),
+    [
+        ({"ranks": 2, "host": 30}, "Use --dp-mode fsdp.", {"dp_mode": "fsdp"}),
+        ({"ranks": 4, "gpus": 4, "gpu": 16}, "Use --dp-mode fsdp.", {"dp_mode": "fsdp"}),
+        ({"ranks": 4, "gpus": 1, "gpu": 40, "shares_device": True}, "Use --dp-mode fsdp.", {"dp_mode": "fsdp"}),
+        ({"ranks": 8, "gpus": 8, "gpu": 80, "host": 32}, "Use --deferred-init.", {"deferred_init": True}),
+        ({"ranks": 8, "host": 30}, "Use --dp-mode fsdp --deferred-init.", {"dp_mode": "fsdp", "deferred_init": True}),
+        ({"ranks": 2, "gpus": 2, "gpu": 16, "tp": 1}, "Use --dp-mode fsdp.", {"tp": 2}),
+        ({"gpus": 1, "gpu": 8}, "on 4 such devices", {"ranks": 4, "gpus": 4, "dp_mode": "fsdp"}),
+    ],
+)
+def test_the_refusal_gives_a_layout_that_fits(check, machine, advice, flags):
+    said = check(**machine)
+    assert said.startswith("error: This model has 1,235,814,400 parameters") and advice in said
+    assert check(**machine | flags) == ""
+
+
+def test_only_what_is_certain_counts(check):
+    assert check(gpus=1, gpu=19) == "" and "18.4 GiB on the device" in check(gpus=1, gpu=18)
+    assert check(gpus=1, gpu=5, trains_all=False).startswith("warning")
+    assert check(gpus=1, gpu=4, trains_all=False).startswith("error")
+
+
+def test_thousands_of_layers_are_counted_without_building_them():
+    spec = resolve_model(Settings(model_set=("num_hidden_layers=10000",)))
+    block = 128 * (128 + 64 + 64 + 128) + 3 * 128 * 384 + 2 * 128
+    assert memory.count_weights(spec) == (10_000 * block + 257 * 128 + 128,) * 2
