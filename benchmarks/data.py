@@ -28,7 +28,7 @@ DOCUMENT_CHARACTERS = 2000
 
 def write_text(folder: Path, megabytes: int) -> None:
     """Python's standard library, over and over: as one text file, and as JSON Lines."""
-    text = "".join(path.read_text("utf-8") for path in locate(None).files)
+    text = "".join(file.path.read_text("utf-8") for file in locate(None).files)
     with (folder / "one.txt").open("w", encoding="utf-8") as one, (folder / "many.jsonl").open("w") as many:
         for position in range(0, megabytes * 10**6, DOCUMENT_CHARACTERS):
             start = position % (len(text) - DOCUMENT_CHARACTERS)

@@ -13,19 +13,28 @@ END = 256
 _bytes_tokenizer = functools.cache(bytes_tokenizer)
 
 
-def corpus(data, tokenizer=None, vocab_size=257, said=None, **settings):
-    settings = Settings(**{"data": str(data), "seq_len": 1, "val_fraction": 0, **settings})
+def corpus(data, tokenizer=None, vocab_size=257, said=None, earlier=None, **settings):
+    names = tuple(map(str, data)) if isinstance(data, list | tuple) else data and str(data)
+    settings = Settings(**{"data": names, "seq_len": 1, "val_fraction": 0, **settings})
     spec = ModelSpec(None, tokenizer or _bytes_tokenizer(), None, False, vocab_size, None)
-    return load_corpus(settings, spec, ([] if said is None else said).append)
+    return load_corpus(settings, spec, ([] if said is None else said).append, earlier=earlier)
 
 
 def stream(rows):
+    if len(rows) > 2000:  # Each row is a read of its own.
+        return rows.tokens[rows.start : rows.start + len(rows) * rows.seq_len + 1].tolist()
     inputs, targets = rows.read(np.arange(len(rows)))
     return [int(inputs[0, 0]), *targets.flatten().tolist()]
 
 
 def tokens(data, **options):
     return stream(corpus(data, **options).train)
+
+
+def sides(data, **options):
+    """The training tokens and the validation tokens, where nothing says which are which."""
+    found = corpus(data, **{"val_fraction": None, **options})
+    return stream(found.train), stream(found.validation)
 
 
 def packed(documents):

@@ -6,6 +6,8 @@ import gzip
 import io
 import json
 import lzma
+import shutil
+import struct
 import zipfile
 
 import checkpoint_kit as kit
@@ -14,10 +16,13 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
+from data_inputs import LFS_POINTER, write
 from data_kit import END, corpus, packed, tokens
 
+from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.data import files
+from devkit.data.corpus import is_tokenised
 
 DOCUMENTS = [
     "Plain, with a comma; and more.",
@@ -30,6 +35,8 @@ DOCUMENTS = [
 ]
 TABLE = pa.table({"id": range(len(DOCUMENTS)), "text": DOCUMENTS})
 JSONL = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS)
+RECORDS = [{"text": text} for text in DOCUMENTS]
+ZSTD = pa.compress(JSONL.encode(), "zstd", asbytes=True)
 
 
 def table_text(documents=DOCUMENTS, separator=",", header="text"):
@@ -70,6 +77,17 @@ FILES = {
     "a.csv.bz2": bz2.compress(table_text().encode()),
     "a.jsonl.xz": lzma.compress(JSONL.encode()),
     "a.jsonl.zst": pa.compress(JSONL.encode(), "zstd", asbytes=True),
+    "frames.jsonl.zst": b"".join(pa.compress(part.encode(), "zstd", asbytes=True) for part in (JSONL[:50], JSONL[50:])),
+    "pzstd.jsonl.zst": struct.pack("<III", 0x184D2A50, 4, len(ZSTD)) + ZSTD,
+    # A frame that declares a window of 2 GiB, and holds one stored block.
+    "long.jsonl.zst": ZSTD[:4] + b"\0\xa8" + (len(JSONL.encode()) * 8 + 1).to_bytes(3, "little") + JSONL.encode(),
+    "a.jsonl.lz4": pa.compress(JSONL.encode(), "lz4", asbytes=True),
+    "unpacked-by-a-browser.jsonl.gz": JSONL,
+    "compressed-unsaid.jsonl": gzip.compress(JSONL.encode()),
+    "described.json": json.dumps({"text": "About these stories. " * 40, "data": RECORDS}),
+    "tagged.json": json.dumps({"tags": ["a", "b"], "stories": RECORDS}),
+    "twice-wrapped.json": json.dumps({"result": {"rows": RECORDS}}),
+    "by-id.json": json.dumps({f"id{number}": record for number, record in enumerate(RECORDS)}),
     "a.parquet.gz": gzip.compress(_arrow(pq.write_table)),
     "marked.jsonl": JSONL.encode("utf-8-sig"),
     "marked.csv": table_text().encode("utf-8-sig"),
@@ -86,12 +104,6 @@ FILES = {
     "UPPER.JSONL": JSONL,
     "mes données [1].csv": table_text(),
 }
-
-
-def write(folder, name, content):
-    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return folder / name
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -174,6 +186,18 @@ def test_an_encoding_and_a_column_can_be_named(tmp_path):
         ("a.csv", "id,kind,body\n1,text,Hello\n", "line 1 has no column named 'text'"),
         ("a.dat", bytes([5, 0, 70, 0]) * 50, "binary or corrupt"),
         ("a.npy", b"\x93NUMPY" + bytes(99), "NumPy array"),
+        ("a.txt", LFS_POINTER, "a.txt is a Git LFS pointer.*git lfs pull"),
+        ("a.parquet", LFS_POINTER, "a.parquet is a Git LFS pointer"),
+        ("a.zip", LFS_POINTER, "a.zip is a Git LFS pointer"),
+        ("a.bin", LFS_POINTER, "a.bin is a Git LFS pointer"),
+        ("a.bin", FILES["a.zip"], "zip archive, such as torch.save"),
+        ("a.jsonl", '{"text": "a", "b": ' + "[" * 201 + "]" * 201 + "}", "line 1: .* more than 200 deep"),
+        ("a.json", '{"a":' * 100_000, "more than 200 deep"),
+        ("a.jsonl", JSONL + JSONL.replace('"text"', '"content"'), "line 9: .* no 'text' .* has 'content'"),
+        ("a.json", json.dumps({"train": RECORDS, "test": RECORDS}), "--text-column train.text"),
+        ("a.json", json.dumps({"text": "About", "stories": RECORDS}), "--text-column stories.text, or"),
+        ("a.jsonl", '{"input_ids": [1, -100]}\n' * 2, "not text or token ids"),
+        ("a.jsonl", '{"input_ids": [1, 300]}\n' * 2, "token id 300"),
         ("a.bin", (77).to_bytes(8, "little") * 50, "64-bit"),
         ("a.bin", bytes(101), "101 bytes, which is not a whole number of uint16"),
         ("a.bin", b"\x2c\x01" * 50, "token id 300, .* 301 rows .* has 257"),
@@ -203,5 +227,99 @@ def test_the_outermost_name_gives_a_files_split_and_runs_are_not_data(tmp_path):
         write(tmp_path, name, name)
     assert tokens(tmp_path) == packed(["train/a.txt", "train/the-test.txt"])
     write(tmp_path, "notes.txt", "notes")
-    corpus(tmp_path, said=(said := []))
-    assert "all its files are trained on, even eval.txt" in said[0]
+    assert tokens(tmp_path) == packed(["notes", "train/a.txt", "train/the-test.txt"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["hi", "Привет, как дела? Это тест.\n" * 9, "一个 测试 文本 abc def\n" * 9])
+def test_utf16_needs_no_mark(tmp_path, text, encoding):
+    assert tokens(write(tmp_path, "a.txt", text.encode(encoding))) == packed([text])
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ['"Well, he said', "and so on", "and on", 'to the end"'],
+        ['"Quoted as a whole"', 'a 5" nail'],
+        ['"Yes," she said', "plain"],
+    ],
+)
+def test_a_tsv_may_have_no_quoting(tmp_path, cells):
+    text = "id\ttext\n" + "".join(f"{number}\t{cell}\n" for number, cell in enumerate(cells))
+    assert tokens(write(tmp_path, "a.tsv", text)) == packed(cells)
+
+
+def test_a_dot_leads_to_the_records_and_a_documents_own_parts_are_not_records(tmp_path):
+    path = write(tmp_path, "a.json", json.dumps({"train": RECORDS, "test": [{"text": "held out"}]}))
+    assert tokens(path, text_column="train.text") == packed(DOCUMENTS)
+    path = write(tmp_path, "b.jsonl", "".join(json.dumps({"row": record}) + "\n" for record in RECORDS))
+    assert tokens(path, text_column="row.text") == packed(DOCUMENTS)
+    path = write(tmp_path, "c.json", json.dumps({"text": "one two", "segments": [{"text": "one"}, {"text": "two"}]}))
+    assert tokens(path, said=(said := [])) == packed(["one two"])
+    assert "'segments' are left out" in said[-1]
+
+
+def test_rows_with_another_key_can_be_left_out_on_purpose(tmp_path):
+    path = write(tmp_path, "a.jsonl", JSONL + JSONL.replace('"text"', '"content"'))
+    assert tokens(path, text_column="text", said=(said := [])) == packed(DOCUMENTS)
+    assert "line 8 has 'content'" in "".join(said)
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.json", "saved"])
+def test_token_ids_train_as_they_are_without_their_padding(tmp_path, name):
+    columns = {"input_ids": [[5, 70_000, 7], [0, 8, 9], [3, 4, 0]], "attention_mask": [[1, 1, 1], [0, 1, 1], [1, 1, 0]]}
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    write(tmp_path, "a.jsonl", "".join(json.dumps(row) + "\n" for row in pa.table(columns).to_pylist()))
+    write(tmp_path, "a.json", json.dumps(columns))
+    datasets.Dataset.from_dict(columns).save_to_disk(tmp_path / "saved")
+    assert is_tokenised(Settings(data=str(tmp_path / name)))
+    assert tokens(tmp_path / name, vocab_size=70_001) == [5, 70_000, 7, 8, 9, 3, 4]
+    rows = corpus(tmp_path / name, vocab_size=70_001, packing=False, seq_len=2).train
+    assert rows.read([0, 1, 2])[1].tolist() == [[70_000, 7], [9, -100], [4, -100]]
+
+
+@pytest.mark.parametrize("form", ["", "**/*", "zip"])
+def test_files_about_the_data_are_left_out_and_named(tmp_path, form):
+    sums = ("ab12" * 16 + "  data/a.jsonl\n") * 3
+    about = {"README_zh.md": "About", "LICENSE.txt": "MIT", "sha256sums.txt": sums, "metadata.json": '{"rows": 7}'}
+    for name, content in {**about, "list.txt": sums, "data/a.jsonl": JSONL}.items():
+        write(tmp_path / "repo", name, content)
+    data = shutil.make_archive(tmp_path / "a", "zip", tmp_path / "repo") if form == "zip" else tmp_path / "repo" / form
+    assert tokens(data, said=(said := [])) == packed(DOCUMENTS)
+    assert all(name in "".join(said) for name in (*about, "list.txt"))
+
+
+def test_a_clone_is_refused_only_for_the_pointers_that_it_needs(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    card = "---\nconfigs:\n- config_name: en\n  data_files: en/*.txt\n- config_name: fr\n  data_files: fr/*.txt\n---\n"
+    for name, content in {"README.md": card, "en/a.txt": "one\ntwo", "fr/a.txt": LFS_POINTER}.items():
+        write(tmp_path / "repo", name, content)
+    assert tokens(tmp_path / "repo", data_config="en") == packed(["one", "two"])
+    with pytest.raises(Refusal, match="git lfs pull"):
+        corpus(tmp_path / "repo", data_config="fr")
+    with pytest.raises(Refusal, match="is validation data"):
+        corpus(tmp_path / "repo", data_config="en", val_data=str(tmp_path / "repo/en/a.txt"))
+
+
+@pytest.mark.parametrize("out", ["mine", ".", None])
+@pytest.mark.parametrize("pattern", ["", "**/*"])
+def test_what_a_run_writes_inside_its_data_is_never_data(tmp_path, out, pattern):
+    write(tmp_path, "a.jsonl", JSONL)
+    for name in ("metrics.jsonl", "model/config.json", "model/notes.txt", "checkpoints/step-1/a.json"):
+        write(tmp_path / (out or "runs/tiny-0123abcd"), name, '{"text": "output"}')
+    assert tokens(tmp_path / pattern, out=out and str(tmp_path / out)) == packed(DOCUMENTS)
+
+
+def test_every_source_is_read_in_the_order_given(tmp_path):
+    paths = [write(tmp_path, "z.txt", "one"), write(tmp_path, "more/a.json", '["two", "three"]').parent]
+    datasets.Dataset.from_dict({"text": ["four", "five"]}).save_to_disk(tmp_path / "saved")
+    assert tokens([*paths, paths[0], tmp_path / "saved"]) == packed(["one", "two", "three", "four", "five"])
+    rows = corpus([*paths, tmp_path / "saved"], packing=False, seq_len=3).train
+    assert [bytes(row) for row in rows.read([0, 1, 2, 3])[0].tolist()] == [b"one", b"two", b"thr", b"fou"]
+
+
+def test_a_files_name_is_printed_without_control_characters(tmp_path):
+    write(tmp_path, "\x1b[2Jwipe.png", "")
+    found = corpus([tmp_path, write(tmp_path, "\x1b]0;title\x07.txt", "text")], said=(said := []))
+    printed = "".join([*said, found.summary])
+    assert "wipe.png" in printed and "title" in printed and printed.isprintable()

@@ -10,6 +10,7 @@ COMMANDS = {
     "pretrain": ("devkit.recipes.pretrain", "train a language model"),
     "fp8": ("devkit.recipes.fp8", "train in FP8, and find out whether it pays"),
     "parallel3d": ("devkit.recipes.parallel3d", "train over a data x tensor x context x pipeline mesh"),
+    "tokenizer": ("devkit.commands.tokenizer", "train a tokenizer on the data"),
     "prepare": ("devkit.commands.prepare", "tokenise data ahead of time"),
     "plan": ("devkit.commands.plan", "find a layout that fits in memory"),
     "doctor": ("devkit.commands.doctor", "check this machine's backends and collectives"),

@@ -22,5 +22,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     spec = resolve_model(settings, raw_tokens=is_tokenised(settings))
     settings = replace(settings, seq_len=choose_seq_len(settings, spec.max_positions, {}))
-    print(load_corpus(settings, spec, partial(print, flush=True), check_all=True).summary)
+    corpus = load_corpus(settings, spec, partial(print, flush=True), check_all=True)
+    print(corpus.summary)
+    if corpus.weights:
+        assert settings.seq_len
+        # Only --tokens, --epochs, or --steps with --batch-size, say how long the run is whatever its ranks.
+        rows = (settings.tokens or 0) // settings.seq_len or round((settings.epochs or 0) * len(corpus.train))
+        print(*corpus.describe_mix(1, rows or (settings.steps or 0) * (settings.batch_size or 0)), sep="\n")
     print("Ready. Training with this model and data needs no network.")

@@ -13,7 +13,6 @@ import torch
 from devkit.config.layout import Layout
 from devkit.config.settings import Settings
 from devkit.data.rows import IGNORE, Rows
-from devkit.data.sampler import step_indices
 from devkit.runtime.runtime import Runtime
 
 _READ_AHEAD_TOKENS = 2**15  # Small batches are read several at a time: each hand-over between threads costs a wait.
@@ -40,12 +39,23 @@ class Feed:
         self._batch_size, self._micro_batch_size = settings.batch_size, settings.micro_batch_size
         self._seq_len = settings.seq_len
 
-    def training(self, rows: Rows, first_step: int) -> Generator[Batch, None, None]:
+    def training(
+        self, rows: Rows, first_step: int, origin: int = 0, rows_done: int | None = None
+    ) -> Generator[Batch, None, None]:
+        """The batches up to the last step. A branch whose data or batch size changed after step `origin` says so.
+
+        It goes on after `rows_done` rows of the usual order. Without that it begins a shuffle of its own, so that it
+        does not repeat the batches that its trunk began with.
+        """
         steps = range(first_step, (self._settings.steps or 0) + 1)
         together = max(1, _READ_AHEAD_TOKENS // (self._batch_size * self._seq_len))
+        seed = f"{self._settings.seed}@{origin}" if origin and rows_done is None else self._settings.seed
+
+        def indices(step: int) -> np.ndarray:
+            return rows.order(seed, (rows_done or 0) + (step - origin - 1) * self._batch_size, self._batch_size)
 
         def read(start: int) -> list[Batch]:
-            return [self._training_batch(rows, step) for step in steps[start : start + together]]
+            return [self._training_batch(rows, step, indices(step)) for step in steps[start : start + together]]
 
         with ThreadPoolExecutor(1, "devkit-data") as reader:
             upcoming = reader.submit(read, 0)
@@ -72,8 +82,7 @@ class Feed:
             )
             yield self._to_device(batch, time.perf_counter())
 
-    def _training_batch(self, rows: Rows, step: int) -> Batch:
-        indices = step_indices(self._settings.seed, len(rows), self._batch_size, step)
+    def _training_batch(self, rows: Rows, step: int, indices: np.ndarray) -> Batch:
         mine = self._my_rows(self._batch_size)
         inputs, targets = rows.read(indices[mine])
         checksum = 0

@@ -1,9 +1,17 @@
-"""Finding the column that holds the text."""
+"""Finding the column that holds the text, or the token ids."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
 
 from devkit.core.errors import Refusal
+
+IDS, MASK = "input_ids", "attention_mask"
+
+# A text file comes in chunks, a row that is tokenised already as an array, and a null row as None.
+Document = str | Iterator[str] | np.ndarray | None
+Note = Callable[[str], None]
 
 
 def matching_columns(names: Sequence[str], wanted: str | None) -> list[int]:
@@ -31,3 +39,24 @@ def unclear_column(names: Sequence[str], wanted: str | None, place: str) -> Refu
         f"{place} has {count} named {wanted or 'text'!r}. The columns are: {found or 'none'}. "
         "Name the one that holds the text with --text-column."
     )
+
+
+def wants_ids(names: Sequence[str], wanted: str | None) -> bool:
+    """Whether a table has token ids in place of text."""
+    return wanted is None and IDS in names and not matching_columns(names, None)
+
+
+def token_row(ids: np.ndarray, mask: np.ndarray | None, place: str) -> np.ndarray:
+    """The ids without their padding."""
+    if mask is not None:
+        if len(mask) != len(ids):
+            raise Refusal(f"{place} has {len(ids)} token ids, but an {MASK} of {len(mask)}. Repair or remove it.")
+        ids = ids[mask != 0]
+    if len(ids) and not (ids.dtype.kind in "iu" and 0 <= ids.min() <= ids.max() < 1 << 32):
+        raise Refusal(f"{place} holds values that are not token ids. Name the column of ids with --text-column.")
+    return ids
+
+
+def note_labels(names: Sequence[str], place: str, note: Note) -> None:
+    if "labels" in names:
+        note(f"warning: {place}: the column 'labels' is not read. Every token id is trained on.")

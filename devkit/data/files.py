@@ -5,31 +5,49 @@ import codecs
 import gzip
 import io
 import itertools
+import json
 import lzma
 import re
+import sys
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any
+
+import filetype
 
 from devkit.core.errors import Refusal
 
-RECORD_LIMIT = 64_000_000  # characters in one row. A text file is streamed, so it has no limit.
-_CHUNK = 1 << 18
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
-# The UTF-32 marks begin like the UTF-16 ones, so they come first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+RECORD_LIMIT = 64_000_000  # characters in one row. A text file is streamed, so it has no limit.
+HEAD = 4096  # the bytes that tell what a file is
+_CHUNK = 1 << 18
+_LFS_POINTER = re.compile(rb"version https://\S+/spec/v1\r?\n(ext-.*\n)*oid sha256:")
 # pyarrow reports damage as ValueError or OSError, and zipfile a password as RuntimeError.
-_DAMAGE = (OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+_DAMAGE = (OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile)
+
+
+def _open_lz4(raw: IO[bytes]) -> Any:
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(raw, "lz4")
+
+
+_DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    "gz": gzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+    "zst": partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31}),  # as in `zstd --long=31`
+    "lz4": _open_lz4,
+}
+_COMPRESSIONS = [filetype.get_type(ext=extension) for extension in _DECOMPRESSORS]
 
 
 @dataclass(frozen=True)
@@ -39,30 +57,37 @@ class DataFile:
     name: str
     open_raw: Callable[[], IO[bytes]]
     encoding: str | None = None
+    legacy: bool = False  # whether to read it as release 0.1 did, faults included
 
     @contextmanager
     def open(self) -> Iterator[Any]:
         """The decompressed bytes. Damage that comes to light while they are read is refused."""
         try:
             with self.open_raw() as raw:
-                yield _decompressed(raw)
+                head = raw.read(HEAD)
+                raw.seek(0)
+                if not self.legacy:
+                    refuse_lfs_pointer(self.name, head)
+                # By the content, because a name such as part.parquet.gz often means compression inside the format.
+                compression = filetype.match(head, _COMPRESSIONS)
+                yield _DECOMPRESSORS[compression.extension](raw) if compression else raw
         except (PermissionError, FileNotFoundError) as error:
-            raise Refusal(f"{self.name} cannot be opened: {error.strerror}. Check the path and its owner.") from error
+            raise unopenable(self.name, error) from error
         except _DAMAGE as error:
             raise Refusal(f"{self.name} is corrupt or cut short: {error}. Copy or download it again.") from error
 
     def chunks(self) -> Iterator[str]:
         """The text, a bounded piece at a time, without a byte-order mark and with every line end as a line feed."""
         with self.open() as stream:
-            head = stream.read(max(_CHUNK, 4096))
-            encoding, mark = self._detect_encoding(head)
+            head = stream.read(max(_CHUNK, HEAD))
+            encoding = self._encoding_of(head)
             decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
             line = 1
-            for data in itertools.chain([head[len(mark) :]], iter(lambda: stream.read(_CHUNK), b""), [None]):
+            for data in itertools.chain([head], iter(lambda: stream.read(_CHUNK), b""), [None]):
                 try:
                     text = decoder.decode(data or b"", final=data is None)
                 except UnicodeDecodeError as error:
-                    raise self._undecodable(error, encoding, line) from error
+                    raise self._undecodable(error, encoding.removesuffix("-sig"), line) from error
                 line += text.count("\n")
                 yield text
 
@@ -80,25 +105,22 @@ class DataFile:
         if unfinished:
             yield unfinished
 
-    def _detect_encoding(self, head: bytes) -> tuple[str, bytes]:
-        for mark, encoding in _BYTE_ORDER_MARKS.items():
-            if head.startswith(mark):
-                return encoding, mark
+    def _encoding_of(self, head: bytes) -> str:
+        found, sample = json.detect_encoding(head), head[:HEAD]
+        if found in ("utf-8-sig", "utf-16", "utf-32"):  # It has a byte-order mark.
+            return found
         if self.encoding:  # It may have been given for other files of the folder.
             is_wide = re.match(r"utf-(16|32)", codecs.lookup(self.encoding).name)
-            return ("utf-8" if not is_wide and _is_plainly_utf8(head) else self.encoding), b""
-        sample = head[:4096]
-        if sample.startswith(b"\x93NUMPY"):
-            raise Refusal(f"{self.name} is a NumPy array. Save its tokens raw: array.astype('uint32').tofile('a.bin').")
-        even, odd = sample[0::2].count(0), sample[1::2].count(0)
-        if even + odd <= max(1, len(sample) // 50):
-            return "utf-8", b""
-        # In UTF-16, spaces, line ends and Latin letters put a zero in every other byte.
-        guess = "utf-16-le" if odd > even else "utf-16-be"
-        # So do small 16-bit token ids, but they also give control characters.
-        if min(even, odd) <= max(even, odd) // 20 and not _CONTROL.search(sample.decode(guess, "ignore")):
-            return guess, b""
-        raise self._not_text()
+            return "utf-8" if not is_wide and _is_plainly_utf8(head) else self.encoding
+        if sample.count(0) <= max(1, len(sample) // 50):
+            return "utf-8"
+        import charset_normalizer
+
+        # So many zeros are UTF-16 or not text. Of a few letters, both byte orders look alike.
+        readings = charset_normalizer.from_bytes(sample, cp_isolation=["utf_16_le", "utf_16_be"], threshold=1)
+        if not readings:
+            raise self._not_text()
+        return min(readings, key=lambda each: (each.chaos, codecs.lookup(each.encoding).name != found)).encoding
 
     def _undecodable(self, error: UnicodeDecodeError, encoding: str, line: int) -> Refusal:
         if encoding == "utf-8" and b"\0" in error.object:
@@ -111,8 +133,8 @@ class DataFile:
 
     def _not_text(self) -> Refusal:
         return Refusal(
-            f"{self.name} is binary or corrupt, not text. Give text, JSON, CSV, Parquet, Arrow or .bin tokens, with "
-            "that format's extension, and unpack a tar archive first. If it is text, pass its --encoding."
+            f"{self.name} is binary or corrupt, not text. Give text, JSON, CSV, Parquet, Arrow or tokens (.bin, .npy), "
+            "with that format's extension, and unpack a tar archive first. If it is text, pass its --encoding."
         )
 
 
@@ -124,25 +146,17 @@ def _is_plainly_utf8(head: bytes) -> bool:
         return False
 
 
+def refuse_lfs_pointer(name: str, head: bytes) -> None:
+    if _LFS_POINTER.match(head):
+        raise Refusal(f"{name} is a Git LFS pointer, not the data itself. Fetch that with `git lfs pull` in its clone.")
+
+
+def unopenable(name: object, error: OSError) -> Refusal:
+    return Refusal(f"{name} cannot be opened: {error.strerror}. Check the path and its owner.")
+
+
 def record_too_long(place: str) -> Refusal:
     return Refusal(
         f"{place}: a record is over the limit of {RECORD_LIMIT:,} characters. Split it into several records, or "
         "save it as a text file, which may have any size."
     )
-
-
-def _decompressed(raw: IO[bytes]) -> Any:
-    """Goes by the content, because a name such as part.parquet.gz often means compression inside the format."""
-    magic = raw.read(10)
-    raw.seek(0)
-    if magic.startswith(b"\x1f\x8b"):
-        return gzip.open(raw)
-    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", magic):
-        return bz2.open(raw)
-    if magic.startswith(b"\xfd7zXZ\0"):
-        return lzma.open(raw)
-    if codec := {b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4"}.get(magic[:4]):
-        import pyarrow
-
-        return pyarrow.CompressedInputStream(raw, codec)
-    return raw

@@ -1,171 +1,212 @@
-"""What a --data value names: which files, in which order, or which dataset."""
+"""What a --data value names: which files, in which order and in which splits, or which dataset."""
 
-import glob
 import os
 import re
 import sysconfig
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import Literal
 
 from devkit.core.errors import Refusal
+from devkit.data import listing
+from devkit.data.names import (
+    FORMATS,
+    format_of,
+    is_about_the_data,
+    is_metadata,
+    is_split,
+    split_name,
+    split_of,
+    splits_in,
+    uncompressed,
+)
+from devkit.data.paths import DataPath
 
-_FORMATS = {
-    **dict.fromkeys([".txt", ".text", ".md", ".rst", ".raw"], "text"),
-    **dict.fromkeys([".json", ".jsonl", ".jsonlines", ".ndjson"], "json"),
-    **dict.fromkeys([".csv", ".tsv", ".tab"], "csv"),
-    **dict.fromkeys([".parquet", ".pq"], "parquet"),
-    **dict.fromkeys([".arrow", ".feather", ".ipc"], "arrow"),
-    ".zip": "zip",
-    ".bin": "tokens",
-}
-_COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd|lz4)$")
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
+STANDARD_LIBRARY = "Python's standard library"
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+", re.ASCII)
-_SPLIT_WORD = re.compile(r"(?<![A-Za-z])(train|training|val|valid|validation|dev|eval|test)(?![A-Za-z])")
-_SPLIT_NAMES = {"training": "train", **dict.fromkeys(["val", "valid", "dev", "eval"], "validation")}
 
 
 @dataclass(frozen=True)
 class Location:
     name: str
     kind: Literal["files", "tokens", "saved", "repository", "hub"]
-    files: Sequence[Path] = ()
-    splits: dict[str, list[Path]] | None = None  # for a folder whose files are all named after splits
-    left_out: Sequence[Path] = ()
-    note: str | None = None
+    files: Sequence[DataPath] = ()
+    splits: Mapping[str, Sequence[DataPath]] = field(default_factory=dict)  # A dataset knows its own.
+    left_out: Sequence[DataPath] = ()
+    outputs: Sequence[Path] = ()  # folders inside it that runs write to
+
+    @property
+    def is_dataset(self) -> bool:
+        return self.kind not in ("files", "tokens")
+
+    def files_of(self, split: str) -> Sequence[DataPath]:
+        if split == "all":
+            return self.files
+        if split_name(split) not in self.splits:
+            raise Refusal(f"{self.name} has no split {split!r}. Give --split one of: {', '.join(self.splits)}.")
+        return self.splits[split_name(split)]
 
 
-def format_of(name: str) -> str | None:
-    return _FORMATS.get(PurePath(_COMPRESSED.sub("", name.lower())).suffix)
+def locate_all(names: Sequence[str], out: str | None = None) -> list[Location]:
+    """Several values together, as a shell makes them of data/*: there a value's own name can give its split too."""
+    if len(names) <= 1:
+        return [locate(names[0] if names else None, out)]
+    locations = joined([_locate(name, out, _own_label(name)) for name in names])
+    if any(each.is_dataset or "train" in each.splits for each in locations):
+        return locations
+    return [_as_asked_for(each, names) for each in locations]
 
 
-def is_data_file(path: PurePath) -> bool:
-    """Whether a folder or an archive contributes this file."""
-    return format_of(path.name) is not None and not _ABOUT_THE_DATA.fullmatch(path.name)
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith((".", "~$")) or name in ("__MACOSX", "__pycache__")
-
-
-def split_name(word: str) -> str:
-    return _SPLIT_NAMES.get(word, word)
-
-
-def locate(name: str | None) -> Location:
+def locate(name: str | None, out: str | None = None) -> Location:
+    """`out` is the run's own folder, which is never data."""
     if name is None:
-        modules = Path(sysconfig.get_path("stdlib")).glob("*.py")
+        modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
         local = ("_sysconfig", "sitecustomize")  # they differ between machines that have the same Python
-        return Location(
-            "Python's standard library", "files", sorted(m for m in modules if not m.name.startswith(local))
-        )
+        files = [DataPath(module) for module in modules if not module.name.startswith(local)]
+        return Location(STANDARD_LIBRARY, "files", files, {"train": files})
+    return _as_asked_for(_locate(name, out, ()), [name])
+
+
+def joined(locations: Sequence[Location]) -> list[Location]:
+    """All files of text as one location, and all files of tokens as another."""
+    groups: dict[str, list[Location]] = {}
+    for each in locations:
+        groups.setdefault(f"dataset {each.name}" if each.is_dataset else each.kind, []).append(each)
+    return [group[0] if len(group) == 1 or group[0].is_dataset else _union(group) for group in groups.values()]
+
+
+def _union(group: Sequence[Location]) -> Location:
+    splits: dict[str, list[DataPath]] = {}
+    for each in group:
+        for split, files in each.splits.items():
+            splits.setdefault(split, []).extend(files)
+    names = [each.name for each in group]
+    name = " + ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1:,} more"
+    files, left_out = (
+        [file for each in group for file in each.files],
+        [file for each in group for file in each.left_out],
+    )
+    outputs = [folder for each in group for folder in each.outputs]
+    return Location(name, group[0].kind, files, splits, left_out, outputs)
+
+
+def _own_label(name: str) -> tuple[str, ...]:
+    """The parts of a value that can name a split. A folder's name must end in it: wiki-val/ does, dev-docs/ not."""
+    path = Path(os.path.expanduser(name))
+    if listing.is_pattern(name):
+        path = listing.base_of(path)
+    if path.is_file():
+        return (path.parent.name, path.name) if is_split(path.parent.name) else (path.name,)
+    last_word = re.split(r"[._ -]", path.name)[-1]
+    return (last_word,) if is_split(last_word) else ()
+
+
+def _as_asked_for(location: Location, names: Sequence[str]) -> Location:
+    """Held-out files are the data when they are all there is and were asked for by name, as in 'val-*.jsonl'."""
+    parts = [part for name in names for part in (*_own_label(name), PurePath(name).name)]
+    asked = {split for part in parts for split in splits_in(part)}
+    if location.splits and "train" not in location.splits and location.splits.keys() <= asked:
+        return replace(location, splits={**location.splits, "train": location.files})
+    return location
+
+
+def _locate(name: str, out: str | None, label: tuple[str, ...]) -> Location:
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
-        return _locate_folder(name, path)
+        found, outputs = listing.files_in(path, out)
+        location = as_dataset(name, path, found) or _of_files(name, path, found, label, any_format=False)
+        return replace(location, outputs=outputs)
     if os.path.isfile(path):
-        return _of_files(name, [path])
+        if format_of(path.name) == "zip":
+            return _of_files(name, path, [path], label, any_format=False)
+        file = DataPath(path)
+        return Location(name, _kind_of(name, [file]), [file], {split_of(label) or "train": [file]})
     if name and os.path.exists(path):
         raise Refusal(f"{name} is a pipe or a device, which cannot be read again at a resume. Save it as a file.")
-    if re.search(r"[*?[]", name):
-        if matches := sorted(Path(match) for match in glob.glob(str(path), recursive=True) if not os.path.isdir(match)):
-            return _of_files(name, matches)
+    if listing.is_pattern(name):
+        base = listing.base_of(path)
+        found, outputs = listing.files_in(base, out, path)
+        if found:
+            return replace(_of_files(name, base, found, label, any_format=True), outputs=outputs)
         raise Refusal(f"No file matches {name}. Check the pattern; ** matches folders at any depth.")
     if _HUB_ID.fullmatch(name) and format_of(name) is None and not os.path.isdir(path.parent):
         return Location(name, "hub")
     raise Refusal(f"There is no file or folder {name!r}. Check the path, or name a Hub dataset as OWNER/NAME.")
 
 
-def locate_all(names: str | Sequence[str] | None) -> Location:
-    """Several sources as one, with their files in the order given."""
-    if names is None or isinstance(names, str):
-        return locate(names)
-    files: list[Path] = []
-    for location in map(locate, names):
-        if location.kind not in ("files", "tokens") or location.splits:
-            raise Refusal(f"{location.name} is a dataset with splits, which cannot be joined to other data.")
-        files += location.files
-    return _of_files(" ".join(names), files)
-
-
-def _locate_folder(name: str, folder: Path) -> Location:
-    found = _walk(folder)
+def as_dataset(name: str, folder: Path, found: Sequence[Path]) -> Location | None:
+    """A folder that save_to_disk wrote, or a clone of a Hub dataset, whose README.md declares its configurations."""
     if (folder / "dataset_dict.json").is_file() or {folder / "state.json", folder / "dataset_info.json"} <= {*found}:
-        return Location(name, "saved", [path for path in found if not path.name.startswith("cache-")])
-    if _has_dataset_card(folder):
-        return Location(name, "repository", found)
-    # A nanoGPT folder also holds the text that its tokens were made from.
-    files = [
-        path for path in found if path.parent == folder and path.suffix.lower() == ".bin" and split_of(folder, path)
-    ]
-    if not any(path.stem.lower() == "train" for path in files):
-        files = [path for path in found if is_data_file(path)]
-    if not files:
-        extensions = sorted({path.suffix for path in found if format_of(path.name) is None}) or [".py"]
-        raise Refusal(
-            f"{name} holds no data files ({', '.join(_FORMATS)}). To read other files as text, "
-            f"give a pattern such as '{folder / '**' / '*'}{extensions[0]}'."
-        )
-    kind = _of_files(name, files).kind
-    left_out = sorted({*found} - {*files}) if kind == "files" else []
-    splits, note = _by_split(folder, files)
-    return Location(name, kind, files, splits, left_out, note)
-
-
-def _of_files(name: str, files: list[Path]) -> Location:
-    tokens = [path for path in files if format_of(path.name) == "tokens"]
-    if tokens and len(tokens) < len(files):
-        raise Refusal(f"{name} mixes raw tokens ({tokens[0].name}) with text. Choose with a pattern, such as '*.bin'.")
-    if packed := [path for path in tokens if path.suffix.lower() != ".bin"]:
-        raise Refusal(f"{packed[0]} is compressed, but raw tokens are read in place. Decompress it first.")
-    return Location(name, "tokens" if tokens else "files", files)
-
-
-def _walk(folder: Path) -> list[Path]:
-    def refuse(error: OSError) -> None:
-        raise Refusal(f"{error.filename} cannot be listed: {error.strerror}. Check its permissions.") from error
-
-    found: list[Path] = []
-    visited = set()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        if {"run.json", "metrics.jsonl"} <= {*names}:  # a run's own folder, as under `--data .`
-            folders.clear()
-            continue
-        folders[:] = sorted(name for name in folders if not is_hidden(name))
-        found += (Path(parent, name) for name in names if not is_hidden(name))
-    return sorted(found)
-
-
-def _has_dataset_card(folder: Path) -> bool:
-    """Whether README.md declares configurations, as a clone of a Hub dataset does."""
+        return Location(name, "saved", [DataPath(path) for path in found if not path.name.startswith("cache-")])
     card = folder / "README.md"
     text = card.read_text("utf-8-sig", "replace") if card.is_file() else ""
-    return text.startswith("---") and "\nconfigs:" in text.partition("\n---")[0]
+    if text.startswith("---") and "\nconfigs:" in text.partition("\n---")[0]:
+        return Location(name, "repository", [DataPath(path) for path in found])
+    return None
 
 
-def split_of(folder: Path, path: Path) -> str | None:
-    """The split that a file is named after. The outermost name counts: train/the-test.txt is for training."""
-    named = (words for part in path.relative_to(folder).parts if (words := _SPLIT_WORD.findall(part.lower())))
-    return next((split_name(words[-1]) for words in named), None)
+def _of_files(name: str, base: Path, paths: Sequence[Path], label: tuple[str, ...], any_format: bool) -> Location:
+    """One rule for folders, patterns and archives. Only a pattern takes a file of unknown format, as text."""
+    found = [file for path in paths for file in DataPath(path).unpacked()]
+    known = [file for file in found if format_of(file.name) or (any_format and not file.members)]
+    files = [file for file in known if not is_about_the_data(file.name)]
+    files = [file for file in files if not is_metadata(file.name)] or files
+    if any_format and not files:  # as in '**/README.md'
+        files = known
+    if not files:
+        extensions = sorted({PurePath(file.name).suffix for file in found if format_of(file.name) is None}) or [".py"]
+        pattern = f"{(base if base.is_dir() else Path('FOLDER')) / '**' / '*'}{extensions[0]}"
+        raise Refusal(
+            f"{name} holds no data files ({', '.join(FORMATS)}), or only files about data, such as a README. To read "
+            f"other files as text, give a pattern such as '{pattern}'."
+        )
+    files = _text_or_tokens(files)
+    taken = set(files)
+    left_out = [file for file in found if file not in taken]
+    return Location(name, _kind_of(name, files), files, _by_split(base, files, label), left_out)
 
 
-def _by_split(folder: Path, files: list[Path]) -> tuple[dict[str, list[Path]] | None, str | None]:
-    """The files of each split, and what the user should know of that."""
-    by_name: dict[str | None, list[Path]] = {}
-    for path in files:
-        by_name.setdefault(split_of(folder, path), []).append(path)
-    splits = {name: paths for name, paths in by_name.items() if name}
-    if "train" not in splits or len(splits) == 1:
-        return (None if None in by_name or "train" not in splits else splits), None
-    if None not in by_name:
-        return splits, f"its files are named after splits: {', '.join(f'{len(splits[n])} {n}' for n in splits)}."
-    held_out = next(paths[0] for name, paths in splits.items() if name != "train")
-    return None, (
-        f"warning: all its files are trained on, even {held_out.name}, because {by_name[None][0].name} is named "
-        "after no split. To hold some out, give --data a pattern and add --val-data."
-    )
+def _text_or_tokens(files: list[DataPath]) -> list[DataPath]:
+    """Token files often lie beside the text that they were made from, and text beside arrays that are not tokens."""
+    text = [file for file in files if format_of(file.name) != "tokens"]
+    arrays = [file for file in files if uncompressed(file.name).endswith(".npy")]
+    raw = [file for file in files if uncompressed(file.name).endswith(".bin")]
+    if any(file.name.lower() == "train.bin" for file in raw):  # nanoGPT
+        return [file for file in raw if splits_in(file.name)]
+    if any(split_of([file.name]) == "train" for file in raw):
+        return raw
+    # OLMo lists the documents of part.npy in part.csv.gz.
+    indexes = {file.name.lower().removesuffix(".npy") + ".csv.gz" for file in arrays}
+    if all(file.name.lower() in indexes for file in text):
+        return raw or arrays
+    return text + raw
+
+
+def _kind_of(name: str, files: Sequence[DataPath]) -> Literal["files", "tokens"]:
+    tokens = [file for file in files if format_of(file.name) == "tokens"]
+    if tokens and len(tokens) < len(files):
+        raise Refusal(f"{name} mixes raw tokens ({tokens[0].name}) with text. Choose with a pattern, such as '*.bin'.")
+    for file in tokens:
+        if file.members:
+            raise Refusal(f"{file} is in an archive, but raw tokens are read in place. Unpack it first.")
+        if uncompressed(file.name) != file.name.lower():
+            raise Refusal(f"{file} is compressed, but raw tokens are read in place. Decompress it first.")
+    return "tokens" if tokens else "files"
+
+
+def _by_split(base: Path, files: Sequence[DataPath], label: tuple[str, ...]) -> dict[str, list[DataPath]]:
+    """A file that is named after no split is for training."""
+    ways = [
+        (*file.path.relative_to(base).parts, *(part for member in file.members for part in member.split("/")))
+        for file in files
+    ]
+    # What lies around all the files, such as eval-corpus/, counts only if they do not name their own training split.
+    shared = len(os.path.commonprefix([way[:-1] for way in ways]))  # noqa: RUF071 - of tuples of names
+    names = [split_of(way[shared:]) for way in ways]
+    if "train" not in names:
+        names = [split_of((*label, *way)) for way in ways]
+    splits: dict[str, list[DataPath]] = {}
+    for file, split in zip(files, names, strict=True):
+        splits.setdefault(split or "train", []).append(file)
+    return splits

@@ -7,56 +7,79 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from devkit.core.errors import Refusal
 from devkit.data import files
-from devkit.data.columns import choose_column
+from devkit.data.columns import IDS, MASK, Document, Note, choose_column, note_labels, token_row, wants_ids
 from devkit.data.files import DataFile
 
 BATCH_ROWS = 256
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.null())
 
 
-def read_parquet(file: DataFile, column: str | None) -> Iterator[str | None]:
+def read_parquet(file: DataFile, column: str | None, note: Note) -> Iterator[Document]:
     with _seekable(file) as stream:
         # Without a buffer size, pyarrow holds a whole row group, which may be the whole file.
         table = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
-        name = text_column(table.schema_arrow, column, file.name)
-        yield from texts(table.iter_batches(BATCH_ROWS, columns=[name], use_threads=False), name, file.name)
+        columns = columns_to_read(table.schema_arrow, column, file.name, note)
+        yield from documents(table.iter_batches(BATCH_ROWS, columns=columns, use_threads=False), columns, file.name)
 
 
-def read_arrow(file: DataFile, column: str | None) -> Iterator[str | None]:
+def read_arrow(file: DataFile, column: str | None, note: Note) -> Iterator[Document]:
     with _seekable(file) as stream:
         has_footer = stream.read(6) == b"ARROW1"
         stream.seek(0)
         reader = pa.ipc.open_file(stream) if has_footer else pa.ipc.open_stream(stream)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
-        yield from texts(batches, text_column(reader.schema, column, file.name), file.name)
+        yield from documents(batches, columns_to_read(reader.schema, column, file.name, note), file.name)
 
 
-def text_column(schema: pa.Schema, wanted: str | None, place: str) -> str:
+def columns_to_read(schema: pa.Schema, wanted: str | None, place: str, note: Note) -> list[str]:
+    """The column of text, or else that of token ids and any mask that marks their padding."""
+    if wants_ids(schema.names, wanted) and _holds_ids(schema.field(IDS).type):
+        wanted = IDS
     field = schema.field(choose_column(schema.names, wanted, place))
+    if _holds_ids(field.type):
+        note_labels(schema.names, place, note)
+        return [field.name, MASK] if field.name != MASK and MASK in schema.names else [field.name]
     if (field.type.value_type if pa.types.is_dictionary(field.type) else field.type) not in _TEXT_TYPES:
         raise Refusal(
             f"{place}: column {field.name!r} holds {field.type}, not text. The columns are: "
             f"{', '.join(map(repr, schema.names))}. Name one that holds text with --text-column."
         )
-    return field.name
+    return [field.name]
 
 
-def texts(batches: Iterable[Any], column: str, place: str) -> Iterator[str | None]:
-    row = 0
+def documents(batches: Iterable[Any], columns: list[str], place: str, row: int = 0) -> Iterator[Document]:
+    """`row` counts the rows before these batches."""
     for batch in batches:
-        cells = batch.column(column)
-        cells.validate(full=True)  # damaged offsets would otherwise be followed
+        cells, *masks = (batch.column(name) for name in columns)
+        for column in (cells, *masks):
+            column.validate(full=True)  # damaged offsets would otherwise be followed
+        if _holds_ids(cells.type):
+            for index, ids in enumerate(map(_as_array, cells)):
+                row += 1
+                mask = _as_array(masks[0][index]) if masks else None
+                yield None if ids is None else token_row(ids, mask, f"{place}, row {row}")
+            continue
         for start in range(0, len(cells), BATCH_ROWS):
             for text in cells.slice(start, BATCH_ROWS).cast(pa.large_string()).to_pylist():
                 row += 1
                 if text and len(text) > files.RECORD_LIMIT:
                     raise files.record_too_long(f"{place}, row {row}")
                 yield text
+
+
+def _holds_ids(kind: pa.DataType) -> bool:
+    is_list = isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    return is_list and pa.types.is_integer(kind.value_type)
+
+
+def _as_array(cell: Any) -> np.ndarray | None:
+    return cell.values.to_numpy(zero_copy_only=False) if cell.is_valid else None
 
 
 @contextmanager

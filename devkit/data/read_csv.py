@@ -34,10 +34,11 @@ def read_csv(file: DataFile, column: str | None, note: Callable[[str], None]) ->
     header = _find_header(top, column, file.name)
     if header.line > top[0][0]:
         note(f"{file.name}: the header is on line {header.line}. The lines above it are left out.")
-    if header.separator == "\t" and not _parses(file, header) and _parses(file, replace(header, quoted=False)):
+    index = choose_column(header.names, column, f"{file.name}, line {header.line}")
+    is_one_column_tsv = header.separator == _NO_SEPARATOR and ".tsv" in file.name.lower()
+    if (header.separator == "\t" or is_one_column_tsv) and _has_no_quoting(file, header, index):
         note(f"{file.name} does not quote its cells, so quotation marks are read as text.")
         header = replace(header, quoted=False)
-    index = choose_column(header.names, column, f"{file.name}, line {header.line}")
     for cells in _rows(file, header):
         yield cells[index] if index < len(cells) else None
 
@@ -79,6 +80,37 @@ def _likeliest_reading(number: int, line: str, column: str | None) -> _Header:
 def _as_header(number: int, line: str, separator: str) -> _Header:
     names = next(csv.reader([line[:100_000].rstrip("\n")], delimiter=separator, skipinitialspace=True))
     return _Header(number, names, separator, padded=line.count(separator + " ") == len(names) - 1 > 0)
+
+
+def _has_no_quoting(file: DataFile, header: _Header, index: int) -> bool:
+    """Some programs quote the cells of a TSV as in CSV. To others a quotation mark is a character like any other."""
+    if not any('"' in chunk for chunk in file.chunks()):
+        return False
+    plain = replace(header, quoted=False)
+    if not _parses(file, header):
+        return _parses(file, plain)
+    return not file.legacy and _parses(file, plain) and _looks_unquoted(_rows(file, plain), index)
+
+
+def _looks_unquoted(rows: Iterator[list[str]], index: int) -> bool:
+    """For a table that parses both ways, given as if it had no quoting."""
+    has_bare_mark = False  # A program that quotes would have quoted its cell.
+    opening: list[bool] | None = None  # the shape of the row in which a quotation began that has not ended yet
+    votes = 0  # for: the lines inside such a quotation that look like rows of their own. Against: the others.
+    for cells in rows:
+        shape = [cell.strip().isdigit() for place, cell in enumerate(cells) if place != index]
+        if opening:
+            votes += 1 if shape == opening else -1
+        for cell in cells:
+            if '""' in cell and cell != '""':
+                return False
+            if opening is not None:
+                opening = None if cell.endswith('"') else opening
+            elif cell.lstrip().startswith('"'):
+                opening = shape if cell.count('"') == 1 else None
+            elif '"' in cell:
+                has_bare_mark = True
+    return votes > 0 or (votes == 0 and has_bare_mark)
 
 
 def _parses(file: DataFile, header: _Header) -> bool:

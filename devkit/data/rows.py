@@ -5,11 +5,13 @@ from typing import Protocol
 
 import numpy as np
 
+from devkit.data.sampler import shuffled
+
 IGNORE = -100  # the target at a padded position, which cross-entropy skips
 
 
 class Tokens(Protocol):
-    """Token ids that can be sliced, such as a memory-mapped array."""
+    """Token ids that can be sliced, such as an array or a file."""
 
     def __len__(self) -> int: ...
 
@@ -19,9 +21,7 @@ class Tokens(Protocol):
 class Rows(ABC):
     """Sequences of `seq_len` inputs, each with the next token as its target."""
 
-    def __init__(self, tokens: Tokens, seq_len: int) -> None:
-        self.tokens = tokens
-        self.seq_len = seq_len
+    seq_len: int
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -31,11 +31,30 @@ class Rows(ABC):
         """The targets in all rows, and how many there would be if nothing were cut off."""
 
     @abstractmethod
+    def read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Inputs and targets, both int64 of shape [len(indices), seq_len], already shifted and padded on the right."""
+
+    @abstractmethod
+    def count_targets(self, indices: np.ndarray) -> int:
+        """The targets in these rows that count towards the loss. Reads no tokens."""
+
+    def order(self, seed: int | str, start: int, count: int) -> np.ndarray:
+        """A stretch of the endless order in which the rows are trained on."""
+        return shuffled(seed, len(self), start, count)
+
+
+class _Spans(Rows):
+    """Each row is a span of one sequence of tokens."""
+
+    def __init__(self, tokens: Tokens, seq_len: int) -> None:
+        self.tokens = tokens
+        self.seq_len = seq_len
+
+    @abstractmethod
     def _spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where each row starts in the tokens, and how many targets it has."""
 
     def read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Inputs and targets, both int64 of shape [len(indices), seq_len], already shifted and padded on the right."""
         inputs = np.empty((len(indices), self.seq_len), np.int64)
         targets = np.full_like(inputs, IGNORE)
         starts, counts = self._spans(self._checked(indices))
@@ -47,7 +66,6 @@ class Rows(ABC):
         return inputs, targets
 
     def count_targets(self, indices: np.ndarray) -> int:
-        """The targets in these rows that count towards the loss. Reads no tokens."""
         return int(self._spans(self._checked(indices))[1].sum())
 
     def _checked(self, indices: np.ndarray) -> np.ndarray:
@@ -57,7 +75,7 @@ class Rows(ABC):
         return indices
 
 
-class Windows(Rows):
+class Windows(_Spans):
     """One token stream. Window i is tokens i*seq_len to (i+1)*seq_len, both included, counted from `start`."""
 
     def __init__(self, tokens: Tokens, seq_len: int, start: int = 0, stop: int | None = None) -> None:
@@ -75,7 +93,7 @@ class Windows(Rows):
         return self.start + indices * self.seq_len, np.full(len(indices), self.seq_len)
 
 
-class Documents(Rows):
+class Documents(_Spans):
     """One document a row, with its end-of-text token. Document i is tokens `bounds[i]` up to `bounds[i + 1]`."""
 
     def __init__(self, tokens: Tokens, seq_len: int, bounds: np.ndarray) -> None:

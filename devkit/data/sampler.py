@@ -13,14 +13,18 @@ def step_indices(seed: int, rows: int, batch_size: int, step: int) -> np.ndarray
     """The rows of the global batch of `step`, counted from 1. A batch may span epochs."""
     if min(rows, batch_size, step) < 1:
         raise ValueError(f"rows, batch_size and step must be at least 1, not {rows}, {batch_size} and {step}")
-    first, offset = divmod((step - 1) * batch_size, _BLOCK)
-    last = (step * batch_size - 1) // _BLOCK
-    blocks = [_shuffled_block(seed, rows, block) for block in range(first, last + 1)]
-    return np.concatenate(blocks)[offset : offset + batch_size]
+    return shuffled(seed, rows, (step - 1) * batch_size, batch_size)
 
 
-@lru_cache(maxsize=4)
-def _shuffled_block(seed: int, rows: int, block: int) -> np.ndarray:
+def shuffled(seed: int | str, rows: int, start: int, count: int) -> np.ndarray:
+    """A stretch of the endless order in which each row comes once an epoch."""
+    first, offset = divmod(start, _BLOCK)
+    blocks = [_shuffled_block(seed, rows, block) for block in range(first, (start + count - 1) // _BLOCK + 1)]
+    return np.concatenate(blocks)[offset : offset + count]
+
+
+@lru_cache(maxsize=256)  # one or two for each source of a mixture
+def _shuffled_block(seed: int | str, rows: int, block: int) -> np.ndarray:
     epochs, indices = np.divmod(np.arange(block * _BLOCK, (block + 1) * _BLOCK, dtype=np.uint64), np.uint64(rows))
     seed_key = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8], "little")
     keys = _mix(_mix(epochs) ^ np.uint64(seed_key))

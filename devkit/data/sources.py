@@ -1,23 +1,34 @@
-"""Sources of documents: files that are read here, and datasets that the datasets library loads."""
+"""Sources of documents, in parts that are tokenised and cached one by one. Files are read here."""
 
 import itertools
-import os
 import re
-import zipfile
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from devkit.core.errors import Refusal
+from devkit.data.columns import Document, Note
 from devkit.data.files import DataFile
-from devkit.data.locate import Location, format_of, is_data_file, is_hidden, split_name
+from devkit.data.locate import Location
+from devkit.data.names import format_of
+from devkit.data.paths import DataPath
 from devkit.data.read_csv import read_csv
 from devkit.data.read_json import read_json
 
-Document = str | Iterator[str] | None  # a text file comes in chunks, and a null row as None
-Note = Callable[[str], None]
+# Each file is a part of its own, but many small ones are gathered: a part costs a folder and an open file.
+_MANY_FILES, _SMALL_FILE, _GATHERED = 64, 1 << 22, 256
+_CHECKSUM_LIST = re.compile(r"(([0-9a-fA-F]{32,128} [ *]\S.*|(MD5|SHA\d+) \(.+\) = [0-9a-f]{32,128})(\n+|\Z))+")
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    identity: Any  # JSON that changes whenever the documents may have. It needs no network.
+    documents: Callable[[Note], Iterator[Document]]
+    ends_source: Callable[[], bool] = lambda: False  # for a source that learns its length only by being read
 
 
 class Source(ABC):
@@ -25,52 +36,81 @@ class Source(ABC):
 
     @abstractmethod
     def identity(self) -> Any:
-        """JSON that changes whenever the documents may have. It needs no network."""
+        """JSON that tells this source from others."""
 
     @abstractmethod
-    def documents(self, note: Note) -> Iterator[Document]: ...
+    def parts(self) -> Iterator[Part]: ...
 
     @abstractmethod
     def share_read(self) -> float:
-        """How far `documents` has come, from 0 to 1."""
+        """How far reading has come, from 0 to 1."""
 
 
 class FileSource(Source):
-    def __init__(self, location: Location, split: str | None, column: str | None, encoding: str | None) -> None:
+    def __init__(
+        self, location: Location, split: str, column: str | None, encoding: str | None, legacy: bool = False
+    ) -> None:
         self.name, self.location = location.name, location
-        self.split, self.column, self.encoding = split or "train", column, encoding
-        self._sizes = {path: stat(path).st_size for part in self._parts() for path in files_of(location, part)}
-        self._finished = 0
+        self.split, self.column, self.encoding, self.legacy = split, column, encoding, legacy
+        self._files = [file for name in splits_named(split) for file in location.files_of(name)]
+        *offsets, self._size = itertools.accumulate((file.size for file in self._files), initial=0)
+        self._offsets = dict(zip(self._files, offsets, strict=True))
+        self._position = 0
         self._handle: IO[bytes] | None = None
 
     def identity(self) -> Any:
-        return [stamps(list(self._sizes)), self.split, self.column, self.encoding]
+        return [self._identity_of(self._files), self.split]
 
-    def documents(self, note: Note) -> Iterator[Document]:
-        if "[" not in self.split:
-            for part in self._parts():
-                yield from self._read(part, note)
+    def parts(self) -> Iterator[Part]:
+        if "[" in self.split:  # A slice counts rows across the files.
+            yield Part(self.name, self.identity(), self._read_slices)
             return
-        rows = {part: sum(1 for _ in self._read(part, note)) for part in self._parts()}
-        self._finished = 0
-        for part in parse_split(self.split).to_absolute(rows):
-            yield from itertools.islice(self._read(part.splitname, note), part.from_, part.to)
+        for files in [self._files] if self.legacy else _gathered(self._files):
+            name = str(files[0]) if len(files) == 1 else self.name
+            yield Part(name, self._identity_of(files), partial(self._read, files))
 
     def share_read(self) -> float:
         current = self._handle.tell() if self._handle and not self._handle.closed else 0
-        return min(1.0, (self._finished + current) / max(1, sum(self._sizes.values())))
+        return min(1.0, (self._position + current) / max(1, self._size))
 
-    def _parts(self) -> list[str]:
-        return [part.partition("[")[0].strip() for part in self.split.split("+")]
+    def _identity_of(self, files: Sequence[DataPath]) -> Any:
+        return [[file.stamp() for file in files], self.column, self.encoding, self.legacy]
 
-    def _read(self, split: str, note: Note) -> Iterator[Document]:
-        for path in files_of(self.location, split):
-            yield from read_file(DataFile(str(path), partial(self._open, path), self.encoding), self.column, note)
-            self._finished += self._sizes[path]
+    def _read_slices(self, note: Note) -> Iterator[Document]:
+        instruction = parse_split(self.split)
+        rows = {
+            name: sum(1 for _ in self._read(self.location.files_of(name), note)) for name in splits_named(self.split)
+        }
+        for each in instruction.to_absolute(rows):
+            yield from itertools.islice(self._read(self.location.files_of(each.splitname), note), each.from_, each.to)
 
-    def _open(self, path: Path) -> IO[bytes]:
-        self._handle = path.open("rb")
+    def _read(self, files: Iterable[DataPath], note: Note) -> Iterator[Document]:
+        for file in files:
+            opened = DataFile(str(file), partial(self._open, file), self.encoding, self.legacy)
+            yield from read_file(opened, self.column, note)
+            self._position = self._offsets[file] + file.size
+
+    def _open(self, file: DataPath) -> IO[bytes]:
+        self._position, self._handle = self._offsets[file], file.open()
         return self._handle
+
+
+def _gathered(files: Sequence[DataPath]) -> Iterator[list[DataPath]]:
+    """A group ends after certain names and not after a count, so that one more file changes one group only."""
+    group: list[DataPath] = []
+    for file in files:
+        if len(files) <= _MANY_FILES or file.size > _SMALL_FILE:
+            if group:
+                yield group
+            yield [file]
+            group = []
+            continue
+        group.append(file)
+        if zlib.crc32(ascii(file.name).encode()) % _GATHERED == 0:
+            yield group
+            group = []
+    if group:
+        yield group
 
 
 def read_file(file: DataFile, column: str | None, note: Note) -> Iterator[Document]:
@@ -83,34 +123,24 @@ def read_file(file: DataFile, column: str | None, note: Note) -> Iterator[Docume
         case "parquet" | "arrow" as kind:
             from devkit.data import read_arrow  # only these formats pay for importing pyarrow
 
-            return (read_arrow.read_parquet if kind == "parquet" else read_arrow.read_arrow)(file, column)
-        case "zip":
-            return _read_zip(file, column, note)
-        case "tokens":
-            raise Refusal(f"{file.name} is in an archive, but raw tokens are read in place. Unpack it first.")
+            return (read_arrow.read_parquet if kind == "parquet" else read_arrow.read_arrow)(file, column, note)
+    return _read_text(file, column, note)
+
+
+def _read_text(file: DataFile, column: str | None, note: Note) -> Iterator[Document]:
+    chunks = file.chunks()
+    first = next(chunks)
+    if not file.legacy and _CHECKSUM_LIST.fullmatch(first.rpartition("\n")[0] or first):
+        note(f"{file.name} is a list of checksums, and is left out.")
+        return
     if column:
         note(f"warning: {file.name} is read as plain text, without --text-column. Name a table .csv, .tsv or .jsonl.")
-    return iter([file.chunks()])
+    yield itertools.chain([first], chunks)
 
 
-def _read_zip(file: DataFile, column: str | None, note: Note) -> Iterator[Document]:
-    with file.open() as stream, zipfile.ZipFile(stream) as archive:
-        for member in sorted(archive.namelist(), key=PurePosixPath):
-            path = PurePosixPath(member)
-            if member.endswith("/") or any(map(is_hidden, path.parts)):
-                continue
-            if is_data_file(path):
-                inner = DataFile(f"{file.name}/{member}", partial(archive.open, member), file.encoding)
-                yield from read_file(inner, column, note)
-            else:
-                note(f"{file.name}/{member} is not a data file and is left out.")
-
-
-def files_of(location: Location, split: str) -> Sequence[Path]:
-    splits = location.splits or {"train": list(location.files)}
-    if split_name(split) not in splits:
-        raise Refusal(f"{location.name} has no split {split!r}. Give --split one of: {', '.join(splits)}.")
-    return splits[split_name(split)]
+def splits_named(split: str) -> list[str]:
+    """train and test, for 'train[:5%]+test'."""
+    return [each.partition("[")[0].strip() for each in split.split("+")]
 
 
 def parse_split(split: str) -> Any:
@@ -124,16 +154,3 @@ def parse_split(split: str) -> Any:
             f"--split {split!r} is not valid. Write it like train, 'train[:1%]' or 'train[:5000]'."
         ) from error
     return instruction
-
-
-def stat(path: Path) -> os.stat_result:
-    try:
-        return path.stat()
-    except OSError as error:
-        raise Refusal(f"{path} cannot be opened: {error.strerror}. Check the path and its owner.") from error
-
-
-def stamps(files: Sequence[Path]) -> list[Any]:
-    """The change time catches an edit that kept the size and put the modification time back."""
-    found = ((path, stat(path)) for path in files)
-    return [[path.name, str(path.resolve()), s.st_size, s.st_mtime_ns, s.st_ctime_ns] for path, s in found]

@@ -1,0 +1,83 @@
+"""What a file's name says: its format, whether it is data at all, and its split."""
+
+import re
+from collections.abc import Sequence
+from pathlib import PurePath
+
+FORMATS = {
+    **dict.fromkeys([".txt", ".text", ".md", ".rst", ".raw"], "text"),
+    **dict.fromkeys([".json", ".jsonl", ".jsonlines", ".ndjson"], "json"),
+    **dict.fromkeys([".csv", ".tsv", ".tab"], "csv"),
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    **dict.fromkeys([".arrow", ".feather", ".ipc"], "arrow"),
+    **dict.fromkeys([".bin", ".npy"], "tokens"),
+    ".zip": "zip",
+}
+HELD_OUT = ("validation", "test")  # in the order in which they are chosen to validate on
+
+_COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd|lz4)$")
+_ABOUT_THE_DATA = re.compile(
+    r"""(readme([._ -].*)?|(un)?licen[cs]e([._-][a-z0-9.]+)?|copying|citation|changelog|contributing|data_?(set_)?card
+         |datasheet|(.*[._-])?((sha\d*|md5|check|b2)[_-]?sums?|md5|sha\d+))(\.(txt|text|md|rst))?
+       |.*\.(idx|md5|sha\d+|crc|cff)|dataset_infos?\.json|checksums?\.\w+""",
+    re.VERBOSE,
+)
+_METADATA = re.compile(
+    r"""(.*\.)?_?(meta|manifest|index|config|stats|statistics|info|state|schema|summary|croissant|datapackage)\.json
+       |(.*[._-])?metadata\.\w+|manifest\.\w+|(tokenizer(_config)?|vocab|special_tokens_map|added_tokens)\.json
+       |(vocab|merges)\.txt""",
+    re.VERBOSE,
+)
+_SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "validation"),
+    **dict.fromkeys(["test", "heldout", "holdout"], "test"),
+}
+
+
+def format_of(name: str) -> str | None:
+    return FORMATS.get(PurePath(uncompressed(name)).suffix)
+
+
+def uncompressed(name: str) -> str:
+    """In lower case, and without an ending such as .gz."""
+    return _COMPRESSED.sub("", name.lower())
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name in ("__MACOSX", "__pycache__")
+
+
+def is_about_the_data(name: str) -> bool:
+    return bool(_ABOUT_THE_DATA.fullmatch(name.lower()))
+
+
+def is_metadata(name: str) -> bool:
+    """Such a file is the data only if there is no other."""
+    return bool(_METADATA.fullmatch(uncompressed(name)))
+
+
+def is_split(word: str) -> bool:
+    return word.lower() in _SPLITS
+
+
+def split_name(word: str) -> str:
+    return _SPLITS.get(word, word)
+
+
+def splits_in(name: str) -> list[str]:
+    return [_SPLITS[word] for word in re.findall(r"[a-z]+", name.lower()) if word in _SPLITS]
+
+
+def split_of(parts: Sequence[str]) -> str | None:
+    """The split that a path is named after. The outermost name counts: train/the-test.txt is for training."""
+    for depth, part in enumerate(parts, 1):
+        found = splits_in(part)
+        if found and (len(set(found)) == 1 or depth == len(parts)):  # A folder train-test-split/ holds both.
+            return found[-1]
+    return None
+
+
+def kind_of(name: str) -> str:
+    """The same for the shards of one collection, whose names differ in numbers and hashes alone."""
+    return re.sub(r"[0-9a-f]{8,}|\d+", "", uncompressed(name))
