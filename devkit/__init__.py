@@ -1,4 +1,4 @@
-"""Train language models with one script on NVIDIA, Intel and CPU. `__all__` is the public API."""
+"""Train models with one script on NVIDIA, Intel and CPU. `__all__` is the public API."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from devkit.core.errors import Failure, Refusal
     from devkit.lm.plans import Plan, register_plan
     from devkit.lm.prepare import prepare_model
+    from devkit.loop.loop import Loop
+    from devkit.loop.run_folder import RunFolder
     from devkit.optim.optimizer import build_optimizer
     from devkit.optim.schedule import set_learning_rate
     from devkit.run.recipe import launch_recipe
@@ -25,10 +27,12 @@ __all__ = [
     "Backend",
     "Diagnosis",
     "Failure",
+    "Loop",
     "Placement",
     "Plan",
     "Refusal",
     "Run",
+    "RunFolder",
     "Runtime",
     "Settings",
     "Support",
@@ -50,6 +54,8 @@ _HOMES = {
     "devkit.core.errors": ("Failure", "Refusal"),
     "devkit.config.flags": ("parse_settings",),
     "devkit.runtime.launch": ("launch",),
+    "devkit.loop.loop": ("Loop",),
+    "devkit.loop.run_folder": ("RunFolder",),
     "devkit.optim.optimizer": ("build_optimizer",),
     "devkit.optim.schedule": ("set_learning_rate",),
     "devkit.lm.plans": ("Plan", "register_plan"),

@@ -16,7 +16,7 @@ DEFAULTS = {"fp8": "tensorwise", "compile": True}
 
 def train(rt: devkit.Runtime, settings: devkit.Settings) -> None:
     """With --against it runs twice: as given, then with FP8 off."""
-    with devkit.Run(rt, settings) as run:
+    with devkit.Run(rt, settings, trains_all=True) as run:
         if run.finished:
             return
         # The linear layers become FP8 ones here. Their weights stay fp32, so the optimizer is the usual one.

@@ -18,7 +18,7 @@ AXIS_VARIABLES = {"dp": "DP_SIZE", "tp": "TP_SIZE", "cp": "CP_SIZE", "pp": "PP_S
 
 def train(rt: devkit.Runtime, settings: devkit.Settings) -> None:
     """The loop of a single process: the layout lives in the model and in the batches."""
-    with devkit.Run(rt, settings) as run:
+    with devkit.Run(rt, settings, trains_all=True) as run:
         if run.finished:
             return
         model = devkit.prepare_model(rt, run.spec, run.settings)  # this rank's stage, heads and shards

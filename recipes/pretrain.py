@@ -13,7 +13,7 @@ import devkit
 
 def train(rt: devkit.Runtime, settings: devkit.Settings) -> None:
     """Runs on every rank, whatever the backend, the launcher and the layout."""
-    with devkit.Run(rt, settings) as run:
+    with devkit.Run(rt, settings, trains_all=True) as run:
         if run.finished:
             return
         settings = run.settings  # with every automatic choice filled in
@@ -26,7 +26,7 @@ def train(rt: devkit.Runtime, settings: devkit.Settings) -> None:
             loss = model.forward_backward(batch)
             # The report checks for NaN at each log line, so that the host need not wait for the device here.
             grad_norm = rt.step(optimizer, clip_norm=settings.clip_norm, check_finite=False)
-            run.report(loss=loss, grad_norm=grad_norm, lr=lr)  # also validates and saves when they are due
+            run.report(loss=loss, grad_norm=grad_norm, lr=lr)  # also saves and validates when they are due
 
 
 def main(argv: Sequence[str] | None = None) -> None:

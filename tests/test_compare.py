@@ -94,3 +94,11 @@ def test_a_late_gradient_norm_and_a_failed_run_do_not_pass(base, tmp_path):
     assert (main(["compare", same, failed]), main(["compare", same, doubled])) == (0, 1)
     (tmp_path / "failed" / "run.json").write_text(json.dumps(kit.run_json(base) | {"status": "failed"}))
     assert main(["compare", same, failed]) == 1
+
+
+def test_steps_that_only_one_run_skipped_are_named(base, tmp_path, capsys):
+    lines = read_metrics(base)
+    lines[5]["skipped_steps"] = [6]
+    (shutil.copytree(base, tmp_path / "run") / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert main(["compare", str(base), str(tmp_path / "run")]) == 1
+    assert "Skipped steps: DIFFERENT. A skipped none, and B 6." in capsys.readouterr().out

@@ -49,6 +49,18 @@ def test_flags_override_the_file_which_overrides_the_recipe(tmp_path):
         ("--lr nan", "at least 0"),
         ("--steps 1 --epochs 1", "Give one of them"),
         ("--precision fp64", "Give one of auto, fp32, bf16, fp16"),
+        ("--tokens 1B --epochs 1", "Give one of them"),
+        ("--tokens lots", "such as 2.5B"),
+        ("--decay-steps 5", "Add --schedule wsd"),
+        ("--mix a.txt", "with its weight"),
+        ("--mix a=1 b=-1", "above 0"),
+        ("--mix a=1 a=2", "twice"),
+        ("--mix a=1 --data b", "Give one of them"),
+        ("--activation-checkpointing some", "selective"),
+        *(
+            (f"--{flag} {10**30}", "beyond its limit")
+            for flag in ("batch-size", "steps", "epochs", "seed", "timeout", "spawn")
+        ),
         ("--config nowhere.toml", "cannot be read"),
     ],
 )
@@ -111,7 +123,12 @@ def test_a_layout_that_cannot_work_is_refused_with_one_that_can(ranks, flags, sa
 
 @pytest.mark.parametrize(
     ("schedule", "rates"),
-    [("cosine", [0.5, 1, 0.8, 0.4, 0.2]), ("linear", [0.5, 1, 11 / 15, 7 / 15, 0.2]), ("constant", [0.5, 1, 1, 1, 1])],
+    [
+        ("wsd --decay-steps 2", [0.5, 1, 1, 0.6, 0.2]),
+        ("cosine", [0.5, 1, 0.8, 0.4, 0.2]),
+        ("linear", [0.5, 1, 11 / 15, 7 / 15, 0.2]),
+        ("constant", [0.5, 1, 1, 1, 1]),
+    ],
 )
 def test_the_schedules(schedule, rates):
     settings = parse(f"--steps 5 --warmup-steps 2 --lr 1 --min-lr 0.2 --schedule {schedule}")
@@ -151,3 +168,39 @@ def test_model_set_is_merged_field_by_field(tmp_path):
     (tmp_path / "a.toml").write_text("[model-set]\nrope_parameters.rope_theta = 5.0\nhead_dim = 8\n")
     found = parse(f"--config {tmp_path / 'a.toml'} --model-set head_dim=16")
     assert found.model_set == ("rope_parameters.rope_theta=5.0", "head_dim=16")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.json", '{"lr": ' + "[" * 10**5),
+        ("a.json", '{"model_set": ' + '{"a": ' * 40 + "1" + "}" * 41),
+        ("a.toml", "lr = " + "[" * 10**5),
+        ("a.toml", "model_set" + ".a" * 10**5 + " = 1"),
+    ],
+    ids=["open lists", "tables", "open arrays", "a dotted key"],
+)
+def test_deep_nesting_is_refused(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(devkit.Refusal, match="more than 32 deep"):
+        parse(f"--config {tmp_path / name}")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_config_reads_the_same_as_windows_saves_it(tmp_path, encoding):
+    (tmp_path / "a.toml").write_text('data = "é.txt"\n', encoding, newline="\r\n")
+    assert parse(f"--config {tmp_path / 'a.toml'}").data == "é.txt"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'mix = ["a=b.txt=3", "c=1"]',
+        '[mix]\n"a=b.txt" = 3\nc = { weight = 1 }',
+        '[[mix]]\nsource = "a=b.txt"\nweight = 3\n[[mix]]\nsource = "c"\nweight = 1',
+    ],
+)
+def test_each_way_to_write_a_mixture_gives_the_same(tmp_path, text):
+    (tmp_path / "a.toml").write_text(f'tokens = "2.5B"\n{text}')
+    assert parse(f"--config {tmp_path / 'a.toml'}") == parse("--mix a=b.txt=3 c=1 --tokens 2500000000")
+    assert parse(f"--config {tmp_path / 'a.toml'} --data d --steps 3") == parse("--data d --steps 3")

@@ -5,14 +5,14 @@ from types import SimpleNamespace
 import harness
 import pytest
 import torch
-from reporting import FLOPS_PER_TOKEN, TOKENS, log_steps, make_reporter, one_rank, record
+from reporting import FLOPS_PER_TOKEN, TOKENS, log, log_steps, make_reporter, one_rank, record
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from backends.cpu import CpuBackend
 from devkit.core.errors import Failure, Refusal
 from devkit.loop.report import clock
 from devkit.loop.report.metrics import read_metrics
-from devkit.loop.report.reporter import OWN_FIELDS
+from devkit.loop.report.reporter import OWN_FIELDS, StepReport
 from devkit.runtime.precision import LossScaler
 
 
@@ -34,12 +34,12 @@ def test_a_line_has_its_own_step_and_is_on_disk_at_once(tmp_path, capsys):
     with make_reporter(tmp_path) as reporter:
         for step in (1, 2, 3):
             record(reporter, step, waited=0.25, accuracy=torch.tensor(0.5), seen=2**40 + 1)
-        reporter.log(val_loss=1.25)
-        reporter.log()
+        log(reporter, val_loss=1.25)
+        log(reporter)
         (line,) = strict_lines(tmp_path)
     expected = {"step": 3, "loss": 13.0, "grad_norm": 2.0, "lr": 0.003, "tokens": 300, "val_loss": 1.25}
     assert line.items() >= (expected | {"data_wait_s": 0.75, "accuracy": 0.5, "seen": 2**40 + 1}).items()
-    assert line.keys() - OWN_FIELDS == {"accuracy", "seen"}
+    assert line.keys() - OWN_FIELDS == {"val_loss", "accuracy", "seen"}
     assert 0.05 < line["peak_memory_gib"] < 100
     (printed,) = capsys.readouterr().out.splitlines()
     for part in (
@@ -61,14 +61,14 @@ def test_an_extra_cannot_replace_one_of_the_fields(tmp_path):
 
 
 def test_speed_counts_training_time_only_and_the_summary_has_the_rest(tmp_path, now, capsys):
-    rt = one_rank(job=SimpleNamespace(started_at=now.seconds - 7))
+    rt = one_rank(started_at=now.seconds - 7)
     with make_reporter(tmp_path, rt=rt, first_step=9, peak_tflops=0.6) as reporter:
         for step, seconds in ((9, 2), (10, 1)):
             now.seconds += seconds
             record(reporter, step)
             with reporter.timed("validation"):
                 now.seconds += 20
-            reporter.log(1.0)
+            log(reporter, 1.0)
             with reporter.timed("checkpoints"):
                 now.seconds += 100
         reporter.summarise("finished")
@@ -86,12 +86,9 @@ class KnownDevice(CpuBackend):
         return {"bf16": 100.0, "fp8": 200.0}.get(number_format)
 
 
-@pytest.mark.parametrize(
-    ("precision", "fp8", "peak"),
-    [("bf16", None, 100), ("bf16", {"level": "native"}, 200), ("bf16", {"level": "emulated"}, 100), ("fp32", None, 0)],
-)
-def test_mfu_uses_the_peak_of_the_format_that_runs_or_is_left_out(tmp_path, precision, fp8, peak):
-    log_steps(tmp_path, 1, 1, rt=one_rank(backend=KnownDevice(), precision=precision), fp8=fp8)
+@pytest.mark.parametrize(("number_format", "peak"), [("bf16", 100), ("fp8", 200), ("fp32", 0)])
+def test_mfu_uses_the_peak_of_the_format_that_runs_or_is_left_out(tmp_path, number_format, peak):
+    log_steps(tmp_path, 1, 1, rt=one_rank(backend=KnownDevice()), number_format=number_format)
     (line,) = read_metrics(tmp_path)
     assert line.get("mfu", "absent") == (line["tflops_per_device"] / peak if peak else "absent")
 
@@ -109,11 +106,11 @@ class NoOperators(TorchDispatchMode):
 
 def test_recording_neither_reads_a_tensor_nor_waits(tmp_path):
     rt = one_rank(scaler=LossScaler(torch.device("cpu")), sum=pytest.fail)
-    batch, value = SimpleNamespace(step=1, tokens=5, checksum=0, waited=0.0), torch.empty((), device="meta")
+    value = torch.empty((), device="meta")
     with make_reporter(tmp_path, rt=rt) as reporter, pytest.MonkeyPatch.context() as patch, NoOperators():
         patch.setattr(rt.backend, "synchronize", pytest.fail)
-        reporter.record(batch, loss=value, grad_norm=value, lr=0.1, mine=value)
-    assert reporter.tokens == 5
+        reporter.record(StepReport(step=1, loss=value, grad_norm=value, counts={"tokens": 5}, extra={"mine": value}))
+    assert reporter.counts["tokens"] == 5
 
 
 @pytest.mark.parametrize("tail", [b"", b'{"step": 7, "lo', b"\0\0\0\n", b"\xff\xfe"])
@@ -134,7 +131,7 @@ def test_the_first_non_finite_step_is_named(tmp_path):
         for step, norm in enumerate((1.0, math.inf, math.nan, 1.0), 1):
             record(reporter, step, grad_norm=norm)
         with pytest.raises(Failure, match="Step 2 is not finite"):
-            reporter.log()
+            log(reporter)
     assert strict_lines(tmp_path) == []
 
 
@@ -144,7 +141,7 @@ def test_skipped_steps_are_announced_and_the_file_stays_json(tmp_path, capsys):
         reporter.check()
         record(reporter, 2)
         record(reporter, 3, loss=math.nan, grad_norm=math.nan)
-        reporter.log(val_loss=math.inf)
+        log(reporter, val_loss=math.inf)
         reporter.summarise("interrupted")
     (line,) = strict_lines(tmp_path)
     assert (line["loss"], line["grad_norm"], line["val_loss"], line["skipped_steps"]) == (None, None, None, [1, 3])
@@ -156,7 +153,7 @@ def test_skipped_steps_are_announced_and_the_file_stays_json(tmp_path, capsys):
 def test_a_non_finite_validation_loss_ends_the_run(tmp_path):
     with make_reporter(tmp_path) as reporter, pytest.raises(Failure, match="validation loss after step 1"):
         record(reporter, 1)
-        reporter.log(math.nan)
+        log(reporter, math.nan)
 
 
 def test_fp16_overflows_are_ordinary_until_a_step_has_used_the_least_scale(tmp_path):
@@ -170,7 +167,7 @@ def test_fp16_overflows_are_ordinary_until_a_step_has_used_the_least_scale(tmp_p
     with make_reporter(tmp_path, rt=rt) as reporter:
         overflow(1)
         overflow(2)
-        reporter.log()
+        log(reporter)
         overflow(3)
         with pytest.raises(Failure, match="Step 3"):
             reporter.check()
@@ -195,7 +192,7 @@ def report_on_ranks(rt, folder):
     with make_reporter(folder, rt=rt) as reporter:
         for step in (1, 2):
             record(reporter, step, loss=step + rt.rank / 4, checksum=CHECKSUMS[rt.rank], waited=rt.rank / 8)
-        reporter.log()
+        log(reporter)
         record(reporter, 3, loss=math.nan if rt.rank == 2 else 1.0)
         with pytest.raises(Failure, match="Step 3"):
             reporter.check()

@@ -6,7 +6,7 @@ import termios
 from contextlib import redirect_stdout, suppress
 
 import pytest
-from reporting import log_steps, make_reporter, record
+from reporting import log, log_steps, make_reporter, record
 
 from devkit.loop.report.console import format_duration, write
 from devkit.loop.report.metrics import read_metrics
@@ -19,7 +19,7 @@ def test_a_terminal_gets_a_bar_with_messages_above_it(tmp_path, size):
     with open(writer, "w") as terminal, redirect_stdout(terminal), make_reporter(tmp_path, steps=3) as reporter:
         for step in (1, 2, 3):
             record(reporter, step)
-            reporter.log(1.5 if step == 2 else None)
+            log(reporter, 1.5 if step == 2 else None)
         reporter.summarise("finished")
     content = b""
     with suppress(OSError), open(reader, "rb", buffering=0) as screen:

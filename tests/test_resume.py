@@ -200,7 +200,7 @@ def test_a_folder_that_not_all_ranks_see_is_refused(tmp_path):
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(stopped):
     manifest = checkpoint(stopped, 3) / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
     assert "Upgrade" in refused(stopped, *DROPOUT)
 
 
@@ -220,3 +220,46 @@ def test_a_resume_keeps_as_many_checkpoints_as_before(stopped):
     del argv[argv.index("--keep") : argv.index("--keep") + 2]
     assert harness.run_cli(argv).returncode == 0
     assert saved_steps(stopped) == [2, 3, 4, 6, 8]
+
+
+def test_an_extended_trial_gets_its_warm_up_and_the_jump_is_announced(tmp_path):
+    train(tmp_path / "run", "--steps", 2)
+    output = train(tmp_path / "run", "--steps", 400, before=kit.stop_at(3)).stdout
+    assert "--warmup-steps was 0 and is now 100" in output and "jumps from 0.001 at step 2 to 0.0003" in output
+    assert kit.numbers(tmp_path / "run")[-1]["lr"] == pytest.approx(0.01 * 3 / 100)
+
+
+def test_other_pretrained_weights_are_refused_and_a_cut_model_is_repaired(reference, tmp_path):
+    base, out = shutil.copytree(reference / "model", tmp_path / "base"), tmp_path / "run"
+    flags, weights = ("--model", base, "--pretrained", "--steps", 2), out / "model" / "model.safetensors"
+    train(out, *flags)
+    whole = weights.read_bytes()
+    os.truncate(weights, len(whole) // 2)
+    train(out, *flags)
+    assert weights.read_bytes() == whole
+    shutil.copy(weights, base)
+    assert "other pretrained weights" in refused(out, *flags, "--steps", 4)
+
+
+def test_a_cooldown_from_the_trunk_equals_the_run_that_was_planned_so(tmp_path):
+    trunk, branch, planned = (tmp_path / name for name in ("trunk", "branch", "planned"))
+    common = ("--warmup-steps", 2, "--optimizer", "muon")
+    cooldown = (*common, "--schedule", "wsd", "--decay-steps", 4)
+    train(trunk, *common, "--schedule", "wsd", "--decay-steps", 0, "--steps", 5)
+    train(planned, *cooldown)
+    assert "jumps" not in train(branch, *cooldown, "--resume", checkpoint(trunk, 4)).stdout
+    assert kit.numbers(branch) == kit.numbers(planned)[4:]
+    torch.testing.assert_close(*(kit.tensors(checkpoint(out, STEPS)) for out in (branch, planned)), rtol=0, atol=0)
+
+
+def test_a_branch_takes_new_data_only_when_told_to(reference, tmp_path):
+    out, data = tmp_path / "branch", kit.write_tokens(tmp_path / "better.bin", seed=1)
+    flags = (*DROPOUT, "--resume", checkpoint(reference, 4))
+    assert "--new-data" in refused(out, *flags, data=data)
+    assert "--new-data" in refused(out, *flags, "--seq-len", 4)
+    argv = kit.command(out, *flags, "--new-data", "--seq-len", 4, "--batch-size", 5, "--tokens", 250, data=data)
+    del argv[argv.index("--steps") : argv.index("--steps") + 2]
+    for before in (kit.stop_at(5), None):
+        assert (result := harness.run_cli(argv, before=before)).returncode == 0, result.output
+    assert [(line["step"], line["tokens"]) for line in kit.numbers(out)] == [(5, 212), (6, 232), (7, 252)]
+    assert kit.tensors(checkpoint(out, 7))["optimizer.model.norm.weight.step"] == 7

@@ -19,11 +19,12 @@ def _build_parser() -> Parser:
     listing = actions.add_parser("list", help="show a run's checkpoints")
     listing.add_argument("--json", action="store_true", help="print one JSON object")
     checking = actions.add_parser("verify", help="check every byte; the exit status is 1 if any is damaged")
-    exporting = actions.add_parser("export", help="write the weights as a transformers folder, or as one .pt file")
+    exporting = actions.add_parser("export", help="write the weights as a folder, or as one .pt file")
     for action in (listing, checking, exporting):
         action.add_argument("path", type=Path, metavar="RUN|CHECKPOINT")
     exporting.add_argument("target", type=Path, nargs="?", metavar="FOLDER|FILE.pt", help="must not exist yet")
     exporting.add_argument("--out", type=Path, metavar="FOLDER|FILE.pt", help="another way to name the target")
+    exporting.add_argument("--name", help="which entry of the loop's state to write (default: the model)")
     exporting.add_argument("--trust-remote-code", action="store_true", help="let the model run the code that it ships")
     return parser
 
@@ -55,15 +56,19 @@ def _summarise(path: Path) -> dict[str, Any]:
         checkpoint = read_checkpoint(path)
     except Damaged as damage:
         return {"path": str(path), "fault": damage.fault}
-    facts = {key: checkpoint.manifest[key] for key in ("step", "tokens", "saved_at", "world_size")}
+    facts: dict[str, Any] = {
+        key: checkpoint.manifest[key]
+        for key in ("step", "tokens", "samples", "saved_at", "world_size")
+        if key in checkpoint.manifest
+    }
     size = sum(file["bytes"] for file in checkpoint.files.values())
     return {"path": str(path), **facts, "backend": checkpoint.manifest["backend"]["name"], "bytes": size}
 
 
 def _describe(row: dict[str, Any]) -> str:
-    return "{tokens:>15,} tokens  {0:>10,.1f} MB  {saved_at}  {world_size} x {backend}".format(
-        row["bytes"] / 1e6, **row
-    )
+    unit = next((unit for unit in ("tokens", "samples") if row.get(unit)), None)
+    trained = f"{row[unit]:>15,} {unit}  " if unit else ""
+    return f"{trained}{row['bytes'] / 1e6:>10,.1f} MB  {row['saved_at']}  {row['world_size']} x {row['backend']}"
 
 
 def _verify(flags: argparse.Namespace) -> int:
@@ -91,8 +96,14 @@ def _export(flags: argparse.Namespace) -> int:
         out.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise Refusal(f"{out.parent} cannot be made: {durable.explain(error)}. Give another place.") from None
-    from devkit.run.export import export  # It imports transformers, so a refusal comes first.
+    # These import torch, so a refusal comes first. A loop of your own needs no transformers.
+    if "transformers" in checkpoint.manifest["versions"] and flags.name in (None, "model"):
+        from devkit.run.export import export
 
-    export(checkpoint, out.absolute(), flags.trust_remote_code)
+        export(checkpoint, out.absolute(), flags.trust_remote_code)
+    else:
+        from devkit.loop.checkpoint.weights import export_state
+
+        export_state(checkpoint, flags.name, out.absolute())
     print(f"Wrote the weights of step {checkpoint.step} to {out}.")
     return 0

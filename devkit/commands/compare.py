@@ -7,10 +7,9 @@ from pathlib import Path
 from devkit.config.flags import Parser
 from devkit.config.policy import flag_name
 from devkit.core.errors import Refusal
+from devkit.loop.report.metrics import speed_unit
 from devkit.tools.comparison import MODEL_CONFIG, Comparison, Recording
 from devkit.tools.drawing import draw_curve, new_panels, run_labels, save_figure
-
-_OPTIMIZER = ("lr", "warmup_steps", "schedule", "weight_decay", "betas", "clip_norm")
 
 
 def _describe_differences(comparison: Comparison) -> Iterator[str]:
@@ -27,13 +26,25 @@ def _judge(comparison: Comparison) -> Iterator[tuple[bool, str]]:
     if fields := [name.removeprefix(MODEL_CONFIG) for name in comparison.differences if MODEL_CONFIG in name]:
         yield False, f"Model: DIFFERENT {', '.join(fields)}."
     step, steps = comparison.first_other_batch(), comparison.steps
+    is_identified = all("batch_checksum" in run.lines[steps[0]] for run in (comparison.first, comparison.second))
     compared = f"at the {len(steps)} steps that both logged, from {steps[0]} to {steps[-1]}"
-    yield step is None, f"Batches: the same {compared}." if step is None else f"Batches: DIFFERENT at step {step}."
-    if changed := [flag_name(name) for name in _OPTIMIZER if f"settings.{name}" in comparison.differences]:
+    if step is not None:
+        yield False, f"Batches: DIFFERENT at step {step}."
+    else:
+        yield (
+            True,
+            f"Batches: the same {compared}." if is_identified else "Batches: not compared, for lack of checksums.",
+        )
+    if changed := [flag_name(name) for name in comparison.changed_settings("optimizer")]:
         yield False, f"Optimizer: DIFFERENT {', '.join(changed)}, whether or not that shows yet."
     if step := comparison.first_other_rate():
-        rates = " against ".join(f"{run.lines[step]['lr']:.6g}" for run in (comparison.first, comparison.second))
+        rates = " against ".join(
+            f"{run.lines[step].get('lr') or 0:.6g}" for run in (comparison.first, comparison.second)
+        )
         yield False, f"Learning rate: DIFFERENT at step {step}: {rates}."
+    first_skipped, second_skipped = comparison.skipped_steps()
+    if first_skipped != second_skipped:
+        yield False, f"Skipped steps: DIFFERENT. A skipped {_some(first_skipped)}, and B {_some(second_skipped)}."
     if not comparison.validates_alike:
         yield True, "Validation: not compared, since its settings differ."
     for run in (comparison.first, comparison.second):
@@ -49,6 +60,11 @@ def _judge(comparison: Comparison) -> Iterator[tuple[bool, str]]:
         loss, norm = (max([0.0, *(gap.size for gap in gaps if gap.field == field)]) for field in ("loss", "grad_norm"))
         largest = f"the largest relative gap is {loss:.1e} in loss and {norm:.1e} in gradient norm"
         yield True, f"Numbers: within {comparison.number_format} rounding; {largest}."
+
+
+def _some(steps: list[int]) -> str:
+    more = f" and {len(steps) - 12} more" if len(steps) > 12 else ""
+    return ", ".join(map(str, steps[:12])) + more if steps else "none"
 
 
 def _places_ranks(name: str) -> bool:
@@ -88,9 +104,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     if flags.plot:
         _draw(comparison, flags.plot)
-    speeds = f"{second.tokens_per_s:,.0f} against {first.tokens_per_s:,.0f} tokens/s"
+    speeds = f"{second.speed:,.0f} against {first.speed:,.0f} {speed_unit(list(first.lines.values()))}/s"
     print(f"A is {first.folder}, and B is {second.folder}.", *_describe_differences(comparison), *findings, sep="\n")
-    print(f"Speed: B runs at {second.tokens_per_s / first.tokens_per_s:.2f}x of A ({speeds}).")
+    print(f"Speed: B runs at {second.speed / first.speed:.2f}x of A ({speeds}).")
     if all(passed[:-1]) and not passed[-1] and any(map(_places_ranks, comparison.differences)):
         print("If the model has dropout, turn it off: its masks differ between layouts and backends.")
     print("The runs agree." if all(passed) else "The runs do not agree.")

@@ -6,10 +6,8 @@ from typing import Any
 
 from devkit.config.flags import Parser
 from devkit.core.errors import Refusal
-from devkit.loop.report.metrics import FILE_NAME, read_metrics, series
+from devkit.loop.report.metrics import FILE_NAME, read_metrics, series, speed_unit
 from devkit.tools.drawing import draw_curve, new_panels, run_labels, save_figure
-
-_PANELS = {"loss": "loss", "lr": "learning rate", "tokens_per_s": "tokens/s"}
 
 
 def draw_runs(folders: Sequence[Path]) -> Any:
@@ -17,7 +15,9 @@ def draw_runs(folders: Sequence[Path]) -> Any:
     for folder, lines in zip(folders, runs, strict=True):
         if not lines:
             raise Refusal(f"{folder} has no logged steps in a {FILE_NAME}. Give the --out folder of a run.")
-    figure, panels = new_panels(list(_PANELS.values()))
+    unit = speed_unit(runs[0])
+    titles = {"loss": "loss", "lr": "learning rate", f"{unit}_per_s": f"{unit}/s"}
+    figure, panels = new_panels(list(titles.values()))
     for index, (label, lines) in enumerate(zip(run_labels(folders), runs, strict=True)):
         # Runs that agree lie on top of each other, so later ones are thinner.
         style: dict[str, Any] = {
@@ -25,7 +25,7 @@ def draw_runs(folders: Sequence[Path]) -> Any:
             "linewidth": 1.2 + 0.6 * min(len(runs) - 1 - index, 2),
             "alpha": 0.85,
         }
-        for panel, field in zip(panels, _PANELS, strict=True):
+        for panel, field in zip(panels, titles, strict=True):
             draw_curve(panel, *series(lines, field), label=label, **style)
         dots: dict[str, Any] = {"linestyle": "", "marker": "o", "markeredgecolor": "black", "zorder": 3}
         draw_curve(panels[0], *series(lines, "val_loss"), label=f"{label}, validation", **style, **dots)

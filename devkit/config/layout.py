@@ -57,11 +57,6 @@ class Layout:
     def replicas(self) -> int:
         return self.dp * self.cp // self.shards
 
-    @property
-    def uses_fsdp(self) -> bool:
-        """DDP is wrong beside tensor parallelism, so replicas there are FSDP groups with one shard."""
-        return self.shards > 1 or (self.replicas > 1 and self.tp * self.pp > 1)
-
     def coordinates(self, rank: int) -> Coordinates:
         rank, tp = divmod(rank, self.tp)
         rank, cp = divmod(rank, self.cp)

@@ -9,6 +9,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal
 
 from devkit.config.policy import flag_name, policies
+from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 
 _SCALARS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
@@ -79,3 +80,9 @@ def _kind(name: str, annotation: Any, parse: Callable[[Any], Any] | None) -> Kin
                 "Path and Literal, or a tuple or list of one of them, with or without None."
             )
     return Kind(name, parse=parse, **found)
+
+
+def checked(**arguments: Any) -> Settings:
+    """Keyword arguments that mean what the settings of the same names do, held to the same types and limits."""
+    known = kinds(Settings)
+    return Settings(**{name: known[name].convert(value) for name, value in arguments.items() if value is not None})

@@ -1,9 +1,11 @@
 """Random streams named by what they are for, so that none depends on what was drawn before it."""
 
 import hashlib
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from backends.base import Backend
@@ -24,6 +26,24 @@ def random_state_kept(backend: Backend) -> Iterator[None]:
     finally:
         torch.set_rng_state(host_state)
         backend.set_rng_state(device_state)
+
+
+@contextmanager
+def host_generators_kept() -> Iterator[None]:
+    """The same for the generators of Python, NumPy and torch's host, which a user's own code may draw from."""
+    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
+
+
+def seed_host_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
 
 
 def branch_random_state(backend: Backend, branch: int) -> int:

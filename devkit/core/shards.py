@@ -21,13 +21,13 @@ def local(tensor: Any) -> torch.Tensor:
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     """The same storage and sharding, without the wrapper that float8 all-gather puts around a weight."""
     inner = getattr(local(tensor.detach()), "_tensor", None)
-    if inner is None:
-        return tensor
-    sharded: Any = tensor
-    layout = {"shape": tensor.shape, "stride": tensor.stride()}
-    return sys.modules["torch.distributed.tensor"].DTensor.from_local(
-        inner, sharded.device_mesh, sharded.placements, **layout
-    )
+    return tensor if inner is None else with_sharding_of(tensor, inner)
+
+
+def whole(tensor: Any) -> torch.Tensor:
+    """All of a tensor. For a sharded one that is a collective."""
+    tensor = plain(tensor)
+    return tensor.full_tensor() if _is_sharded(tensor) else tensor
 
 
 def shard_count(tensor: Any) -> int:
@@ -55,3 +55,19 @@ def local_region(tensor: Any) -> tuple[slice, ...]:
         index, size = mesh.get_local_rank(axis), math.ceil(len(span) / mesh.size(axis))
         region[how.dim] = span[index * size : (index + 1) * size]
     return tuple(slice(span.start, span.stop) for span in region)
+
+
+def with_sharding_of(other: Any, part: torch.Tensor) -> torch.Tensor:
+    """`part` as this rank's share of a tensor that is cut as `other` is."""
+    if not _is_sharded(other):
+        return part
+    layout = {"shape": other.shape, "stride": other.stride()}
+    return sys.modules["torch.distributed.tensor"].DTensor.from_local(
+        part, other.device_mesh, other.placements, **layout
+    )
+
+
+def settled(tensor: Any) -> torch.Tensor:
+    """The whole of a tensor whose ranks each hold a term of a sum, which is a collective. Any other as it is."""
+    is_partial = _is_sharded(tensor) and any(how.is_partial() for how in tensor.placements)
+    return tensor.full_tensor() if is_partial else tensor

@@ -12,7 +12,7 @@ from devkit.config.policy import policies
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.loop.checkpoint.folder import read_run, run_folder
-from devkit.loop.report.metrics import read_metrics, series, typical_tokens_per_s
+from devkit.loop.report.metrics import read_metrics, series, typical_speed
 from devkit.runtime.runtime import Runtime
 
 _ALIKE = [name for name, policy in policies(Settings).items() if policy.group == "optimisation"]
@@ -66,7 +66,7 @@ def _outcome(folder: Path) -> _Outcome:
     return _Outcome(
         loss_name,
         float(lines[-1][loss_name] or "nan"),
-        typical_tokens_per_s(lines),
+        typical_speed(lines),
         max(series(lines, "peak_memory_gib")[1]),
     )
 

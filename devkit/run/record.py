@@ -1,101 +1,60 @@
-"""What run.json and each manifest say about a run, and which changes to it a resume can accept."""
+"""What a language-model job adds to run.json and each manifest, and which changes to that a resume can accept."""
 
 import hashlib
 import json
-import platform
-from collections.abc import Iterator
+import math
 from dataclasses import asdict
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from devkit.config.layout import Layout
-from devkit.config.policy import as_stored, flag_name, policies
+from devkit.config.policy import as_stored, policies
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.data.corpus import Corpus
 from devkit.loop.checkpoint.folder import MODEL
-from devkit.loop.checkpoint.manifest import OWN_KEYS, Checkpoint
-from devkit.loop.checkpoint.resume import Start
+from devkit.loop.checkpoint.manifest import Checkpoint
+from devkit.loop.description import changed_settings, installed
 from devkit.models.spec import ModelSpec
 from devkit.run.export import CONFIG_FILE
-from devkit.runtime.runtime import Runtime
+from devkit.run.schedule import Origin
 
-_FIXED = [name for name, policy in policies(Settings).items() if policy.at_resume == "fixed"]
-_DATA = [name for name, policy in policies(Settings).items() if policy.group == "data"]
-_UNMENTIONED = [name for name, policy in policies(Settings).items() if policy.at_resume == "unsaid"]
+_SHAPES_BATCHES = ("seq_len", "batch_size", "packing")  # --new-data frees them.
 _NOT_ARCHITECTURE = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache"}
+_START_ANEW = "start a new run with another --out and no --resume"
 
 
 def describe_run(
-    rt: Runtime, settings: Settings, spec: ModelSpec, corpus: Corpus, model: dict[str, Any], start: Start
+    settings: Settings,
+    world_size: int,
+    spec: ModelSpec,
+    corpus: Corpus,
+    origin: Origin,
+    model: dict[str, Any],
+    start: Checkpoint | None,
 ) -> dict[str, Any]:
     # A run that goes on from a checkpoint began with that one's initial weights, not with those just built.
-    original = start.checkpoint.manifest["model"] if start.checkpoint else {}
+    original = start.manifest["model"] if start else {}
     model = model | {key: value for key, value in original.items() if "fingerprint" in key}
     return {
-        "settings": as_stored(settings),
-        "world_size": rt.world_size,
-        "backend": {
-            "name": rt.backend.name,
-            "collective": rt.job.collective,
-            "device": rt.backend.device_name(),
-            "precision": rt.precision,
-            "launcher": rt.job.placement.launcher,
-            "threads": rt.job.threads,
-        },
-        "layout": asdict(Layout.of(settings, rt.world_size)),
-        "versions": {
-            "devkit": _installed("torch-devkit"),
-            "python": platform.python_version(),
-            "torch": str(torch.__version__),
-            "transformers": _installed("transformers"),
-        },
-        "data": {"fingerprint": corpus.fingerprint, "summary": corpus.summary, "vocabulary": _vocabulary(spec)},
-        "model": model | {"config": _architecture(spec)},
+        "layout": asdict(Layout.of(settings, world_size)),
+        "versions": {"transformers": installed("transformers")},
+        "data": corpus.details | {"vocabulary": _vocabulary(spec), "origin": asdict(origin)},
+        "model": model | spec.record | {"config": _architecture(spec)},
         "fp8": model.get("fp8"),
-        "branched_from": start.branched_from,
     }
-
-
-def recall_run(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any]:
-    """What `describe_run` gave the job that wrote a checkpoint, for a run that ends at it."""
-    recalled = {key: value for key, value in checkpoint.manifest.items() if key not in OWN_KEYS}
-    return recalled | {"settings": recalled["settings"] | {"out": settings.out, "steps": checkpoint.step}}
-
-
-def describe_start(start: Start, settings: Settings, run: dict[str, Any]) -> Iterator[str]:
-    if start.checkpoint is None:
-        if start.status:
-            yield "The last attempt in this folder ended before its first checkpoint. Starting from step 1."
-        return
-    yield f"{'Branching' if start.is_new_branch else 'Resuming'} from {start.checkpoint.path}, after step {start.step}."
-    before, now = _machinery(start.checkpoint.manifest), _machinery(run)
-    changes = [f"{name} was {before[name]} and is now {now[name]}" for name in now if before[name] != now[name]]
-    if changes := [*changed_settings(start.checkpoint, settings).values(), *changes]:
-        yield f"Changed since then: {'; '.join(changes)}."
 
 
 def describe_finished(checkpoint: Checkpoint, settings: Settings, folder: Path) -> str:
     text = f"The run in {folder} is already finished, at step {checkpoint.step}, and its model is in {folder / MODEL}."
-    if changes := changed_settings(checkpoint, settings):
+    if changes := _changed(checkpoint, settings):
         text += f" Nothing was trained with these changes: {'; '.join(changes.values())}."
     return f"{text} Give more --steps to extend it, or another --out for a new run."
 
 
-def _machinery(run: dict[str, Any]) -> dict[str, Any]:
-    """What changes the rounding, besides the flags."""
-    backend = {f"the {name}": run["backend"][name] for name in ("device", "precision", "collective")}
-    return backend | {"the number of ranks": run["world_size"], "torch": run["versions"]["torch"]}
-
-
-def _installed(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+def _changed(start: Checkpoint, settings: Settings) -> dict[str, str]:
+    # A setting that the checkpoint's release lacked has a default that behaves as that release did.
+    return changed_settings(as_stored(Settings()) | start.manifest["settings"], as_stored(settings))
 
 
 def _vocabulary(spec: ModelSpec) -> str | None:
@@ -104,43 +63,49 @@ def _vocabulary(spec: ModelSpec) -> str | None:
     return hashlib.sha256(json.dumps(spec.tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()
 
 
-def changed_settings(start: Checkpoint, settings: Settings) -> dict[str, str]:
-    """For each setting that differs from the checkpoint's, a phrase that says how."""
-    before = start.manifest["settings"]
-    return {
-        name: f"{flag_name(name)} was {_show(before[name])} and is now {_show(value)}"
-        for name, value in as_stored(settings).items()
-        if name not in _UNMENTIONED and before.get(name, value) != value
-    }
-
-
-def _show(value: Any) -> str:
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    if value is None or value == []:
-        return "not given"
-    return " ".join(map(str, value)) if isinstance(value, list) else str(value)
-
-
-def _refuse(start: Checkpoint, *causes: str) -> Refusal:
+def _refuse(start: Checkpoint, causes: list[str], *, is_about_data: bool = False) -> Refusal:
+    branch = f"branch with --resume {start.path} --new-data and another --out"
     return Refusal(
         f"{start.path} cannot be resumed: {'; '.join(causes)}. Restore what changed (--config "
-        f"{start.path / 'manifest.json'} gives its settings), or start a new run with another --out and no --resume."
+        f"{start.path / 'manifest.json'} gives its settings), or {branch if is_about_data else _START_ANEW}."
     )
 
 
-def require_same_model(start: Checkpoint, settings: Settings, spec: ModelSpec) -> None:
+def require_language_model(start: Checkpoint) -> None:
+    if CONFIG_FILE not in start.files:
+        raise Refusal(f"{start.path} was written by a loop of your own, and not by a recipe. Give another --out.")
+
+
+def require_same_model(start: Checkpoint, settings: Settings, spec: ModelSpec, takes_new_data: bool) -> None:
     """Judged by content and not by name, so that a model's folder may move. Needs no data."""
-    changed = changed_settings(start, settings)
+    changed, settings_class = _changed(start, settings), settings.__class__
+    fixed = [name for name, policy in policies(settings_class).items() if policy.at_resume == "fixed"]  # type: ignore[arg-type]
     renamed = [changed[name] for name in ("model", "model_set") if name in changed]
-    causes = [changed[name] for name in _FIXED if name in changed]
+    causes = [changed[name] for name in fixed if name in changed and name not in _SHAPES_BATCHES]
     before, now = start.manifest["data"]["vocabulary"], _vocabulary(spec)
     if before and now and before != now:
         causes += [changed["tokenizer"]] if "tokenizer" in changed else [*renamed, "--tokenizer has another vocabulary"]
     elif difference := _config_difference(start, spec, strict=bool(renamed)):
         causes += [*renamed, f"in the config of --model, {difference}"]
-    if causes:
-        raise _refuse(start, *causes)
+    digests = {start.manifest["model"].get("weights_digest"), spec.record.get("weights_digest")} - {None}
+    if len(digests) > 1 and not causes:
+        causes.append(_other_weights(settings))
+    reshaped = [] if takes_new_data else [changed[name] for name in _SHAPES_BATCHES if name in changed]
+    if causes or reshaped:
+        raise _refuse(start, causes + reshaped, is_about_data=not causes)
+
+
+def require_same_pretrained_weights(start: Checkpoint, settings: Settings, model: dict[str, Any]) -> None:
+    """For a checkpoint of format 1, which has no digest of the files, but only samples of the weights."""
+    if not settings.pretrained or start.manifest["model"].get("weights_digest"):
+        return
+    pairs = zip(start.manifest["model"]["fingerprint"], model["fingerprint"], strict=True)
+    if not all(math.isclose(before, now, abs_tol=1e-6) for before, now in pairs):
+        raise _refuse(start, [_other_weights(settings)])
+
+
+def _other_weights(settings: Settings) -> str:
+    return f"--model {settings.model} has other pretrained weights than those that the run began with"
 
 
 def _config_difference(start: Checkpoint, spec: ModelSpec, strict: bool) -> str | None:
@@ -166,10 +131,22 @@ def _flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def require_same_data(start: Checkpoint, settings: Settings, corpus: Corpus) -> None:
-    """Judged by content too, so that the data may move."""
-    before = start.manifest["data"]
-    if before["fingerprint"] != corpus.fingerprint:
-        changed = changed_settings(start, settings)
-        causes = [changed[name] for name in (*_DATA, "tokenizer") if name in changed]
-        raise _refuse(start, *causes, f"--data gives other tokens to train on ({before['summary']} then)")
+def find_origin(start: Checkpoint, settings: Settings, corpus: Corpus, takes_new_data: bool) -> Origin:
+    """Refuses other data without --new-data. That is judged by content too, so that the data may move."""
+    before, changed = start.manifest["data"], _changed(start, settings)
+    origin = Origin(**before.get("origin", {}))
+    has_same_tokens = before["fingerprint"] == corpus.fingerprint
+    if not takes_new_data:
+        if not has_same_tokens:
+            names = [name for name, policy in policies(Settings).items() if policy.group == "data"]
+            causes = [changed[name] for name in (*names, "tokenizer") if name in changed]
+            causes.append(f"--data gives other tokens to train on ({before['summary']} then)")
+            raise _refuse(start, causes, is_about_data=True)
+        return origin
+    has_same_rows = has_same_tokens and not changed.keys() & {"seq_len", "packing"}
+    if has_same_rows and "batch_size" not in changed:
+        return origin
+    rows_done = None
+    if has_same_rows and (origin.step == 0 or origin.rows_done is not None):
+        rows_done = (origin.rows_done or 0) + (start.step - origin.step) * start.manifest["settings"]["batch_size"]
+    return Origin(start.step, start.manifest["tokens"], rows_done)

@@ -2,20 +2,30 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import Dataset
 
-from devkit.core.errors import Failure
+from devkit.config.layout import Layout
+from devkit.config.values import checked
+from devkit.core.errors import Failure, Refusal
+from devkit.core.optimizers import as_list, parameters_of
 from devkit.core.seeds import derive_seed
+from devkit.core.shards import whole
 from devkit.launchers.job import Job
+from devkit.runtime import prepare
+from devkit.runtime.compiling import wrap_blocks
 from devkit.runtime.loader import Loader
 from devkit.runtime.precision import DTYPES, LossScaler
-from devkit.runtime.update import apply_update, gradient_norm
+from devkit.runtime.replicas import Replicas
+from devkit.runtime.spikes import SpikeDetector
+from devkit.runtime.update import Update, apply_update, gradient_norm
 
 T = TypeVar("T")
 
@@ -35,6 +45,11 @@ class Runtime:
         self.precision = job.backend.choose_precision(precision)
         self.dtype = DTYPES[self.precision]
         self.scaler = LossScaler(self.device) if self.precision == "fp16" else None
+        self.replicas = Replicas(self.backend)
+        self.prepared: dict[str, Any] = {}  # how `prepare` laid the model out, for run.json
+        # Set by a Loop, which then takes each step's results from `updates`.
+        self.spike_detector: SpikeDetector | None = None
+        self.updates: list[Update] | None = None
         self._open_loops: list[Loader] = []  # innermost last
         self.backend.seed(seed)
 
@@ -54,20 +69,67 @@ class Runtime:
         if self.is_main:
             print(*values, **{"flush": True, **options})
 
-    def prepare(self, model: nn.Module, **ddp_options: Any) -> nn.Module:
-        """Move a model to the device and keep its replicas equal. Build the optimizer afterwards."""
-        model = model.to(self.device)
+    def prepare(
+        self,
+        model: nn.Module,
+        *,
+        dp_mode: str = "ddp",
+        dp_shard: int | None = None,
+        blocks: prepare.Blocks = None,
+        compile: bool = False,
+        fp8: str | bool = "off",
+        activation_checkpointing: bool | str = False,
+        **ddp_options: Any,
+    ) -> nn.Module:
+        """Move a model to the device, and replicate or shard it over the ranks. Build the optimizer afterwards.
+
+        `blocks` are the units that are sharded, compiled and checkpointed one by one: their class, or the modules
+        themselves. By default they are the members of the model's outermost `nn.ModuleList`s. The other arguments
+        take what the recipes' flags of the same names take.
+        """
+        if isinstance(fp8, bool):
+            fp8 = "tensorwise" if fp8 else "off"
+        asked = checked(
+            dp_mode=dp_mode,
+            dp_shard=dp_shard,
+            compile=compile,
+            fp8=fp8,
+            activation_checkpointing=activation_checkpointing,
+        )
+        if ddp_options and dp_mode != "ddp":
+            raise Refusal(f"{next(iter(ddp_options))}= is an option of DDP, but dp_mode is {dp_mode!r}. Drop it.")
+        layout, units = Layout.of(asked, self.world_size), prepare.select_blocks(model, blocks)
+        prepare.check_weights(model, layout)
+        gather_dtype = prepare.gather_dtype(model, self.dtype)
+        self.prepared["layout"] = asdict(layout)
+        if layout.shards > 1:
+            prepare.take_main_ranks_weights(self.job, model)
+        else:
+            model = model.to(self.device)
+        if fp8 != "off":
+            self.prepared["fp8"] = prepare.use_fp8(self.job, model, units, fp8, layout)
+        if compile or activation_checkpointing:
+            wrap_blocks(
+                self.backend, units or [model], compile=bool(compile), activation_checkpointing=activation_checkpointing
+            )
         if self.world_size == 1:
             return model
         # The weights came from one seed. From here on ranks see different data, and need different dropout masks.
         self.backend.seed(derive_seed(int(torch.randint(2**31, ())), self.rank))
-        if not any(parameter.requires_grad for parameter in model.parameters()):
-            return model
-        return DistributedDataParallel(model, **{"gradient_as_bucket_view": True, **ddp_options})
+        if layout.shards > 1:
+            prepare.shard_model(self.job, model, units, layout, gather_dtype)
+        elif any(parameter.requires_grad for parameter in model.parameters()):
+            return self.replicas.add(model, **ddp_options)
+        return model
 
     def unwrap(self, model: nn.Module) -> nn.Module:
-        """The model that was given to `prepare`, for saving it or calling its own methods."""
+        """The model that was given to `prepare`, for calling its own methods."""
         return model.module if isinstance(model, DistributedDataParallel) else model
+
+    def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """A copy of the model's state on the host, whole however it is sharded. Call it on every rank."""
+        state = prepare.unwrap(model).state_dict()
+        return tree_map_only(torch.Tensor, lambda tensor: whole(tensor).to("cpu", copy=True), dict(state))
 
     def loader(
         self, dataset: Dataset, batch_size: int, *, shuffle: bool = True, drop_last: bool = False, **options: Any
@@ -87,6 +149,7 @@ class Runtime:
 
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss to differentiate: scaled under fp16, and with NaN gradients if it is not finite itself."""
+        self.replicas.note_backward()
         # Through the gradients every rank learns of one rank's bad loss, with no collective of its own.
         return loss * (loss.detach() * 0 + (self.scaler.scale if self.scaler else 1))
 
@@ -94,15 +157,16 @@ class Runtime:
         """Add the gradients of `loss`, the mean over this rank's part of the batch."""
         self.scaled(loss * self._batch_weight()).backward()
 
-    def step(
-        self, optimizer: torch.optim.Optimizer, *, clip_norm: float | None = None, check_finite: bool = True
-    ) -> torch.Tensor:
+    def step(self, optimizer: Any, *, clip_norm: float | None = None, check_finite: bool | None = None) -> torch.Tensor:
         """Clip, update and clear the gradients. Returns their norm before clipping.
 
+        `optimizer` may be a list of optimizers, whose gradients are then clipped and skipped together.
         Gradients that are not finite never reach the weights. Unless they are an ordinary fp16 overflow they end the
-        job, or with `check_finite=False`, which spares the host a wait for the device, show only in the norm.
+        job: at once, or in a `Loop` at its next log line. `check_finite=False` leaves them to show in the norm.
         """
-        norm = gradient_norm(self.backend, [p for group in optimizer.param_groups for p in group["params"]])
+        weights = parameters_of(optimizer)
+        self.replicas.average_what_ddp_missed(weights)
+        norm = gradient_norm(self.backend, weights)
         finite = norm.isfinite()
         divisor = scale = self.scaler.scale if self.scaler else None
         if self.scaler:
@@ -110,8 +174,15 @@ class Runtime:
             self.scaler.update(finite)
         if clip_norm:
             divisor = ((norm + 1e-6) / clip_norm).clamp(min=1.0) * (1 if scale is None else scale)
-        apply_update(optimizer, divisor, finite)
-        optimizer.zero_grad()
+        accepted, is_spike = finite, None
+        if self.spike_detector:
+            is_spike = self.spike_detector.observe(norm)
+            accepted = finite & ~is_spike if self.spike_detector.skips else finite
+        apply_update(as_list(optimizer), divisor, accepted)
+        if self.updates is not None:
+            self.updates.append(Update(norm, is_spike))
+        if check_finite is None:
+            check_finite = self.updates is None
         if check_finite and not finite and (scale is None or scale <= LossScaler.MIN_SCALE):
             raise Failure("The loss or a gradient is not finite. The weights were left as they were.")
         return norm

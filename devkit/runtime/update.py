@@ -2,16 +2,24 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.utils.weak import WeakIdKeyDictionary
 
 from backends.base import Backend
+from devkit.core.optimizers import parameters_of
 from devkit.core.shards import local, shard_count
 
 _declared_copies = WeakIdKeyDictionary()
+
+
+class Update(NamedTuple):
+    """What one call of `Runtime.step` found, still on the device."""
+
+    grad_norm: torch.Tensor
+    is_spike: torch.Tensor | None
 
 
 def declare_copies(parameter: torch.Tensor, copies: int) -> None:
@@ -45,17 +53,20 @@ def gradient_norm(backend: Backend, parameters: Sequence[torch.Tensor]) -> torch
 
 
 @torch.no_grad()
-def apply_update(optimizer: Any, divisor: torch.Tensor | None, finite: torch.Tensor) -> None:
-    """Step on the gradients divided by `divisor`, unless they are not finite."""
-    if getattr(optimizer, "_step_supports_amp_scaling", False):
-        # A fused optimizer divides and skips inside its kernel: no extra pass, and the host does not wait.
-        optimizer.grad_scale, optimizer.found_inf = divisor, (~finite).float()
-        try:
+def apply_update(optimizers: Sequence[Any], divisor: torch.Tensor | None, accepted: torch.Tensor) -> None:
+    """Step on the gradients divided by `divisor`, unless the step is not accepted. Then clear them."""
+    for optimizer in optimizers:
+        if getattr(optimizer, "_step_supports_amp_scaling", False):
+            # A fused optimizer divides and skips inside its kernel: no extra pass, and the host does not wait.
+            optimizer.grad_scale, optimizer.found_inf = divisor, (~accepted).float()
+            try:
+                optimizer.step()
+            finally:
+                del optimizer.grad_scale, optimizer.found_inf
+        elif accepted:
+            gradients = [local(weight.grad) for weight in parameters_of(optimizer) if weight.grad is not None]
+            if divisor is not None and gradients:
+                torch._foreach_div_(gradients, divisor)
             optimizer.step()
-        finally:
-            del optimizer.grad_scale, optimizer.found_inf
-    elif finite:
-        if divisor is not None:
-            gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-            torch._foreach_div_([local(gradient) for gradient in gradients], divisor)
-        optimizer.step()
+    for optimizer in optimizers:
+        optimizer.zero_grad()

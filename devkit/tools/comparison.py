@@ -9,9 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from devkit.config.policy import as_stored, policies
+from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.loop.checkpoint.folder import read_run
-from devkit.loop.report.metrics import FILE_NAME, Line, read_metrics, typical_tokens_per_s
+from devkit.loop.report.metrics import FILE_NAME, Line, read_metrics, typical_speed
 
 # How far rounding alone moves the first step's loss, relative to it.
 _ROUNDING = {"fp32": 1e-5, "fp16": 1e-3, "bf16": 3e-3, "fp8": 2e-2}
@@ -21,9 +23,16 @@ _LARGEST_JUMP, _JUMP_STEPS = 1000, 10
 _MEAN_OF, _LARGEST_MEAN_GAP = 10, 2.5e-2  # In the mean of that many lines it mostly cancels, and a real drift does not.
 _FACTORS = {"loss": 1, "val_loss": 1, "grad_norm": 20}  # The gradient norm is that much more sensitive.
 _FINGERPRINT_TOLERANCE = 1e-4
-_VALIDATION = ("settings.val_data", "settings.val_fraction", "settings.eval_batches")  # They choose its rows.
 MODEL_CONFIG = "model.config."
-_UNREMARKABLE = ("settings.out", "settings.resume", "data.summary", "model.fingerprint", "branched_from", "saved_step")
+_UNREMARKABLE = (
+    "data.summary",
+    "model.fingerprint",
+    "model.revision",
+    "model.weights_digest",
+    "branched_from",
+    "saved_step",
+    "format_version",
+)
 
 
 @dataclass(frozen=True)
@@ -35,11 +44,19 @@ class Recording:
     @classmethod
     def read(cls, path: Path) -> "Recording":
         folder = path.parent if path.name in (FILE_NAME, "run.json") else path
-        return cls(folder, read_run(folder), {line["step"]: line for line in read_metrics(folder)})
+        run = read_run(folder)
+        if "model" in run["settings"]:  # What an earlier release lacked has a default that behaves as it did.
+            run["settings"] = as_stored(Settings()) | run["settings"]
+        return cls(folder, run, {line["step"]: line for line in read_metrics(folder)})
 
     @property
     def number_format(self) -> str:
         return "fp8" if self.run["fp8"] else self.run["backend"]["precision"]
+
+    @property
+    def first_step(self) -> int:
+        """A branch logs its first step, and holds no line from before it."""
+        return min(self.lines) if self.run["branched_from"] else 1
 
     def shared_steps(self, other: "Recording") -> int:
         """How far its weights are the other run's, bit for bit, because it branched from that run or with it."""
@@ -49,8 +66,8 @@ class Recording:
         return 0
 
     @property
-    def tokens_per_s(self) -> float:
-        return typical_tokens_per_s(list(self.lines.values()))
+    def speed(self) -> float:
+        return typical_speed(list(self.lines.values()))
 
 
 @dataclass(frozen=True)
@@ -66,7 +83,9 @@ class Gap:
         """The logarithm of their ratio: for a small gap, the relative one. A step that both skipped is no gap."""
         if math.isnan(self.first) or math.isnan(self.second):
             return 0.0 if math.isnan(self.first) == math.isnan(self.second) else math.inf
-        return abs(math.log(max(self.first, 1e-30) / max(self.second, 1e-30)))
+        if self.first * self.second <= 0:  # A loss of your own may be 0, or below it.
+            return 0.0 if self.first == self.second else math.inf
+        return abs(math.log(self.first / self.second))
 
 
 class Comparison:
@@ -77,7 +96,7 @@ class Comparison:
         if not self.steps:
             raise Refusal(f"{first.folder} and {second.folder} have logged no step in common. Train them further.")
         self.number_format = max(first.number_format, second.number_format, key=_ROUNDING.__getitem__)
-        self.validates_alike = self.differences.keys().isdisjoint(_VALIDATION)
+        self.validates_alike = not self.changed_settings("validation")
         self._first_own_step = 1 + max(first.shared_steps(second), second.shared_steps(first))
 
     @cached_property
@@ -85,25 +104,44 @@ class Comparison:
         first, second = _flatten(self.first.run), _flatten(self.second.run)
         # A field of the config on one side only comes from another release of transformers.
         one_sided = {name for name in first.keys() ^ second.keys() if name.startswith(MODEL_CONFIG)}
-        names = [name for name in first | second if name not in _UNREMARKABLE and name not in one_sided]
+        unlisted = {*_UNREMARKABLE, *one_sided, *(f"settings.{name}" for name in _settings_with("unlisted"))}
+        names = [name for name in first | second if name not in unlisted]
         return {name: (first.get(name), second.get(name)) for name in names if first.get(name) != second.get(name)}
 
     def same_first_weights(self) -> bool:
         first, second = (each.run["model"] for each in (self.first, self.second))
-        pairs = zip(first["fingerprint"], second["fingerprint"], strict=True)
+        pairs = zip(first["fingerprint"], second["fingerprint"], strict=False)
         return first["parameters"] == second["parameters"] and all(
             abs(a - b) < _FINGERPRINT_TOLERANCE for a, b in pairs
         )
 
     def first_other_batch(self) -> int | None:
-        def batch(recording: Recording, step: int) -> tuple[int, int]:
-            return recording.lines[step]["batch_checksum"], recording.lines[step]["tokens"]
+        def batch(recording: Recording, step: int) -> list[int | None]:
+            return [recording.lines[step].get(field) for field in ("batch_checksum", "tokens", "samples")]
 
         return next((step for step in self.steps if batch(self.first, step) != batch(self.second, step)), None)
 
     def first_other_rate(self) -> int | None:
-        first, second = self.first.lines, self.second.lines
-        return next((step for step in self.steps if not math.isclose(first[step]["lr"], second[step]["lr"])), None)
+        rates = [[run.lines[step].get("lr") or 0 for run in (self.first, self.second)] for step in self.steps]
+        return next((step for step, pair in zip(self.steps, rates, strict=True) if not math.isclose(*pair)), None)
+
+    def skipped_steps(self) -> tuple[list[int], list[int]]:
+        """Each run's steps that did not update, in the stretch that both have logged."""
+        runs = (self.first, self.second)
+        first, second = (
+            [
+                step
+                for line in run.lines.values()
+                for step in line.get("skipped_steps", ())
+                if max(each.first_step for each in runs) <= step <= self.steps[-1]
+            ]
+            for run in runs
+        )
+        return first, second
+
+    def changed_settings(self, role: str) -> list[str]:
+        """Those that differ, of the settings whose policy gives them this role in a comparison."""
+        return [name for name in _settings_with(role) if f"settings.{name}" in self.differences]
 
     def gaps(self) -> list[Gap]:
         found: list[Gap] = []
@@ -139,6 +177,10 @@ class Comparison:
         if previous is not None and step - previous <= _JUMP_STEPS:
             allowed = min(allowed, rounding + _LARGEST_JUMP * worst_so_far)
         return self._tolerance or allowed
+
+
+def _settings_with(role: str) -> list[str]:
+    return [name for name, policy in policies(Settings).items() if policy.in_compare == role]
 
 
 def _flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -13,7 +13,7 @@ from devkit.core import durable
 from devkit.core.errors import Refusal
 from devkit.loop.checkpoint.lock import is_abandoned
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN_FILE = "run.json"
 CHECKPOINTS = "checkpoints"
 MODEL = "model"

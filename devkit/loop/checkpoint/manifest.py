@@ -10,11 +10,11 @@ from typing import Any
 from devkit.core.errors import Refusal
 from devkit.loop.checkpoint.folder import CHECKPOINTS, RUN_FILE, check_format, list_checkpoints, step_in_name
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 METADATA = ".metadata"  # torch.distributed.checkpoint's index of the tensors
 # The rest of a manifest is what run.json says of the run.
-OWN_KEYS = ("format_version", "step", "tokens", "saved_at", "values", "files", "checksum")
+OWN_KEYS = ("format_version", "step", "tokens", "samples", "line", "saved_at", "values", "files", "checksum")
 
 
 class Damaged(Refusal):

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from devkit.config.settings import Settings
 from devkit.core import durable
 from devkit.core.errors import Refusal
 from devkit.loop.checkpoint.folder import (
@@ -47,8 +46,10 @@ class Start:
         return self.branched_from == str(Path(resume).expanduser().resolve())
 
     @property
-    def tokens(self) -> int:
-        return self.checkpoint.manifest["tokens"] if self.checkpoint else 0
+    def counts(self) -> dict[str, int]:
+        """The tokens or samples trained on so far."""
+        manifest = self.checkpoint.manifest if self.checkpoint else {}
+        return {unit: manifest[unit] for unit in ("tokens", "samples") if manifest.get(unit)}
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -77,14 +78,13 @@ def find_start(rt: Runtime, folder: Path, resume: str) -> Start:
     return Start(status=earlier.get("status"))
 
 
-def is_complete(start: Start, settings: Settings) -> bool:
+def is_complete(start: Start, steps: int) -> bool:
     """Whether no step is left to train. Refuses a length that the run could never end at."""
-    assert settings.steps is not None
-    if start.checkpoint is None or start.step < settings.steps:
+    if start.checkpoint is None or start.step < steps:
         return False
-    if start.is_new_branch or start.step not in (settings.steps, start.settings["steps"]):
+    if start.is_new_branch or start.step not in (steps, start.settings["steps"]):
         raise Refusal(
-            f"{start.checkpoint.path} is already at step {start.step}, so --steps {settings.steps} leaves nothing to "
+            f"{start.checkpoint.path} is already at step {start.step}, so --steps {steps} leaves nothing to "
             "train. Give more --steps or --epochs, or take its weights with `devkit checkpoint export`."
         )
     return True
@@ -108,7 +108,8 @@ def _verify_together(rt: Runtime, path: Path) -> Checkpoint:
             own_fault = checkpoint.find_fault(sorted(checkpoint.files)[rt.rank :: rt.world_size])
         except Damaged as damage:
             own_fault = damage.fault
-    if fault := next(filter(None, rt.gather(own_fault)), None):
+    faults = rt.job.cpu_collectives.gather_to_main(own_fault) or []
+    if fault := rt.broadcast(next(filter(None, faults), None)):
         raise Damaged(path, fault)
     return checkpoint
 

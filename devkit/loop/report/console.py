@@ -3,7 +3,6 @@
 import os
 import sys
 import threading
-from collections.abc import Mapping
 from typing import Any
 
 from devkit.core.errors import printable
@@ -15,13 +14,25 @@ _FORMATS = {
     "grad_norm": "grad_norm {:.3g}",
     "lr": "lr {:.2e}",
     "tokens_per_s": "{:,.0f} tokens/s",
+    "samples_per_s": "{:,.0f} samples/s",
+    "steps_per_s": "{:.3g} steps/s",
     "tflops_per_device": "{:.3g} TFLOP/s",
     "mfu": "MFU {:.1%}",
     "peak_memory_gib": "memory {:.2f} GiB",
     "data_wait_s": "data wait {:.2f} s",
     "loss_scale": "loss_scale {:.0f}",
 }
-_ON_THE_BAR = ("loss", "tokens_per_s", "mfu", "tflops_per_device", "peak_memory_gib", "data_wait_s")
+_ON_THE_BAR = (
+    "loss",
+    "tokens_per_s",
+    "samples_per_s",
+    "steps_per_s",
+    "mfu",
+    "tflops_per_device",
+    "peak_memory_gib",
+    "data_wait_s",
+)
+_NOT_SHOWN = ("step", "tokens", "samples", "batch_checksum", "time", "skipped_steps", "spikes")
 
 
 def write(text: str) -> None:
@@ -65,11 +76,14 @@ class Console:
         if self._bar is not None:
             self._bar.update()
 
-    def show(self, line: Line, extra: Mapping[str, float]) -> None:
-        parts = {field: form.format(line[field]) for field, form in _FORMATS.items() if field in line}
+    def show(self, line: Line) -> None:
+        parts = {field: form.format(line[field]) for field, form in _FORMATS.items() if line.get(field) is not None}
+        extra = {
+            name: value for name, value in line.items() if name not in (*_FORMATS, *_NOT_SHOWN) and value is not None
+        }
         if self._bar is not None:
             self._bar.set_postfix_str(", ".join(parts[field] for field in _ON_THE_BAR if field in parts), refresh=False)
-        if self._bar is None or "val_loss" in line or line["step"] == self._steps:
+        if self._bar is None or any(name.startswith("val_") for name in line) or line["step"] == self._steps:
             step = f"step {line['step']:>{len(str(self._steps))}}/{self._steps}"
             self.say("  ".join([step, *parts.values(), *(f"{name} {value:.4g}" for name, value in extra.items())]))
 

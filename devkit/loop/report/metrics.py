@@ -29,9 +29,14 @@ def series(lines: list[Line], field: str) -> tuple[list[int], list[float]]:
     return [line["step"] for line in present], [line[field] for line in present]
 
 
-def typical_tokens_per_s(lines: list[Line]) -> float:
+def speed_unit(lines: list[Line]) -> str:
+    """tokens, samples or steps"""
+    return next((unit for unit in ("samples", "steps") if lines and f"{unit}_per_s" in lines[-1]), "tokens")
+
+
+def typical_speed(lines: list[Line]) -> float:
     """The median, without the first line, which pays for compiling and warming up."""
-    rates = series(lines, "tokens_per_s")[1]
+    rates = series(lines, f"{speed_unit(lines)}_per_s")[1]
     return statistics.median(rates[1:] or rates)
 
 

@@ -2,10 +2,12 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 
@@ -14,17 +16,43 @@ from devkit.core.errors import Failure, Refusal
 from devkit.loop.report.clock import Clock
 from devkit.loop.report.console import Console, format_duration, write
 from devkit.loop.report.metrics import Line, append_metrics, rewind_metrics
+from devkit.loop.report.numbers import RankReport, agree, as_numbers, mean_over_ranks, values_of
 from devkit.loop.report.profiler import Profiler, steps_to_profile
-from devkit.loop.report.steps import Reading, Step, StepBuffer
+from devkit.loop.report.speed import Speed
+from devkit.loop.report.steps import Step, StepBuffer
 from devkit.loop.report.trackers import Trackers, check_installed
-
-if TYPE_CHECKING:
-    from devkit.runtime.runtime import Runtime
+from devkit.runtime.runtime import Runtime
 
 OWN_FIELDS = frozenset(
-    {"step", "loss", "val_loss", "grad_norm", "lr", "tokens", "tokens_per_s", "tflops_per_device", "mfu"}
-    | {"peak_memory_gib", "data_wait_s", "loss_scale", "skipped_steps", "batch_checksum", "time"}
+    {"step", "loss", "grad_norm", "lr", "tokens", "tokens_per_s", "tflops_per_device", "mfu", "peak_memory_gib"}
+    | {"data_wait_s", "loss_scale", "skipped_steps", "batch_checksum", "time"}
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepReport:
+    """One step, as this rank saw it."""
+
+    step: int
+    loss: torch.Tensor
+    weight: float = 1.0  # of this rank's part of the batch, against an even share
+    grad_norm: torch.Tensor | None = None
+    is_spike: torch.Tensor | None = None
+    lr: Any = None
+    counts: Mapping[str, int] = field(default_factory=dict)  # the whole batch's tokens or samples
+    checksum: int | None = None  # summed over the ranks, it identifies the batch
+    waited: float = 0.0  # seconds, for the batch
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """What the reporter must know of the training to make sense of its numbers."""
+
+    loss_is_share: bool = False  # whether the ranks' losses add up to the batch's, and do not average to it
+    flops_per_token: float | None = None
+    number_format: str = "fp32"  # of the matrix multiplies, for their peak rate
+    config: Mapping[str, Any] = field(default_factory=dict)  # for trackers
 
 
 def check_settings(settings: Settings) -> None:
@@ -39,30 +67,41 @@ class Reporter:
     """Every rank has one and makes the same calls. Rank 0's does the writing."""
 
     def __init__(
-        self, rt: "Runtime", settings: Settings, folder: Path, model: Any, first_step: int, tokens_before: int
+        self,
+        rt: Runtime,
+        settings: Settings,
+        folder: Path,
+        workload: Workload,
+        first_step: int,
+        counts: Mapping[str, int],
     ) -> None:
+        """`counts` are the tokens or samples of the steps before the first."""
         check_settings(settings)
-        self.tokens = tokens_before
-        self._rt, self._settings, self._folder, self._model = rt, settings, folder, model
-        self._first_step, self._tokens_before = first_step, tokens_before
+        self.counts = Counter(counts)
+        self._rt, self._settings, self._folder, self._workload = rt, settings, folder, workload
+        self._first_step = first_step
         self._buffer = StepBuffer(rt)
         self._clock = Clock(rt.job.started_at)
+        self._speed = Speed(rt, settings, workload.flops_per_token, workload.number_format, first_step - 1, counts)
         self._console: Console | None = None
         self._trackers: Trackers | None = None
         self._profiler: Profiler | None = None
         self._profiled = steps_to_profile(settings)
         self._step = first_step - 1  # the last one recorded
-        self._lr, self._extra = 0.0, dict[str, Any]()
-        self._readings: list[Reading] = []  # since the last line
-        self._last_line: Line = {"tokens": tokens_before}
-        self._seconds_at_last_line = 0.0
-        self._skipped = 0
+        self._last: StepReport | None = None  # until it has its line
+        self._steps: list[Step] = []  # since the last line
+        self._waited = 0.0
+        self._peak_memory_gib: float | None = None
+        self._skipped = self._spikes = 0
+        self._warned_of: set[str] = set()
 
     def __enter__(self) -> Self:
         with self._clock.phase("start-up"):
             if self._rt.is_main:
                 rewind_metrics(self._folder, self._first_step)
-                self._trackers = Trackers(self._folder, self._settings, self._first_step, self.say)
+                self._trackers = Trackers(
+                    self._folder, self._settings.tracker, self._workload.config, self._first_step, self.say
+                )
                 self._console = Console(self._step, self._settings.steps or 0)
             if self._profiled and self._profiled[-1] < self._first_step:
                 self.say(f"--profile-steps {self._settings.profile_steps} lies before this resume: no trace is made.")
@@ -77,41 +116,83 @@ class Reporter:
         if self._trackers:
             self._trackers.close(failed=error_type is not None)
 
-    def record(self, batch: Any, *, loss: torch.Tensor, grad_norm: torch.Tensor, lr: float, **extra: Any) -> None:
-        """Note a step, without waiting for the device. `loss` is this rank's share of the step's loss."""
-        if taken := OWN_FIELDS.intersection(extra):
+    def record(self, report: StepReport) -> None:
+        """Note a step, without waiting for the device."""
+        if taken := OWN_FIELDS.intersection(report.extra):
             raise ValueError(f"devkit logs {', '.join(sorted(taken))} itself. Give your own number another name.")
-        self._buffer.add(batch, loss, grad_norm)
-        self._step, self._lr, self._extra = batch.step, lr, extra
-        self.tokens += batch.tokens
+        weight = 1.0 if self._workload.loss_is_share else report.weight / self._rt.world_size
+        self._buffer.add(report.step, report.loss, weight, report.grad_norm, report.is_spike)
+        self._step, self._last = report.step, report
+        self._waited += report.waited
+        self.counts.update(report.counts)
         if self._console:
             self._console.advance()
         self._profile_next_step()
 
     def check(self) -> None:
-        """Wait for the steps so far, and apply --on-nonfinite to them. All ranks call it together."""
+        """Wait for the steps so far, and apply --on-nonfinite and --on-spike to them. All ranks call it together."""
         if not self._buffer:
             return
-        self._readings.append(self._buffer.read())
-        skipped = [step for step in self._readings[-1].steps if step.skipped]
+        steps = self._buffer.read()
+        self._steps += steps
+        skipped = [step for step in steps if step.skipped]
         self._skipped += len(skipped)
+        if spikes := [step for step in steps if step.is_spike]:
+            self._report_spikes(spikes)
         if bad := [step for step in skipped if not step.overflowed]:
             self._report_nonfinite(bad)
 
-    def log(self, val_loss: float | None = None) -> None:
-        """Write the line of the last recorded step, unless it has one. All ranks call it together."""
+    def gather(self) -> list[RankReport] | None:
+        """All ranks call it together. Rank 0 gets what `make_line` needs, unless the last step has had its line."""
         self.check()
-        if self._readings:
-            extra = {name: value if type(value) is int else float(value) for name, value in self._extra.items()}
-            line = self._last_line = self._next_line(val_loss) | extra
-            if self._console and self._trackers:
-                append_metrics(self._folder, line)
-                self._console.show(line, extra)
-                self._trackers.write(line)
-        elif val_loss is not None:
-            self.say(f"step {self._step}  val_loss {val_loss:.4f}")
-        if val_loss is not None and not math.isfinite(val_loss):
-            problem = f"The validation loss after step {self._step} is {val_loss}."
+        if (last := self._last) is None:
+            return None
+        memory, waited, self._waited = self._rt.backend.peak_memory(), self._waited, 0.0
+        loss = float(last.loss.detach()) if last.extra else math.nan
+        own = RankReport(as_numbers(last.extra), last.weight, loss, last.checksum or 0, memory, waited)
+        reports = self._rt.job.cpu_collectives.gather_to_main(own)
+        if reports is None:
+            self._last, self._steps = None, []
+        return reports
+
+    def make_line(self, reports: list[RankReport]) -> Line:
+        last, steps, self._last, self._steps = self._last, self._steps, None, []
+        assert last is not None
+        self._peak_memory_gib = round(max(report.peak_memory for report in reports) / 2**30, 4)
+        spikes = [step.number for step in steps if step.is_spike]
+        drops_spikes = self._settings.on_spike == "skip"
+        line = {
+            "step": last.step,
+            "loss": steps[-1].loss,
+            "grad_norm": steps[-1].grad_norm,
+            "lr": None if last.lr is None else float(last.lr),
+            **self.counts,
+            **self._speed.since_last_line(self._clock.seconds()["training"], last.step, self.counts),
+            "peak_memory_gib": self._peak_memory_gib,
+            "data_wait_s": round(max(report.waited for report in reports), 6),
+            "batch_checksum": None if last.checksum is None else sum(report.checksum for report in reports) % 2**32,
+            "time": round(time.time(), 3),
+            "loss_scale": steps[-1].loss_scale,
+            "skipped_steps": [step.number for step in steps if step.skipped or (step.is_spike and drops_spikes)]
+            or None,
+            "spikes": spikes or None,
+        }
+        names = dict.fromkeys(name for report in reports for name in report.numbers)
+        extra = {name: self._combine(name, reports, last) for name in names}
+        return {name: value for name, value in line.items() if value is not None} | extra
+
+    def write(self, line: Line) -> None:
+        """On rank 0."""
+        assert self._console and self._trackers
+        if line["step"] < self._first_step:  # It was written before, without the validation that it now has.
+            rewind_metrics(self._folder, line["step"])
+        append_metrics(self._folder, line)
+        self._console.show(line)
+        self._trackers.write(line)
+
+    def check_validation(self, step: int, results: Mapping[str, float]) -> None:
+        if not math.isfinite(loss := results.get("val_loss", 0)):
+            problem = f"The validation loss after step {step} is {loss}."
             if self._settings.on_nonfinite == "stop":
                 raise Failure(f"{problem} Lower --lr, or use --on-nonfinite skip to train on regardless.")
             self.say(f"warning: {problem}")
@@ -136,18 +217,23 @@ class Reporter:
         if self._console:
             self._console.close()
         seconds = self._clock.seconds()
-        facts = [f"{status.capitalize()} at step {self._step} of {self._settings.steps}: {self.tokens:,} tokens"]
-        if self.tokens > self._tokens_before:
-            facts.append(f"{(self.tokens - self._tokens_before) / seconds['training']:,.0f} tokens/s")
-        if "peak_memory_gib" in self._last_line:
-            facts.append(f"peak memory {self._last_line['peak_memory_gib']:.2f} GiB a rank")
+        facts = self._speed.summary(seconds["training"], self._step, self.counts)
+        if self._peak_memory_gib is not None:
+            facts.append(f"peak memory {self._peak_memory_gib:.2f} GiB a rank")
+        trained = self._step - self._first_step + 1
         if self._skipped:
-            facts.append(f"{self._skipped} of {self._step - self._first_step + 1} updates skipped as not finite")
+            facts.append(f"{self._skipped} of {trained} updates skipped as not finite")
+        if self._spikes:
+            facts.append(f"{self._spikes} of {trained} steps were spikes")
+        reached = f"{status.capitalize()} at step {self._step} of {self._settings.steps}"
         phases = ", ".join(f"{name} {format_duration(spent)}" for name, spent in seconds.items())
-        self.say(f"{', '.join(facts)}.\nWall time {format_duration(sum(seconds.values()))}: {phases}.")
+        self.say(f"{reached}: {', '.join(facts)}." if facts else f"{reached}.")
+        self.say(f"Wall time {format_duration(sum(seconds.values()))}: {phases}.")
 
     def _report_nonfinite(self, steps: list[Step]) -> None:
         first = steps[0]
+        if first.grad_norm is None:  # The loop steps its optimizer itself, so nothing kept the gradients out.
+            raise Failure(f"The loss of step {first.number} is {first.loss}. Lower the learning rate.")
         problem = f"Step {first.number} is not finite (loss {first.loss:.4g}, gradient norm {first.grad_norm:.4g})"
         if self._settings.on_nonfinite == "stop":
             fix = "Use --precision bf16 or fp32, lower --lr" if self._rt.scaler else "Lower --lr"
@@ -155,35 +241,29 @@ class Reporter:
         others = f", like {len(steps) - 1} more up to step {steps[-1].number}" if steps[1:] else ""
         self.say(f"warning: {problem} and was skipped{others}.")
 
-    def _next_line(self, val_loss: float | None) -> Line:
-        readings, self._readings = self._readings, []
-        step = readings[-1].steps[-1]
-        line = {
-            "step": step.number,
-            "loss": step.loss,
-            "grad_norm": step.grad_norm,
-            "lr": float(self._lr),
-            "tokens": self.tokens,
-            **self._speed(),
-            "peak_memory_gib": round(readings[-1].peak_memory / 2**30, 4),
-            "data_wait_s": round(sum(reading.waited for reading in readings), 6),
-            "batch_checksum": readings[-1].checksum,
-            "time": round(time.time(), 3),
-            "loss_scale": step.loss_scale,
-            "skipped_steps": [s.number for reading in readings for s in reading.steps if s.skipped] or None,
-            "val_loss": None if val_loss is None else float(val_loss),
-        }
-        return {field: value for field, value in line.items() if value is not None}
+    def _report_spikes(self, steps: list[Step]) -> None:
+        self._spikes += len(steps)
+        first = steps[0]
+        others = f", like {len(steps) - 1} more up to step {steps[-1].number}" if steps[1:] else ""
+        outcome = "It was skipped" if self._settings.on_spike == "skip" else "--on-spike skip would drop it"
+        problem = f"Step {first.number} is a spike, with a gradient norm of {first.grad_norm:.4g}"
+        self.say(f"warning: {problem}. {outcome}{others}.")
 
-    def _speed(self) -> dict[str, float | None]:
-        """Over the training time since the last line."""
-        before, self._seconds_at_last_line = self._seconds_at_last_line, self._clock.seconds()["training"]
-        tokens_per_s = (self.tokens - self._last_line["tokens"]) / (self._seconds_at_last_line - before)
-        tflops = tokens_per_s * self._model.flops_per_token / self._rt.world_size / 1e12
-        fp8 = self._model.details.get("fp8")
-        number_format = "fp8" if fp8 and fp8["level"] == "native" else self._rt.precision
-        peak = self._settings.peak_tflops or self._rt.backend.peak_tflops(number_format)
-        return {"tokens_per_s": tokens_per_s, "tflops_per_device": tflops, "mfu": tflops / peak if peak else None}
+    def _combine(self, name: str, reports: list[RankReport], last: StepReport) -> float:
+        if not self._workload.loss_is_share:
+            return mean_over_ranks(name, reports)
+        values = values_of(name, reports)
+        if values == [report.loss for report in reports]:
+            return sum(values)
+        if agree(values):
+            return values[0]
+        fix = "Report rt.sum(value) for a share, such as a multiple of the loss, or rt.mean(value) for a mean"
+        if isinstance(last.extra.get(name), torch.Tensor):
+            raise Refusal(f"The reported {name} differs between the ranks. {fix}.")
+        if name not in self._warned_of:  # It may well be meant as rank 0's, as a timing is.
+            self._warned_of.add(name)
+            self.say(f"warning: The reported {name} differs between the ranks, and rank 0's is logged. {fix}.")
+        return values[0]
 
     def _profile_next_step(self) -> None:
         step = self._step + 1

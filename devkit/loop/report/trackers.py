@@ -1,13 +1,12 @@
 """--tracker: copies of metrics.jsonl for other tools. Each holds a step once, however often the run resumes."""
 
 import csv
-import dataclasses
 import io
 import json
 import math
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,6 +16,8 @@ from devkit.config.settings import Settings
 from devkit.core import durable
 from devkit.core.errors import Refusal
 from devkit.loop.report.metrics import Line, read_metrics
+
+Config = Mapping[str, Any]
 
 
 class Tracker(Protocol):
@@ -34,13 +35,13 @@ def _curves(line: Line) -> dict[str, float]:
 
 
 class CsvTracker:
-    def __init__(self, folder: Path, settings: Settings, first_step: int) -> None:
+    def __init__(self, folder: Path, config: Config, first_step: int) -> None:
         self._folder, self._path = folder, folder / "metrics.csv"
         self._rebuild()
 
     def write(self, line: Line) -> None:
         row = _numbers(line)
-        if not set(row) <= set(self._columns):
+        if not set(row) <= set(self._columns) or line["step"] <= self._rebuilt_to:
             return self._rebuild()  # metrics.jsonl has the line already
         with self._path.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self._columns, lineterminator="\n").writerow(row)
@@ -50,6 +51,7 @@ class CsvTracker:
 
     def _rebuild(self) -> None:
         rows = [_numbers(line) for line in read_metrics(self._folder)]
+        self._rebuilt_to = rows[-1]["step"] if rows else 0  # That line may come again, with its validation.
         self._columns = list(dict.fromkeys(["step", *(key for row in rows for key in row)]))
         text = io.StringIO()
         writer = csv.DictWriter(text, self._columns, lineterminator="\n")
@@ -59,13 +61,14 @@ class CsvTracker:
 
 
 class TensorBoardTracker:
-    def __init__(self, folder: Path, settings: Settings, first_step: int) -> None:
+    def __init__(self, folder: Path, config: Config, first_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # Written afresh: TensorBoard's purge_step only hides repeated steps, and only from some of its readers.
         events = folder / "tensorboard"
         for old in events.glob("events.out.tfevents.*.devkit"):
             old.unlink()
+        self._added: set[tuple[int, str]] = set()  # of the last step, whose line may come again with its validation
         self._writer = SummaryWriter(str(events), filename_suffix=".devkit", max_queue=1000)
         for line in read_metrics(folder):
             self._add(line)
@@ -78,14 +81,17 @@ class TensorBoardTracker:
         self._writer.close()
 
     def _add(self, line: Line) -> None:
-        for name, value in _curves(line).items():
-            self._writer.add_scalar(name, value, line["step"], walltime=line.get("time"))
+        curves = {(line["step"], name): value for name, value in _curves(line).items()}
+        for (step, name), value in curves.items():
+            if (step, name) not in self._added:
+                self._writer.add_scalar(name, value, step, walltime=line.get("time"))
+        self._added = set(curves)
 
 
 class WandbTracker:
     """W&B cannot take a step back, so the folder keeps the run's id and the last step that was sent."""
 
-    def __init__(self, folder: Path, settings: Settings, first_step: int) -> None:
+    def __init__(self, folder: Path, config: Config, first_step: int) -> None:
         import wandb
 
         self._path = folder / "wandb.json"
@@ -100,7 +106,7 @@ class WandbTracker:
             name=os.environ.get("WANDB_NAME", folder.resolve().name),
             settings=wandb.Settings(console="off", silent=True),
         )
-        self._run.config.update(dataclasses.asdict(settings), allow_val_change=True)
+        self._run.config.update(dict(config), allow_val_change=True)
         # The server knows best what reached it.
         self._note(self._run.step - 1 if self._run.resumed else self._state.get("step", 0))
         for line in read_metrics(folder):
@@ -119,7 +125,7 @@ class WandbTracker:
         durable.write_text(self._path, json.dumps(self._state))
 
 
-TRACKERS: dict[str, Callable[[Path, Settings, int], Tracker]] = {
+TRACKERS: dict[str, Callable[[Path, Config, int], Tracker]] = {
     "csv": CsvTracker,
     "tensorboard": TensorBoardTracker,
     "wandb": WandbTracker,
@@ -133,14 +139,16 @@ def check_installed(settings: Settings) -> None:
 
 
 class Trackers:
-    """Those that the settings name. One that fails is dropped with a warning, and training goes on."""
+    """One that fails is dropped with a warning, and training goes on."""
 
-    def __init__(self, folder: Path, settings: Settings, first_step: int, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, folder: Path, names: Sequence[str], config: Config, first_step: int, say: Callable[[str], None]
+    ) -> None:
         self._say = say
         self._open: dict[str, Tracker] = {}
-        for name in dict.fromkeys(settings.tracker):
+        for name in dict.fromkeys(names):
             with self._guarded(name):
-                self._open[name] = TRACKERS[name](folder, settings, first_step)
+                self._open[name] = TRACKERS[name](folder, config, first_step)
 
     def write(self, line: Line) -> None:
         for name, tracker in list(self._open.items()):

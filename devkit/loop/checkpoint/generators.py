@@ -1,0 +1,80 @@
+"""The random generators of torch, Python and NumPy: stored, and restored on any number of ranks."""
+
+import json
+import random
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from backends.base import Backend
+from devkit.core.seeds import derive_seed, seed_host_generators
+from devkit.loop.checkpoint.storage import TensorReader
+from devkit.runtime.runtime import Runtime
+
+
+@dataclass(frozen=True)
+class _Generator:
+    get: Callable[[], torch.Tensor]
+    set: Callable[[torch.Tensor], None]
+
+
+def _as_tensor(state: Any) -> torch.Tensor:
+    return torch.frombuffer(bytearray(json.dumps(state, default=np.ndarray.tolist).encode()), dtype=torch.uint8)
+
+
+def _set_python(state: torch.Tensor) -> None:
+    version, numbers, spare = json.loads(state.numpy().tobytes())
+    random.setstate((version, tuple(numbers), spare))
+
+
+def _generators(backend: Backend) -> dict[str, _Generator]:
+    return {
+        "host": _Generator(torch.get_rng_state, torch.set_rng_state),
+        "device": _Generator(backend.rng_state, backend.set_rng_state),
+        "python": _Generator(lambda: _as_tensor(random.getstate()), _set_python),
+        "numpy": _Generator(
+            lambda: _as_tensor(np.random.get_state(legacy=False)),
+            lambda state: np.random.set_state(json.loads(state.numpy().tobytes())),
+        ),
+    }
+
+
+def _entry(rank: int, name: str) -> str:
+    return f"rng.{rank}.{name}"  # DCP keeps a single copy of a name that several ranks write.
+
+
+def collect_generators(rt: Runtime) -> dict[str, torch.Tensor]:
+    return {_entry(rt.rank, name): generator.get() for name, generator in _generators(rt.backend).items()}
+
+
+def restore_generators(rt: Runtime, reader: TensorReader, manifest: dict[str, Any]) -> None:
+    """Each rank goes on with the streams that it had. A new rank joins those that all ranks share, or gets its own."""
+    generators = {name: each for name, each in _generators(rt.backend).items() if _entry(0, name) in reader.entries}
+    saved_ranks = manifest["world_size"]
+    shared = set()
+    if rt.world_size > saved_ranks:
+        for name, generator in generators.items():
+            first, last = (reader.read(_entry(rank, name)) for rank in (0, saved_ranks - 1))
+            # One rank cannot show whether the program means its ranks to draw alike. The new ones can.
+            alike_now = _is_alike_on_all_ranks(rt, generator.get())
+            if alike_now and torch.equal(first, last):
+                shared.add(name)
+    is_same_device = manifest["backend"]["name"] == rt.backend.name
+    if rt.rank >= saved_ranks or not is_same_device:
+        seed = derive_seed(rt.seed, "resumed", manifest["step"], rt.rank)  # or it would draw step 1's numbers again
+        seed_host_generators(seed)
+        rt.backend.seed(seed)
+    for name, generator in generators.items():
+        rank = 0 if name in shared else rt.rank
+        if rank < saved_ranks and (is_same_device or name != "device"):
+            generator.set(reader.read(_entry(rank, name)))
+
+
+def _is_alike_on_all_ranks(rt: Runtime, state: torch.Tensor) -> bool:
+    digest = zlib.crc32(state.numpy().tobytes())
+    largest, negated_least = rt.job.cpu_collectives.start_maximum([digest, -digest])()
+    return largest == -negated_least

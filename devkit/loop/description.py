@@ -1,0 +1,98 @@
+"""What run.json and each manifest say about any run, and what is said when one is resumed."""
+
+import platform
+from collections.abc import Iterator, Mapping
+from importlib import metadata
+from typing import Any
+
+import torch
+from torch import nn
+
+from devkit.config.policy import flag_name, policies
+from devkit.config.settings import Settings
+from devkit.core.fingerprint import sample_region
+from devkit.loop.checkpoint.parts import Parts
+from devkit.loop.checkpoint.resume import Start
+from devkit.runtime.runtime import Runtime
+from devkit.runtime.update import count_copies
+
+
+def describe_job(rt: Runtime, start: Start) -> dict[str, Any]:
+    return {
+        "world_size": rt.world_size,
+        "backend": {
+            "name": rt.backend.name,
+            "collective": rt.job.collective,
+            "device": rt.backend.device_name(),
+            "precision": rt.precision,
+            "launcher": rt.job.placement.launcher,
+            "threads": rt.job.threads,
+        },
+        "layout": rt.prepared.get("layout"),
+        "versions": {
+            "devkit": installed("torch-devkit"),
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+        },
+        "fp8": rt.prepared.get("fp8"),
+        "branched_from": start.branched_from,
+    }
+
+
+def installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def describe_models(rt: Runtime, parts: Parts) -> dict[str, Any]:
+    """Before any is restored. All ranks call it together."""
+    modules = [model for model in parts.models.values() if isinstance(model, nn.Module)]
+    weights = list({id(weight): weight for model in modules for weight in model.parameters()}.values())
+    samples = [sample_region(weight).to(rt.device) / count_copies(weight) for weight in weights if weight.numel()]
+    return {
+        "type": type(modules[0]).__name__.removeprefix("FSDP") if modules else None,
+        "parameters": sum(weight.numel() for weight in weights),
+        "fingerprint": [round(value, 8) for value in rt.sum(torch.stack(samples)).cpu().double().sum(0).tolist()]
+        if samples
+        else [],
+    }
+
+
+def describe_start(start: Start, run: Mapping[str, Any]) -> Iterator[str]:
+    if start.checkpoint is None:
+        if start.status:
+            yield "The last attempt in this folder ended before its first checkpoint. Starting from step 1."
+        return
+    yield f"{'Branching' if start.is_new_branch else 'Resuming'} from {start.checkpoint.path}, after step {start.step}."
+    before, now = _machinery(start.checkpoint.manifest), _machinery(run)
+    changes = [f"{name} was {before[name]} and is now {now[name]}" for name in now if before[name] != now[name]]
+    if changes := [*changed_settings(start.settings, run["settings"]).values(), *changes]:
+        yield f"Changed since then: {'; '.join(changes)}."
+
+
+def _machinery(run: Mapping[str, Any]) -> dict[str, Any]:
+    """What changes the rounding, besides the flags."""
+    backend = {f"the {name}": run["backend"][name] for name in ("device", "precision", "collective")}
+    return backend | {"the number of ranks": run["world_size"], "torch": run["versions"]["torch"]}
+
+
+def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """For each setting that both have and that differs, a phrase that says how. Both are as run.json holds them."""
+    unsaid = [name for name, policy in policies(Settings).items() if policy.at_resume == "unsaid"]
+    return {
+        name: f"{flag_name(name)} was {_show(before[name])} and is now {_show(value)}"
+        for name, value in now.items()
+        if name not in unsaid and before.get(name, value) != value
+    }
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if value is None or value == []:
+        return "not given"
+    if isinstance(value, dict):
+        return "=".join(str(item) for item in value.values() if item is not None)
+    return " ".join(map(_show, value)) if isinstance(value, list) else str(value)

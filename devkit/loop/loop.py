@@ -1,0 +1,306 @@
+"""Everything around a training loop, for any model: resuming, saving, validating, logging and stopping."""
+
+import json
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+import torch
+
+from devkit.config.values import checked
+from devkit.core.errors import Failure, Refusal
+from devkit.loop.batches import Source, as_source, read_together
+from devkit.loop.checkpoint.parts import Parts
+from devkit.loop.checkpoint.state import TrainingState
+from devkit.loop.description import describe_job, describe_models, describe_start
+from devkit.loop.report.numbers import check_numbers
+from devkit.loop.report.reporter import Reporter, StepReport, Workload, check_settings
+from devkit.loop.run_folder import RunFolder
+from devkit.loop.shared_errors import SharedError, SharedErrors
+from devkit.loop.updates import OptimizerWatch
+from devkit.loop.upkeep import Upkeep
+from devkit.loop.validation import Validate, Validation
+from devkit.runtime.loader import Part
+from devkit.runtime.runtime import Runtime
+from devkit.runtime.spikes import SpikeDetector
+
+T = TypeVar("T")
+
+_OPTIONS = ("save_every", "log_every", "eval_every", "keep", "tracker", "on_nonfinite", "on_spike")
+
+
+class Loop:
+    """A context manager that every rank enters. docs/api.md describes each argument."""
+
+    def __init__(
+        self,
+        rt: Runtime,
+        folder: str | Path | RunFolder,
+        *,
+        state: Mapping[str, Any],
+        steps: int | None = None,
+        epochs: float | None = None,
+        save_every: int = 500,
+        keep: int = 3,
+        log_every: int = 10,
+        validate: Validate | None = None,
+        eval_every: int = 500,
+        on_finish: Callable[[], object] | None = None,
+        resume: str | Path = "auto",
+        time_limit: str | float | None = None,
+        requeue: bool = False,
+        on_nonfinite: Literal["stop", "skip"] = "stop",
+        on_spike: Literal["ignore", "warn", "skip"] = "ignore",
+        tracker: str | Sequence[str] = (),
+        profile_steps: str | None = None,
+        flops_per_token: float | None = None,
+        peak_tflops: float | None = None,
+        loss_is_share: bool = False,
+        config: Mapping[str, Any] | None = None,
+        record: Mapping[str, Any] | None = None,
+        files: Mapping[str, bytes] | None = None,
+    ) -> None:
+        if (steps is None) == (epochs is None):
+            raise Refusal("A Loop needs to know its length. Give steps= or epochs=, and not both.")
+        self._options = checked(
+            steps=steps,
+            epochs=epochs,
+            save_every=save_every,
+            keep=keep,
+            log_every=log_every,
+            eval_every=eval_every,
+            on_nonfinite=on_nonfinite,
+            on_spike=on_spike,
+            tracker=tracker,
+            profile_steps=profile_steps,
+            peak_tflops=peak_tflops,
+        )
+        check_settings(self._options)
+        self._enters_folder = not isinstance(folder, RunFolder)
+        if not isinstance(folder, RunFolder):
+            folder = RunFolder(rt, folder, resume=resume, time_limit=time_limit, requeue=requeue)
+        elif (resume, time_limit, requeue) != ("auto", None, False):
+            raise Refusal("Give resume=, time_limit= and requeue= to the RunFolder, which has already been entered.")
+        self._rt, self._folder, self._parts = rt, folder, Parts(rt, state)
+        self._validate, self._on_finish, self._files = validate, on_finish, dict(files or {})
+        self._config, self._record = json.loads(json.dumps([dict(config or {}), dict(record or {})], default=str))
+        self._workload = Workload(loss_is_share=loss_is_share, flops_per_token=flops_per_token)
+        self._errors = SharedErrors(rt)
+        self._upkeep: Upkeep | None = None
+        self._validation: Validation | None = None
+        self._part: Part | None = None  # handed out, and not yet reported
+        self._waited = 0.0
+        self.folder = folder.path
+        self.epoch = 0  # of the batch at hand, counted from 0
+
+    def __enter__(self) -> Self:
+        """Loads the checkpoint into `state`."""
+        rt, folder = self._rt, self._folder
+        with ExitStack() as stack:
+            if self._enters_folder:
+                stack.enter_context(folder)
+            self._parts.check_trained_weights()
+            stack.callback(vars(rt).update, spike_detector=None, updates=None)
+            if self._options.on_spike != "ignore":
+                rt.spike_detector = SpikeDetector(rt.device, skips=self._options.on_spike == "skip")
+            self._state = TrainingState(rt, self._parts)
+            if "model" not in self._record:
+                # A run that goes on from a checkpoint began with that one's weights, not with those just built.
+                self._record["model"] = (
+                    folder.checkpoint.manifest["model"] if folder.checkpoint else describe_models(rt, self._parts)
+                )
+            if folder.checkpoint:
+                with rt.suspend_watchdog():
+                    self._state.restore(folder.checkpoint, self.say)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
+
+    @property
+    def step(self) -> int:
+        """The step of the batch at hand, counted from 1. Outside the loop, the number of steps that are done."""
+        return self._folder.step + (self._part is not None)
+
+    @property
+    def status(self) -> str:
+        """starting, running, finished, interrupted or failed"""
+        return self._folder.status
+
+    @property
+    def finished(self) -> bool:
+        """Whether the last step is done and saved. After the loop, False means that it was stopped early."""
+        return self.status == "finished"
+
+    def batches(self, source: Any = None) -> Iterator[Any]:
+        """Yield a batch for each step that is left, and end early on a signal or a time limit.
+
+        `source` is `rt.loader(...)`, a list, a function from the first step to its batches, or an iterable that is
+        in `state`. With none, the steps' numbers are yielded. Call `report` once for each.
+        """
+        if self.status != "starting":
+            raise RuntimeError("A loop runs once over its batches, through all epochs. To train again, enter another.")
+        stream = as_source(source, self._parts.holds(source))
+        steps = self._settle(stream)
+        folder, validates = self._folder, self._validate is not None
+        if folder.has_reached(steps) and not (validates and folder.owes_validation()):
+            folder.confirm_finished(self._on_finish)
+            self.say(
+                f"The run in {self.folder} is already finished, at step {self.step}. Give more steps to extend it."
+            )
+            return
+        upkeep = self._begin()
+        if not upkeep.stop_reason and self.step < steps:
+            with closing(read_together(stream, self.step, steps, self._errors, self._rt.world_size)) as parts:
+                asked_at = time.perf_counter()
+                for part in parts:
+                    self._part, self.epoch, self._waited = part, part.epoch, time.perf_counter() - asked_at
+                    self._watch.begin_step()
+                    self._rt.updates = []
+                    with part.in_use():
+                        yield part.data
+                    if self._part is not None:
+                        raise RuntimeError(f"Step {self.step} was not reported. Call report once for each batch.")
+                    self.end_step()
+                    if upkeep.stop_reason:
+                        break
+                    asked_at = time.perf_counter()
+        upkeep.end()
+
+    def report(
+        self,
+        *,
+        loss: torch.Tensor | float,
+        grad_norm: torch.Tensor | float | None = None,
+        lr: torch.Tensor | float | None = None,
+        tokens: int | None = None,
+        batch_checksum: int | None = None,
+        **extra: Any,
+    ) -> None:
+        """Note this step's numbers, without waiting for the device. Each is this rank's mean, and is logged as the
+        whole batch's. `tokens` counts over all ranks. The norm and the rate default to those of this step's update."""
+        part = self._part
+        if part is None or self._upkeep is None:
+            raise RuntimeError("Call report once for each batch of `batches`.")
+        check_numbers({"loss": loss, **extra})
+        self._watch.check_new_groups()
+        updates = self._rt.updates or []
+        spikes = [update.is_spike for update in updates if update.is_spike is not None]
+        counts = {"tokens": tokens, "samples": part.samples}
+        if batch_checksum is None and part.checksum is not None:
+            batch_checksum = part.checksum if self._rt.is_main else 0
+        report = StepReport(
+            step=self.step,
+            loss=torch.as_tensor(loss),
+            weight=part.weight,
+            grad_norm=_guarded_norm(grad_norm, [update.grad_norm for update in updates]),
+            is_spike=torch.stack(spikes).any() if spikes[1:] else next(iter(spikes), None),
+            lr=self._watch.lr if lr is None else lr,
+            counts={unit: int(count) for unit, count in counts.items() if count is not None},
+            checksum=batch_checksum,
+            waited=self._waited,
+            extra=extra,
+        )
+        self._upkeep.record(report)
+        self._part = None
+
+    def end_step(self) -> None:
+        """Save, validate and log if they are due. That happens by itself at the end of the loop's body."""
+        if self._upkeep is not None and self._part is None:
+            self._upkeep.end_step(self._watch.is_accumulating)
+
+    def interruptible(self, batches: Iterable[T]) -> Iterator[T]:
+        """For the batches of `validate`, of which every rank must have equally many. A signal or the time limit ends
+        the validation between two of them, and the next launch runs it again."""
+        if self._validation is None or not self._validation.is_running:
+            return iter(batches)
+        return self._validation.interruptible(batches)
+
+    def say(self, text: str) -> None:
+        """Print a line from rank 0, above the progress bar."""
+        (self._upkeep.reporter if self._upkeep else self._folder).say(text)
+
+    def _settle(self, source: Source) -> int:
+        """The number of steps. Refuses data that is not the checkpoint's."""
+        if self._options.epochs is not None:
+            if source.per_epoch is None:
+                raise Refusal("epochs= needs batches whose number is known, such as rt.loader's. Give steps= instead.")
+            steps = math.ceil(round(self._options.epochs * source.per_epoch, 9))
+            self._options = replace(self._options, steps=max(steps, 1), epochs=None)
+        checkpoint = self._folder.checkpoint
+        if "data" not in self._record:
+            self._record["data"] = now = source.identity
+            before = checkpoint.manifest["data"] if checkpoint else now
+            changes = "; ".join(
+                f"{key} was {before.get(key)} and is now {now.get(key)}"
+                for key in before | now
+                if before.get(key) != now.get(key)
+            )
+            if changes and checkpoint and not self._folder.is_new_branch:
+                raise Refusal(
+                    f"{checkpoint.path} cannot be resumed on other batches: the loader's {changes}. Restore that, or "
+                    f"branch into another folder with resume={str(checkpoint.path)!r}."
+                )
+            if changes:
+                self.say(f"This branch has other batches: the loader's {changes}.")
+        assert self._options.steps is not None
+        return self._options.steps
+
+    def _begin(self) -> Upkeep:
+        rt, folder, options = self._rt, self._folder, self._options
+        own = {name: getattr(options, name) for name in _OPTIONS} | {"seed": rt.seed}
+        settings = json.loads(json.dumps(own | self._config | {"steps": options.steps}))
+        record = {"settings": settings, **describe_job(rt, folder.start)}
+        record |= self._record | {"versions": record["versions"] | self._record.get("versions", {})}
+        is_fp8 = record["fp8"] and record["fp8"]["level"] == "native"
+        workload = replace(self._workload, number_format="fp8" if is_fp8 else rt.precision, config=settings)
+        reporter = Reporter(rt, options, self.folder, workload, self.step + 1, folder.start.counts)
+        if folder.checkpoint:
+            self._state.restore_generators(folder.checkpoint)
+        folder.open(record)
+        for line in describe_start(folder.start, record):
+            self.say(line)
+        if self._validate is not None:
+            self._validation = Validation(rt, self._validate, self._parts, folder.stopper, self._errors)
+        upkeep = Upkeep(
+            rt, folder, options, self._state, reporter, self._errors, self._validation, self._files, self._on_finish
+        )
+        self._upkeep = self._stack.enter_context(upkeep)
+        self._stack.push(self._leave)
+        self._watch = self._stack.enter_context(OptimizerWatch(self._parts, self.say))
+        # A validation may have changed what else is in the state, such as a scheduler, after the checkpoint was taken.
+        upkeep.begin(repeat_validation=bool(self._parts.others))
+        return upkeep
+
+    def _leave(self, error_type: type[BaseException] | None, error: BaseException | None, *_: object) -> None:
+        upkeep = self._upkeep
+        if upkeep is None or self.status != "running":
+            return
+        if error is None:  # The loop was left by `break`.
+            try:
+                self.end_step()
+                return upkeep.end(inside_step=self._part is not None)
+            except SharedError as shared:
+                error = shared
+        if isinstance(error, SharedError):
+            raise error.kind(f"{error} {upkeep.rescue()}") from error.__cause__
+        # An error of the user's own, after a step's report.
+        is_sound = upkeep.has_open_step and not self._watch.is_accumulating and isinstance(error, Exception)
+        if is_sound and self._errors.struck_all_ranks(f"{self.folder}/{self.step}"):
+            with suppress(Failure):
+                self.say(upkeep.rescue())
+
+
+def _guarded_norm(given: Any, of_updates: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """The norm to log. It is not finite if that of any update is not, so that no skipped update goes unnoticed."""
+    if len(of_updates) == 1 and (given is None or given is of_updates[0]):
+        return of_updates[0]
+    total = torch.stack(list(of_updates)).norm() if of_updates else None
+    if given is None:
+        return total
+    return torch.as_tensor(given) if total is None else total * 0 + given

@@ -1,0 +1,89 @@
+"""An error that leaves the weights sound must reach every rank between two steps, so that they can save together."""
+
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
+
+from devkit.core.errors import Failure, Refusal, printable
+from devkit.launchers.channel import poll
+from devkit.runtime.runtime import Runtime
+
+_MEETING_SECONDS = 20.0  # how long a rank with an error waits for the others, which may be stuck in a collective
+_SAME_ERROR_SECONDS = 5.0
+
+
+class SharedError(Exception):
+    """Raised on all ranks at the same place."""
+
+    def __init__(self, cause: str, kind: type[Exception]) -> None:
+        super().__init__(cause)
+        self.kind = kind  # Refusal or Failure
+
+
+class SharedErrors:
+    def __init__(self, rt: Runtime) -> None:
+        self._rt = rt
+        self._error: Exception | None = None
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """An error inside waits for the next vote. The block must make no collective."""
+        try:
+            yield
+        except Exception as error:
+            self._error = self._error or error
+
+    def start_vote(self) -> Callable[[], None]:
+        """All ranks call it together. The function that is returned raises if any rank held an error at this call."""
+        result = self._start()
+        return lambda: self._count(result())
+
+    def vote(self) -> None:
+        self.start_vote()()
+
+    def join_next_vote(self, error: Exception) -> NoReturn:
+        """For an error in the middle of work that votes now and then. Raised as it is if the others never get there."""
+        self._error, results = error, []
+        result = self._start()
+
+        def wait() -> None:
+            with suppress(RuntimeError):
+                results.append(result())
+
+        (waiting := threading.Thread(target=wait, daemon=True)).start()
+        waiting.join(min(_MEETING_SECONDS, self._rt.job.timeout / 2))
+        if results:
+            self._count(results[0])
+        raise error
+
+    def struck_all_ranks(self, place: str) -> bool:
+        """For an error in the user's own code. It asks the store, since ranks without one have gone on elsewhere."""
+        channel = self._rt.job.cpu_collectives.watchdog.channel
+        if channel is None:
+            return True
+        channel.count(key := f"struck/{place}", 1)
+        return poll(lambda: channel.count(key) >= self._rt.world_size, _SAME_ERROR_SECONDS)
+
+    def _start(self) -> Callable[[], list[int]]:
+        return self._rt.job.cpu_collectives.start_maximum([int(self._error is not None)])
+
+    def _count(self, votes: list[int]) -> None:
+        if not votes[0]:
+            return
+        error, self._error = self._error, None
+        own: Any = None if error is None else (self._rt.rank, *_describe(error))
+        causes = self._rt.job.cpu_collectives.gather_to_main(own) or []
+        first: Any = next(filter(None, causes), None)
+        rank, cause, kind = self._rt.broadcast(first)
+        if rank == self._rt.rank and not isinstance(error, Refusal | Failure):
+            sys.stderr.write(printable("".join(traceback.format_exception(error))))
+        raise SharedError(cause if self._rt.world_size == 1 else f"On rank {rank}: {cause}", kind) from error
+
+
+def _describe(error: Exception) -> tuple[str, type[Exception]]:
+    if isinstance(error, Refusal | Failure):
+        return str(error), Refusal if isinstance(error, Refusal) else Failure
+    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]]).rstrip(".") + ".", Failure

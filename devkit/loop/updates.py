@@ -1,0 +1,66 @@
+"""Watches the optimizers' steps: for the rate that a step used, and for what a checkpoint would miss."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from devkit.core.optimizers import inner_optimizers, parameter_groups, parameters_of
+from devkit.loop.checkpoint.parts import Parts
+
+
+class OptimizerWatch:
+    def __init__(self, parts: Parts, say: Callable[[str], None]) -> None:
+        self._parts, self._say = parts, say
+        optimizers = list(parts.optimizers.values())
+        self._members = [each for outer in optimizers for each in (outer, *inner_optimizers(outer))]
+        # Only torch's own step tells its hooks.
+        self._hears_steps = any(hasattr(each, "_optimizer_step_post_hooks") for each in self._members)
+        self._groups = parameter_groups(optimizers)
+        self._group_count = self._count_groups()
+        self._has_stepped = self._has_warned = False
+        self._lr: Any = None
+
+    def __enter__(self) -> Self:
+        self._hook = register_optimizer_step_post_hook(self._hear)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._hook.remove()
+
+    def begin_step(self) -> None:
+        self._has_stepped, self._lr = False, None
+
+    def check_new_groups(self) -> None:
+        if self._group_count != (count := self._count_groups()):
+            self._group_count = count
+            self._parts.check_trained_weights()
+
+    @property
+    def lr(self) -> Any:
+        """The first group's, as it was when this step updated the weights."""
+        if self._lr is None and self._groups:
+            return self._groups[0].get("lr")
+        return self._lr
+
+    @property
+    def is_accumulating(self) -> bool:
+        """Whether this step has left gradients for a later update. No checkpoint holds those."""
+        if self._has_stepped or not self._hears_steps:
+            return False
+        return any(weight.grad is not None for weight in parameters_of(list(self._parts.optimizers.values())))
+
+    def _count_groups(self) -> int:
+        return sum(len(getattr(each, "param_groups", ())) for each in self._members)
+
+    def _hear(self, optimizer: Any, *_: object) -> None:
+        if any(optimizer is each for each in self._members):
+            self._has_stepped, self._lr = True, self.lr
+        elif optimizer.state and not self._has_warned:
+            names = self._parts.weight_names()
+            self._has_warned = True
+            if any(id(weight) in names for weight in parameters_of(optimizer)):
+                self._say(
+                    f"warning: A {type(optimizer).__name__} updates the model, but the loop was not given it, so a "
+                    "resume would start its state afresh. Give it to the loop beside the other optimizers."
+                )

@@ -1,0 +1,91 @@
+"""DDP for any module, and the bookkeeping that keeps its copies equal even when a pass goes around the wrapper."""
+
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from backends.base import Backend
+
+
+class Replicas:
+    """The models that a Runtime has replicated."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        # Each one's weights at that time: DDP leaves out those that are added or unfrozen later.
+        self._models = weakref.WeakKeyDictionary[nn.Module, list[nn.Parameter]]()
+        self._will_average = weakref.WeakSet[nn.Module]()  # whose next backward pass DDP will average
+        self._not_averaged = weakref.WeakSet[nn.Module]()
+        self._hooked = weakref.WeakSet[nn.Module]()
+
+    def __contains__(self, model: object) -> bool:
+        return isinstance(model, DistributedDataParallel) and model.module in self._models
+
+    def add(self, model: nn.Module, **ddp_options: Any) -> DistributedDataParallel:
+        replicated = DistributedDataParallel(model, **{"gradient_as_bucket_view": True, **ddp_options})
+        replicated.register_forward_pre_hook(_Watcher(self))
+        self._models[model] = [weight for weight in model.parameters() if weight.requires_grad]
+        return replicated
+
+    def weights(self) -> list[nn.Parameter]:
+        """Those whose gradients are averaged."""
+        return [weight for weights in self._models.values() for weight in weights]
+
+    def note_forward(self, replicated: DistributedDataParallel) -> None:
+        if replicated.module not in self._hooked:
+            self._hooked.add(replicated.module)
+            self._average_through_backend(replicated)
+        if torch.is_grad_enabled() and replicated.require_backward_grad_sync:
+            self._will_average.add(replicated.module)
+
+    def note_backward(self) -> None:
+        self._not_averaged = weakref.WeakSet(model for model in self._models if model not in self._will_average)
+        self._will_average.clear()
+
+    @torch.no_grad()
+    def average_what_ddp_missed(self, stepped: Sequence[torch.Tensor]) -> None:
+        """Averaging again what DDP has averaged changes nothing, so a mix of both kinds of pass comes out right."""
+        if not self._not_averaged:
+            return
+        missed = {id(weight) for model in self._not_averaged for weight in model.parameters()}
+        if not (weights := [weight for weight in stepped if id(weight) in missed]):
+            return
+        used = torch.tensor([float(weight.grad is not None) for weight in weights]).to(self._backend.device)
+        dist.all_reduce(used)
+        for weight, users in zip(weights, used.tolist(), strict=True):
+            if users:
+                total = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                dist.all_reduce(summed := total.to_dense().contiguous())
+                weight.grad = torch.zeros_like(weight).add_(summed, alpha=1 / dist.get_world_size())
+
+    def _average_through_backend(self, replicated: DistributedDataParallel) -> None:
+        """DDP's own hook trusts the collective's future, which legacy ccl completes before the sum is done."""
+        is_sparse = any(getattr(module, "sparse", False) is True for module in replicated.modules())
+        has_own_sum = type(self._backend).start_sum is not Backend.start_sum
+        if has_own_sum and not is_sparse and replicated.process_group is dist.group.WORLD:
+            with suppress(RuntimeError):  # There can be one hook only, and the user's comes first.
+                replicated.register_comm_hook(self._backend, _average_bucket)
+
+
+class _Watcher:
+    """A forward hook that a copy of the model, such as a moving average, does not inherit."""
+
+    def __init__(self, replicas: Replicas | None = None) -> None:
+        self._replicas = replicas
+
+    def __call__(self, replicated: Any, inputs: Any) -> None:
+        if self._replicas is not None:
+            self._replicas.note_forward(replicated)
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return _Watcher, ()
+
+
+def _average_bucket(backend: Backend, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    return backend.start_sum(bucket.buffer().div_(dist.get_world_size()), last=bucket.is_last())
