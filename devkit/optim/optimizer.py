@@ -1,38 +1,78 @@
-"""AdamW and its parameter groups."""
+"""The recipes' optimizer, and its parameter groups."""
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
+from torch import nn
 
 from backends.base import Backend
+from devkit.config.layout import Layout, divisors
 from devkit.config.settings import Settings
-from devkit.optim.schedule import learning_rate
+from devkit.core.errors import Refusal
+from devkit.optim.muon import Muon
+from devkit.optim.schedule import PEAK, learning_rate
+from devkit.runtime.blocks import find_blocks
+
+_EPS = 1e-8
+_MOST_COPIES_IN_A_TEAM = (
+    8  # An owner sends its result to each copy, so beyond a node's worth it is faster to repeat it.
+)
 
 
 class Trainable(Protocol):
     """What `devkit.prepare_model` returns, as far as an optimizer needs it."""
 
+    module: Any
+
     @property
     def backend(self) -> Backend: ...
 
-    def parameters(self) -> Iterable[torch.nn.Parameter]: ...
+    def parameters(self) -> Iterable[nn.Parameter]: ...
 
 
 def build_optimizer(model: Trainable, settings: Settings) -> torch.optim.Optimizer:
-    """Fused AdamW over every trainable parameter, with weight decay on the matrices."""
-    groups = defaultdict(list)
-    for parameter in model.parameters():
+    """Fused AdamW over every trainable parameter, or Muon with it, with weight decay on the matrices."""
+    backend, lr = model.backend, learning_rate(1, settings)
+    for_muon = _block_matrices(model.module) if settings.optimizer == "muon" else set()
+    kinds = defaultdict(list)
+    for weight in model.parameters():
         # One fused call cannot mix meshes, nor sharded tensors with plain ones.
-        groups[parameter.dim() >= 2, getattr(parameter, "device_mesh", None)].append(parameter)
-    return torch.optim.AdamW(
-        [
-            {"params": parameters, "weight_decay": settings.weight_decay if is_matrix else 0.0}
-            for (is_matrix, _), parameters in groups.items()
-        ],
-        lr=learning_rate(1, settings),
-        betas=settings.betas,
-        eps=1e-8,
-        fused=model.backend.fuses_optimizer() or None,
-    )
+        kinds[id(weight) in for_muon, weight.dim() >= 2, getattr(weight, "device_mesh", None)].append(weight)
+    groups: list[dict[str, Any]] = [
+        {"params": weights, "weight_decay": settings.weight_decay if is_matrix else 0.0, PEAK: settings.lr}
+        | ({"muon": True} if is_muon else {})
+        for (is_muon, is_matrix, _), weights in kinds.items()
+    ]
+    if settings.optimizer == "adamw":
+        return torch.optim.AdamW(groups, lr=lr, betas=settings.betas, eps=_EPS, fused=backend.fuses_optimizer() or None)
+    if not for_muon:
+        raise Refusal("--optimizer muon is for the matrices in a model's blocks, and this one has none. Use adamw.")
+    precision = backend.choose_precision(settings.precision)
+    is_bf16 = precision == "bf16" and backend.precision_support(precision).level == "native"
+    options: dict[str, Any] = {"team": _team(backend, settings), "dtype": torch.bfloat16 if is_bf16 else torch.float32}
+    return Muon(groups, lr=lr, betas=settings.betas, eps=_EPS, fused=backend.fuses_optimizer(), **options)
+
+
+def _block_matrices(model: nn.Module) -> set[int]:
+    """By `id`: the weights of linear maps, and stacks of experts. Not tables, convolutions or a state space's rates."""
+    found = set()
+    for block in find_blocks(model).values():
+        for path, module in block.named_modules():
+            for name, weight in module.named_parameters(recurse=False):
+                is_linear = weight.dim() == 2 and name == "weight" and not isinstance(module, nn.Embedding)
+                if is_linear or (weight.dim() == 3 and "expert" in path):
+                    found.add(id(weight))
+    return found
+
+
+def _team(backend: Backend, settings: Settings) -> dist.ProcessGroup | None:
+    """Neighbouring ranks that hold one or several whole copies of this pipeline stage."""
+    layout = Layout.of(settings, dist.get_world_size())
+    copies = max(count for count in divisors(layout.replicas) if count <= _MOST_COPIES_IN_A_TEAM)
+    size, world_size = copies * layout.shards * layout.tp, dist.get_world_size()
+    if size in (1, world_size):
+        return dist.group.WORLD if size > 1 else None
+    return backend.create_mesh((world_size // size, size), ("teams", "team"))["team"].get_group()

@@ -1,0 +1,102 @@
+"""Muon for the groups that say so, and AdamW for the others, as one optimizer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim.adamw import adamw
+
+from devkit.core.shards import local, plain
+from devkit.optim.orthogonalise import Team
+
+MOMENTUM = 0.95
+
+
+def _part(tensor: torch.Tensor) -> torch.Tensor:
+    return local(plain(tensor).detach())
+
+
+class Muon(torch.optim.Optimizer):
+    """Its updates are scaled to the size of AdamW's, so one learning rate and one weight decay serve both."""
+
+    def __init__(
+        self,
+        groups: list[dict[str, Any]],
+        *,
+        lr: float,
+        betas: tuple[float, float],
+        eps: float,
+        fused: bool,
+        team: dist.ProcessGroup | None,
+        dtype: torch.dtype,
+    ) -> None:
+        """`team` shares the orthogonalisation out, and `dtype` is its arithmetic's."""
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "fused": fused, "momentum": MOMENTUM, "muon": False}
+        super().__init__(groups, defaults | {"weight_decay": 0.0})
+        self._teams = [Team(group["params"], team, dtype) if group["muon"] else None for group in self.param_groups]
+        # As torch's fused optimizers do, it takes `grad_scale` and `found_inf`, and skips a step on the device.
+        self._step_supports_amp_scaling = fused
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        scale, skip = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        for index, group in enumerate(self.param_groups):
+            if group["muon"]:
+                self._muon_step(group, self._teams[index], scale, skip)
+            else:
+                self._adamw_step(group, scale, skip)
+        return loss
+
+    def _muon_step(
+        self, group: dict[str, Any], team: Any, scale: torch.Tensor | None, skip: torch.Tensor | None
+    ) -> None:
+        for weight in group["params"]:
+            if weight.grad is None:  # The team's exchanges have a place for each.
+                weight.grad = torch.zeros_like(weight)
+            if not self.state[weight]:
+                self.state[weight]["momentum_buffer"] = torch.zeros_like(plain(weight))
+        weights = [_part(weight) for weight in group["params"]]
+        updates = [_part(weight.grad) for weight in group["params"]]  # The gradients become the updates in place.
+        momenta = [_part(self.state[weight]["momentum_buffer"]) for weight in group["params"]]
+        # A step that is skipped does all the same work, with factors that leave everything as it was.
+        taken = weights[0].new_ones(()) if skip is None else 1 - skip
+        for update in updates:
+            update.nan_to_num_(0, 0, 0)
+        torch._foreach_mul_(updates, taken if scale is None else (taken / scale).nan_to_num(0, 0, 0))
+        torch._foreach_mul_(momenta, 1 - taken + taken * group["momentum"])
+        torch._foreach_add_(momenta, updates)
+        torch._foreach_add_(updates, momenta, alpha=group["momentum"])  # Nesterov's look ahead
+        team.orthogonalise(updates)
+        torch._foreach_mul_(updates, taken * group["lr"])
+        torch._foreach_mul_(weights, 1 - taken * (group["lr"] * group["weight_decay"]))
+        torch._foreach_sub_(weights, updates)
+
+    def _adamw_step(self, group: dict[str, Any], scale: torch.Tensor | None, skip: torch.Tensor | None) -> None:
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        for weight in weights:
+            if not self.state[weight]:
+                step = torch.zeros((), device=weight.device if group["fused"] else "cpu")
+                moments = {name: torch.zeros_like(plain(weight)) for name in ("exp_avg", "exp_avg_sq")}
+                self.state[weight] = {"step": step, **moments}
+        states = [self.state[weight] for weight in weights]
+        adamw(
+            [_part(weight) for weight in weights],
+            [_part(weight.grad) for weight in weights],
+            [_part(state["exp_avg"]) for state in states],
+            [_part(state["exp_avg_sq"]) for state in states],
+            [],
+            [state["step"] for state in states],
+            fused=group["fused"] or None,
+            grad_scale=scale,
+            found_inf=skip,
+            amsgrad=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            maximize=False,
+        )
