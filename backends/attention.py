@@ -1,5 +1,6 @@
 """Fused kernels for causal attention that torch's SDPA has no argument for."""
 
+import functools
 from typing import Protocol
 
 import torch
@@ -11,6 +12,7 @@ class AttentionKernel(Protocol):
     Tensors are [batch, heads, positions, features]. Keys and values may have fewer heads than the queries, and more
     positions: the queries stand at the last of them. A query sees `window` positions, its own included, or with None
     all that come before it. `scale` multiplies the scores; None means 1 / sqrt(features).
+    A kernel returns None for a call that it does not serve, and SDPA takes that one.
     """
 
     def __call__(
@@ -22,7 +24,7 @@ class AttentionKernel(Protocol):
         window: int | None,
         dropout: float,
         scale: float | None,
-    ) -> torch.Tensor: ...
+    ) -> torch.Tensor | None: ...
 
 
 def flash_attention(
@@ -56,3 +58,36 @@ def flash_attention(
         window_size_right=None if window is None else 0,
     )
     return output.transpose(1, 2)
+
+
+@functools.cache
+def compiled_flex_attention() -> AttentionKernel:
+    """Only the compiler makes a kernel of FlexAttention. Left to eager code, it would hold every score."""
+    return torch.compile(flex_attention, dynamic=False)
+
+
+def flex_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *,
+    window: int | None,
+    dropout: float,
+    scale: float | None,
+) -> torch.Tensor | None:
+    """torch's FlexAttention, for the calls that would give SDPA a mask. It has no dropout."""
+    from torch.nn.attention import flex_attention as flex
+
+    queries, keys = query.size(2), key.size(2)
+    if dropout or (queries == keys and window is None):
+        return None
+    ahead, reach = keys - queries, window or keys
+
+    def is_seen(row: torch.Tensor, head: torch.Tensor, of_query: torch.Tensor, of_key: torch.Tensor) -> torch.Tensor:
+        behind = of_query + ahead - of_key
+        return (behind >= 0) & (behind < reach)
+
+    blocks = flex.create_block_mask(is_seen, None, None, queries, keys, device=query.device)
+    return flex.flex_attention(
+        query, key, value, block_mask=blocks, scale=scale, enable_gqa=query.size(1) != key.size(1)
+    )

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -59,6 +60,9 @@ def install(monkeypatch, device, count=2, xccl=True):
         "get_arch_list": lambda: ["sm_75", "sm_80", "sm_90"],
         "get_rng_state": lambda device: torch.zeros(16, dtype=torch.uint8),
         "max_memory_allocated": lambda device: 2**30,
+        "mem_get_info": lambda device: (2**33, 2**34),
+        "memory_reserved": lambda device: 2**31,
+        "memory_allocated": lambda device: 2**29,
     }
     functions = {
         name: f for name, f in vars(module).items() if inspect.isfunction(inspect.unwrap(f)) and name[0] != "_"
@@ -78,6 +82,25 @@ def install(monkeypatch, device, count=2, xccl=True):
     monkeypatch.setattr(dist, "is_xccl_available", lambda: kind == "xpu" and xccl)
     _replace(monkeypatch, calls, torch.cuda.nccl, "version", torch.cuda.nccl.version, lambda: (2, 28, 9))
     return kind, calls
+
+
+def install_graphs(monkeypatch, calls):
+    """torch.cuda's streams and graphs, after `install`."""
+
+    def region(name):
+        @contextmanager
+        def entered(*args, **kwargs):
+            yield
+            getattr(calls, f"left {name}")()
+
+        return entered
+
+    stream, graph = (mock.NonCallableMock(spec=kind) for kind in (torch.cuda.Stream, torch.cuda.CUDAGraph))
+    stream.wait_stream.side_effect, graph.replay.side_effect = calls.wait_stream, calls.replay
+    answers = {"Stream": lambda device: stream, "CUDAGraph": lambda: graph, "graph": region("graph")}
+    for name, answer in answers.items():
+        _replace(monkeypatch, calls, torch.cuda, name, getattr(torch.cuda, name), answer)
+    _replace(monkeypatch, calls, torch.cuda, "stream", torch.cuda.StreamContext, region("stream"))
 
 
 def _replace(monkeypatch, calls, owner, name, function, answer):

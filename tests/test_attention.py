@@ -1,13 +1,18 @@
 """Each route to causal attention, against the formula in float64."""
 
 import functools
+from types import SimpleNamespace
+from unittest import mock
 
+import harness
 import pytest
 import torch
+import torch.nn.attention.flex_attention as flex
 from simulated.kernels import install_flash_attention
 
-from backends.attention import flash_attention
-from devkit.lm import attention_plain
+from backends.attention import flash_attention, flex_attention
+from backends.cpu import CpuBackend
+from devkit.lm import attention, attention_plain
 from devkit.lm.attention_plain import plain_attention
 
 #        queries, keys, window: more keys than queries is a later rank of context parallelism
@@ -93,3 +98,52 @@ def test_what_the_plain_path_keeps_for_the_backward_pass_grows_linearly(share, w
         return sum(storage.nbytes() for storage in storages.values())
 
     assert kept_bytes(1024) <= 4 * kept_bytes(256)
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 10), reason="FlexAttention is used from torch 2.10")
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_flex_attention_follows_the_formula_and_leaves_other_calls_to_sdpa(monkeypatch):
+    """Through torch's own unfused FlexAttention, because the CPU has no fused backward pass."""
+    monkeypatch.setattr(flex, "_validate_device", lambda *tensors: None)
+    context = attention.AttentionContext(backend=CpuBackend(), groups_heads=False, kernel=flex_attention)
+    module, served = SimpleNamespace(devkit_attention=context), []
+    monkeypatch.setattr(flex, "flex_attention", mock.Mock(wraps=flex.flex_attention))
+
+    def attend(query, key, value, *, window, dropout, scale):
+        return attention._attention(module, query, key, value, None, dropout, scale, window)[0].transpose(1, 2)
+
+    for shape in [(20, 60, 9), (40, 40, None), (40, 40, 40)]:
+        expected = results(by_the_formula, *shape, torch.float64)
+        torch.testing.assert_close(results(attend, *shape), expected, rtol=0, atol=1e-5)
+        served.append(flex.flex_attention.call_count)
+    assert served == [1, 1, 1]
+    assert flex_attention(*[torch.zeros(1, 1, 8, 8)] * 3, window=2, dropout=0.1, scale=None) is None
+
+
+@pytest.mark.slow
+def test_compiled_flex_attention_skips_no_block_that_it_needs():
+    query, key, value = (torch.randn(1, heads, length, 16) for heads, length in ((4, 256), (2, 640), (2, 640)))
+    options = {"window": 300, "dropout": 0.0, "scale": 0.2}
+    found = torch.compile(flex_attention, fullgraph=True, dynamic=False)(query, key, value, **options)
+    torch.testing.assert_close(found, by_the_formula(query, key, value, **options))
+
+
+def _check_the_kernel(rt):
+    kernel, served = rt.backend.attention_kernel(torch.bfloat16, 64), 0
+    for shape in [(512, 512, None), (512, 512, 100), (256, 768, None), (256, 768, 300)] if kernel else []:
+        probe = [torch.zeros(1, 1, size, 64, dtype=torch.bfloat16, device=rt.device) for size in (*shape[:2], shape[1])]
+        if kernel(*probe, window=shape[2], dropout=0.0, scale=None) is None:
+            continue
+        expected = results(by_the_formula, *shape, torch.float64, width=64)
+        for attend in (kernel, torch.compile(kernel, fullgraph=True, dynamic=False)):
+            torch.compiler.reset()
+            for found, wanted in zip(results(attend, *shape, torch.bfloat16, rt.device, 64), expected, strict=True):
+                assert (found - wanted).norm() < 0.02 * wanted.norm(), shape
+        served += 1
+    return served
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cuda", "xpu")])
+def test_the_devices_own_kernel_follows_the_formula(name):
+    if harness.run_ranks(_check_the_kernel, 1, backend=name) == [0]:
+        pytest.skip(f"{name} has no attention kernel of its own on this device")

@@ -1,7 +1,9 @@
 """The real cuda and xpu classes, against descriptions of devices. None of this touches hardware."""
 
+import functools
 import os
 import sys
+from dataclasses import replace
 from datetime import timedelta
 from unittest import mock
 
@@ -12,7 +14,8 @@ import torch
 import torch.distributed as dist
 from simulated.plug_in import write_package
 
-from backends import hardware, legacy_ccl
+from backends import cuda, hardware, legacy_ccl
+from backends.attention import flash_attention
 from backends.base import Placement
 from backends.refusal import Refusal
 from backends.registry import load_backend, select_backend
@@ -113,11 +116,13 @@ def test_the_environment_comes_first_then_the_device_then_the_group(monkeypatch,
             for name in ("spawn", "slurm", "openmpi")
         ),
         ("hydra", "mpi", "hydra", {}),
-        ("pals", "mpi", "pmix", {"CCL_KVS_MODE": "mpi", "FI_MR_CACHE_MONITOR": "userfaultfd"}),
+        ("pals", "mpi", "pmix", {"FI_MR_CACHE_MONITOR": "userfaultfd"}),
     ],
 )
 def test_oneccl_gets_each_launchers_environment(launcher, transport, process_launcher, others):
     found = load_backend("xpu").environment(Placement(launcher=launcher, **SECOND_OF_TWO), "xccl")
+    for name in ("CCL_KVS_MODE", "CCL_SEND", "CCL_RECV", "CCL_WORKER_AFFINITY"):
+        found.pop(name, None)  # These depend on the machine, and test_intel.py has them.
     assert found == {"CCL_ATL_TRANSPORT": transport, "CCL_PROCESS_LAUNCHER": process_launcher, **others}
 
 
@@ -126,6 +131,63 @@ def test_a_rank_that_sees_one_gpu_takes_index_0_and_too_many_ranks_are_refused(m
     assert backend.device == torch.device("cuda", 0)
     with pytest.raises(Refusal, match="2 ranks on this host need a cuda device each, but it shows 1"):
         rank.check_device_count(backend, 2)
+
+
+def test_ranks_that_share_gpus_wrap_round_them_and_each_is_a_host_to_nccl(monkeypatch):
+    backend, _ = activate(monkeypatch, "H100")
+    places = [Placement(rank=n, world_size=5, local_rank=n, local_size=5, shares_device=True) for n in range(5)]
+    assert [backend.activate(place) or backend.device.index for place in places] == [0, 1, 0, 1, 0]
+    assert backend.sharing_obstacle("nccl") is None
+    assert len({backend.corrected_environment(place, "nccl")["NCCL_HOSTID"] for place in places}) == 5
+    assert backend.environment(places[0], "nccl")["NCCL_SOCKET_IFNAME"] == "lo"
+    assert "NCCL_SOCKET_IFNAME" not in backend.environment(replace(places[0], world_size=10), "nccl")
+    alone = Placement(**SECOND_OF_TWO)
+    assert backend.environment(alone, "nccl") == backend.corrected_environment(alone, "nccl") == {}
+
+
+@pytest.mark.parametrize("device", ["H100", "Max 1550 tile"])
+def test_free_memory_counts_the_allocators_cache(monkeypatch, device):
+    backend, _ = activate(monkeypatch, device)
+    assert (backend.total_memory(), backend.free_memory()) == (2**34, 2**33 + 2**31 - 2**29)
+
+
+@pytest.mark.parametrize(
+    ("device", "widths"), [("H100", [64, 192, 256]), ("unknown", [64, 192]), ("T4", []), ("MI300X", [])]
+)
+def test_flash_attention_is_chosen_where_it_has_a_backward_pass(monkeypatch, device, widths):
+    backend, _ = activate(monkeypatch, device)
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
+    kernels = {width: backend.attention_kernel(torch.float16, width) for width in (20, 64, 192, 256, 512)}
+    assert {width: kernel for width, kernel in kernels.items() if kernel} == dict.fromkeys(widths, flash_attention)
+    assert backend.attention_kernel(torch.float32, 64) is None
+
+
+@pytest.mark.parametrize("behaviour", ["adds in fp32", "refuses", "rounds the sum"])
+def test_a_product_is_added_inside_the_multiply_only_where_that_is_exact(monkeypatch, behaviour):
+    def addmm(total, left, right, *, out_dtype, out):
+        if behaviour == "refuses":
+            raise RuntimeError("self and mat2 must have the same dtype")
+        exact = total + left.float() @ right.float()
+        out.copy_(exact if behaviour == "adds in fp32" else exact.to(left.dtype))
+
+    monkeypatch.setattr(torch, "addmm", spy := mock.Mock(wraps=addmm))
+    monkeypatch.setattr(cuda, "_accumulates_in_fp32", functools.cache(cuda._accumulates_in_fp32.__wrapped__))
+    total, ones = torch.full((2, 2), 2.0**-12), torch.ones(2, 2, dtype=torch.bfloat16)
+    for _ in range(2):
+        cuda.CudaBackend().add_product(total, ones, ones)
+    assert total.eq(4 + 2.0**-12).all() and spy.call_count == (3 if behaviour == "adds in fp32" else 1)
+
+
+def test_a_graph_is_warmed_up_and_recorded_on_one_side_stream(monkeypatch):
+    backend, calls = activate(monkeypatch, "H100")
+    gpu_doubles.install_graphs(monkeypatch, calls)
+    calls.reset_mock()
+    replay = backend.capture(lambda: calls.work() and "result")
+    assert replay() == replay() == "result"
+    assert [name for name, *_ in calls.mock_calls if name not in ("Stream", "CUDAGraph", "current_stream")] == [
+        *("wait_stream", "stream", "work", "work", "left stream", "graph", "work", "left graph", "replay", "replay")
+    ]
+    assert calls.graph.call_args.kwargs["stream"] is calls.stream.call_args.args[0]
 
 
 def test_without_xccl_torch_2_8_falls_back_on_legacy_ccl(monkeypatch, tmp_path):

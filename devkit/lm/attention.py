@@ -3,7 +3,6 @@
 No mask function is registered beside it, so transformers builds no mask, and never asks the device about one.
 """
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -115,16 +114,19 @@ def _attend(
     """The queries stand at the last of the keys' positions."""
     if window is not None and window >= key.size(2):
         window = None
-    attend = context.kernel or functools.partial(plain_attention, groups_heads=context.groups_heads)
-    if dropout and context.dropout_branch is not None:
-        return _with_own_dropout(context, attend, query, key, value, window=window, dropout=dropout, scale=scaling)
-    return attend(query, key, value, window=window, dropout=dropout, scale=scaling)
+    attend = _with_own_dropout if dropout and context.dropout_branch is not None else _by_the_fastest_route
+    return attend(context, query, key, value, window=window, dropout=dropout, scale=scaling)
+
+
+def _by_the_fastest_route(context: AttentionContext, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
+    output = None if context.kernel is None else context.kernel(*tensors, **options)
+    return plain_attention(*tensors, **options, groups_heads=context.groups_heads) if output is None else output
 
 
 @torch.compiler.disable
-def _with_own_dropout(context: AttentionContext, attend: Any, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
+def _with_own_dropout(context: AttentionContext, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
     common_seed = branch_random_state(context.backend, context.dropout_branch or 0)
-    output = attend(*tensors, **options)
+    output = _by_the_fastest_route(context, *tensors, **options)
     context.backend.seed(common_seed)
     return output
 
