@@ -92,10 +92,23 @@ def test_the_weights_gradient_is_added_to_a_total_or_left_out(route):
     _, expected = _exact((hidden, weight, bias), targets, custom=head.custom)
     (head(hidden.requires_grad_(), weight, bias.requires_grad_(), targets, torch.tensor(0.3), total) * 0.3).backward()
     _assert_close((hidden.grad, total - 1, bias.grad), expected)
-    with mock.patch.object(head.backend, "add_product") as add_product:
+    with mock.patch.object(devkit.Backend, "add_product") as add_product:
         frozen = head(hidden, weight, bias.detach(), targets)
     _assert_close(torch.autograd.grad(frozen * 0.3, hidden), expected[:1])
     add_product.assert_not_called()
+
+
+def test_the_plain_route_does_not_lean_on_the_backends_own_product():
+    class Wrong(SmallChunks):
+        def add_product(self, total, left, right):
+            total.fill_(7)
+
+    (hidden, weight, bias), targets = _inputs(1)
+    head, total = HeadLoss(backend=Wrong()), torch.zeros(101, 4)
+    found = torch.autograd.grad(head(hidden, weight.requires_grad_(), bias, targets) * 0.3, weight)
+    _assert_close(found, _exact((hidden, weight, bias), targets)[1][1:2])
+    head(hidden, weight.detach(), bias, targets, torch.tensor(0.3), total)
+    assert total.eq(7).all()
 
 
 @pytest.mark.parametrize(("dtype", "options"), [(torch.bfloat16, {}), (torch.float16, EVERYTHING)])

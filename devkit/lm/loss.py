@@ -123,16 +123,16 @@ class _GradientsInForward(torch.autograd.Function):
             bias=zeros(*bias.shape) if bias is not None and bias.requires_grad else None,
             grad_scale=zeros() + 1 if grad_scale is None else grad_scale,
         )
-        loss = head.compute(
-            hidden, weight, bias, targets, gradients if total is None else gradients._replace(weight=total)
-        )
+        if total is not None:
+            gradients = gradients._replace(weight=total, is_total=True)
+        loss = head.compute(hidden, weight, bias, targets, gradients)
         if head.group is not None:
             dist.all_reduce(gradients.hidden, group=head.group)
         return loss
 
     @staticmethod
     def backward(ctx: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        *made, grad_scale = ctx.gradients
+        *made, grad_scale, _ = ctx.gradients
         del ctx.gradients  # With no other holder, autograd adds to these tensors in place.
         scaled = [
             _scaled(gradient, factor / grad_scale, dtype) for gradient, dtype in zip(made, ctx.dtypes, strict=True)

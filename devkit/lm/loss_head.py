@@ -36,6 +36,7 @@ class Gradients(NamedTuple):
     weight: torch.Tensor | None
     bias: torch.Tensor | None
     grad_scale: torch.Tensor
+    is_total: bool = False  # whether `weight` is the caller's own sum over micro-batches
 
 
 class Chunk(NamedTuple):
@@ -60,4 +61,6 @@ def add_gradients(head: Head, chunk: Chunk, errors: torch.Tensor, tokens: slice 
     errors = errors.to(head.dtype)
     chunk.gradients.hidden.add_(head.backend.matmul(errors, chunk.weight[tokens]))
     if chunk.gradients.weight is not None:
-        head.backend.add_product(chunk.gradients.weight[tokens], errors.T, chunk.hidden)
+        # Without a total this is the plain path, which the start-up check holds a backend's own kernel to.
+        kind = type(head.backend) if chunk.gradients.is_total else Backend
+        kind.add_product(head.backend, chunk.gradients.weight[tokens], errors.T, chunk.hidden)
