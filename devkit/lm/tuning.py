@@ -77,8 +77,7 @@ def tune(
     if compiles or graphs or (paths and (backend.compiles_by_default or rt.device.type != "cpu")):
         trial = Trial(rt, passes, shape, positions_of(meshes, shape[1], rt.device), vocabulary)
     chosen = choose_fast_paths(rt, settings, passes, paths, trial, graphs=graphs)
-    if not chosen["attention_kernel"]:
-        _note_unfused_attention(rt, model.config, settings, is_planned=plan is not None)
+    _note_unfused_attention(rt, model.config, settings, has_kernel=chosen["attention_kernel"])
     return passes, chosen
 
 
@@ -118,12 +117,12 @@ def _final_norms(network: Network, blocks: Sequence[nn.Module], plan: Plan | Non
     return [module for module in network.model.base_model.children() if type(module).__name__.endswith("Norm")]
 
 
-def _note_unfused_attention(rt: Runtime, config: Any, settings: Settings, *, is_planned: bool) -> None:
+def _note_unfused_attention(rt: Runtime, config: Any, settings: Settings, *, has_kernel: bool) -> None:
     config, length = config.get_text_config(), settings.seq_len or 0
     dropout = any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
     heads = getattr(config, "num_attention_heads", 0) // settings.tp
-    masks = (getattr(config, "sliding_window", None) or length) < length or (is_planned and heads % settings.cp != 0)
+    masks = (getattr(config, "sliding_window", None) or length) < length or heads % settings.cp != 0
     if reason := rt.backend.unfused_attention(
-        rt.dtype, dropout=dropout, masks=masks, deterministic=settings.deterministic
+        rt.dtype, dropout=dropout, masks=masks and not has_kernel, deterministic=settings.deterministic
     ):
         rt.print(f"note: attention will hold all its scores, in memory that grows with --seq-len squared: {reason}.")
