@@ -13,6 +13,7 @@ from devkit.core.errors import Refusal
 from devkit.data.columns import Note
 from devkit.data.dataset_source import DatasetSource
 from devkit.data.selection import Selection, select
+from devkit.data.sources import Part
 from devkit.models.tokenizer import END_OF_TEXT
 
 _LONGEST_TOKEN = 64  # bytes
@@ -75,7 +76,7 @@ class _Sample:
 
     def of(self, selections: Sequence[Selection], budget: float) -> Iterator[str]:
         """What a short file leaves of its part goes to those after it."""
-        parts = []
+        parts: list[Part] = []
         for selection in selections:
             if selection.location.kind == "tokens":
                 raise _no_text(selection.location.name)

@@ -204,7 +204,8 @@ def _cut(chunks: Iterable[str], encode: Encode) -> Iterator[_Piece]:
 
 def _find_cut(text: str, latest: int, encode: Encode) -> tuple[int, int]:
     """A position that no token spans, and the number of tokens in the context before it."""
-    for pattern in _CUTS:
+    has_no_word = text[latest - _PIECE // 4 - 1 : latest].isspace()
+    for pattern in _CUTS[-1:] if has_no_word else _CUTS:
         for match in itertools.islice(pattern.finditer(text, latest - _PIECE // 4, latest), 32):
             cut = match.start()
             (before,) = encode([text[cut - _CONTEXT : cut]])

@@ -44,7 +44,7 @@ def split_at(separator: str, documents: Iterable[Document]) -> Iterator[Document
     """Each spelled end-of-text token ends a document. The white space between two, or after the last, is none."""
     for document in documents:
         if isinstance(document, str):
-            yield from [text for text in document.split(separator) if text.strip()] or [None]
+            yield from [text for text in document.split(separator) if text.strip()] or [""]
         elif document is None or isinstance(document, np.ndarray):
             yield document
         else:
@@ -54,7 +54,8 @@ def split_at(separator: str, documents: Iterable[Document]) -> Iterator[Document
 def _split_chunks(separator: str, chunks: Iterator[str]) -> Iterator[Document]:
     is_empty = True
     for _, group in itertools.groupby(_numbered(separator, chunks), key=itemgetter(0)):
-        texts, blank = map(itemgetter(1), group), []
+        texts = map(itemgetter(1), group)
+        blank: list[str] = []
         for text in texts:
             if text.strip():
                 is_empty = False
