@@ -53,6 +53,8 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 MpiDefault=none
+LaunchParameters=use_interactive_step
+InteractiveStepOptions="--interactive --preserve-env --pty /bin/bash --norc"
 ReturnToService=2
 StateSaveLocation=$state/controller
 SlurmdSpoolDir=$state/%n

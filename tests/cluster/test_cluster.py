@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import checkpoint_kit as kit
 import harness
@@ -64,6 +66,42 @@ def test_each_launcher_gives_the_spawned_run_bit_for_bit(tmp_path, spawned, laun
     assert_same_run(
         [*command, sys.executable, *recipe(tmp_path / "run", "--tp", 2)], tmp_path / "run", spawned, launcher
     )
+
+
+def type_into(shell, lines, folder):
+    """Run an interactive shell on a terminal of its own. Returns what the terminal showed."""
+    typed = "".join(shlex.join(map(str, line)) + "\n" for line in (*lines, ["exit"]))
+    window, terminal = os.openpty()
+    command = ["setsid", "--ctty", "--wait", "timeout", "--foreground", harness.TIMEOUT, *shell]
+    with subprocess.Popen(list(map(str, command)), stdin=terminal, stdout=terminal, stderr=terminal, cwd=folder):
+        os.close(terminal)
+        shown = os.read(window, 4096)
+        while not re.search(rb"[#$] $", shown):  # Slurm discards what is typed before the prompt.
+            shown += os.read(window, 4096)
+        os.write(window, typed.encode())
+        with suppress(OSError):  # EIO, once the shell has gone
+            while more := os.read(window, 4096):
+                shown += more
+    os.close(window)
+    return shown.decode(errors="replace")
+
+
+def test_srun_from_a_salloc_shell_is_one_job(tmp_path, spawned):
+    command = ["srun", sys.executable, *recipe(tmp_path / "run", "--tp", 2)]
+    (tmp_path / "step.sh").write_text(f'test -n "$SLURM_PTY_PORT" && {shlex.join(map(str, command))} </dev/null\n')
+    shown = type_into(["salloc", "--nodes", 2, "--ntasks", 4], [["sh", "step.sh"]], tmp_path)
+    assert shown.count("step 8/8") == 1 and kit.run_json(tmp_path / "run")["backend"]["launcher"] == "slurm", shown
+    kit.assert_identical(tmp_path / "run", spawned)
+
+
+@pytest.mark.parametrize(
+    "shell",
+    [("salloc", "--ntasks", 2), ("srun", "--ntasks", 2, "--pty", "bash", "--norc")],
+    ids=["salloc", "srun --pty"],
+)
+def test_a_command_in_slurms_shell_is_one_process(tmp_path, shell):
+    script = "from devkit.launchers.placement import find_placement as f; print('placed', f().launcher, f().world_size)"
+    assert "placed single 1" in type_into(shell, [[sys.executable, "-c", script]], tmp_path)
 
 
 @pytest.mark.parametrize("outer", [("srun", "--nodes", 2), ("mpiexec.mpich", "-n", 2)], ids=["srun", "mpich"])
