@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.torch_version import TorchVersion
 
 from backends import legacy_ccl, oneccl
+from backends.attention import AttentionKernel, compiled_flex_attention
 from backends.base import Backend, Diagnosis, Placement, Precision, Support
 from backends.hardware import Vendor, missing_build, reinstall_hint, warn_of_variables
 from backends.peaks import intel_peak
@@ -132,6 +133,11 @@ class XpuBackend(Backend):
 
     def carries_fp8(self, collective: str) -> bool:
         return collective == "xccl"
+
+    def attention_kernel(self, dtype: torch.dtype, head_width: int) -> AttentionKernel | None:
+        # FlexAttention serves only the calls for which SDPA would need a mask, and so hold every score.
+        fits = TorchVersion(torch.__version__) >= "2.10" and dtype != torch.float32 and head_width >= 16
+        return compiled_flex_attention() if fits and _WITH_FLASH_ATTENTION.search(self._gpu.name) else None
 
     def unfused_attention(self, dtype: torch.dtype, *, dropout: bool, masks: bool, deterministic: bool) -> str | None:
         if TorchVersion(torch.__version__) < "2.11":

@@ -123,7 +123,7 @@ def _bytes_through(descriptor: int) -> int:
 
 def train(meter: Meter, folder: Path, rt: devkit.Runtime, settings: devkit.Settings) -> None:
     def leave_counts(verdict: Any) -> None:
-        meter.end_beats("a watchdog beat in a stall")
+        meter.end_beats("the beat that ends a stall")
         (folder / f"{rt.rank}.json").write_text(json.dumps({"cause": verdict.cause, "phases": meter.phases}))
 
     rt.job.cpu_collectives.on_abort(leave_counts)

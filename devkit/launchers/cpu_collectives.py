@@ -50,8 +50,12 @@ class CpuCollectives:
             self._tree.close()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank. Unlike the other calls, it costs each rank more in a larger job."""
-        return self.broadcast(self.gather_to_main(value) or [])
+        """Every rank's value, on every rank. A run of ranks with equal values costs the others no more than one."""
+        if not self._tree:
+            return [value]
+        contents = self.gather_to_main(pickle.dumps(value)) or ()
+        runs = self.broadcast([(content, len(list(equal))) for content, equal in itertools.groupby(contents)])
+        return [pickle.loads(content) for content, count in runs for _ in range(count)]
 
     def gather_to_main(self, value: T) -> list[T] | None:
         """Every rank's value on rank 0, and None on the others."""
