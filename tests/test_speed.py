@@ -175,7 +175,8 @@ def _plant_faults(rt):
             with contextlib.redirect_stdout(io.StringIO()) as output:
                 model = prepared(rt)
             chosen = model.details["speed"]
-            assert list(chosen["declined"]) == [key] and not chosen[key] and chosen["fused_loss"], chosen
+            at_fault = [key, "fused_loss"] if key == "mixed_precision" else [key]  # Both call add_product.
+            assert list(chosen["declined"]) == [name for name, taken in chosen.items() if taken is False] == at_fault
             assert "on rank 1" in chosen["declined"][key] and said in chosen["declined"][key], chosen
             assert (said in output.getvalue()) == rt.is_main
             model.forward_backward(small_batch(rt))

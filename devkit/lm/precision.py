@@ -26,9 +26,12 @@ def weight_dtype(dtype: torch.dtype, layout: Layout) -> torch.dtype:
     return torch.bfloat16 if layout.shards > 1 and dtype == torch.bfloat16 else torch.float32
 
 
-def narrow_the_stream(first_block: nn.Module) -> None:
+def narrow_the_stream(model: nn.Module, first_block: nn.Module) -> None:
     """Embeddings are added up in fp32. From the first block on, the residual stream is in the compute format."""
     first_block.register_forward_pre_hook(_narrow_input, prepend=True)
+    for module in model.modules():
+        if type(module) in (nn.LayerNorm, nn.RMSNorm):
+            module.register_forward_pre_hook(_match_the_weight)
 
 
 def narrow_the_output(norm: nn.Module) -> None:
@@ -43,6 +46,11 @@ def _narrowed(hidden: torch.Tensor) -> torch.Tensor:
 
 def _narrow_input(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     return (_narrowed(args[0]), *args[1:]) if args else None
+
+
+def _match_the_weight(norm: Any, args: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...] | None:
+    """As CUDA's autocast does. Given 16-bit input, the CPU's kernel would sum the weight's gradient in 16 bits."""
+    return (args[0].to(norm.weight.dtype),) if args and getattr(norm, "weight", None) is not None else None
 
 
 def _narrow_output(forward: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -94,7 +94,7 @@ def _mix_precision(
     rt: Runtime, network: Network, blocks: Sequence[nn.Module], meshes: Meshes, plan: Plan | None
 ) -> MixedPrecision | None:
     if plan is not None and rt.dtype != torch.float32:
-        narrow_the_stream(blocks[0])
+        narrow_the_stream(network.model, blocks[0])
         if network.is_last:
             narrow_the_output(network.model.get_submodule(plan.final_norm))
     is_sharded = meshes.fsdp is not None
