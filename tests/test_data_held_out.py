@@ -7,7 +7,9 @@ import pytest
 from data_inputs import jsonl, llm_c, write
 from data_kit import corpus, packed, sides, tokens
 
+from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
+from devkit.data.selection import validation_part
 
 
 @pytest.fixture
@@ -40,6 +42,15 @@ def test_held_out_files_train_only_when_they_are_asked_for(folder):
     assert tokens(folder / "val.jsonl") == tokens(folder / "val*") == tokens(folder, split="val") == packed(["val"])
     with pytest.raises(Refusal, match="no split 'train'"):
         corpus(folder / "[tv]*")
+
+
+def test_an_evaluation_reads_the_held_out_split_unless_told_otherwise(folder):
+    def names(data, **options):
+        (found,) = validation_part(Settings(data=str(data), **options), print)
+        return [file.name for file in found.files()]
+
+    assert (names(folder), names(folder, split="test")) == (["val.jsonl"], ["test.jsonl"])
+    assert names(folder / "0*") == ["00.jsonl", "01.jsonl"]
 
 
 def test_shards_of_tokens_follow_the_rule(tmp_path):

@@ -9,7 +9,10 @@ import random
 import shutil
 import signal
 import struct
+import subprocess
+import sys
 import time
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -23,6 +26,7 @@ from data_kit import corpus, packed, stream, tokens
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
+from devkit.core import lease
 from devkit.core.errors import Failure, Refusal
 from devkit.data import cache, dataset_source, encode, raw_tokens
 from devkit.data import stream as stream_module
@@ -297,6 +301,33 @@ def test_one_host_tokenises_while_the_others_wait_past_the_timeout(text, tmp_pat
     slowly = partial(_be_a_slow_host, tmp_path / "log")
     kit.train(tmp_path / "run", *TEXT_FLAGS, "--spawn", 2, "--timeout", 6, data=text, before=slowly)
     assert (tmp_path / "log").read_text() == "tokenising\n"
+
+
+def test_a_waiter_takes_over_from_a_writer_that_dies_and_shares_a_refusal(tmp_path, monkeypatch):
+    program = (
+        "import sys, pathlib; from devkit.core import lease\nwith lease.hold(pathlib.Path(sys.argv[1])): input('.')"
+    )
+
+    def while_another_writes(event):
+        def hold(lock, until, say):
+            def until_after_event():
+                event(lock, writer)
+                return until()
+
+            command = [sys.executable, "-c", program, lock]
+            writer = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+            stack.callback(writer.kill)
+            assert writer.stdout.read(1) == b"."
+            return lease.hold(lock, until=until_after_event, say=say, patience=60)
+
+        monkeypatch.setattr(cache, "hold", hold)
+
+    with ExitStack() as stack:
+        while_another_writes(lambda lock, writer: writer.kill())
+        assert tokens(write(tmp_path, "a.txt", "text")) == packed(["text"])
+        while_another_writes(lambda lock, writer: lock.with_suffix(".refused").write_text('["1", "Line 9 is bad."]'))
+        with pytest.raises(Refusal, match="Line 9 is bad"):
+            corpus(write(tmp_path, "b.txt", "text"))
 
 
 def test_after_prepare_training_does_not_tokenise(text, tmp_path):

@@ -210,7 +210,7 @@ def _find_cut(text: str, latest: int, encode: Encode) -> tuple[int, int]:
             cut = match.start()
             (before,) = encode([text[cut - _CONTEXT : cut]])
             (around,) = encode([text[cut - _CONTEXT : cut + _CONTEXT]])
-            if np.array_equal(before, around[: len(before)]):
+            if around.tobytes().startswith(before.tobytes()):
                 return cut, len(before)
     raise Refusal(f"The tokenizer cannot break up the text {text[latest - 40 : latest]!r}. Choose another --tokenizer.")
 

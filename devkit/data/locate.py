@@ -170,6 +170,8 @@ def _of_files(name: str, base: Path, paths: Sequence[Path], label: tuple[str, ..
 def _text_or_tokens(files: list[DataPath]) -> list[DataPath]:
     """Token files often lie beside the text that they were made from, and text beside arrays that are not tokens."""
     text = [file for file in files if format_of(file.name) != "tokens"]
+    if len(text) == len(files):
+        return files
     arrays = [file for file in files if uncompressed(file.name).endswith(".npy")]
     raw = [file for file in files if uncompressed(file.name).endswith(".bin")]
     if any(file.name.lower() == "train.bin" for file in raw):  # nanoGPT
@@ -198,7 +200,7 @@ def _kind_of(name: str, files: Sequence[DataPath]) -> Literal["files", "tokens"]
 def _by_split(base: Path, files: Sequence[DataPath], label: tuple[str, ...]) -> dict[str, list[DataPath]]:
     """A file that is named after no split is for training."""
     ways = [
-        (*file.path.relative_to(base).parts, *(part for member in file.members for part in member.split("/")))
+        (*file.path.parts[len(base.parts) :], *(part for member in file.members for part in member.split("/")))
         for file in files
     ]
     # What lies around all the files, such as eval-corpus/, counts only if they do not name their own training split.

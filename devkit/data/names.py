@@ -1,8 +1,8 @@
 """What a file's name says: its format, whether it is data at all, and its split."""
 
+import os
 import re
 from collections.abc import Sequence
-from pathlib import PurePath
 
 FORMATS = {
     **dict.fromkeys([".txt", ".text", ".md", ".rst", ".raw"], "text"),
@@ -36,7 +36,7 @@ _SPLITS = {
 
 
 def format_of(name: str) -> str | None:
-    return FORMATS.get(PurePath(uncompressed(name)).suffix)
+    return FORMATS.get(os.path.splitext(uncompressed(name))[1])
 
 
 def uncompressed(name: str) -> str:

@@ -24,7 +24,9 @@ def describe(location: Location, names: Sequence[str], split: str, say: Note) ->
             trained = {file for each in chosen for file in location.splits.get(each, ())}
             if files := [file for file in location.splits[held_out] if file not in trained]:
                 say(f"{name}: held out by name as {held_out} data: {listed(files)}. --split all trains on every file.")
-    given = set(names) if len(names) > 1 else set()
+    if len(names) <= 1:
+        return
+    given = set(names)
     doubtful = [
         file
         for file in location.files

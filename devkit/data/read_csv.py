@@ -87,13 +87,16 @@ def _has_no_quoting(file: DataFile, header: _Header, index: int) -> bool:
     if not any('"' in chunk for chunk in file.chunks()):
         return False
     plain = replace(header, quoted=False)
-    if not _parses(file, header):
-        return _parses(file, plain)
-    return not file.legacy and _parses(file, plain) and _looks_unquoted(_rows(file, plain), index)
+    try:
+        if not file.legacy and _looks_unquoted(_rows(file, plain), index):
+            return True
+    except Refusal:
+        return False
+    return not _parses(file, header) and _parses(file, plain)
 
 
 def _looks_unquoted(rows: Iterator[list[str]], index: int) -> bool:
-    """For a table that parses both ways, given as if it had no quoting."""
+    """The rows are given as if the table had no quoting."""
     has_bare_mark = False  # A program that quotes would have quoted its cell.
     opening: list[bool] | None = None  # the shape of the row in which a quotation began that has not ended yet
     votes = 0  # for: the lines inside such a quotation that look like rows of their own. Against: the others.

@@ -65,10 +65,7 @@ def names_of(value: str | Sequence[str] | None) -> list[str]:
 
 def select(settings: Settings, say: Note) -> tuple[list[Sides], list[Selection]]:
     """The sides of --data or of each source of --mix, and the --val-data of a mixture as a whole."""
-    try:
-        "".encode(settings.encoding or "utf-8")
-    except LookupError as error:
-        raise Refusal(f"--encoding {settings.encoding} is unknown. Give one such as cp1252 or utf-16-le.") from error
+    _check_encoding(settings.encoding)
     if settings.mix:
         sources = [_of_mix(each, settings, say) for each in settings.mix]
         everything = [each for sides in sources for each in sides.train]
@@ -78,15 +75,41 @@ def select(settings: Settings, say: Note) -> tuple[list[Sides], list[Selection]]
             raise Refusal("--val-data and --val-fraction both choose the validation data. Drop one of them.")
         sources, common = [_sides(settings, say)], []
         everything = sources[0].train
-    if settings.data_config and not any(each.config for each in everything):
-        name = everything[0].location.name
-        raise Refusal(f"--data-config is for a Hub dataset or a clone of one, which {name} is not. Drop it.")
+    _check_config(settings, everything)
     sources = [replace(sides, validation=_untrained(sides.validation, everything)) for sides in sources]
     common = _untrained(common, everything)
     held_out = [*common, *(each for sides in sources for each in sides.validation)]
     sources = [replace(sides, train=_without(held_out, sides.train, say)) for sides in sources]
     _refuse_repeats([each for sides in sources for each in sides.train])
     return sources, common
+
+
+def validation_part(settings: Settings, say: Note) -> list[Selection]:
+    """--data, read as --val-data would be: its validation or test split if it has one. --split names another."""
+    if settings.split or not settings.data:
+        return select(replace(settings, mix=(), val_data=None), say)[0][0].train
+    _check_encoding(settings.encoding)
+    found = _validation(names_of(settings.data), [], settings.text_column, settings.out, say)
+    found = [replace(each, config=_config_of(each.location, settings)) for each in found]
+    _check_config(settings, found)
+    return found
+
+
+def _check_encoding(name: str | None) -> None:
+    try:
+        "".encode(name or "utf-8")
+    except LookupError as error:
+        raise Refusal(f"--encoding {name} is unknown. Give one such as cp1252 or utf-16-le.") from error
+
+
+def _config_of(location: Location, settings: Settings) -> str | None:
+    return settings.data_config if location.kind in ("hub", "repository") else None
+
+
+def _check_config(settings: Settings, selections: Sequence[Selection]) -> None:
+    if settings.data_config and not any(each.config for each in selections):
+        name = selections[0].location.name
+        raise Refusal(f"--data-config is for a Hub dataset or a clone of one, which {name} is not. Drop it.")
 
 
 def _of_mix(source: MixSource, settings: Settings, say: Note) -> Sides:
@@ -103,10 +126,7 @@ def _of_mix(source: MixSource, settings: Settings, say: Note) -> Sides:
 def _sides(settings: Settings, say: Note) -> Sides:
     names, split, column = names_of(settings.data), settings.split or "train", settings.text_column
     locations = [_each_file_once(each, say) for each in locate_all(names, settings.out)]
-    train = [
-        Selection(each, split, column, settings.data_config if each.kind in ("hub", "repository") else None)
-        for each in locations
-    ]
+    train = [Selection(each, split, column, _config_of(each, settings)) for each in locations]
     if settings.val_data:
         validation = _validation(names_of(settings.val_data), train, column, settings.out, say)
     elif settings.val_fraction is None and "validation" not in map(split_name, splits_named(split)) and split != "all":

@@ -24,8 +24,8 @@ _held: "weakref.WeakSet[TokenFile]" = weakref.WeakSet()
 
 
 def checksums(tokens: np.ndarray) -> np.ndarray:
-    blocks = (tokens[start : start + BLOCK] for start in range(0, len(tokens), BLOCK))
-    return np.array([xxhash.xxh3_64_intdigest(block.data) for block in blocks], "<u8")
+    content, size = tokens.view(np.uint8).data, BLOCK * tokens.itemsize
+    return np.array([xxhash.xxh3_64_intdigest(content[at : at + size]) for at in range(0, len(content), size)], "<u8")
 
 
 class TokenFile:
