@@ -9,6 +9,7 @@ import tempfile
 from argparse import ArgumentParser
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,9 @@ from backends.attention import flash_attention
 from backends.cpu import CpuBackend
 from backends.peaks import cuda_peak
 from devkit.data.batches import Batch
-from devkit.lm import loss, prepare
+from devkit.lm import loss, prepare, tuning
+from devkit.lm.passes import Passes
+from devkit.runtime import fp8
 
 WORKLOAD = "--model llama3.2-1b --batch-size 16 --seq-len 2048 --precision bf16"
 _FIXED = "--backend cpu --deferred-init --no-graphs --token-dtype uint16 --val-fraction 0 --steps 2"
@@ -121,11 +124,22 @@ def _leave_unwritten(tensors: Mapping[str, torch.Tensor], *others: Any, **option
     return {}
 
 
+def _passes_with_unwritten_gradients(*args: Any, **options: Any) -> Passes:
+    with Counter():
+        return Passes(*args, **options)
+
+
 def count_step(rt: devkit.Runtime, settings: devkit.Settings) -> Step:
     with devkit.Run(rt, settings) as run:
         settings, spec = run.settings, run.spec
-    # The start-up check compares numbers, and there are none. Without it, every fast path is taken.
-    with mock.patch.object(prepare, "fill_weights", _leave_unwritten), mock.patch("devkit.lm.tuning.Trial", _no_trial):
+    with ExitStack() as patches:
+        patches.enter_context(mock.patch.object(prepare, "fill_weights", _leave_unwritten))
+        # The start-up check compares numbers, and there are none. Without it, every fast path is taken.
+        patches.enter_context(mock.patch.object(tuning, "Trial", return_value=None))
+        patches.enter_context(mock.patch.object(tuning, "Passes", _passes_with_unwritten_gradients))
+        if settings.fp8 != "off":  # Preparing runs a few tokens for real, which in FP8 takes a CPU many minutes.
+            layer = fp8._import_float8().float8_linear.Float8Linear
+            patches.enter_context(mock.patch.object(layer, "forward", torch.nn.Linear.forward))
         model = devkit.prepare_model(rt, spec, settings)
     optimizer = devkit.build_optimizer(model, settings)
     tokens = torch.zeros(settings.batch_size, settings.seq_len, dtype=torch.long)
@@ -145,10 +159,6 @@ def count_step(rt: devkit.Runtime, settings: devkit.Settings) -> Step:
             with counter.part("optimizer"):
                 rt.step(optimizer, clip_norm=settings.clip_norm, check_finite=False)
     return Step(counter.kernels, settings, head_shape[0])
-
-
-def _no_trial(*args: Any, **options: Any) -> None:
-    return None
 
 
 def count(flags: list[str], gpu: Device) -> Step:

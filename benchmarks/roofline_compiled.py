@@ -112,7 +112,7 @@ def _launches(node: scheduler.BaseSchedulerNode) -> list[Kernel]:
     if not isinstance(node, scheduler.ExternKernelSchedulerNode):
         origins = {origin.target for part in node.get_nodes() for origin in part.node.get_origins()}
         names = sorted({target.__name__.split(".")[0] for target in origins if callable(target)} - _UNSPOKEN)
-        return [Kernel(f"fused {' '.join(names)}", "other", _fused_bytes(node.get_nodes()))]
+        return [Kernel(f"fused {' '.join(names) or 'copy'}", "other", _fused_bytes(node.get_nodes()))]
     # A matrix multiply, attention, or whatever else the compiler leaves to torch: counted as it is in eager code.
     call = node.node.fx_node
     args, kwargs = torch.fx.node.map_arg((call.args, call.kwargs), lambda argument: argument.meta["val"])
