@@ -6,7 +6,7 @@ JOBS ?= 2
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test test-slow test-cluster test-versions lint bench
+.PHONY: run test test-slow test-cluster test-versions lint bench bench-gpu
 
 run: $(VENV)/has-fp8
 	$(BIN)/devkit pretrain $(ARGS)
@@ -30,6 +30,9 @@ lint: $(VENV)/has-dev
 
 bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/peers.py $(ARGS)
+
+bench-gpu: $(VENV)/has-bench-gpu
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -15,6 +15,7 @@ COMMANDS = {
     "plan": ("devkit.commands.plan", "find a layout that fits in memory"),
     "doctor": ("devkit.commands.doctor", "check this machine's backends and collectives"),
     "checkpoint": ("devkit.commands.checkpoint", "list, verify or export checkpoints"),
+    "eval": ("devkit.commands.evaluate", "measure a model's loss on any data, or run benchmarks"),
     "compare": ("devkit.commands.compare", "find out whether two runs trained alike"),
     "plot": ("devkit.commands.plot", "draw loss, learning rate and throughput"),
     "sample": ("devkit.commands.sample", "generate text from a run"),

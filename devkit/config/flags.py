@@ -96,6 +96,14 @@ def build_parser(
     return parser
 
 
+def add_flags(group: Any, names: Sequence[str]) -> None:
+    """For a command that takes only some of the settings. A flag that was not given is absent from its result."""
+    group.argument_default = argparse.SUPPRESS
+    defaults = Settings()
+    for name in names:
+        _add_flag(group, kinds(Settings)[name], policies(Settings)[name], getattr(defaults, name))
+
+
 def _add_flag(group: Any, kind: Kind, policy: Policy, default: Any) -> None:
     flag, text = flag_name(kind.name), policy.help
     choices = "|".join(map(str, kind.choices))

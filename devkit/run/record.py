@@ -140,7 +140,9 @@ def find_origin(start: Checkpoint, settings: Settings, corpus: Corpus, takes_new
         if not has_same_tokens:
             names = [name for name, policy in policies(Settings).items() if policy.group == "data"]
             causes = [changed[name] for name in (*names, "tokenizer") if name in changed]
-            causes.append(f"--data gives other tokens to train on ({before['summary']} then)")
+            causes.append(
+                f"{'--mix' if settings.mix else '--data'} gives other tokens to train on ({before['summary']} then)"
+            )
             raise _refuse(start, causes, is_about_data=True)
         return origin
     has_same_rows = has_same_tokens and not changed.keys() & {"seq_len", "packing"}

@@ -59,7 +59,7 @@ class Run:
             folder = stack.enter_context(self._folder)
             self._fill_in_settings()
             assert self.settings.steps is not None
-            validates = self._corpus.validation is not None
+            validates = bool(self._validations)
             self.finished = folder.has_reached(self.settings.steps) and not (validates and folder.owes_validation())
             if self.finished:
                 assert folder.checkpoint
@@ -121,11 +121,12 @@ class Run:
         takes_new_data = self.settings.new_data and folder.is_new_branch
         if checkpoint:
             record.require_language_model(checkpoint)
+        manifest = checkpoint.manifest if checkpoint and not takes_new_data else None
         self._earlier = earlier = checkpoint.manifest["settings"] if checkpoint else {}
         self.spec = resolve_model_once(
             rt,
             self.settings,
-            raw_tokens=is_tokenised(self.settings),
+            raw_tokens=is_tokenised(self.settings, manifest),
             earlier=checkpoint.manifest["model"] if checkpoint else None,
         )
         for note in self.spec.notes:
@@ -143,11 +144,13 @@ class Run:
         ):
             require_room(rt, self.spec, self.settings, trains_all=self._trains_all)
         with rt.suspend_watchdog():
-            manifest = checkpoint.manifest if checkpoint and not takes_new_data else None
             self._corpus = load_corpus(self.settings, self.spec, folder.say, earlier=manifest)
         self._origin = (
             record.find_origin(checkpoint, self.settings, self._corpus, takes_new_data) if checkpoint else Origin()
         )
+        self._validations = {f"val_loss/{name}": rows for name, rows in self._corpus.validations.items()}
+        if self._corpus.validation is not None:
+            self._validations["val_loss"] = self._corpus.validation
         rows = self._corpus.train
         self.settings = choose_schedule(
             self.settings,
@@ -169,7 +172,7 @@ class Run:
             rt,
             self._folder,
             state={"model": model, "optimizer": optimizer, **state},
-            validate=None if self._corpus.validation is None else self._validate,
+            validate=self._validate if self._validations else None,
             on_finish=self._export,
             flops_per_token=model.flops_per_token,
             loss_is_share=True,
@@ -184,16 +187,25 @@ class Run:
     def _describe(self) -> None:
         say = self._loop.say
         say(f"{self.folder}: {self._corpus.summary}\n{describe_choices(self.settings, self._rt.world_size)}")
+        assert self.settings.steps and self.settings.batch_size
+        for line in self._corpus.describe_mix(self.settings.steps - self._origin.step, self.settings.batch_size):
+            say(f"  {line}")
         if jump := describe_jump(self.settings, self._earlier, self._loop.step):
             say(jump)
 
     def _training_batches(self, first_step: int) -> Iterator[Batch]:
-        return self._feed.training(self._corpus.train, first_step)
+        return self._feed.training(self._corpus.train, first_step, self._origin.step, self._origin.rows_done)
 
     def _validate(self) -> dict[str, float]:
-        assert self._corpus.validation is not None
-        batches = self._loop.interruptible(self._feed.validation(self._corpus.validation))
-        return {"val_loss": self._model.validation_loss(batches)}
+        """Without --val-data, a mixture's loss is the mean of its sources', by their weights."""
+        losses = {
+            name: self._model.validation_loss(self._loop.interruptible(self._feed.validation(rows)))
+            for name, rows in self._validations.items()
+        }
+        if "val_loss" not in losses:
+            weights = {f"val_loss/{name}": self._corpus.weights[name] for name in self._corpus.validations}
+            losses["val_loss"] = sum(weight * losses[name] for name, weight in weights.items()) / sum(weights.values())
+        return losses
 
     def _export(self) -> None:
         if self._rt.is_main:

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,19 @@ def check_format(content: dict[str, Any], path: Path, known: int) -> None:
 
 
 def run_folder(settings: Settings, world_size: int) -> Path:
-    return Path(settings.out).expanduser() if settings.out else _default_folder(settings, world_size)
+    if settings.out:
+        return Path(settings.out).expanduser()
+    folder = _default_folder(settings, world_size)
+    # Of a repeated --data or --val-data, release 0.1 saw only the last, and named its run after that.
+    last: dict[str, Any] = {
+        name: value[-1] for name in ("data", "val_data") if isinstance(value := getattr(settings, name), tuple)
+    }
+    earlier = _default_folder(replace(settings, **last), world_size)
+    if last and not folder.exists() and (earlier / RUN_FILE).exists():
+        run = read_run(earlier)
+        if run.get("data", {}).get("rules", 1) == 1:
+            return earlier
+    return folder
 
 
 def _default_folder(settings: Settings, world_size: int) -> Path:

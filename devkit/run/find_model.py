@@ -1,0 +1,46 @@
+"""From a run, a checkpoint, a folder or a Hub id to something that transformers loads."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from devkit.core.errors import Refusal, printable
+from devkit.loop.checkpoint.folder import MODEL, RUN_FILE, read_run
+from devkit.loop.checkpoint.manifest import Checkpoint, Damaged, checkpoints_at, verify
+
+
+@dataclass(frozen=True)
+class FoundModel:
+    """Either `name` or `checkpoint` is set. A checkpoint has to be exported first."""
+
+    name: str | None
+    checkpoint: Checkpoint | None
+    run: dict[str, Any]  # the record of the run that trained it, where that is known
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.run.get("settings", {})
+
+
+def find_model(given: str | Path) -> FoundModel:
+    """Of a run that has not finished, the newest whole checkpoint."""
+    path = Path(os.path.expanduser(given))
+    if not path.exists():
+        return FoundModel(str(given), None, {})
+    if (path / "config.json").is_file():
+        return FoundModel(str(path), None, read_run(path.parent) if (path.parent / RUN_FILE).is_file() else {})
+    # A run that was extended keeps its earlier model/ until it finishes again.
+    if (path / MODEL).is_dir() and (run := read_run(path))["status"] == "finished":
+        return FoundModel(str(path / MODEL), None, run)
+    for candidate in reversed(checkpoints_at(path)):
+        try:
+            checkpoint = verify(candidate)
+        except Damaged as damage:
+            print(printable(f"warning: {candidate} is damaged: {damage.fault}."), file=sys.stderr)
+            continue
+        if "transformers" not in checkpoint.manifest["versions"]:
+            raise Refusal(f"{path} was trained by a loop of your own, so devkit cannot build its model. Export it.")
+        return FoundModel(None, checkpoint, checkpoint.manifest)
+    raise Refusal(f"{path} has no whole checkpoint. Restore one from a copy.")
