@@ -81,6 +81,24 @@ def test_the_public_names_exist():
     assert [getattr(devkit, name).__name__ for name in devkit.__all__] == devkit.__all__
 
 
+def test_the_reference_has_every_public_name():
+    headings = re.findall(r"(?m)^## (\w+)$", (harness.ROOT / "docs" / "api.md").read_text())
+    assert sorted(headings) == sorted(devkit.__all__)
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in (harness.ROOT / "README.md", *(harness.ROOT / "docs").glob("*.md")):
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            if anchor:
+                titles = re.findall(r"(?m)^#+ (.*)", path.read_text())
+                assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles], (
+                    page.name,
+                    anchor,
+                )
+
+
 def test_every_package_is_shipped():
     shipped = tomllib.loads((harness.ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = {".".join(path.parent.relative_to(harness.ROOT).parts) for path in sources("backends", "devkit")}

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import devkit
+from devkit.loop.report.metrics import read_metrics
 from devkit.models.spec import ModelSpec, max_positions, resolve_config
 from devkit.run.choices import choose_shape
 
@@ -36,7 +37,7 @@ configs:
 
 
 def test_every_file_is_tested():
-    assert {path.stem for path in FOLDER.iterdir()} == set(JOBS)
+    assert {path.stem for path in FOLDER.iterdir()} == {*JOBS, "trunk", "cooldown"}
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -62,3 +63,32 @@ def test_it_is_valid_at_full_size_and_runs_reduced(tmp_path, name):
     run = kit.run_json(tmp_path / settings.out)
     kept = ("tp", "cp", "dp_mode", "fp8", "compile", "deferred_init", "time_limit", "split", "data_config")
     assert run["status"] == "finished" and all(run["settings"][key] == getattr(settings, key) for key in kept)
+
+
+def test_the_campaign_runs_reduced(tmp_path):
+    for folder, name in (("devkit/core", "errors.py"), ("docs", "campaign.md")):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / name).write_text((harness.ROOT / folder / name).read_text() * 9)
+    common = ["--backend", "cpu", "--precision", "fp32", *LLAMA.split(), "--eval-batches", 1]
+    trunk = kit.checkpoint(tmp_path / "runs" / "trunk", 2)
+    for argv in (
+        ["tokenizer", "--mix", "devkit/**/*.py=3", "docs/*.md=1", "--vocab-size", 300, "--out", "runs/tokenizer"],
+        ["pretrain", "--config", FOLDER / "trunk.toml", *common, "--steps", 2, "--warmup-steps", 1],
+        [
+            "pretrain",
+            "--config",
+            FOLDER / "cooldown.toml",
+            *common,
+            "--resume",
+            trunk,
+            "--steps",
+            4,
+            "--decay-steps",
+            2,
+        ],
+    ):
+        result = harness.run_cli(argv, cwd=tmp_path)
+        assert result.returncode == 0, result.output
+    lines = read_metrics(tmp_path / "runs" / "cooldown")
+    assert [(line["step"], line["lr"]) for line in lines] == [(3, 0.0039), (4, 0)]
+    assert {"val_loss/devkit/**/*.py", "val_loss/docs/*.md"} <= lines[-1].keys()
