@@ -74,7 +74,7 @@ class Encoder:
         """Adds no special token."""
         tokenizer, dtype = self.tokenizer, self.ending.dtype
         if is_bytes_tokenizer(tokenizer):
-            return lambda texts: [np.frombuffer(text.encode(), np.uint8) for text in texts]
+            return _encode_bytes
         if not hasattr(tokenizer, "backend_tokenizer"):
             options = {"add_special_tokens": False, "split_special_tokens": not self.special_tokens, "verbose": False}
             return lambda texts: [np.array(ids, dtype) for ids in tokenizer(texts, **options)["input_ids"]]
@@ -89,6 +89,10 @@ class Encoder:
         return lambda texts: [
             np.array(e.ids, dtype) for e in backend.encode_batch_fast(texts, add_special_tokens=False)
         ]
+
+
+def _encode_bytes(texts: list[str]) -> list[np.ndarray]:
+    return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
 
 def token_dtype(tokenizer: Any) -> np.dtype:
@@ -204,6 +208,8 @@ def _cut(chunks: Iterable[str], encode: Encode) -> Iterator[_Piece]:
 
 def _find_cut(text: str, latest: int, encode: Encode) -> tuple[int, int]:
     """A position that no token spans, and the number of tokens in the context before it."""
+    if encode is _encode_bytes:
+        return latest, len(text[latest - _CONTEXT : latest].encode())
     has_no_word = text[latest - _PIECE // 4 - 1 : latest].isspace()
     for pattern in _CUTS[-1:] if has_no_word else _CUTS:
         for match in itertools.islice(pattern.finditer(text, latest - _PIECE // 4, latest), 32):

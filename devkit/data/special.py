@@ -31,10 +31,15 @@ class Spellings:
         self._of = {number: token.content for number, token in added if token.special and token.content.strip()}
         # A tokenizer may have a thousand of them. Grouped by how they begin, they are found as fast as one is.
         groups = itertools.groupby(sorted(self._of.values()), key=lambda spelling: spelling[:2])
-        self._patterns = [re.compile("|".join(map(re.escape, group))) for _, group in groups]
+        self._groups = [list(group) for _, group in groups]
+        self._patterns = [re.compile("|".join(map(re.escape, group))) for group in self._groups]
 
     def find(self, text: str) -> str | None:
-        return next((found[0] for pattern in self._patterns if (found := pattern.search(text))), None)
+        for group, pattern in zip(self._groups, self._patterns, strict=True):
+            is_possible = len(group) > 1 or group[0] in text  # A plain search is several times faster.
+            if is_possible and (found := pattern.search(text)):
+                return found[0]
+        return None
 
     def begins(self, text: str, token: int) -> bool:
         return token in self._of and text.lstrip().startswith(self._of[token])
