@@ -330,6 +330,16 @@ def test_a_waiter_takes_over_from_a_writer_that_dies_and_shares_a_refusal(tmp_pa
             corpus(write(tmp_path, "b.txt", "text"))
 
 
+def _shrink(path, run):
+    os.truncate(path, 10)
+
+
+def test_a_running_job_whose_tokens_shrink_says_so_and_is_not_killed(tmp_path):
+    shrink = kit.at_step(2, partial(_shrink, tmp_path / "tokens.bin"))
+    result = kit.train(tmp_path / "run", status=1, before=shrink)
+    assert "tokens.bin has changed its size" in result.stderr and "Traceback" not in result.output
+
+
 def test_after_prepare_training_does_not_tokenise(text, tmp_path):
     prepared = harness.run_cli(["prepare", *kit.command(tmp_path / "run", *TEXT_FLAGS, data=text)[1:]])
     assert prepared.returncode == 0 and "Tokenising" in prepared.stdout and not (tmp_path / "run").exists()
