@@ -100,4 +100,4 @@ def test_validating_on_the_last_of_several_kinds_points_to_mix(tmp_path):
         return "".join(lines)
 
     assert "--mix" not in said("web-00-0a1b2c3d4e.jsonl", "web-01-ffee001122.jsonl")
-    assert "wiki.jsonl. To validate on each kind, give them to --mix" in said("wiki.jsonl")
+    assert "wiki.jsonl. To validate on each kind, make each a source of --mix" in said("wiki.jsonl")

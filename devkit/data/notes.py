@@ -43,7 +43,7 @@ def note_mixed_kinds(locations: Sequence[Location], split: str, say: Note) -> No
     if len(locations) > 1 or (len({kind_of(str(file)) for file in files}) > 1 and last.name != STANDARD_LIBRARY):
         say(
             f"The data has files of different kinds, and validation takes only its end, from "
-            f"{files[-1] if files else last.name}. To validate on each kind, give them to --mix."
+            f"{files[-1] if files else last.name}. To validate on each kind, make each a source of --mix."
         )
 
 
