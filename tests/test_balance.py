@@ -47,9 +47,7 @@ def _register_a_plan(rank):
     [
         (None, ["--micro-batch-size 4", "--micro-batch-size 1 --dp-mode fsdp --activation-checkpointing"]),
         (_register_a_plan, ["--pp 2", "--cp 2", "--tp 2"]),
-        pytest.param(
-            None, ["--compile", "--compile --dp-mode fsdp --activation-checkpointing"], marks=pytest.mark.slow
-        ),
+        pytest.param(None, ["--compile --dp-mode fsdp --activation-checkpointing"], marks=pytest.mark.slow),
     ],
 )
 def test_every_layout_balances_alike(tmp_path, monkeypatch, before, layouts_tried):

@@ -60,10 +60,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     from backends.registry import load_backend
     from devkit.models.spec import max_positions, resolve_config
     from devkit.run.anatomy import dissect
-    from devkit.run.choices import choose_seq_len
+    from devkit.run.choices import MEMORY_SHARE, choose_seq_len
     from devkit.run.estimate import unfused_attention
     from devkit.runtime.precision import DTYPES
-    from devkit.tools.plan.search import USABLE, Cluster, search
+    from devkit.tools.plan.search import Cluster, search
 
     cluster = Cluster(flags.ranks, flags.ranks_per_node, memory, load_backend(flags.backend))
     config = resolve_config(settings)
@@ -75,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     fitting = sum(option.fits for option in options)
     print(f"{flags.model}: {model.parameters:,} parameters, {settings.batch_size} x {seq_len} tokens a step")
-    print(f"{fitting} of {len(options)} layouts fit in {USABLE:.0%} of {memory / _GIB:.4g} GiB. GiB a rank:\n")
+    print(f"{fitting} of {len(options)} layouts fit in {MEMORY_SHARE:.0%} of {memory / _GIB:.4g} GiB. GiB a rank:\n")
     print(f"{'state':>7}{'peak':>8}{'sent':>8}{'time':>7}  fits  flags")
     for option in options if flags.all else options[:_SHOWN]:
         sizes = f"{option.memory.state / _GIB:7.2f}{option.memory.peak / _GIB:8.2f}{option.sent / _GIB:8.2f}"

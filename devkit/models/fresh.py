@@ -109,8 +109,8 @@ def _draw_together(rt: Runtime, template: Any, units: list[_Unit], pool: ThreadP
             if owner == rt.rank:
                 _broadcast(drawn[name].to(rt.device).contiguous(), owner)
                 yield name, drawn.pop(name)
-            else:
-                yield name, _broadcast(torch.empty(empty.shape, dtype=empty.dtype, device=rt.device), owner)
+            else:  # Zeros, because on a CPU all threads then share the cost of touching new memory.
+                yield name, _broadcast(torch.zeros(empty.shape, dtype=empty.dtype, device=rt.device), owner)
 
 
 def _broadcast(tensor: torch.Tensor, owner: int) -> torch.Tensor:

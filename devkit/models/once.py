@@ -2,7 +2,6 @@
 
 import socket
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -78,24 +77,31 @@ def _copy_to_other_hosts(rt: Runtime, files: dict[str, int | bytes]) -> None:
 
 
 def _copy(rt: Runtime, path: Path, size: int, receives: bool) -> None:
-    staged = durable.partial_path(path)
+    chunks = (rt.broadcast(_read_chunk(path, start) if rt.is_main else b"") for start in range(0, size, CHUNK_BYTES))
     try:
-        with ExitStack() as stack:
-            if receives:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                stack.callback(durable.erase, staged)
-                file = stack.enter_context(staged.open("wb"))
-            elif rt.is_main:
-                file = stack.enter_context(path.open("rb"))
-            for _ in range(0, size, CHUNK_BYTES):
-                chunk = rt.broadcast(file.read(CHUNK_BYTES) if rt.is_main else b"")
-                if receives:
-                    file.write(chunk)
-            if receives:
-                file.flush()
-                durable.publish(staged, path)
+        if receives:
+            _write(path, chunks)
+        for _ in chunks:  # The other ranks only pass them on.
+            pass
     except OSError as error:
         raise Failure(
             f"{path} could not be copied between hosts: {durable.explain(error)}. Set HF_HOME to a folder with room."
         ) from None
     rt.barrier()
+
+
+def _read_chunk(path: Path, start: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(CHUNK_BYTES)
+
+
+def _write(path: Path, chunks: Iterator[bytes]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staged = durable.partial_path(path)
+    try:
+        with staged.open("wb") as file:
+            file.writelines(chunks)
+        durable.publish(staged, path)
+    finally:
+        durable.erase(staged)

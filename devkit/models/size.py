@@ -1,8 +1,27 @@
 """How large a model is, and how much arithmetic a token costs it."""
 
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
+
+from devkit.core.errors import Refusal
+from devkit.models.overrides import apply_overrides
+
+_MOST_LAYERS_BUILT = 192
+_FEW_LAYERS = 24  # a multiple of the usual patterns of layers
+
+
+def shallow_copy(config: Any) -> tuple[Any, float]:
+    """A config that is quick to build, and how many times as many layers the real one has.
+
+    Even without memory, thousands of layers take a minute.
+    """
+    layers = getattr(config.get_text_config(decoder=True), "num_hidden_layers", 0)
+    if layers > _MOST_LAYERS_BUILT:
+        with suppress(Refusal):
+            return apply_overrides(config, [f"num_hidden_layers={_FEW_LAYERS}"]), layers / _FEW_LAYERS
+    return config, 1
 
 
 def count_parameters(model: nn.Module) -> int:

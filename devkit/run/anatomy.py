@@ -15,7 +15,7 @@ from devkit.lm.attention import AttentionContext, use_shared_attention
 from devkit.lm.network import Reached
 from devkit.lm.plans import Plan, find_plan, rebuild_layers
 from devkit.models.build import empty_model
-from devkit.models.size import attention_width, count_parameters, flops_per_token
+from devkit.models.size import attention_width, count_parameters, flops_per_token, shallow_copy
 from devkit.runtime.blocks import find_blocks
 from devkit.runtime.ties import ties_kept
 
@@ -63,11 +63,12 @@ class Anatomy:
 
 
 def dissect(config: Any, seq_len: int, dtype: torch.dtype, trust_remote_code: bool = False) -> Anatomy:
-    model = empty_model(config, trust_remote_code)
+    shallow, depth = shallow_copy(config)
+    model = empty_model(shallow, trust_remote_code)
     blocks, embedding = find_blocks(model), model.get_input_embeddings().weight
     try:
         # Without a plan, the residual stream may stay in fp32.
-        traced = empty_model(config, trust_remote_code).to(dtype if find_plan(config) else torch.float32)
+        traced = empty_model(shallow, trust_remote_code).to(dtype if find_plan(config) else torch.float32)
         kept, products = _trace(traced, dtype)
     except Exception as error:
         raise Refusal(
@@ -76,11 +77,12 @@ def dissect(config: Any, seq_len: int, dtype: torch.dtype, trust_remote_code: bo
         ) from error
     text = config.get_text_config(decoder=True)
     window = getattr(text, "sliding_window", None)
+    in_blocks = sum(map(count_parameters, blocks.values()))
     return Anatomy(
         config=config,
-        parameters=count_parameters(model),
-        blocks=len(blocks),
-        block_parameters=sum(map(count_parameters, blocks.values())) / len(blocks),
+        parameters=count_parameters(model) + round(in_blocks * (depth - 1)),
+        blocks=round(len(blocks) * depth),
+        block_parameters=in_blocks / len(blocks),
         vocabulary=embedding.shape[0],
         width=embedding.shape[1],
         is_tied=model.get_output_embeddings().weight is embedding,
@@ -88,7 +90,7 @@ def dissect(config: Any, seq_len: int, dtype: torch.dtype, trust_remote_code: bo
         drops_attention=any(getattr(text, name, 0) for name in ("attention_dropout", "attn_pdrop")),
         masks_attention=isinstance(window, int) and window < seq_len,
         dtype=dtype,
-        flops_per_token=flops_per_token(model, seq_len),
+        flops_per_token=flops_per_token(model, seq_len) * depth,
         kept=kept,
         products=products,
     )

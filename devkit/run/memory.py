@@ -1,7 +1,6 @@
 """Refuses a model whose state cannot fit, before it is built. Only memory that is certain to be needed is counted."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import psutil
@@ -12,13 +11,13 @@ from devkit.config.layout import Layout
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.models.build import template_of
-from devkit.models.overrides import apply_overrides
+from devkit.models.size import shallow_copy
 from devkit.models.spec import ModelSpec
+from devkit.runtime.blocks import find_blocks
 from devkit.runtime.runtime import Runtime
 
 _WEIGHT_BYTES, _TRAINING_BYTES = 4, 12  # in fp32: a weight; its gradient and AdamW's two moments
 _STATE_SHARE = 0.7  # of the memory, in a layout that is advised. Activations need the rest.
-_MOST_LAYERS_BUILT = 192
 
 
 @dataclass(frozen=True)
@@ -48,16 +47,12 @@ def require_room(rt: Runtime, spec: ModelSpec, settings: Settings, *, trains_all
 
 
 def count_weights(spec: ModelSpec) -> tuple[int, int]:
-    """All of them, and those that are trained. Even without memory, thousands of layers take a minute to build."""
-    layers = getattr(spec.config.get_text_config(decoder=True), "num_hidden_layers", 0)
-    if layers > _MOST_LAYERS_BUILT:
-        with suppress(Refusal):
-            shallow = (apply_overrides(spec.config, [f"num_hidden_layers={count}"]) for count in (24, 48))
-            fewer, more = (count_weights(replace(spec, config=config)) for config in shallow)
-            weights, trained = (low + (high - low) * (layers - 24) // 24 for low, high in zip(fewer, more, strict=True))
-            return weights, trained
-    parameters = list(template_of(spec).parameters())
-    return sum(each.numel() for each in parameters), sum(each.numel() for each in parameters if each.requires_grad)
+    """All of them, and those that are trained."""
+    config, depth = shallow_copy(spec.config)
+    model = template_of(replace(spec, config=config))
+    in_blocks = {id(weight) for block in find_blocks(model).values() for weight in block.parameters()}
+    counts = {weight: weight.numel() * (depth if id(weight) in in_blocks else 1) for weight in model.parameters()}
+    return round(sum(counts.values())), round(sum(count for weight, count in counts.items() if weight.requires_grad))
 
 
 def _find_room(rt: Runtime) -> Room:

@@ -10,10 +10,9 @@ from devkit.config.layout import Layout, batch_problem, divisors
 from devkit.config.settings import Settings
 from devkit.lm.constraints import model_problem
 from devkit.run.anatomy import Anatomy
-from devkit.run.choices import MICRO_BATCH_TOKENS
+from devkit.run.choices import MEMORY_SHARE, MICRO_BATCH_TOKENS, MOST_MICRO_BATCH_TOKENS
 from devkit.run.estimate import FP32, Memory, estimate_memory, stage_parameters
 
-USABLE = 0.9  # of a device's memory. The rest is for the driver, the collectives' buffers and fragmentation.
 # A recent GPU cluster, in FLOP and bytes a second. Only their ratios matter, and only for the order of the list.
 _COMPUTE, _WITHIN_NODE, _BETWEEN_NODES = 400e12, 200e9, 25e9
 _HIDDEN_BY_COMPUTE = 0.7  # the share of data-parallel traffic that overlaps with the passes
@@ -62,7 +61,11 @@ def search(model: Anatomy, settings: Settings, cluster: Cluster) -> list[Option]
         return not option.fits, option.seconds if option.fits else option.memory.peak
 
     layouts = _layouts(model, settings, cluster.ranks)
-    best = [min((estimate(model, each, cluster) for each in _variants(model, layout)), key=rank) for layout in layouts]
+    most_tokens = MICRO_BATCH_TOKENS if cluster.backend.device_type == "cpu" else MOST_MICRO_BATCH_TOKENS
+    best = [
+        min((estimate(model, each, cluster) for each in _variants(model, layout, most_tokens)), key=rank)
+        for layout in layouts
+    ]
     return sorted(best, key=rank)
 
 
@@ -79,9 +82,9 @@ def _layouts(model: Anatomy, settings: Settings, ranks: int) -> Iterator[Setting
             yield from (replace(cut, dp_mode="hsdp", dp_shard=shard) for shard in divisors(dp)[1:-1])
 
 
-def _variants(model: Anatomy, settings: Settings) -> Iterator[Settings]:
+def _variants(model: Anatomy, settings: Settings, most_tokens: int) -> Iterator[Settings]:
     assert settings.batch_size and settings.seq_len and settings.dp
-    rows, largest = settings.batch_size // settings.dp, max(1, MICRO_BATCH_TOKENS * settings.cp // settings.seq_len)
+    rows, largest = settings.batch_size // settings.dp, max(1, most_tokens * settings.cp // settings.seq_len)
     sizes = [size for size in reversed(divisors(rows)) if size <= largest and rows // size >= settings.pp]
     for size, by_position, recompute in itertools.product(sizes, (False, True)[: settings.tp], _RECOMPUTED):
         variant = replace(
@@ -109,7 +112,9 @@ def estimate(model: Anatomy, settings: Settings, cluster: Cluster) -> Option:
         span = span if axis == "cp" else reach  # Context-parallel ranks are among the shards or the replicas too.
         taken = traffic[axis] / (_WITHIN_NODE if reach <= cluster.ranks_per_node else _BETWEEN_NODES)
         seconds += taken - _HIDDEN_BY_COMPUTE * min(taken, compute) * (axis in ("shard", "replica"))
-    return Option(settings, layout, memory, sum(traffic.values()), seconds, memory.peak <= USABLE * cluster.memory)
+    return Option(
+        settings, layout, memory, sum(traffic.values()), seconds, memory.peak <= MEMORY_SHARE * cluster.memory
+    )
 
 
 def _traffic(model: Anatomy, settings: Settings, layout: Layout, micro_batches: int) -> dict[str, float]:
