@@ -127,7 +127,7 @@ class Channel:
         """Leave bytes, however many, for `receive`. Several ranks may use one key."""
         for start in range(0, len(content), _PART_BYTES):
             part = content[start : start + _PART_BYTES]
-            self.store.append(key, _PART_HEADER.pack(self.rank, len(part)) + part)  # type: ignore[arg-type]
+            self.store.append(key, _PART_HEADER.pack(self.rank, len(part)) + part)  # type: ignore[attr-defined]
         self.store.check([key])  # The store does not answer an append, so only this shows that it has arrived.
 
     def receive(self, key: str) -> list[bytes]:

@@ -21,8 +21,8 @@ class Tree:
             return dist.ProcessGroupGloo(own_keys, members.index(rank), len(members), timedelta(seconds=timeout))
 
         self._rank, self._is_one_family = rank, world_size <= CHILDREN + 1
-        self._parents = join((rank - 1) // CHILDREN) if rank else None
-        self._own = join(rank) if CHILDREN * rank + 1 < world_size else None
+        self._parents: Any = join((rank - 1) // CHILDREN) if rank else None
+        self._own: Any = join(rank) if CHILDREN * rank + 1 < world_size else None
         self._relay = ThreadPoolExecutor(1, "devkit-tree")
         self._last_relayed: Future[None] | None = None
 
