@@ -20,11 +20,12 @@ _LOSS_WEIGHT = 2.0**-4  # In fp16 neither a row's summed gradients overflow, nor
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Relative. Wide enough for a deep pretrained model's rounding: a wrong kernel is off by far more."""
+    """Relative. Wide enough for a deep model's rounding: a wrong kernel is off by far more."""
 
     output: float
     norm: float  # of all the gradients together
     gradient: float  # of any one weight
+    floor: float = 0.1  # A gradient smaller than this share of a typical one is judged as if it were that large.
 
 
 TOLERANCES = {
@@ -33,6 +34,8 @@ TOLERANCES = {
     "bf16": Tolerance(1e-2, 5e-2, 0.3),
     "fp8": Tolerance(5e-2, 0.2, 0.8),
 }
+# A trained model has a few huge activations, through which rounding alone moves some gradients by half their size.
+PRETRAINED_TOLERANCE = Tolerance(5e-2, 0.2, 0.8, floor=1.0)
 
 
 @dataclass(frozen=True)
@@ -152,7 +155,7 @@ def disagreement(found: Reading, plain: Reading, tolerance: Tolerance) -> str | 
         ("the loss", output_gap, tolerance.output) if is_loss else ("a stage's output", output_gap, tolerance.gradient)
     ]
     # Some gradients, such as a key's bias, are zero but for rounding.
-    floor = total / math.sqrt(len(names)) / 10
+    floor = tolerance.floor * total / math.sqrt(len(names))
     for name, norm, error in zip(names, norms, errors, strict=True):
         gaps.append((f"the gradient of {name}", error / max(norm, floor), tolerance.gradient))
     gaps.append(("the gradient norm", abs(math.hypot(*found_norms) / total - 1), tolerance.norm))
