@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from backends.attention import AttentionKernel, flash_attention
+from backends.attention import AttentionKernel, flash_or_flex_attention
 from backends.base import Backend, Diagnosis, Placement, Precision, Result, Support
 from backends.hardware import Vendor, missing_build, reinstall_hint, warn_of_variables
 from backends.peaks import cuda_peak
@@ -171,7 +171,7 @@ class CudaBackend(Backend):
         # Heads wider than 192 have a backward pass on only some GPUs.
         fits = self.attends_grouped_heads(dtype) and head_width % 8 == 0
         fits = fits and head_width <= (256 if (self._gpu.major, self._gpu.minor) in ((8, 0), (9, 0)) else 192)
-        return flash_attention if fits and torch.backends.cuda.is_flash_attention_available() else None
+        return flash_or_flex_attention() if fits and torch.backends.cuda.is_flash_attention_available() else None
 
     def graph_obstacle(self) -> str | None:
         return None

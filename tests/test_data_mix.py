@@ -3,7 +3,10 @@
 from fractions import Fraction
 from types import SimpleNamespace
 
+import harness
+import layouts
 import numpy as np
+import plain
 import pytest
 import torch
 from data_inputs import jsonl, write
@@ -19,6 +22,8 @@ from devkit.core.errors import Refusal
 from devkit.data.batches import Feed
 from devkit.data.mixture import Mixture, interleave
 from devkit.data.rows import Windows
+from devkit.lm.model import LanguageModel
+from devkit.loop.report.metrics import read_metrics
 from devkit.models.tokenizer import load_tokenizer
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=30)
@@ -137,3 +142,40 @@ def test_a_trained_tokenizer_learns_the_training_text_alone_and_loses_nothing(tm
     assert main(command) == 2 and "exists already" in capsys.readouterr().err
     assert main([*command[:3], "--out", str(tmp_path / "other"), "--text-column", "body"]) == 2
     assert "no column named 'body'" in capsys.readouterr().err and not list(tmp_path.glob("*other*"))
+
+
+def test_a_mixture_trains_as_plain_pytorch_does_on_its_rows(tmp_path):
+    """The rows are taken from what the run's two data-parallel ranks were given, and traced back to their sources."""
+    texts = {"letters": "abcdefghijklmnopq" * 30, "digits": "0123456789" * 20}
+    for name, text in texts.items():
+        (tmp_path / f"{name}.txt").write_text(text)
+    argv = layouts.command(tmp_path, "llama --tp 2 --dp-mode fsdp", tmp_path / "run")
+    argv[argv.index("--data") : argv.index("--data") + 2] = [
+        "--mix",
+        f"{tmp_path}/letters.txt=3",
+        f"{tmp_path}/digits.txt=1",
+    ]
+    by_rank = harness.run_ranks(_train_and_keep_rows, 4, [*argv, "--val-fraction", "0"], threads=1)
+    batches = [first + second for first, second in zip(by_rank[0][0], by_rank[2][0], strict=True)]
+    assert all(
+        [sum(bytes(row).decode() in text for row in rows) for text in texts.values()] == [6, 2] for rows in batches
+    )
+    config, validation = layouts.config_of("llama"), layouts._rows(layouts.VALIDATION, packing=True)
+    model = plain.load(config, layouts.first_weights("llama"))
+    expected = plain.train(model, batches, validation, lr=layouts.LR, clip_norm=layouts.CLIP_NORM)
+    gradients = [
+        layouts._merge(config, parts) for parts in zip(*(snapshots[1:-1] for _, snapshots in by_rank), strict=True)
+    ]
+    torch.testing.assert_close(gradients, expected.gradients, rtol=0, atol=1e-5)
+    assert read_metrics(tmp_path / "run")[-1]["val_loss"] == pytest.approx(expected.val_loss, abs=1e-5)
+
+
+def _train_and_keep_rows(rt, argv):
+    rows, forward_backward = [], LanguageModel.forward_backward
+
+    def keep(model, batch):
+        rows.append(torch.cat([batch.inputs[..., :1], batch.targets], 2).flatten(0, 1).tolist())
+        return forward_backward(model, batch)
+
+    LanguageModel.forward_backward = keep
+    return rows, layouts._train(rt, argv, ())

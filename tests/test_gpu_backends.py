@@ -15,7 +15,7 @@ import torch.distributed as dist
 from simulated.plug_in import write_package
 
 from backends import cuda, hardware, legacy_ccl
-from backends.attention import flash_attention
+from backends.attention import flash_or_flex_attention
 from backends.base import Placement
 from backends.refusal import Refusal
 from backends.registry import load_backend, select_backend
@@ -158,7 +158,9 @@ def test_flash_attention_is_chosen_where_it_has_a_backward_pass(monkeypatch, dev
     backend, _ = activate(monkeypatch, device)
     monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
     kernels = {width: backend.attention_kernel(torch.float16, width) for width in (20, 64, 192, 256, 512)}
-    assert {width: kernel for width, kernel in kernels.items() if kernel} == dict.fromkeys(widths, flash_attention)
+    assert {width: kernel for width, kernel in kernels.items() if kernel} == dict.fromkeys(
+        widths, flash_or_flex_attention()
+    )
     assert backend.attention_kernel(torch.float32, 64) is None
 
 

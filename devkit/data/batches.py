@@ -26,12 +26,16 @@ class Batch:
     inputs: torch.Tensor  # [micro-batch, row, position]
     targets: torch.Tensor  # the same shape; -100 where nothing is predicted
     tokens: int  # the targets that count, over all ranks
+    # Under --document-attention, each input's position in its document. It covers whole rows, also under --cp.
+    documents: torch.Tensor | None = None
     checksum: int = 0  # summed over the ranks, modulo 2**32, it identifies the global batch
     waited: float = 0.0  # seconds that training waited for it
 
 
 class Feed:
-    def __init__(self, rt: Runtime, settings: Settings) -> None:
+    def __init__(self, rt: Runtime, settings: Settings, end_of_text: int | None = None) -> None:
+        """`end_of_text` is the id that ends a document, which --document-attention needs."""
+        self._end_of_text = end_of_text
         assert settings.batch_size and settings.micro_batch_size and settings.seq_len
         self._rt, self._settings = rt, settings
         self._layout = Layout.of(settings, rt.world_size)
@@ -77,10 +81,7 @@ class Feed:
             mine = self._my_rows(len(filled))
             inputs, targets = rows.read(filled[mine])
             targets = np.where(mine[:, None] < len(indices), targets, IGNORE)
-            batch = Batch(
-                step=0, inputs=self._cut(inputs), targets=self._cut(targets), tokens=rows.count_targets(indices)
-            )
-            yield self._to_device(batch, time.perf_counter())
+            yield self._to_device(self._batch(0, inputs, targets, rows.count_targets(indices)), time.perf_counter())
 
     def _training_batch(self, rows: Rows, step: int, indices: np.ndarray) -> Batch:
         mine = self._my_rows(self._batch_size)
@@ -88,8 +89,18 @@ class Feed:
         checksum = 0
         if self._at.pp == self._at.cp == self._at.tp == 0:
             checksum = sum(zlib.crc32(row.tobytes(), int(place)) for place, row in zip(mine, targets, strict=True))
-        tokens = rows.count_targets(indices)
-        return Batch(step=step, inputs=self._cut(inputs), targets=self._cut(targets), tokens=tokens, checksum=checksum)
+        return replace(self._batch(step, inputs, targets, rows.count_targets(indices)), checksum=checksum)
+
+    def _batch(self, step: int, inputs: np.ndarray, targets: np.ndarray, tokens: int) -> Batch:
+        documents = None
+        if self._settings.document_attention:
+            places = np.arange(inputs.shape[1])
+            begins = np.roll(inputs == self._end_of_text, 1, axis=1)  # after each end-of-text token
+            positions = places - np.maximum.accumulate(places * begins, axis=1)
+            documents = torch.from_numpy(positions.reshape(-1, self._micro_batch_size, len(places)))
+        return Batch(
+            step=step, inputs=self._cut(inputs), targets=self._cut(targets), tokens=tokens, documents=documents
+        )
 
     def _my_rows(self, count: int) -> np.ndarray:
         each = count // self._layout.dp
@@ -108,4 +119,7 @@ class Feed:
             )
 
         inputs, targets = move(batch.inputs), move(batch.targets)
-        return replace(batch, inputs=inputs, targets=targets, waited=time.perf_counter() - asked_at)
+        documents = None if batch.documents is None else move(batch.documents)
+        return replace(
+            batch, inputs=inputs, targets=targets, documents=documents, waited=time.perf_counter() - asked_at
+        )

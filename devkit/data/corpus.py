@@ -92,7 +92,7 @@ def load_corpus(
     """
     loader = Loader(settings, spec, lambda line: say(printable(line)), check_all)
     corpus = _load_as_begun(loader) if legacy.applies(settings, earlier) else _load(loader)
-    return replace(corpus, summary=printable(corpus.summary), end_of_text=_end_of_text(spec))
+    return replace(corpus, summary=printable(corpus.summary), end_of_text=find_end_of_text(settings, spec))
 
 
 def _load(loader: Loader) -> Corpus:
@@ -157,12 +157,19 @@ def _difference(part: Divided, stream: Stream, loader: Loader) -> str | None:
     return f"A new run would read it differently ({now.summary})."
 
 
-def _end_of_text(spec: ModelSpec) -> int | None:
+def find_end_of_text(settings: Settings, spec: ModelSpec) -> int | None:
+    """The id that ends a document: the tokenizer's, or for raw tokens without one, the model's."""
     if spec.tokenizer is not None:
         with suppress(Refusal):  # Raw tokens need none.
             return end_of_text(spec.tokenizer)
     named = getattr(spec.config.get_text_config(decoder=True), "eos_token_id", None) if spec.config else None
-    return next(iter(named), None) if isinstance(named, list | tuple) else named
+    found = next(iter(named), None) if isinstance(named, list | tuple) else named
+    if found is None and settings.document_attention:
+        raise Refusal(
+            "--document-attention must know which token ends a document, and this model names none. Give the "
+            "--tokenizer that made the tokens, or --model-set eos_token_id=N."
+        )
+    return found
 
 
 def _quiet(line: str) -> None:

@@ -53,6 +53,14 @@ def use_shared_attention(model: Any, context: AttentionContext) -> None:
         module.devkit_attention = context
 
 
+def as_mask(documents: torch.Tensor) -> torch.Tensor:
+    """Each token's position in its document, as the argument that every model hands to its attention.
+
+    transformers takes a mask of four dimensions as ready made, and passes it on untouched.
+    """
+    return documents.to(torch.int32)[:, None, None]
+
+
 def _attention(
     module: nn.Module,
     query: torch.Tensor,
@@ -65,6 +73,9 @@ def _attention(
     **extras: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes [batch, heads, positions, features], and returns [batch, positions, heads, features]."""
+    documents = None
+    if mask is not None and mask.dtype == torch.int32 and mask.shape[1:3] == (1, 1):  # from `as_mask`
+        documents, mask = mask[:, 0, 0], None
     if mask is not None or extras.get("is_causal") is False or any(extras.get(x) is not None for x in _UNSUPPORTED):
         raise Refusal(
             f"{type(module).__name__} needs more than causal attention with a sliding window, so a plan cannot "
@@ -73,7 +84,7 @@ def _attention(
     context: Any = module.devkit_attention
     # Rotary embeddings promote to fp32 under autocast. SDPA would cast down anyway, so do it before any exchange.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    options = (context, dropout, scaling, sliding_window)
+    options = (context, dropout, scaling, sliding_window, documents)
     if context.cp_size == 1:
         return _attend(query, key, value, *options).transpose(1, 2), None
     if query.size(1) % context.cp_size == 0:
@@ -110,12 +121,15 @@ def _attend(
     dropout: float,
     scaling: float | None,
     window: int | None,
+    documents: torch.Tensor | None,
 ) -> torch.Tensor:
     """The queries stand at the last of the keys' positions."""
     if window is not None and window >= key.size(2):
         window = None
+    if documents is not None:
+        documents = documents[:, : key.size(2)]
     attend = _with_own_dropout if dropout and context.dropout_branch is not None else _by_the_fastest_route
-    return attend(context, query, key, value, window=window, dropout=dropout, scale=scaling)
+    return attend(context, query, key, value, window=window, dropout=dropout, scale=scaling, documents=documents)
 
 
 def _by_the_fastest_route(context: AttentionContext, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:

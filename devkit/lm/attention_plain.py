@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 _MASKED_QUERIES = 2048  # queries that share a mask
 _MASK_ALIGNMENT = 16  # Fused kernels read a mask in vectors, and copy or refuse one whose rows start elsewhere.
@@ -15,13 +16,16 @@ def plain_attention(
     window: int | None,
     dropout: float,
     scale: float | None,
+    documents: torch.Tensor | None = None,
     groups_heads: bool = False,
 ) -> torch.Tensor:
     """An `AttentionKernel`. `groups_heads` says that the device's fused SDPA takes fewer KV heads than query heads."""
-    needs_mask = query.size(2) != key.size(2) or window is not None
+    needs_mask = query.size(2) != key.size(2) or window is not None or documents is not None
     groups = query.size(1) // key.size(1)
     if groups > 1 and (needs_mask or not groups_heads):
         key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
+    if documents is not None:
+        return _attend_within_documents(query, key, value, documents, window, dropout, scale)
     if needs_mask:
         return _attend_with_masks(query, key, value, window or key.size(2), dropout, scale)
     return F.scaled_dot_product_attention(
@@ -51,6 +55,34 @@ def _attend_with_masks(
             mask = mask.clone()
         seen = key[:, :, first:stop], value[:, :, first:stop]
         outputs.append(F.scaled_dot_product_attention(part, *seen, attn_mask=mask, dropout_p=dropout, scale=scale))
+        start = stop
+    return torch.cat(outputs, 2)
+
+
+def _attend_within_documents(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    documents: torch.Tensor,
+    window: int | None,
+    dropout: float,
+    scale: float | None,
+) -> torch.Tensor:
+    """Each stretch of queries has a mask of its own. The backward pass makes them again, so that none is kept."""
+
+    def attend(part: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, reach: torch.Tensor) -> torch.Tensor:
+        places = torch.arange(keys.size(2), device=keys.device)
+        own = places[-part.size(2) :, None]
+        mask = (places <= own) & (places >= own - reach[:, None, :, None])
+        return F.scaled_dot_product_attention(part, keys, values, attn_mask=mask, dropout_p=dropout, scale=scale)
+
+    reach = documents if window is None else documents.clamp(max=window - 1)  # how far back each position sees
+    stretch, start, outputs = _MASKED_QUERIES // 2, key.size(2) - query.size(2), []
+    for part in query.split(stretch, 2):
+        first, stop = 0 if window is None else max(0, start - _rounded_up(window - 1)), start + part.size(2)
+        arguments = (part, key[:, :, first:stop], value[:, :, first:stop], reach[:, start:stop])
+        is_small = key.size(2) <= stretch or not torch.is_grad_enabled()
+        outputs.append(attend(*arguments) if is_small else checkpoint(attend, *arguments, use_reentrant=False))
         start = stop
     return torch.cat(outputs, 2)
 

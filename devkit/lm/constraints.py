@@ -46,6 +46,11 @@ def model_problem(settings: Settings, config: Any) -> str | None:
 
 def check_layout(settings: Settings, config: Any, world_size: int) -> Layout:
     """The layout, or a refusal with the arithmetic and settings that would work."""
+    if settings.document_attention and find_plan(config) is None:
+        raise Refusal(
+            f"--document-attention needs a plan for the architecture, and {config.model_type} has none. Built in are "
+            f"{', '.join(planned_model_types())}; devkit.register_plan adds one. Or use --no-packing."
+        )
     workable = [other for other in candidate_layouts(settings, world_size) if not model_problem(other, config)]
     try:
         layout = Layout.of(settings, world_size)

@@ -1,6 +1,7 @@
 """--graphs: one micro-batch's forward and backward pass, recorded once and replayed without Python."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -40,21 +41,21 @@ class Graph:
     ) -> None:
         """`run` adds to gradients that must already exist. Recording runs it, so clear them afterwards."""
         self._network = network
-        self._static = static = MicroBatch(
-            tokens=example.tokens.clone(), targets=example.targets.clone(), positions=example.positions.clone()
-        )
+        self._static = static = replace(example.map_rows(torch.clone), index=None)
         self._replay = backend.capture(lambda: run(static))
         self._modules = list(network.modules())
         self._recorded = self._circumstances()
 
     def is_current(self, micro_batch: MicroBatch) -> bool:
         """A replay knows nothing of a hook added since, of a weight moved or frozen, or of another shape."""
-        return micro_batch.tokens.shape == self._static.tokens.shape and self._circumstances() == self._recorded
+        is_alike = micro_batch.tokens.shape == self._static.tokens.shape
+        is_alike = is_alike and (micro_batch.documents is None) == (self._static.documents is None)
+        return is_alike and self._circumstances() == self._recorded
 
     def replay(self, micro_batch: MicroBatch) -> torch.Tensor:
-        self._static.tokens.copy_(micro_batch.tokens)
-        self._static.targets.copy_(micro_batch.targets)
-        self._static.positions.copy_(micro_batch.positions)
+        for name in ("tokens", "targets", "positions", "documents"):
+            if (static := getattr(self._static, name)) is not None:
+                static.copy_(getattr(micro_batch, name))
         self._network.seed_dropout(micro_batch)
         return self._replay().clone()
 

@@ -9,8 +9,8 @@ from devkit.config.settings import Settings
 from devkit.lm import tensor
 from devkit.lm.loss import HeadLoss, RowLoss, check_custom_loss
 from devkit.lm.meshes import Meshes
-from devkit.lm.model import positions_of
-from devkit.lm.network import MicroBatch, Network
+from devkit.lm.model import make_micro_batch
+from devkit.lm.network import Network
 from devkit.lm.precision import weight_dtype
 from devkit.lm.probe import HeadReport, probe_head, probe_tokens
 from devkit.runtime.data_parallel import release_gathered_weights
@@ -49,7 +49,7 @@ def _probe(rt: Runtime, network: Network, meshes: Meshes, settings: Settings, vo
     length = min(8 * settings.tp, row_length)
     length, rows = (length, 2) if length % 8 == 0 else (max(row_length, 2), 16)
     tokens = probe_tokens(rows, length, vocabulary, shared=1).to(rt.device)
-    micro_batch = MicroBatch(tokens=tokens, targets=tokens, positions=positions_of(meshes, length, rt.device))
+    micro_batch = make_micro_batch(meshes, tokens, tokens)
     dtype, inputs = weight_dtype(rt.dtype, meshes.layout), tokens
     if not network.is_first:
         hidden = torch.randn(rows, length, network.model.config.hidden_size, generator=torch.Generator().manual_seed(0))

@@ -80,7 +80,7 @@ class LanguageModel:
         targets = self._agreed_targets(batch)
         count = self._count_over_ranks((targets != IGNORE).sum()).clamp(min=1)
         self._network.begin_step(batch.step, (rt.scaler.scale if rt.scaler else 1) / count)
-        micro_batches = self._micro_batches(batch.inputs, targets)
+        micro_batches = self._micro_batches(batch, targets)
         for gradient_sum in self._sums:
             gradient_sum.share_earlier_gradients()
         with passes.running():
@@ -106,7 +106,7 @@ class LanguageModel:
                 for batch in batches:
                     targets = self._agreed_targets(batch)
                     count += (targets != IGNORE).sum()
-                    for micro_batch in self._micro_batches(batch.inputs, targets):
+                    for micro_batch in self._micro_batches(batch, targets):
                         if self._pipeline is not None:
                             losses += self._pipeline.evaluate(micro_batch)
                         else:
@@ -131,11 +131,11 @@ class LanguageModel:
             count = self._rt.sum(count) // (self._meshes.layout.tp * self._meshes.layout.pp)
         return count.float()
 
-    def _micro_batches(self, tokens: torch.Tensor, targets: torch.Tensor) -> list[MicroBatch]:
-        positions = positions_of(self._meshes, tokens.size(-1), tokens.device)
+    def _micro_batches(self, batch: Batch, targets: torch.Tensor) -> list[MicroBatch]:
+        documents = [None] * len(targets) if batch.documents is None else batch.documents
         return [
-            MicroBatch(tokens=rows, targets=wanted, positions=positions, index=index)
-            for index, (rows, wanted) in enumerate(zip(tokens, targets, strict=True))
+            make_micro_batch(self._meshes, *tensors, index=index)
+            for index, tensors in enumerate(zip(batch.inputs, targets, documents, strict=True))
         ]
 
     def _share(self, losses: list[torch.Tensor]) -> torch.Tensor:
@@ -143,6 +143,17 @@ class LanguageModel:
         return torch.stack(losses).sum() / self._meshes.layout.tp if losses else torch.zeros((), device=self._rt.device)
 
 
-def positions_of(meshes: Meshes, length: int, device: torch.device) -> torch.Tensor:
-    """Of this rank's part of each row."""
-    return torch.arange(meshes.at.cp * length, (meshes.at.cp + 1) * length, device=device).unsqueeze(0)
+def make_micro_batch(
+    meshes: Meshes,
+    tokens: torch.Tensor,
+    targets: torch.Tensor,
+    documents: torch.Tensor | None = None,
+    index: int | None = None,
+) -> MicroBatch:
+    """`tokens` and `targets` are this rank's part of each row, and `documents` covers the whole rows."""
+    first, stop = meshes.at.cp * tokens.size(1), (meshes.at.cp + 1) * tokens.size(1)
+    if documents is None:
+        positions = torch.arange(first, stop, device=tokens.device).unsqueeze(0)
+    else:
+        positions = documents[:, first:stop].contiguous()
+    return MicroBatch(tokens=tokens, targets=targets, positions=positions, documents=documents, index=index)

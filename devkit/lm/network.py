@@ -12,6 +12,7 @@ from torch import nn
 from devkit.core.seeds import derive_seed
 from devkit.core.shards import local
 from devkit.data.rows import IGNORE
+from devkit.lm.attention import as_mask
 from devkit.lm.balance import LoadBalancing
 from devkit.lm.loss import HeadLoss, RowLoss, summed_loss
 from devkit.lm.plans import Plan
@@ -25,8 +26,16 @@ class MicroBatch:
 
     tokens: torch.Tensor  # [row, position]
     targets: torch.Tensor  # the same shape
-    positions: torch.Tensor  # [1, position], counted from the start of the whole sequence
+    positions: torch.Tensor  # [1 or row, position], counted from the start of the whole sequence, or of the document
+    documents: torch.Tensor | None = None  # the positions of the whole rows, where documents do not see each other
     index: int | None = None  # within the step. It seeds dropout; None leaves the generators as they are.
+
+    def map_rows(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "MicroBatch":
+        """With `change` applied to each tensor that has a row for each sequence."""
+        changed = replace(self, tokens=change(self.tokens), targets=change(self.targets))
+        if self.documents is None:
+            return changed
+        return replace(changed, positions=change(self.positions), documents=change(self.documents))
 
 
 class Reached(Exception):
@@ -128,6 +137,8 @@ class Network(nn.Module):
     def _call(self, module: nn.Module, micro_batch: MicroBatch, **options: Any) -> Any:
         if self.is_planned:
             options["position_ids"] = micro_batch.positions
+        if micro_batch.documents is not None:
+            options["attention_mask"] = as_mask(micro_batch.documents)
         return module(input_ids=micro_batch.tokens, use_cache=False, **options)
 
     def _run(self, micro_batch: MicroBatch) -> torch.Tensor:

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
 from devkit.core.shards import local
 from devkit.data.rows import IGNORE
 from devkit.lm.graphs import Graph
+from devkit.lm.meshes import Meshes
+from devkit.lm.model import make_micro_batch
 from devkit.lm.network import MicroBatch
 from devkit.lm.passes import Passes
 from devkit.runtime.data_parallel import release_gathered_weights
@@ -48,10 +50,17 @@ class Trial:
     """Each pipeline stage is tried alone, on made-up hidden states. All ranks call the methods together."""
 
     def __init__(
-        self, rt: Runtime, passes: Passes, shape: tuple[int, int], positions: torch.Tensor, vocabulary: int
+        self,
+        rt: Runtime,
+        passes: Passes,
+        meshes: Meshes,
+        shape: tuple[int, int],
+        vocabulary: int,
+        *,
+        has_documents: bool,
     ) -> None:
         self._rt, self._passes, self._network = rt, passes, passes.network
-        self._shape, self._positions, self._vocabulary = shape, positions, vocabulary
+        self._meshes, self._shape, self._vocabulary, self._has_documents = meshes, shape, vocabulary, has_documents
         self._generator = torch.Generator().manual_seed(0)
         self._micro_batch = self._made_up_micro_batch(0)
         self._received = None if self._network.is_first else self._made_up_hidden_states()
@@ -61,8 +70,12 @@ class Trial:
     def _made_up_micro_batch(self, index: int) -> MicroBatch:
         tokens, targets = (torch.randint(self._vocabulary, self._shape, generator=self._generator) for _ in range(2))
         targets[:, 3::7] = IGNORE
-        device = self._rt.device
-        return MicroBatch(tokens=tokens.to(device), targets=targets.to(device), positions=self._positions, index=index)
+        device, documents = self._rt.device, None
+        if self._has_documents:  # About three to a row, of another length in each.
+            length = self._shape[1] * self._meshes.layout.cp
+            lengths = length // 3 + 1 + index + torch.arange(self._shape[0]).unsqueeze(1) % 5
+            documents = (torch.arange(length) % lengths).to(device)
+        return make_micro_batch(self._meshes, tokens.to(device), targets.to(device), documents, index)
 
     def _made_up_hidden_states(self) -> torch.Tensor:
         hidden = torch.randn(*self._shape, self._network.model.config.hidden_size, generator=self._generator)
@@ -85,8 +98,7 @@ class Trial:
         def part(tensor: torch.Tensor) -> torch.Tensor:
             return tensor if rows is None else tensor[rows]
 
-        network, whole = self._network, self._micro_batch
-        micro_batch = replace(whole, tokens=part(whole.tokens), targets=part(whole.targets))
+        network, micro_batch = self._network, self._micro_batch.map_rows(part)
         inputs = micro_batch.tokens if self._received is None else part(self._received).clone().requires_grad_()
         network.seed_dropout(micro_batch)
         seeded = self._rt.backend.rng_state()

@@ -11,7 +11,6 @@ from devkit.core.errors import Refusal
 from devkit.lm.attention import AttentionContext
 from devkit.lm.graphs import graph_obstacle, launches_dominate
 from devkit.lm.meshes import Meshes
-from devkit.lm.model import positions_of
 from devkit.lm.network import Network
 from devkit.lm.passes import Passes
 from devkit.lm.plans import Plan, find_plan
@@ -75,7 +74,7 @@ def tune(
     paths, trial = fast_paths(rt, passes, attention), None
     # The CPU's eager kernels are the ones that the tests hold to plain PyTorch.
     if compiles or graphs or (paths and (backend.compiles_by_default or rt.device.type != "cpu")):
-        trial = Trial(rt, passes, shape, positions_of(meshes, shape[1], rt.device), vocabulary)
+        trial = Trial(rt, passes, meshes, shape, vocabulary, has_documents=settings.document_attention)
     chosen = choose_fast_paths(rt, settings, passes, paths, trial, graphs=graphs)
     _note_unfused_attention(rt, model.config, settings, has_kernel=chosen["attention_kernel"])
     return passes, chosen
@@ -122,6 +121,7 @@ def _note_unfused_attention(rt: Runtime, config: Any, settings: Settings, *, has
     dropout = any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
     heads = getattr(config, "num_attention_heads", 0) // settings.tp
     masks = (getattr(config, "sliding_window", None) or length) < length or heads % settings.cp != 0
+    masks = masks or settings.document_attention
     if reason := rt.backend.unfused_attention(
         rt.dtype, dropout=dropout, masks=masks and not has_kernel, deterministic=settings.deterministic
     ):

@@ -11,7 +11,7 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Failure, Refusal
 from devkit.data.batches import Feed
 from devkit.data.columns import Note
-from devkit.data.corpus import is_tokenised, load_corpus
+from devkit.data.corpus import find_end_of_text, is_tokenised, load_corpus
 from devkit.data.rows import Documents, Rows, Tokens, Windows
 from devkit.data.selection import validation_part
 from devkit.data.stream import Loader
@@ -66,7 +66,8 @@ def evaluate(
     settings = choose_shape(replace(settings, seq_len=seq_len), spec, rt.world_size, {}, rt=rt)
     with rt.suspend_watchdog():
         spans = _given_data(settings, spec, say) if run is None else _held_out(settings, spec, run, say)
-    model, feed, scores = prepare_model(rt, spec, settings), Feed(rt, replace(settings, eval_batches=0)), {}
+    feed = Feed(rt, replace(settings, eval_batches=0), find_end_of_text(settings, spec))
+    model, scores = prepare_model(rt, spec, settings), {}
     for name, (tokens, start, stop) in spans.items():
         stop = stop if most_tokens is None else min(stop, start + 1 + most_tokens)
         if stop - start < 2:

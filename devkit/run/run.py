@@ -90,7 +90,7 @@ class Run:
             raise RuntimeError("A run has one loop over its batches. To train again, enter another Run.")
         if taken := {"model", "optimizer"}.intersection(state or ()):
             raise Refusal(f"The run's state has its own {taken.pop()!r}. Give yours another name.")
-        self._model, self._feed = model, Feed(self._rt, self.settings)
+        self._model, self._feed = model, Feed(self._rt, self.settings, self._corpus.end_of_text)
         self._loop = self._stack.enter_context(self._make_loop(model, optimizer, state or {}))
         self._describe()
         for batch in self._loop.batches(self._training_batches):
@@ -190,6 +190,8 @@ class Run:
         assert self.settings.steps and self.settings.batch_size
         for line in self._corpus.describe_mix(self.settings.steps - self._origin.step, self.settings.batch_size):
             say(f"  {line}")
+        if self.settings.document_attention:
+            say(f"Documents do not see each other. Each ends with token {self._corpus.end_of_text}.")
         if jump := describe_jump(self.settings, self._earlier, self._loop.step):
             say(jump)
 
