@@ -81,8 +81,10 @@ def _attend_within_documents(
     for part in query.split(stretch, 2):
         first, stop = 0 if window is None else max(0, start - _rounded_up(window - 1)), start + part.size(2)
         arguments = (part, key[:, :, first:stop], value[:, :, first:stop], reach[:, start:stop])
-        is_small = key.size(2) <= stretch or not torch.is_grad_enabled()
-        outputs.append(attend(*arguments) if is_small else checkpoint(attend, *arguments, use_reentrant=False))
+        if key.size(2) <= stretch or not torch.is_grad_enabled():
+            outputs.append(attend(*arguments))
+        else:
+            outputs.append(checkpoint(attend, *arguments, use_reentrant=False, preserve_rng_state=dropout > 0))
         start = stop
     return torch.cat(outputs, 2)
 
