@@ -1,11 +1,14 @@
 """--compile against the plain loop: with the real compiler on an accelerator's defaults, and traced on the CPU's."""
 
+import harness
 import layouts
 import pytest
 import torch
+import torch.nn.functional as F
 from simulated.plug_in import simulated_backends  # noqa: F401
 
 from backends.cpu import CpuBackend
+from devkit.runtime.compiling import wrap_blocks
 
 
 def _keep_the_compiler_out_of_the_backend(rank):
@@ -55,3 +58,23 @@ def test_blocks_share_their_graphs_in_low_precision_too(tmp_path):
     cases = [f"{family} --compile --dp-mode fsdp --precision bf16" for family in ("gpt2", "llama")]
     for found in layouts.train_cases(tmp_path, 2, cases, before=layouts.trace_only).values():
         assert layouts.first_gradient_gap(found) < 8e-2
+
+
+class _Dropped(torch.nn.Module):
+    def forward(self, hidden, added):
+        return F.dropout(F.scaled_dot_product_attention(hidden, hidden, hidden) + added, 0.5)
+
+
+def _checkpoint_selectively(rt):
+    block, hidden, added = _Dropped(), torch.rand(1, 2, 8, 16) + 1, torch.zeros(1, 2, 8, 16)
+    wrap_blocks(rt.backend, [block], compile=True, activation_checkpointing="selective")
+    output = block(hidden.requires_grad_(), added.requires_grad_())
+    with torch.profiler.profile() as profile:
+        output.sum().backward()
+    assert torch.equal(added.grad, 2.0 * (output != 0)) and 0 < output.count_nonzero() < output.numel()
+    attentions = {event.name for event in profile.events() if "attention" in event.name and "aten::" in event.name}
+    assert attentions and all("backward" in name for name in attentions)
+
+
+def test_compiled_selective_checkpointing_keeps_the_dropout_masks_and_attention():
+    harness.run_ranks(_checkpoint_selectively, 1, precision="fp32", timeout=300)

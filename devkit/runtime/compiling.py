@@ -2,13 +2,14 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from backends.base import Backend
@@ -80,8 +81,7 @@ class _Compiled:
         if not compiler.is_on or compiler.failure:
             return self._eager(*args, **kwargs)
         errors = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
-        # With this setting the compiler recomputes all but matrix multiplies, attention and random numbers.
-        with torch._functorch.config.patch(aggressive_recomputation=True) if self._selective else nullcontext():
+        with _compiling_selectively() if self._selective else nullcontext():
             if self._kind not in compiler.breaks:
                 try:
                     return self._whole(*args, **kwargs)
@@ -102,6 +102,33 @@ class _Compiled:
     def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
         """A copy of the model, such as a moving average, must not run the original's weights."""
         return copy.deepcopy(self._eager, memo)
+
+
+@contextmanager
+def _compiling_selectively() -> Iterator[None]:
+    """The compiler then recomputes all but matrix multiplies, attention and random numbers."""
+    with (
+        torch._functorch.config.patch(aggressive_recomputation=True),
+        torch._inductor.config.patch(joint_custom_post_pass=_KeepSeedsAndAttention()),
+    ):
+        yield
+
+
+class _KeepSeedsAndAttention(CustomGraphPass):
+    """torch's own list of what is never recomputed lacks several attention kernels, and the compiler's dropout seeds.
+
+    Drawn again, the seeds would give the backward pass other masks than the forward pass had.
+    """
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        for node in graph.nodes:
+            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            if is_random or "attention" in getattr(node.target, "__name__", ""):
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+    def uuid(self) -> bytes:
+        """For the compiler's cache."""
+        return get_hash_for_files((__file__,))
 
 
 def wrap_blocks(
