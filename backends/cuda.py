@@ -1,11 +1,12 @@
 """cuda+nccl, on NVIDIA GPUs and, through torch's ROCm builds, on AMD's."""
 
 import functools
+import gc
 import os
 import re
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -35,7 +36,6 @@ AMD = Vendor(
 
 _AMD_WITHOUT_BF16 = ("gfx8", "gfx900", "gfx906", "gfx10")
 _AMD_FP8_SINCE_ROCM = {"gfx94": (6, 0), "gfx120": (6, 3), "gfx95": (6, 5)}
-_WARM_UPS = 2  # The first pass compiles and tunes kernels. The second allocates as every later one will.
 
 _SUSPECT_VARIABLES = (
     ("CUDA_LAUNCH_BLOCKING", "1", "makes the host wait for every kernel"),
@@ -180,12 +180,17 @@ class CudaBackend(Backend):
         # The default stream cannot be recorded, and cuBLAS sets up its workspace for each stream: warm up on the other.
         stream, graph = torch.cuda.Stream(self.device), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(stream):
-            for _ in range(_WARM_UPS):
-                work()
-        # Other threads go on calling CUDA meanwhile: NCCL's watchdog, and those that pin batches and checkpoints.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            result = work()
+        gc.collect()  # What is left of an earlier pass would have autograd add its gradients on the default stream.
+        try:
+            with torch.cuda.stream(stream):  # `graph` enters it too, but stays on it if the recording fails.
+                work()  # The first pass compiles and tunes kernels. The second allocates as every later one will.
+                with _waits_refused():
+                    work()
+                # Other threads go on calling CUDA: NCCL's watchdog, and those that pin batches and checkpoints.
+                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                    result = work()
+        finally:
+            self.synchronize()
 
         def replay() -> Result:
             graph.replay()  # It first copies the generator's present seed and offset to where the kernels read them.
@@ -211,6 +216,18 @@ class CudaBackend(Backend):
 
 def _architecture(gpu: Any) -> str:
     return gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"compute capability {gpu.major}.{gpu.minor}"
+
+
+@contextmanager
+def _waits_refused() -> Iterator[None]:
+    """Makes a wait for the device an ordinary error. In a recording it would leave torch's generator unusable."""
+    earlier = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(earlier)
 
 
 @functools.cache

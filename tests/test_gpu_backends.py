@@ -186,10 +186,25 @@ def test_a_graph_is_warmed_up_and_recorded_on_one_side_stream(monkeypatch):
     calls.reset_mock()
     replay = backend.capture(lambda: calls.work() and "result")
     assert replay() == replay() == "result"
-    assert [name for name, *_ in calls.mock_calls if name not in ("Stream", "CUDAGraph", "current_stream")] == [
-        *("wait_stream", "stream", "work", "work", "left stream", "graph", "work", "left graph", "replay", "replay")
+    asked = ("Stream", "CUDAGraph", "current_stream", "get_sync_debug_mode")
+    assert [name for name, *_ in calls.mock_calls if name not in asked] == [
+        *("wait_stream", "stream", "work", "set_sync_debug_mode", "work", "set_sync_debug_mode"),
+        *("graph", "work", "left graph", "left stream", "synchronize", "replay", "replay"),
     ]
     assert calls.graph.call_args.kwargs["stream"] is calls.stream.call_args.args[0]
+
+
+def test_work_that_waits_for_the_device_fails_before_the_recording(monkeypatch):
+    backend, calls = activate(monkeypatch, "H100")
+    gpu_doubles.install_graphs(monkeypatch, calls)
+
+    def work():
+        if calls.set_sync_debug_mode.call_args == mock.call("error"):
+            raise RuntimeError("called a synchronizing CUDA operation")
+
+    with pytest.raises(RuntimeError, match="synchronizing"):
+        backend.capture(work)
+    assert not calls.graph.called and calls.set_sync_debug_mode.call_args != mock.call("error")
 
 
 def test_without_xccl_torch_2_8_falls_back_on_legacy_ccl(monkeypatch, tmp_path):

@@ -99,6 +99,19 @@ def test_a_replays_dropout_follows_the_seed(name):
     assert torch.equal(*results[:2]) and torch.equal(*results[2:]) and not torch.equal(results[0], results[2])
 
 
+def _goes_on_after_a_failed_recording(rt):
+    if not rt.backend.graph_obstacle():
+        with pytest.raises(RuntimeError):
+            rt.backend.capture(lambda: torch.rand((), device=rt.device).item())
+    rt.backend.seed(1)
+    return torch.rand((), device=rt.device).item()
+
+
+def test_work_that_cannot_be_recorded_leaves_the_device_usable(name):
+    (drawn,) = harness.run_ranks(_goes_on_after_a_failed_recording, 1, backend=name)
+    assert 0 < drawn < 1
+
+
 def test_ranks_that_share_a_device_match_the_plain_loop(name, tmp_path):
     backend = load_backend(name)
     if obstacle := backend.sharing_obstacle(backend.choose_collective("auto")):

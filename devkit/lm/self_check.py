@@ -112,11 +112,12 @@ class Trial:
 
     def record(self) -> tuple[Graph, Reading, Reading]:
         """A graph, its replay and the same pass unrecorded: both on other tokens, seed and weight than it recorded."""
+        unrecorded = self.read()  # First: a graph keeps its memory, and two passes' worth may not fit.
         with self._step(_LOSS_WEIGHT * 4, dropout=True):
             graph = Graph(self._rt.backend, self._network, self._passes.forward_backward, self._made_up_micro_batch(1))
         with self._step(_LOSS_WEIGHT, dropout=True):
             replayed = Reading(graph.replay(self._micro_batch), self._gradients())
-        return graph, replayed, self.read()
+        return graph, replayed, unrecorded
 
     @contextmanager
     def _step(self, loss_weight: float, *, dropout: bool) -> Iterator[None]:
