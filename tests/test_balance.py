@@ -8,7 +8,7 @@ import plain
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import AutoConfig
+from transformers import AutoConfig, MixtralConfig, MixtralForCausalLM, PreTrainedModel
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 import devkit
@@ -16,6 +16,7 @@ from devkit.config.settings import Settings
 from devkit.data.rows import IGNORE
 from devkit.data.sampler import step_indices
 from devkit.lm.balance import find_load_balancing
+from devkit.models import experts
 from devkit.models.build import whole_model
 from devkit.models.spec import resolve_model
 
@@ -90,3 +91,11 @@ def test_the_run_says_whether_it_balances_and_a_stored_one_keeps_its_way(tmp_pat
     assert resolved("router_aux_loss_coef=0") == (0, False, ["warning"])
     assert resolved("output_router_logits=false") == (0, False, ["warning"])
     assert resolved(earlier={}) == (0, True, [])
+
+
+@pytest.mark.parametrize(("base", "weight"), [(PreTrainedModel, 0), (MixtralForCausalLM, WEIGHT)])
+def test_a_users_class_keeps_its_own_loss_unless_it_inherits_known_routers(monkeypatch, base, weight):
+    monkeypatch.setattr(experts, "model_class", lambda config: type("Mine", (base,), {}))
+    config = MixtralConfig(router_aux_loss_coef=WEIGHT, output_router_logits=True)
+    chosen, (note,) = experts.choose_balance_weight(config, set())
+    assert chosen == weight and config.output_router_logits == ("own code" in note) == (not weight)
