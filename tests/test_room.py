@@ -60,6 +60,7 @@ def test_the_refusal_gives_a_layout_that_fits(check, machine, advice, flags):
 
 def test_only_what_is_certain_counts(check):
     assert check(gpus=1, gpu=19) == "" and "18.4 GiB on the device" in check(gpus=1, gpu=18)
+    assert check(gpus=1, gpu=15, optimizer="muon") == "" and "13.8 GiB" in check(gpus=1, gpu=13, optimizer="muon")
     assert check(gpus=1, gpu=5, trains_all=False).startswith("warning")
     assert check(gpus=1, gpu=4, trains_all=False).startswith("error")
 

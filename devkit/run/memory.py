@@ -16,7 +16,8 @@ from devkit.models.spec import ModelSpec
 from devkit.runtime.blocks import find_blocks
 from devkit.runtime.runtime import Runtime
 
-_WEIGHT_BYTES, _TRAINING_BYTES = 4, 12  # in fp32: a weight; its gradient and AdamW's two moments
+_WEIGHT_BYTES = 4  # in fp32
+_TRAINING_BYTES = {"adamw": 12, "muon": 8}  # a weight's gradient, and two moments or at least one
 _STATE_SHARE = 0.7  # of the memory, in a layout that is advised. Activations need the rest.
 
 
@@ -34,7 +35,7 @@ class Room:
 def require_room(rt: Runtime, spec: ModelSpec, settings: Settings, *, trains_all: bool = True) -> None:
     """Without `trains_all`, a recipe may freeze weights or use a leaner optimizer, so only the weights must fit."""
     room, (weights, trained) = _find_room(rt), count_weights(spec)
-    state = _WEIGHT_BYTES * weights + _TRAINING_BYTES * trained
+    state = _WEIGHT_BYTES * weights + _TRAINING_BYTES[settings.optimizer] * trained
     # transformers maps fp32 files instead of reading them, and the system can drop those pages.
     is_mapped = settings.pretrained and getattr(spec.config, "dtype", None) in (None, torch.float32)
     built = 0 if is_mapped else _WEIGHT_BYTES * weights
