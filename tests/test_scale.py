@@ -2,6 +2,7 @@
 
 import random
 import resource
+import socket
 
 import checkpoint_kit as kit
 import harness
@@ -11,7 +12,9 @@ import torch
 
 import devkit
 from backends.cpu import CpuBackend
+from devkit.core.errors import Failure
 from devkit.launchers.blame import find_stragglers
+from devkit.launchers.channel import LOOPBACK, Address, Channel, serve
 from devkit.launchers.pulse import Pulse
 from devkit.loop.checkpoint.staging import Staging, block_sizes
 from devkit.loop.checkpoint.storage import Piece
@@ -42,6 +45,16 @@ def _launch_with_few_files(soft, hard):
 def test_a_deep_tree_of_ranks_agrees_under_a_low_file_limit():
     result = harness.start_call(_launch_with_few_files, 64, None).wait()
     assert result.returncode == 0, result.output
+
+
+def test_a_spawned_rank_0_that_never_starts_is_not_waited_for():
+    listener = socket.create_server((LOOPBACK, 0))
+    address = Address(*listener.getsockname())
+    channel = Channel(address, "spawn", rank=1, world_size=2, timeout=60, server=serve(listener))
+    channel.timeout = 0.1
+    with pytest.raises(Failure, match="rank 0 of 2 did not join"):
+        channel.to_main()
+    channel.close()
 
 
 def test_a_file_limit_that_cannot_be_raised_is_refused():

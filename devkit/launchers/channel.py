@@ -93,7 +93,9 @@ class Channel:
             port = listener.getsockname()[1]
             server = serve(listener)
             self.write("main's port", port)
-        poll(lambda: self.read("main's port"), longest_pause=self.longest_pause)
+        # Until rank 0 has posted a pulse, no watchdog can tell that it is stuck.
+        if not poll(lambda: self.read("main's port"), self.timeout, self.longest_pause):
+            raise self._absence([0])
         address = Address(LOOPBACK, self.read("main's port"))
         return Channel(address, self.prefix, self.rank, self.world_size, self.timeout, server)
 
