@@ -63,6 +63,13 @@ def test_without_data_it_measures_what_each_source_held_out(run):
     assert list(sources.values())[1]["loss"] == pytest.approx(second, abs=1e-5)  # It has four whole windows.
 
 
+def test_sample_finds_a_model_as_eval_does(run):
+    paths = (run, run / "checkpoints/step-00000006", run / "absent")
+    whole, exported, absent = (harness.run_cli(["sample", path, "--backend", "cpu", "--tokens", 9]) for path in paths)
+    assert (whole.returncode, exported.returncode, absent.returncode) == (0, 0, 2), whole.output + exported.output
+    assert whole.stdout == exported.stdout and "Sampling from" in exported.stderr and "not a folder" in absent.stderr
+
+
 def test_a_local_task_runs_through_lm_eval(run, tmp_path):
     pairs = [("Ünïcode,", "then plain words"), ("0123", "456789")]
     (tmp_path / "data.jsonl").write_text("".join(json.dumps({"a": a, "b": b}) + "\n" for a, b in pairs))

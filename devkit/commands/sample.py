@@ -1,5 +1,6 @@
 """`devkit sample`: text from a run's model, or from the newest checkpoint of a run that has not finished."""
 
+import os
 import sys
 import tempfile
 from argparse import Namespace
@@ -9,8 +10,7 @@ from typing import Any
 
 from devkit.config.flags import Parser
 from devkit.core.errors import Refusal, printable
-from devkit.loop.checkpoint.folder import MODEL, RUN_FILE, read_run
-from devkit.loop.checkpoint.manifest import Damaged, checkpoints_at, verify
+from devkit.loop.checkpoint.folder import MODEL
 from devkit.loop.report.console import write
 
 
@@ -29,29 +29,22 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     for name, least in (("tokens", 1), ("temperature", 0), ("top_k", 0), ("seed", 0)):
         if not least <= getattr(flags, name) < 2**63:
             raise Refusal(f"--{name.replace('_', '-')} is {getattr(flags, name)}. Give a number from {least} up.")
+    if not os.path.isdir(os.path.expanduser(flags.path)):
+        raise Refusal(f"{flags.path} is not a folder. Give a run, one of its checkpoints, or a model's folder.")
     return flags
 
 
 def _find_weights(flags: Namespace, scratch: Path) -> tuple[Path, dict[str, Any]]:
     """A transformers folder, and the settings that trained it where they are known."""
-    path: Path = flags.path
-    if (path / "config.json").is_file():
-        return path, read_run(path.parent)["settings"] if (path.parent / RUN_FILE).is_file() else {}
-    # A run that was extended keeps its earlier model/ until it finishes again.
-    if (path / MODEL).is_dir() and (run := read_run(path))["status"] == "finished":
-        return path / MODEL, run["settings"]
-    for candidate in reversed(checkpoints_at(path)):
-        try:
-            checkpoint = verify(candidate)
-        except Damaged as damage:
-            print(f"warning: {candidate} is damaged: {damage.fault}.", file=sys.stderr)
-            continue
-        from devkit.run.export import export
+    from devkit.run.export import export
+    from devkit.run.find_model import find_model
 
-        print(f"Sampling from {candidate}.", file=sys.stderr)
-        export(checkpoint, scratch / MODEL, flags.trust_remote_code)
-        return scratch / MODEL, checkpoint.manifest["settings"]
-    raise Refusal(f"{path} has no whole checkpoint. Restore one from a copy.")
+    found = find_model(flags.path)
+    if found.checkpoint is None:
+        return Path(str(found.name)), found.settings
+    print(printable(f"Sampling from {found.checkpoint.path}."), file=sys.stderr)
+    export(found.checkpoint, scratch / MODEL, flags.trust_remote_code)
+    return scratch / MODEL, found.settings
 
 
 def _generate(flags: Namespace, folder: Path, settings: dict[str, Any]) -> str:
