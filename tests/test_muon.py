@@ -2,11 +2,13 @@
 
 import math
 
+import checkpoint_kit as kit
 import layouts
 import plain
 import pytest
 import torch
 from layouts import BATCH, CLIP_NORM, STEPS
+from simulated.plug_in import needs_device, simulated_backends  # noqa: F401
 
 from devkit.data.sampler import step_indices
 from devkit.optim import orthogonalise
@@ -71,13 +73,48 @@ def train_plainly(family):
     return losses, gradients, {name: weight.detach() for name, weight in weights.items()}, list(momenta)
 
 
-def test_every_layout_matches_plain_muon(outcome):
+def assert_matches_plain_muon(outcome):
     losses, gradients, weights, matrices = train_plainly(outcome.family)
     assert [line["loss"] for line in outcome.metrics] == pytest.approx(losses, abs=TOLERANCE)
     torch.testing.assert_close(outcome.gradients, gradients, rtol=0, atol=TOLERANCE)
     torch.testing.assert_close(outcome.last, weights, rtol=0, atol=TOLERANCE)
     for name in matrices:  # The weights move by little more than that tolerance, so hold the movement itself too.
         assert (outcome.last[name] - weights[name]).norm() < 1e-3 * (weights[name] - outcome.first[name]).norm(), name
+
+
+def test_every_layout_matches_plain_muon(outcome):
+    assert_matches_plain_muon(outcome)
+
+
+@needs_device
+@pytest.mark.usefixtures("simulated_backends")
+def test_so_does_a_device_over_the_strict_collective(tmp_path):
+    cases = [f"llama {MUON}", f"qwen3 {MUON} --dp-mode fsdp"]
+    for each in layouts.train_cases(tmp_path, 2, cases, "sim", before=_small_rounds).values():
+        assert_matches_plain_muon(each)
+
+
+def test_fp8_weights_move_as_plain_muon_moves_them(tmp_path):
+    """Under FSDP they are wrapped, to be gathered in FP8. fp16 adds a loss scale."""
+    cases = [f"wide {MUON} --fp8 tensorwise --dp-mode fsdp", f"wide {MUON} --fp8 tensorwise --precision fp16"]
+    losses, _, weights, matrices = train_plainly("wide")
+    for each in layouts.train_cases(tmp_path, 2, cases).values():
+        assert [line["loss"] for line in each.metrics] == pytest.approx(losses, rel=0.02)
+        for name in matrices:
+            ours, theirs = ((last[name] - each.first[name]).flatten() for last in (each.last, weights))
+            assert torch.cosine_similarity(ours, theirs, 0) > 0.7, name
+            assert ours.norm() / theirs.norm() == pytest.approx(1, abs=0.2), name
+
+
+def test_its_state_moves_between_layouts(tmp_path):
+    moved, one = tmp_path / "moved", tmp_path / "one"
+    flags = (*MUON.split(), "--schedule", "constant", "--warmup-steps", 0)
+    kit.train(one, *flags, "--steps", 6)
+    for stage, layout in enumerate(("--spawn 2 --tp 2", "--spawn 3 --dp-mode fsdp", ""), 1):
+        kit.train(moved, *flags, *layout.split(), "--steps", 2 * stage)
+    ours, theirs = (kit.tensors(kit.checkpoint(out, 6)) for out in (moved, one))
+    assert any(name.endswith("momentum_buffer") for name in ours)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
 
 
 def _optimizer(device):
