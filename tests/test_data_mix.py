@@ -3,6 +3,7 @@
 from fractions import Fraction
 from types import SimpleNamespace
 
+import checkpoint_kit as kit
 import harness
 import layouts
 import numpy as np
@@ -20,11 +21,13 @@ from devkit.config.mix import MixSource
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.data.batches import Feed
-from devkit.data.mixture import Mixture, interleave
+from devkit.data.mixture import Mixture, interleave, mean_targets
+from devkit.data.overlap import make_marks
 from devkit.data.rows import Windows
 from devkit.lm.model import LanguageModel
 from devkit.loop.report.metrics import read_metrics
 from devkit.models.tokenizer import load_tokenizer
+from devkit.run.record import describe_leaks
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=30)
 
@@ -116,7 +119,38 @@ def test_weights_are_shares_of_the_tokens_when_rows_differ_in_length(tmp_path):
     indices = rows.order(0, 0, 100)
     inputs, targets = rows.read(indices)
     assert [int((targets[inputs[:, 0] == ord(letter)] >= 0).sum()) for letter in "ab"] == [80, 80]
-    assert rows.count_targets(indices) == 160
+    assert rows.count_targets(indices) == 160 and mean_targets(rows) == 1.6  # which --tokens goes by
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "leaks"),
+    [
+        ("ab", {"val_fraction": 0.1, "seq_len": 7}, []),
+        ("ab", {"val_fraction": 0.05}, ["trains"]),
+        ("ab", {"val_fraction": 0.2}, ["validates"]),
+        ("abc", {"val_fraction": 0.1}, ["trains"]),
+        ("ba", {"val_fraction": 0.1}, ["trains", "validates"]),
+        ("ab", {"val_fraction": 0, "packing": False}, ["trains"]),
+        ("c", {"val_fraction": 0.1}, []),
+    ],
+)
+def test_a_branch_is_told_of_tokens_that_changed_sides(tmp_path, files, options, leaks):
+    def source(folder, names):
+        for place, name in enumerate(names):
+            write(tmp_path, f"{folder}/{place}.jsonl", jsonl([f"{name} says {n}" for n in range(40)]))
+        return (MixSource(str(tmp_path / folder), 1),)
+
+    trunk = corpus(None, mix=source("trunk", "ab"), val_fraction=0.1)
+    marks = {"trained": make_marks([trunk.train]), "held_out": make_marks(trunk.validations.values())}
+    branch = corpus(None, mix=source("branch", files), **options)
+    warnings = describe_leaks(SimpleNamespace(manifest={"data": {"marks": marks}}), branch)
+    assert [warning.split()[3] for warning in warnings] == leaks
+
+
+def test_the_warning_reaches_a_real_branch(tmp_path):
+    kit.train(tmp_path / "trunk", "--steps", 2)
+    flags = ("--resume", kit.checkpoint(tmp_path / "trunk", 2), "--new-data", "--steps", 3, "--val-fraction", 0.1)
+    assert "tokens.bin that its trunk held out" in kit.train(tmp_path / "branch", *flags).output
 
 
 def test_no_source_trains_on_what_another_holds_out(tmp_path):

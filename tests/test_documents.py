@@ -1,6 +1,7 @@
 """--document-attention, against each document run alone."""
 
 import itertools
+from types import SimpleNamespace
 
 import checkpoint_kit as kit
 import layouts
@@ -8,12 +9,19 @@ import plain
 import pytest
 import torch
 import torch.nn.functional as F
+from data_inputs import jsonl, write
+from data_kit import corpus
 from layouts import BATCH, END, STEPS
 from simulated.plug_in import simulated_backends  # noqa: F401
+from tokenizers.processors import TemplateProcessing
 
 from backends.attention import flex_attention
+from backends.cpu import CpuBackend
+from devkit.config.settings import Settings
+from devkit.data.batches import Feed
 from devkit.data.sampler import step_indices
 from devkit.lm import attention_plain
+from devkit.models.tokenizer import bytes_tokenizer
 
 ON = "--document-attention"
 
@@ -92,6 +100,25 @@ def test_what_the_backward_pass_keeps_grows_linearly(monkeypatch):
         return sum(storages.values())
 
     assert 0 < kept(512) <= 4 * kept(128)
+
+
+@pytest.mark.parametrize(("packing", "seq_len"), [(True, 3), (True, 7), (False, 6)])
+def test_a_bos_that_is_also_the_eos_begins_its_document(tmp_path, packing, seq_len):
+    tokenizer, texts = bytes_tokenizer(), ["ab", "c", "defg", "hi", "j", "klm"]
+    special = [(tokenizer.eos_token, END)]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"{special[0][0]} $A", special_tokens=special)
+    rows = corpus(write(tmp_path, "a.jsonl", jsonl(texts)), tokenizer, packing=packing, seq_len=seq_len).train
+    settings = Settings(document_attention=True, seq_len=seq_len, batch_size=1, micro_batch_size=1)
+    rt = SimpleNamespace(rank=0, world_size=1, backend=CpuBackend(), device="cpu")
+    batches = list(Feed(rt, settings, END, tokenizer).validation(rows))
+    assert batches[0].inputs.flatten()[:2].tolist() == [END, ord("a")]
+    found = [batch.documents[batch.targets >= 0].tolist() for batch in batches]
+    if packing:
+        whole = [place for text in texts for place in range(len(text) + 2)]
+        windows = [whole[start : start + seq_len] for start in range(0, len(found) * seq_len, seq_len)]
+        assert found == [[min(pair) for pair in enumerate(window)] for window in windows]
+    else:
+        assert found == [list(range(len(text) + 1)) for text in texts]
 
 
 def test_raw_tokens_need_their_end_of_text_id(tmp_path):

@@ -17,6 +17,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings = parse_settings(argv, prog="devkit prepare", description=_DESCRIPTION)
     silence_libraries()
     from devkit.data.corpus import is_tokenised, load_corpus
+    from devkit.data.mixture import mean_targets
     from devkit.models.spec import resolve_model
     from devkit.run.choices import choose_seq_len
 
@@ -25,8 +26,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     corpus = load_corpus(settings, spec, partial(print, flush=True), check_all=True)
     print(corpus.summary)
     if corpus.weights:
-        assert settings.seq_len
         # Only --tokens, --epochs, or --steps with --batch-size, say how long the run is whatever its ranks.
-        rows = (settings.tokens or 0) // settings.seq_len or round((settings.epochs or 0) * len(corpus.train))
-        print(*corpus.describe_mix(1, rows or (settings.steps or 0) * (settings.batch_size or 0)), sep="\n")
+        if settings.tokens:
+            rows = round(settings.tokens / mean_targets(corpus.train))
+        elif settings.epochs:
+            rows = round(settings.epochs * len(corpus.train))
+        else:
+            rows = (settings.steps or 0) * (settings.batch_size or 0)
+        # A branch's length includes its trunk's, which was on other data.
+        print(*corpus.describe_mix(1, 0 if settings.new_data else rows), sep="\n")
     print("Ready. Training with this model and data needs no network.")

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ import torch
 from devkit.config.layout import Layout
 from devkit.config.settings import Settings
 from devkit.data.rows import IGNORE, Rows
+from devkit.data.special import start_tokens
 from devkit.runtime.runtime import Runtime
 
 _READ_AHEAD_TOKENS = 2**15  # Small batches are read several at a time: each hand-over between threads costs a wait.
@@ -33,9 +35,12 @@ class Batch:
 
 
 class Feed:
-    def __init__(self, rt: Runtime, settings: Settings, end_of_text: int | None = None) -> None:
-        """`end_of_text` is the id that ends a document, which --document-attention needs."""
+    def __init__(self, rt: Runtime, settings: Settings, end_of_text: int | None = None, tokenizer: Any = None) -> None:
+        """--document-attention needs the id that ends a document, and the tokenizer if there is one."""
         self._end_of_text = end_of_text
+        self._bos_is_eos = (
+            settings.document_attention and tokenizer is not None and start_tokens(tokenizer)[:1] == [end_of_text]
+        )
         assert settings.batch_size and settings.micro_batch_size and settings.seq_len
         self._rt, self._settings = rt, settings
         self._layout = Layout.of(settings, rt.world_size)
@@ -94,13 +99,19 @@ class Feed:
     def _batch(self, step: int, inputs: np.ndarray, targets: np.ndarray, tokens: int) -> Batch:
         documents = None
         if self._settings.document_attention:
-            places = np.arange(inputs.shape[1])
-            begins = np.roll(inputs == self._end_of_text, 1, axis=1)  # after each end-of-text token
-            positions = places - np.maximum.accumulate(places * begins, axis=1)
-            documents = torch.from_numpy(positions.reshape(-1, self._micro_batch_size, len(places)))
+            positions = self._positions_in_documents(inputs)
+            documents = torch.from_numpy(positions.reshape(-1, self._micro_batch_size, inputs.shape[1]))
         return Batch(
             step=step, inputs=self._cut(inputs), targets=self._cut(targets), tokens=tokens, documents=documents
         )
+
+    def _positions_in_documents(self, inputs: np.ndarray) -> np.ndarray:
+        ends = inputs == self._end_of_text
+        if self._bos_is_eos:  # It is a BOS where text follows it, and it comes after an EOS or begins the row.
+            after_end = np.pad(ends[:, :-1], ((0, 0), (1, 0)), constant_values=True)
+            ends &= ~after_end | np.roll(ends, -1, axis=1)
+        places = np.arange(inputs.shape[1])
+        return places - np.maximum.accumulate(places * np.roll(ends, 1, axis=1), axis=1)
 
     def _my_rows(self, count: int) -> np.ndarray:
         each = count // self._layout.dp

@@ -65,6 +65,14 @@ class Mixture(Rows):
             yield self.sources[source], places, indices[places] - self._starts[source]
 
 
+def mean_targets(rows: Rows) -> float:
+    """The targets in the average row that training draws. A mixture draws by its shares, not by its sources' sizes."""
+    if isinstance(rows, Mixture):
+        pairs = zip(rows.sources, rows.row_shares, strict=True)
+        return float(sum(share * source.coverage()[0] / len(source) for source, share in pairs))
+    return rows.coverage()[0] / len(rows)
+
+
 def interleave(shares: tuple[Fraction, ...], start: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     """For `count` positions from `start`: the source of each, and how many rows that source has given before it."""
     length = _block_length(shares)

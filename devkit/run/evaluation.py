@@ -12,7 +12,8 @@ from devkit.core.errors import Failure, Refusal
 from devkit.data.batches import Feed
 from devkit.data.columns import Note
 from devkit.data.corpus import find_end_of_text, is_tokenised, load_corpus
-from devkit.data.rows import Documents, Rows, Tokens, Windows
+from devkit.data.overlap import extent
+from devkit.data.rows import Tokens, Windows
 from devkit.data.selection import validation_part
 from devkit.data.stream import Loader
 from devkit.lm.prepare import prepare_model
@@ -66,7 +67,7 @@ def evaluate(
     settings = choose_shape(replace(settings, seq_len=seq_len), spec, rt.world_size, {}, rt=rt)
     with rt.suspend_watchdog():
         spans = _given_data(settings, spec, say) if run is None else _held_out(settings, spec, run, say)
-    feed = Feed(rt, replace(settings, eval_batches=0), find_end_of_text(settings, spec))
+    feed = Feed(rt, replace(settings, eval_batches=0), find_end_of_text(settings, spec), spec.tokenizer)
     model, scores = prepare_model(rt, spec, settings), {}
     for name, (tokens, start, stop) in spans.items():
         stop = stop if most_tokens is None else min(stop, start + 1 + most_tokens)
@@ -99,14 +100,7 @@ def _held_out(
     sets = corpus.validations | ({} if corpus.validation is None else {"validation": corpus.validation})
     if not sets:
         raise Refusal("The run has no validation data. Give --data.")
-    return {name: _span(rows) for name, rows in sets.items()}
-
-
-def _span(rows: Rows) -> tuple[Tokens, int, int]:
-    if isinstance(rows, Documents):
-        return rows.tokens, int(rows.bounds[0]), int(rows.bounds[-1])
-    assert isinstance(rows, Windows)
-    return rows.tokens, rows.start, rows.stop
+    return {name: extent(rows) for name, rows in sets.items()}
 
 
 def _count_bytes(rt: Runtime, tokenizer: Any, tokens: Tokens, start: int, stop: int) -> int:

@@ -10,8 +10,10 @@ from typing import Any
 from devkit.config.layout import Layout
 from devkit.config.policy import as_stored, policies
 from devkit.config.settings import Settings
-from devkit.core.errors import Refusal
+from devkit.core.errors import Refusal, printable
 from devkit.data.corpus import Corpus
+from devkit.data.overlap import find_marked, make_marks
+from devkit.data.rows import Rows
 from devkit.loop.checkpoint.folder import MODEL
 from devkit.loop.checkpoint.manifest import Checkpoint
 from devkit.loop.description import changed_settings, installed
@@ -36,13 +38,37 @@ def describe_run(
     # A run that goes on from a checkpoint began with that one's initial weights, not with those just built.
     original = start.manifest["model"] if start else {}
     model = model | {key: value for key, value in original.items() if "fingerprint" in key}
+    marks = {"trained": make_marks([corpus.train]), "held_out": make_marks(_held_out(corpus))}
     return {
         "layout": asdict(Layout.of(settings, world_size)),
         "versions": {"transformers": installed("transformers")},
-        "data": corpus.details | {"vocabulary": _vocabulary(spec), "origin": asdict(origin)},
+        "data": corpus.details | {"vocabulary": _vocabulary(spec), "origin": asdict(origin), "marks": marks},
         "model": model | spec.record | {"config": _architecture(spec)},
         "fp8": model.get("fp8"),
     }
+
+
+def _held_out(corpus: Corpus) -> list[Rows]:
+    return [rows for rows in (*corpus.validations.values(), corpus.validation) if rows is not None]
+
+
+def describe_leaks(trunk: Checkpoint, corpus: Corpus) -> list[str]:
+    """Warnings, if a branch with new data has moved tokens between training and validation."""
+    marks, warnings = trunk.manifest["data"].get("marks"), []
+    if marks is None:
+        return ["note: The trunk did not record what it held out. Check that this branch does not train on that."]
+    advice = "To avoid that, keep the trunk's --val-fraction, --val-data, files and packing."
+    if name := find_marked([corpus.train], marks["held_out"]):
+        warnings.append(
+            f"warning: This branch trains on tokens of {printable(name)} that its trunk held out, so they no longer "
+            f"measure it. {advice}"
+        )
+    if name := find_marked(_held_out(corpus), marks["trained"]):
+        warnings.append(
+            f"warning: This branch validates on tokens of {printable(name)} that were among its trunk's training "
+            f"data, so val_loss may be too low. {advice}"
+        )
+    return warnings
 
 
 def describe_finished(checkpoint: Checkpoint, settings: Settings, folder: Path) -> str:

@@ -12,6 +12,7 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.data.batches import Batch, Feed
 from devkit.data.corpus import is_tokenised, load_corpus
+from devkit.data.mixture import mean_targets
 from devkit.loop.checkpoint.folder import MODEL, checkpoint_path, run_folder
 from devkit.loop.checkpoint.manifest import read_checkpoint
 from devkit.loop.loop import Loop
@@ -90,7 +91,7 @@ class Run:
             raise RuntimeError("A run has one loop over its batches. To train again, enter another Run.")
         if taken := {"model", "optimizer"}.intersection(state or ()):
             raise Refusal(f"The run's state has its own {taken.pop()!r}. Give yours another name.")
-        self._model, self._feed = model, Feed(self._rt, self.settings, self._corpus.end_of_text)
+        self._model, self._feed = model, Feed(self._rt, self.settings, self._corpus.end_of_text, self.spec.tokenizer)
         self._loop = self._stack.enter_context(self._make_loop(model, optimizer, state or {}))
         self._describe()
         for batch in self._loop.batches(self._training_batches):
@@ -148,6 +149,9 @@ class Run:
         self._origin = (
             record.find_origin(checkpoint, self.settings, self._corpus, takes_new_data) if checkpoint else Origin()
         )
+        if checkpoint and takes_new_data:
+            for warning in record.describe_leaks(checkpoint, self._corpus):
+                folder.say(warning)
         self._validations = {f"val_loss/{name}": rows for name, rows in self._corpus.validations.items()}
         if self._corpus.validation is not None:
             self._validations["val_loss"] = self._corpus.validation
@@ -159,7 +163,7 @@ class Run:
             earlier,
             extends_from=checkpoint.step if checkpoint and not folder.is_new_branch else None,
             origin=self._origin,
-            row_tokens=rows.coverage()[0] / len(rows) if self.settings.tokens else None,
+            row_tokens=mean_targets(rows) if self.settings.tokens else None,
         )
 
     def _make_loop(self, model: "LanguageModel", optimizer: Any, state: Mapping[str, Any]) -> Loop:
