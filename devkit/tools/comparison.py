@@ -26,6 +26,8 @@ _FINGERPRINT_TOLERANCE = 1e-4
 MODEL_CONFIG = "model.config."
 _UNREMARKABLE = (
     "data.summary",
+    "data.marks.trained",
+    "data.marks.held_out",
     "model.fingerprint",
     "model.revision",
     "model.weights_digest",
