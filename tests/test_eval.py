@@ -7,9 +7,11 @@ import checkpoint_kit as kit
 import harness
 import pytest
 import torch
+from simulated.plug_in import simulated_backends  # noqa: F401
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from devkit.loop.report.metrics import read_metrics
+from devkit.runtime.buckets import GradientBuckets
 
 TEXT = "So: Ünïcode, then plain words; and 漢字 as well. " * 5 + "The end."
 
@@ -61,6 +63,23 @@ def test_without_data_it_measures_what_each_source_held_out(run):
     first, second = (logged[f"val_loss/{name}"] for name in sources)
     assert logged["val_loss"] == pytest.approx(0.75 * first + 0.25 * second)
     assert list(sources.values())[1]["loss"] == pytest.approx(second, abs=1e-5)  # It has four whole windows.
+
+
+def _forbid_gradients(rank):
+    def fail(*args, **kwargs):
+        raise AssertionError("Evaluation has made gradients, or room for them.")
+
+    torch.autograd.backward = GradientBuckets.__init__ = fail
+
+
+@pytest.mark.usefixtures("simulated_backends")
+def test_it_takes_no_memory_for_gradients_on_an_accelerator(run):
+    words = ["eval", run, "--data", run.parent / "text.txt", "--backend", "tuned", "--precision", "bf16", "--json"]
+    result = harness.run_cli(words, before=_forbid_gradients)
+    assert result.returncode == 0, result.output
+    ids = list((run.parent / "text.txt").read_bytes())
+    nats = plain_loss(run / "model", ids, 16)
+    assert json.loads(result.stdout)["loss"] == pytest.approx(nats / (len(ids) - 1), rel=0.01)
 
 
 def test_sample_finds_a_model_as_eval_does(run):

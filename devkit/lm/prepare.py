@@ -49,12 +49,14 @@ def prepare_model(
     *,
     loss: RowLoss | None = None,
     transform: Transform | None = None,
+    trains: bool = True,
 ) -> LanguageModel:
     """Build the model and lay it out as the filled-in settings say. Build the optimizer afterwards.
 
     `loss(logits, targets)` replaces the cross-entropy in training. It gets some rows' fp32 logits over the whole
     vocabulary, and returns one value for each row. `transform(model)` changes the whole transformers model in place,
-    on every rank, before FP8 and any sharding: it may freeze weights, change them or add some.
+    on every rank, before FP8 and any sharding: it may freeze weights, change them or add some. With `trains=False` the
+    model is only for `validation_loss`, and no memory is taken for gradients.
     """
     if not (settings.seq_len and settings.batch_size and settings.micro_batch_size):
         raise ValueError("The batch is not filled in. Pass `run.settings`, not the settings that Run was given.")
@@ -99,6 +101,7 @@ def prepare_model(
             vocabulary=spec.vocab_size,
             flops_per_token=flops,
             has_user_code=loss is not None or transform is not None,
+            trains=trains,
         )
 
     stored = {first_names.get(name, name) for name in model.state_dict()}

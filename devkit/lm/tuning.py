@@ -33,6 +33,7 @@ def tune(
     vocabulary: int,
     flops_per_token: float,
     has_user_code: bool,
+    trains: bool = True,
 ) -> tuple[Passes, dict[str, Any]]:
     """Returns what runs the passes, and what was chosen."""
     assert settings.micro_batch_size and settings.seq_len
@@ -61,7 +62,7 @@ def tune(
         for table in tables:
             precision.scatter_gradient(table)
 
-    writes_gradients = meshes.fsdp is None and (precision is not None or graphs)
+    writes_gradients = trains and meshes.fsdp is None and (precision is not None or graphs)
     passes = Passes(
         rt,
         network,
@@ -72,8 +73,12 @@ def tune(
         has_fp8=settings.fp8 != "off",
     )
     paths, trial = fast_paths(rt, passes, attention), None
+    if not trains:  # Checking a fast path takes a backward pass, and none is taken unchecked.
+        for path in paths:
+            path.switch(False)
+        paths, graphs = [], False
     # The CPU's eager kernels are the ones that the tests hold to plain PyTorch.
-    if compiles or graphs or (paths and (backend.compiles_by_default or rt.device.type != "cpu")):
+    if trains and (compiles or graphs or (paths and (backend.compiles_by_default or rt.device.type != "cpu"))):
         trial = Trial(rt, passes, meshes, shape, vocabulary, has_documents=settings.document_attention)
     chosen = choose_fast_paths(rt, settings, passes, paths, trial, graphs=graphs)
     _note_unfused_attention(rt, model.config, settings, has_kernel=chosen["attention_kernel"])

@@ -68,7 +68,7 @@ def evaluate(
     with rt.suspend_watchdog():
         spans = _given_data(settings, spec, say) if run is None else _held_out(settings, spec, run, say)
     feed = Feed(rt, replace(settings, eval_batches=0), find_end_of_text(settings, spec), spec.tokenizer)
-    model, scores = prepare_model(rt, spec, settings), {}
+    model, scores = prepare_model(rt, spec, settings, trains=False), {}
     for name, (tokens, start, stop) in spans.items():
         stop = stop if most_tokens is None else min(stop, start + 1 + most_tokens)
         if stop - start < 2:
