@@ -135,9 +135,10 @@ def _block_activations(
 
 
 def _loss_memory(model: Anatomy, layout: Layout, backend: Backend, stage: _Stage) -> float:
-    logits = min(stage.tokens * model.vocabulary / layout.tp, backend.chunk_logits)
-    if backend.compiles_by_default:  # The fused pass works in place.
-        return model.compute_bytes * logits
+    logits = stage.tokens * model.vocabulary / layout.tp
+    if backend.compiles_by_default:  # The fused pass works in place, on as many bytes as the tiled one holds in all.
+        return min(model.compute_bytes * logits, 2 * FP32 * backend.chunk_logits)
+    logits = min(logits, backend.chunk_logits)
     if backend.tile_tokens is not None:
         return FP32 * logits
     # The head's product, and the logits in the compute format, are made whole.
