@@ -109,6 +109,13 @@ def shard_model(job: Job, model: nn.Module, blocks: Sequence[nn.Module], layout:
         vars(model)["forward"] = torch.autocast(job.backend.device_type, dtype)(model.forward)
     if any(True for _ in model.buffers()):
         model.register_forward_pre_hook(_share_statistics)
+    model.register_forward_hook(_reshard_unless_trained)
+
+
+def _reshard_unless_trained(model: Any, inputs: Any, output: Any) -> None:
+    """FSDP keeps the root's weights gathered for the backward pass. With none, they would outlive the next update."""
+    if not torch.is_grad_enabled() or not any(weight.requires_grad for weight in model.parameters()):
+        model.reshard()
 
 
 @torch.no_grad()

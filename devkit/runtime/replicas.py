@@ -18,8 +18,9 @@ class Replicas:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        # Each one's weights at that time: DDP leaves out those that are added or unfrozen later.
+        # Each one's weights at that time. DDP leaves out those that are added later, and those that were frozen.
         self._models = weakref.WeakKeyDictionary[nn.Module, list[nn.Parameter]]()
+        self._frozen = weakref.WeakKeyDictionary[nn.Module, list[nn.Parameter]]()
         self._will_average = weakref.WeakSet[nn.Module]()  # whose next backward pass DDP will average
         self._not_averaged = weakref.WeakSet[nn.Module]()
         self._hooked = weakref.WeakSet[nn.Module]()
@@ -27,10 +28,14 @@ class Replicas:
     def __contains__(self, model: object) -> bool:
         return isinstance(model, DistributedDataParallel) and model.module in self._models
 
-    def add(self, model: nn.Module, **ddp_options: Any) -> DistributedDataParallel:
+    def add(self, model: nn.Module, **ddp_options: Any) -> nn.Module:
+        """One with nothing to train gets no wrapper: DDP refuses it."""
+        self._models[model] = list(model.parameters())
+        self._frozen[model] = [weight for weight in model.parameters() if not weight.requires_grad]
+        if len(self._frozen[model]) == len(self._models[model]):
+            return model
         replicated = DistributedDataParallel(model, **{"gradient_as_bucket_view": True, **ddp_options})
         replicated.register_forward_pre_hook(_Watcher(self))
-        self._models[model] = [weight for weight in model.parameters() if weight.requires_grad]
         return replicated
 
     def weights(self) -> list[nn.Parameter]:
@@ -51,10 +56,9 @@ class Replicas:
     @torch.no_grad()
     def average_what_ddp_missed(self, stepped: Sequence[torch.Tensor]) -> None:
         """Averaging again what DDP has averaged changes nothing, so a mix of both kinds of pass comes out right."""
-        if not self._not_averaged:
-            return
-        missed = {id(weight) for model in self._not_averaged for weight in model.parameters()}
-        if not (weights := [weight for weight in stepped if id(weight) in missed]):
+        missed = {id(weight) for model in self._not_averaged for weight in model.parameters() if weight.requires_grad}
+        missed |= {id(weight) for weights in self._frozen.values() for weight in weights if weight.requires_grad}
+        if not missed or not (weights := [weight for weight in stepped if id(weight) in missed]):
             return
         used = torch.tensor([float(weight.grad is not None) for weight in weights]).to(self._backend.device)
         dist.all_reduce(used)

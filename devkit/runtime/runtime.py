@@ -102,9 +102,10 @@ class Runtime:
         prepare.check_weights(model, layout)
         gather_dtype = prepare.gather_dtype(model, self.dtype)
         self.prepared["layout"] = asdict(layout)
-        if layout.shards > 1:
+        is_frozen = not any(weight.requires_grad for weight in model.parameters())
+        if layout.shards > 1 or (is_frozen and self.world_size > 1):  # Otherwise DDP does it.
             prepare.take_main_ranks_weights(self.job, model)
-        else:
+        if layout.shards == 1:
             model = model.to(self.device)
         if fp8 != "off":
             self.prepared["fp8"] = prepare.use_fp8(self.job, model, units, fp8, layout)
@@ -116,10 +117,9 @@ class Runtime:
             return model
         # The weights came from one seed. From here on ranks see different data, and need different dropout masks.
         self.backend.seed(derive_seed(int(torch.randint(2**31, ())), self.rank))
-        if layout.shards > 1:
-            prepare.shard_model(self.job, model, units, layout, gather_dtype)
-        elif any(parameter.requires_grad for parameter in model.parameters()):
+        if layout.shards == 1:
             return self.replicas.add(model, **ddp_options)
+        prepare.shard_model(self.job, model, units, layout, gather_dtype)
         return model
 
     def unwrap(self, model: nn.Module) -> nn.Module:

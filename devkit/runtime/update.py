@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.utils.weak import WeakIdKeyDictionary
 
 from backends.base import Backend
-from devkit.core.optimizers import parameters_of
+from devkit.core.optimizers import inner_optimizers, parameters_of
 from devkit.core.shards import local, shard_count
 
 _declared_copies = WeakIdKeyDictionary()
@@ -52,11 +52,16 @@ def gradient_norm(backend: Backend, parameters: Sequence[torch.Tensor]) -> torch
     return total[0].sqrt()
 
 
+def _is_fused(optimizer: Any) -> bool:
+    """A wrapper may show the mark of a fused optimizer inside it, to which it would not pass the divisor on."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False) and not inner_optimizers(optimizer)
+
+
 @torch.no_grad()
 def apply_update(optimizers: Sequence[Any], divisor: torch.Tensor | None, accepted: torch.Tensor) -> None:
     """Step on the gradients divided by `divisor`, unless the step is not accepted. Then clear them."""
     for optimizer in optimizers:
-        if getattr(optimizer, "_step_supports_amp_scaling", False):
+        if _is_fused(optimizer):
             # A fused optimizer divides and skips inside its kernel: no extra pass, and the host does not wait.
             optimizer.grad_scale, optimizer.found_inf = divisor, (~accepted).float()
             try:
