@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from devkit.config.settings import Settings
-from devkit.core.errors import Failure
+from devkit.core.errors import Failure, Refusal
 from devkit.launchers.stopping import TIME_LIMIT
 from devkit.loop.checkpoint.folder import checkpoint_path
 from devkit.loop.checkpoint.state import TrainingState
@@ -142,6 +142,8 @@ class Upkeep:
         line, self._held_line = self._held_line, None
         if line is not None:
             with self._errors.held():
+                if taken := sorted(line.keys() & results.keys()):
+                    raise Refusal(f"report and validate both give {taken[0]}. Name the second val_{taken[0]}.")
                 self.reporter.write(line | results)
 
     def _log(self) -> None:

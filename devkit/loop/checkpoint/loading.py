@@ -28,6 +28,9 @@ class Loading:
     def value(self, name: str) -> Any:
         return self.values[self._own_copy(name, self.values)]
 
+    def has_value(self, name: str) -> bool:
+        return self._own_copy(name, self.values) in self.values
+
     def entry(self, name: str) -> tuple[torch.Size, torch.dtype]:
         entry = self.reader.entries[self._own_copy(name, self.reader.entries)]
         return entry.size, entry.properties.dtype

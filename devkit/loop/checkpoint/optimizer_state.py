@@ -55,7 +55,9 @@ class OptimizerState:
         notes: list[str] = []
         with self._marked() as groups:
             current = self.optimizer.state_dict()
-            tables = {place: self._load_table(loading, place, table, groups, notes) for place, table in _find_tables(current)}
+            tables = {
+                place: self._load_table(loading, place, table, groups, notes) for place, table in _find_tables(current)
+            }
         # Format 1 had torch's tables alone.
         tree = decode(loading.value(self.name), current, loading.tensor) if self.name in loading.values else current
         if self.name in loading.values and not all(isinstance(_at(tree, place), dict) for place in tables):
@@ -84,7 +86,9 @@ class OptimizerState:
     def _record(self, encoder: Encoder, path: str, weight: torch.Tensor, state: Any, group: dict[str, Any]) -> Any:
         """Of the group's options only those that training has changed: the others come from the program each time."""
         built = self._as_built.get(id(group), {})
-        changed = {key: value for key, value in _options(group).items() if key not in built or _differ(value, built[key])}
+        changed = {
+            key: value for key, value in _options(group).items() if key not in built or _differ(value, built[key])
+        }
         record: dict[str, Any] = {}
         if isinstance(state, Mapping):  # An optimizer that works on a rank's own shard keeps plain tensors.
             record["local"] = [key for key, value in state.items() if _is_own_shard(value, weight)]
@@ -118,7 +122,8 @@ class OptimizerState:
 
     def _stored_record(self, loading: Loading, place: Place, weight: torch.Tensor) -> dict[str, Any]:
         if loading.checkpoint.manifest["format_version"] > 1:
-            return loading.values.get(self._path(place, weight), {})
+            path = self._path(place, weight)
+            return loading.value(path) if loading.has_value(path) else {}
         # Format 1 listed no records: it had optimizer.WEIGHT.KEY, as a tensor or among the values.
         path, state = f"optimizer.{self._names[id(weight)]}", {}
         for entry in (*loading.reader.entries, *loading.values):

@@ -19,6 +19,7 @@ from devkit.loop.checkpoint.tree import Encoder, decode
 from devkit.runtime.runtime import Runtime
 
 WEIGHTS = f"{MAIN_MODEL}."
+_SAMPLES = 64
 
 
 class TrainingState:
@@ -36,7 +37,9 @@ class TrainingState:
         tensors, values, trained, may_differ = self._encode()
         if self._rt.world_size > 1:
             digests = _digests(may_differ, tensors | values)
-            main = self._rt.broadcast(digests)
+            of_optimizers = self._sample_optimizers(tensors, values, trained)
+            main = self._rt.broadcast(digests | of_optimizers)
+            digests |= {name: digest for name, digest in of_optimizers.items() if name in main}
             for name in (name for name, digest in digests.items() if main.get(name) != digest):
                 table = tensors if name in tensors else values
                 table[of_rank(self._rt.rank, name)] = table.pop(name)
@@ -70,6 +73,8 @@ class TrainingState:
         # After the schedulers, some of which set the rate as they load.
         for note in dict.fromkeys(note for optimizer in self._optimizers for note in optimizer.restore(loading)):
             say(f"warning: {note}")
+        for name in parts.optimizers:
+            self._warn_of_other_ranks(loading, name, say)
         for name, each in self._own_parts().items():
             if name in loading.values:
                 each.load_state_dict(loading.values[name])
@@ -103,6 +108,24 @@ class TrainingState:
             if name not in trained and local(tensor) is tensor and name.partition(".")[0] in values
         ]
         return encoder.tensors, values | records, trained, [*values, *may_differ]
+
+    def _sample_optimizers(
+        self, tensors: dict[str, torch.Tensor], values: dict[str, Any], trained: set[str]
+    ) -> dict[str, int]:
+        """Some optimizers, such as distributed Muons, update each weight on one rank, and only there keep its state.
+
+        Which weights have state shows that, and a few values show the copies that an earlier resume left elsewhere.
+        """
+        prefixes = tuple(f"{name}." for name in self._parts.optimizers)
+        digests = {name: int("state" in record) for name, record in values.items() if name.startswith(prefixes)}
+        if all(isinstance(model, nn.Module) for model in self._parts.models.values()):
+            samples = {
+                name: tensor.reshape(-1)[:: tensor.numel() // _SAMPLES + 1].clone()
+                for name, tensor in tensors.items()
+                if name in trained and name.startswith(prefixes) and local(tensor) is tensor
+            }
+            digests |= _digests(list(samples), samples)
+        return digests
 
     def _restore_model(self, loading: Loading, name: str) -> None:
         model, current = self._parts.models[name], self._parts.tensors_of(name)
