@@ -27,4 +27,9 @@ for name in (*_LIBRARIES, *_OWN):
     with suppress(Exception):
         if not name.endswith("__main__"):
             importlib.import_module(name)
+# Each job would build this table of transformers' again, which takes longer than its training.
+with suppress(Exception):
+    importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+with suppress(Exception):
+    importlib.import_module("devkit.run.sample")._QUICK_TOKENS = 8  # A run's closing sample takes as long again.
 gc.freeze()

@@ -160,3 +160,23 @@ def test_weights_that_no_checkpoint_would_hold_are_refused(tmp_path):
     with pytest.raises(harness.RanksFailed, match=r"adapter.weight was added .* transform="):
         harness.run_ranks(_adapter_added_late, 1, kit.command(tmp_path / "run"), precision="fp32")
     assert not (tmp_path / "run").exists()
+
+
+def _wrapped_muon(rt, folder):
+    for name, leave_after in (("whole", None), ("parts", 3), ("parts", None)):
+        with devkit.Run(rt, devkit.parse_settings([str(word) for word in kit.command(folder / name)[1:]])) as run:
+            model = devkit.prepare_model(rt, run.spec, run.settings)
+            muon = torch.optim.Muon([weight for weight in model.parameters() if weight.dim() == 2], lr=0.02)
+            optimizer = Wrapper(muon, torch.optim.AdamW([weight for weight in model.parameters() if weight.dim() == 1]))
+            for batch in run.batches(model, optimizer):
+                lr = devkit.set_learning_rate(optimizer, batch.step, run.settings)
+                assert muon.param_groups[0]["lr"] == pytest.approx(2 * lr)
+                run.report(loss=model.forward_backward(batch), grad_norm=rt.step(optimizer), lr=lr)
+                if batch.step == leave_after:
+                    break
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
+def test_a_wrapped_muon_of_torchs_keeps_its_state_and_its_rate(tmp_path):
+    harness.run_ranks(_wrapped_muon, 1, tmp_path, precision="fp32")
+    kit.assert_identical(tmp_path / "parts", tmp_path / "whole")
