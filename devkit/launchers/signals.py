@@ -1,17 +1,20 @@
 """Hears the signals that ask a job to stop, even while the main thread is busy inside torch."""
 
 import os
+import queue
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 
 # A terminal sends Ctrl-C to the spawn parent and to its ranks alike. The parent passes it on under another number, so
 # that a rank does not take one key press for two.
 RELAYED_SIGINT = signal.SIGUSR2
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT, RELAYED_SIGINT)
 _ECHO_SECONDS = 0.05  # A wrapper such as `timeout` signals both its child and the child's process group.
+_HEARING_SECONDS = 0.5
 
 _listening = False
 
@@ -31,11 +34,11 @@ def handlers_restored(numbers: Iterable[signal.Signals]) -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-def disregard(numbers: Iterable[signal.Signals]) -> None:
+def disregard(numbers: Iterable[signal.Signals], instead: Callable[[], object] = lambda: None) -> None:
     """Unlike SIG_IGN, this still wakes a listener, and does not pass to the programs that the process runs."""
     for number in numbers if in_main_thread() else ():
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup asks for the run to go on.
-            signal.signal(number, lambda *_: None)
+            signal.signal(number, lambda *_: instead())
 
 
 def is_listening() -> bool:
@@ -51,11 +54,13 @@ def listening(on_signal: Callable[[signal.Signals], None]) -> Iterator[None]:
         return
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
-    thread = threading.Thread(target=_listen, args=(reader, on_signal), daemon=True)
+    heard: queue.SimpleQueue[int] = queue.SimpleQueue()  # unlike a lock, safe in a signal handler
+    thread = threading.Thread(target=_listen, args=(reader, on_signal, heard), daemon=True)
     thread.start()
     with handlers_restored(STOP_SIGNALS):
         previous, _listening = signal.set_wakeup_fd(writer), True
-        disregard(STOP_SIGNALS)
+        # The main thread lets the listener go first, so that a signal during a step counts at the end of that step.
+        disregard(STOP_SIGNALS, partial(_wait_for, heard))
         try:
             yield
         finally:
@@ -67,12 +72,19 @@ def listening(on_signal: Callable[[signal.Signals], None]) -> Iterator[None]:
             os.close(writer)
 
 
-def _listen(reader: int, on_signal: Callable[[signal.Signals], None]) -> None:
+def _wait_for(heard: "queue.SimpleQueue[int]") -> None:
+    with suppress(queue.Empty):
+        heard.get(timeout=_HEARING_SECONDS)
+
+
+def _listen(reader: int, on_signal: Callable[[signal.Signals], None], heard: "queue.SimpleQueue[int]") -> None:
     heard_at: dict[int, float] = {}
     while number := os.read(reader, 1)[0]:
         if number in STOP_SIGNALS and time.monotonic() - heard_at.get(number, -1.0) > _ECHO_SECONDS:
             heard_at[number] = time.monotonic()
             on_signal(signal.Signals(number))
+        if number in STOP_SIGNALS:
+            heard.put(number)
 
 
 def _detach_child() -> None:
