@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import shutil
 import sys
 from collections import Counter, deque
 from functools import partial
@@ -303,3 +304,11 @@ def test_an_error_after_the_report_is_saved_first(tmp_path):
     with pytest.raises(harness.RanksFailed, match="my own tracker is down"):
         on_ranks(2, kit.train, tmp_path / "run", during=_fail_after_the_report)
     assert checkpoint_kit.saved_steps(tmp_path / "run") == [5]
+
+
+def test_a_stored_loop_of_format_2_still_resumes(tmp_path):
+    """The fixture ended after step 4 on two FSDP ranks. Never write it again: add one for each new format."""
+    folder = shutil.copytree(harness.ROOT / "tests" / "fixtures" / "format-2" / "loop", tmp_path / "loop")
+    ((_, gradients, weights),) = on_ranks(1, kit.train, folder)
+    assert min(gradients) == 5
+    torch.testing.assert_close(weights, dict(kit.train_plainly()[2]), rtol=0, atol=1e-5)

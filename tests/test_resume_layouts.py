@@ -45,9 +45,10 @@ def test_a_run_moves_through_layouts(tmp_path):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
 
 
-def test_a_run_of_format_1_still_resumes(tmp_path):
-    """The fixture was stopped after step 4 on two ranks. Never write it again: add one for each new format."""
-    out = shutil.copytree(FIXTURE / "run", tmp_path / "run")
+@pytest.mark.parametrize("stored", ["format-1", "format-2"])
+def test_a_run_of_each_format_still_resumes(tmp_path, stored):
+    """Each fixture was stopped after step 4. Never write one again: add one for each new format."""
+    out = shutil.copytree(FIXTURE.parent / stored / "run", tmp_path / "run")
     assert "after step 4" in train(out, data=FIXTURE / "tokens.bin").stdout
     expected = kit.numbers(FIXTURE / "uninterrupted")
     for ours, theirs in zip(kit.numbers(out), expected, strict=True):
