@@ -304,19 +304,26 @@ def trace_only(rank):
     torch.compile = functools.partial(torch.compile, backend="aot_eager")
 
 
-def matrix(cases_by_ranks, **options):
-    """A fixture that gives each case's outcome in turn, from one launch for each number of ranks."""
-    pairs = [(ranks, case) for ranks, cases in cases_by_ranks.items() for case in cases]
-    launches = {}
+def matrix(cases_by_ranks, slow=None, **options):
+    """A fixture that gives each case's outcome in turn, from one launch for each number of ranks.
 
-    @pytest.fixture(params=pairs, ids=[f"{ranks} ranks: {case}" for ranks, case in pairs])
+    `slow` is a second table, of cases that are left to `make test-slow`.
+    """
+    params, launches = [], {}
+    for table, marks in ((cases_by_ranks, ()), (slow or {}, pytest.mark.slow)):
+        for ranks, cases in table.items():
+            params += [
+                pytest.param((ranks, tuple(cases), case), id=f"{ranks} ranks: {case}", marks=marks) for case in cases
+            ]
+
+    @pytest.fixture(params=params)
     def outcome(request, tmp_path_factory):
-        ranks, case = request.param
-        if ranks not in launches:
-            launches[ranks] = None
-            launches[ranks] = train_cases(tmp_path_factory.mktemp("cases"), ranks, cases_by_ranks[ranks], **options)
-        assert launches[ranks], "This launch has failed already."
-        return launches[ranks][case]
+        ranks, cases, case = request.param
+        if (ranks, cases) not in launches:
+            launches[ranks, cases] = None
+            launches[ranks, cases] = train_cases(tmp_path_factory.mktemp("cases"), ranks, cases, **options)
+        assert launches[ranks, cases], "This launch has failed already."
+        return launches[ranks, cases][case]
 
     return outcome
 

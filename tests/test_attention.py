@@ -109,7 +109,7 @@ def test_flex_attention_follows_the_formula_and_leaves_other_calls_to_sdpa(monke
     module, served = SimpleNamespace(devkit_attention=context), []
     monkeypatch.setattr(flex, "flex_attention", mock.Mock(wraps=flex.flex_attention))
 
-    def attend(query, key, value, *, window, dropout, scale, documents):
+    def attend(query, key, value, *, window, dropout, scale):
         return attention._attention(module, query, key, value, None, dropout, scale, window)[0].transpose(1, 2)
 
     for shape in [(20, 60, 9), (40, 40, None), (40, 40, 40)]:

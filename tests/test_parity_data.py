@@ -15,29 +15,30 @@ CASES = {
         "gemma2+smoothed+masked --z-loss 0.01",
     ],
     2: [
-        *(f"llama --micro-batch-size {size}" for size in (1, 2, 4)),
+        *(f"llama --micro-batch-size {size}" for size in (1, 4)),
         "llama --no-packing",
-        "llama --pretrained",
         "llama+masked+frozen --z-loss 0.01",
-        "llama+adapted",
         "llama+adapted+smoothed+masked --dp-mode fsdp",
         "llama --dp-mode fsdp",
-        "gpt2 --dp-mode fsdp --deferred-init --no-packing",
         "qwen3 --dp-mode fsdp --deferred-init --pretrained --activation-checkpointing",
-        *(
-            f"{family} --dp-mode {mode}"
-            for family in ("gemma2", "phi", "bert", "mixtral", "zamba2")
-            for mode in ("ddp", "fsdp")
-        ),
+        *("gemma2 --dp-mode fsdp", "phi --dp-mode ddp", "mixtral --dp-mode ddp"),
+    ],
+    4: ["llama --dp-mode hsdp --dp-shard 2 --micro-batch-size 1"],
+}
+MORE_CASES = {
+    2: [
+        *("llama --micro-batch-size 2", "llama --pretrained", "llama+adapted"),
+        "gpt2 --dp-mode fsdp --deferred-init --no-packing",
+        *("gemma2 --dp-mode ddp", "phi --dp-mode fsdp", "mixtral --dp-mode fsdp"),
+        *(f"{family} --dp-mode {mode}" for family in ("bert", "zamba2") for mode in ("ddp", "fsdp")),
     ],
     4: [
         *(f"llama --micro-batch-size {size}" for size in (1, 2)),
         "mistral --no-packing",
         "llama --dp-mode fsdp --deferred-init",
-        "llama --dp-mode hsdp --dp-shard 2 --micro-batch-size 1",
     ],
 }
-outcome = layouts.matrix(CASES)
+outcome = layouts.matrix(CASES, slow=MORE_CASES)
 
 
 def test_it_matches_the_plain_loop(outcome):

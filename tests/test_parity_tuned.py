@@ -25,7 +25,9 @@ some = _uncompiled(
         ]
     }
 )
-every = _uncompiled(test_parity_data.CASES, test_parity_model.CASES)
+every = _uncompiled(
+    *(table for tests in (test_parity_data, test_parity_model) for table in (tests.CASES, tests.MORE_CASES))
+)
 
 
 def test_it_matches_the_plain_loop(some):

@@ -23,8 +23,10 @@ LAYOUTS = {
         "llama --pp 2 --no-packing",
     ],
 }
-over_strict = layouts.matrix(LAYOUTS, backend="strict")
-on_device = layouts.matrix({1: ["llama", "gpt2 --pretrained --deferred-init"], **LAYOUTS}, backend="sim")
+over_strict = layouts.matrix({2: LAYOUTS[2]}, slow={4: LAYOUTS[4]}, backend="strict")
+on_device = layouts.matrix(
+    {1: ["llama", "gpt2 --pretrained --deferred-init"], 2: LAYOUTS[2]}, slow={4: LAYOUTS[4]}, backend="sim"
+)
 
 
 def test_each_layout_runs_over_the_strict_collective(over_strict):
