@@ -73,11 +73,11 @@ def test_validation_data_inside_the_data_is_taken_out_of_it(folder, tmp_path):
     assert sides(folder, val_data=both) == (packed(["00"]), packed(["01", "test"]))
 
 
-def test_the_same_data_on_both_sides_is_refused(folder, tmp_path):
+def test_the_same_data_on_both_sides_is_refused_and_a_copy_is_named(folder, tmp_path):
     with pytest.raises(Refusal, match="nothing else that it trains on"):
         corpus(folder / "0*", val_data=str(folder / "0*"))
-    with pytest.raises(Refusal, match=r"copy.txt is to validate, but .*01.jsonl has the same tokens"):
-        corpus(folder, val_data=str(write(tmp_path, "copy.txt", "01")))
+    corpus(folder, val_data=str(write(tmp_path, "copy.txt", "01")), said=(said := []))
+    assert any("copy.txt is to validate, but" in line and "01.jsonl has the same tokens" in line for line in said)
 
 
 def test_a_dataset_validates_on_no_split_that_it_trains_on(tmp_path):

@@ -15,7 +15,7 @@ from devkit.data import legacy
 from devkit.data.columns import Note
 from devkit.data.encode import end_of_text
 from devkit.data.files import DataFile
-from devkit.data.holdout import Divided, all_rows, divide, refuse_copies
+from devkit.data.holdout import Divided, all_rows, divide, warn_of_copies
 from devkit.data.mixture import Mixture
 from devkit.data.names import format_of, is_about_the_data, is_metadata
 from devkit.data.notes import note_mixed_kinds
@@ -103,7 +103,7 @@ def _load(loader: Loader) -> Corpus:
     held_out = [loader.load(sides.validation) if sides.validation else None for sides in sources]
     for_all = loader.load(common) if common else None
     streams = [loader.load(sides.train) for sides in sources]
-    refuse_copies(streams, [stream for stream in (*held_out, for_all) if stream])
+    warn_of_copies(streams, [stream for stream in (*held_out, for_all) if stream], say)
     parts = [divide(stream, held, settings, say) for stream, held in zip(streams, held_out, strict=True)]
     for sides, part in zip(sources, parts, strict=True):
         if part.validation is not None and not sides.validation:

@@ -38,8 +38,11 @@ def divide(stream: Stream, held_out: Stream | None, settings: Settings, say: Not
     )
 
 
-def refuse_copies(train: Sequence[Stream], held_out: Sequence[Stream]) -> None:
-    """Finds a validation file that is among the training files under another name, or in another format."""
+def warn_of_copies(train: Sequence[Stream], held_out: Sequence[Stream], say: Note) -> None:
+    """Finds a validation file that is among the training files under another name, or in another format.
+
+    Someone who made such a copy may mean it, as for a trial that should overfit.
+    """
 
     def samples(file: TokenFile) -> list[list[int]]:
         return [file[start : start + BLOCK].tolist() for start in (0, len(file) // 2, max(0, len(file) - BLOCK))]
@@ -50,10 +53,11 @@ def refuse_copies(train: Sequence[Stream], held_out: Sequence[Stream]) -> None:
     for file in (file for stream in train for file in stream.tokens.files):
         for held in by_length.get(len(file), ()):
             if file[:16].tolist() == held[:16].tolist() and samples(file) == samples(held):
-                raise Refusal(
-                    f"{held.name} is to validate, but {file.name} has the same tokens and is trained on. Remove one "
-                    "of them, or validate on other data."
+                say(
+                    f"warning: {held.name} is to validate, but {file.name} has the same tokens and is trained on. The "
+                    "validation loss will not show overfitting. Remove one of them, or validate on other data."
                 )
+                return
 
 
 def all_rows(stream: Stream, seq_len: int) -> Rows:
