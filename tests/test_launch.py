@@ -1,8 +1,10 @@
 """Starting ranks: alone, with spawn, and under each launcher's variables."""
 
+import gc
 import ipaddress
 import os
 import sys
+import threading
 
 import harness
 import psutil
@@ -11,7 +13,7 @@ import torch
 
 import devkit
 from backends.cpu import CpuBackend
-from devkit.launchers import cores, slurm
+from devkit.launchers import cores, pulse, slurm
 from devkit.launchers.placement import find_placement
 
 
@@ -214,3 +216,11 @@ def test_a_loop_of_your_own_learns_alike_on_any_number_of_ranks_without_transfor
 
     one = losses()
     assert one[-1] < 0.3 and losses("--spawn", 3) == pytest.approx(one, abs=1e-3)
+
+
+def test_the_watchdog_reads_the_threads_frames_with_the_collector_off(monkeypatch):
+    """A collection inside that call deadlocks some releases of Python 3.11, and no watchdog is left to say so."""
+    frames, seen = sys._current_frames, []
+    monkeypatch.setattr(sys, "_current_frames", lambda: seen.append(gc.isenabled()) or frames())
+    assert "test_launch.py" in pulse.place_of(threading.get_ident())
+    assert seen == [False] and gc.isenabled()

@@ -1,5 +1,6 @@
 """What each rank keeps telling the store about itself."""
 
+import gc
 import socket
 import sys
 import sysconfig
@@ -57,7 +58,7 @@ def own_process() -> tuple[str, int, float]:
 
 def place_of(thread_id: int) -> str:
     """The innermost line of the thread that is not torch's, Python's or this package's."""
-    frame: FrameType | None = sys._current_frames().get(thread_id)
+    frame: FrameType | None = _current_frames().get(thread_id)
     while frame and frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         if "site-packages" in frame.f_code.co_filename and not frame.f_code.co_filename.startswith(_LIBRARIES[1:]):
             break
@@ -68,12 +69,12 @@ def place_of(thread_id: int) -> str:
 def instructions_of(thread_id: int) -> list[tuple[int, int]]:
     """Where exactly the thread is, and those of torch's own that run a backward pass. A compiler at work moves it."""
     others = {thread.ident for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread)}
-    frames = sys._current_frames().items()
+    frames = _current_frames().items()
     return sorted((id(frame.f_code), frame.f_lasti) for own, frame in frames if own == thread_id or own not in others)
 
 
 def is_in_collective(thread_id: int) -> bool:
-    frame = sys._current_frames().get(thread_id)
+    frame = _current_frames().get(thread_id)
     return frame is not None and frame.f_code.co_filename == dist.distributed_c10d.__file__
 
 
@@ -84,3 +85,14 @@ def collectives_started() -> dict[str, int]:
         with suppress(Exception):  # Not every collective library keeps count.
             counts[name] = group._get_sequence_number_for_group()
     return counts
+
+
+def _current_frames() -> dict[int, FrameType]:
+    """Before Python 3.11.9, a garbage collection that starts inside this call can freeze every thread."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if was_enabled:
+            gc.enable()
