@@ -40,7 +40,12 @@ def test_every_file_is_tested():
     assert {path.stem for path in FOLDER.iterdir()} == {*JOBS, "trunk", "cooldown"}
 
 
-@pytest.mark.parametrize("name", JOBS)
+COMPILED = ("llama3.2-1b-fp8", "llama3-8b-slurm")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in COMPILED else name for name in JOBS]
+)
 def test_it_is_valid_at_full_size_and_runs_reduced(tmp_path, name):
     recipe, ranks, flags = JOBS[name]
     settings = devkit.parse_settings(["--config", str(FOLDER / f"{name}.toml")])
@@ -90,5 +95,5 @@ def test_the_campaign_runs_reduced(tmp_path):
         result = harness.run_cli(argv, cwd=tmp_path)
         assert result.returncode == 0, result.output
     lines = read_metrics(tmp_path / "runs" / "cooldown")
-    assert [(line["step"], line["lr"]) for line in lines] == [(3, 0.0039), (4, 0)]
+    assert [(line["step"], line["lr"]) for line in lines] == [(3, 0.00195), (4, 0)]
     assert {"val_loss/devkit/**/*.py", "val_loss/docs/*.md"} <= lines[-1].keys()

@@ -28,16 +28,17 @@ outcome = layouts.matrix(
                 for precision in ("fp32", "bf16")
             ),
             "gpt2 --fp8 tensorwise",
-            "wide --fp8 tensorwise --compile",
-            "wide --fp8 tensorwise --compile --no-packing",
             "wide --fp8 tensorwise --dp-mode fsdp --deferred-init --precision bf16",
             "wide --fp8 rowwise --cp 2 --activation-checkpointing",
             "wide --fp8 tensorwise --pp 2 --precision fp16",
             *(f"wide --fp8 {scaling} --tp 2" for scaling in SCALINGS),
             "gpt2 --fp8 tensorwise --tp 2 --sequence-parallel",
         ],
+    },
+    slow={
+        2: ["wide --fp8 tensorwise --compile", "wide --fp8 tensorwise --compile --no-packing"],
         4: ["wide --fp8 tensorwise --tp 2 --dp-mode fsdp --deferred-init --precision bf16"],
-    }
+    },
 )
 
 

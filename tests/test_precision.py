@@ -16,7 +16,13 @@ GRADIENT_GAPS = {"bf16": (1e-3, 8e-2), "fp16": (1e-4, 1e-2)}
 rounded = layouts.matrix(
     {
         1: [f"{family} --precision {precision}" for family in ("llama", "gemma2") for precision in GRADIENT_GAPS],
-        2: ["xglm --dp-mode fsdp --precision bf16"],
+        2: [
+            "xglm --dp-mode fsdp --precision bf16",
+            *(f"llama {layout} --precision fp16" for layout in ("--dp-mode fsdp", "--tp 2", "--pp 2")),
+            *(f"gpt2 {layout} --precision bf16" for layout in ("--dp-mode ddp", "--cp 2")),
+        ],
+    },
+    slow={
         4: [
             f"{layout} --precision {precision}"
             for precision in GRADIENT_GAPS
@@ -29,7 +35,7 @@ rounded = layouts.matrix(
                 "gpt2 --pp 2 --tp 2",
             )
         ],
-    }
+    },
 )
 
 
