@@ -57,9 +57,13 @@ def write_tokens(folder: Path, source: str, batches: Iterable[Batch], report: Ca
             digest.update(batch.tokens.data)
             bounds.write(ends.data)
             bounds_digest.update(ends.data)
-            unchecked = np.concatenate([unchecked, batch.tokens], dtype=batch.tokens.dtype)
-            full, unchecked = np.split(unchecked, [len(unchecked) // BLOCK * BLOCK])
-            checks.write(checksums(full).data)
+            # Only what fills the open block is copied.
+            head, rest = np.split(batch.tokens, [BLOCK - len(unchecked)])
+            unchecked = np.concatenate([unchecked, head], dtype=head.dtype)
+            if len(unchecked) == BLOCK:
+                checks.write(checksums(unchecked).data)
+                full, unchecked = np.split(rest, [len(rest) // BLOCK * BLOCK])
+                checks.write(checksums(full).data)
             _count(batch, manifest)
             report(len(batch.tokens))
         checks.write(checksums(unchecked).data)

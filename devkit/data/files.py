@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import collections
 import gzip
 import io
 import itertools
@@ -78,6 +79,9 @@ class DataFile:
 
     def chunks(self) -> Iterator[str]:
         """The text, a bounded piece at a time, without a byte-order mark and with every line end as a line feed."""
+        return self._decoded(counts_lines=False)
+
+    def _decoded(self, *, counts_lines: bool) -> Iterator[str]:
         with self.open() as stream:
             head = stream.read(max(_CHUNK, HEAD))
             encoding = self._encoding_of(head)
@@ -87,8 +91,11 @@ class DataFile:
                 try:
                     text = decoder.decode(data or b"", final=data is None)
                 except UnicodeDecodeError as error:
+                    if not counts_lines:  # Counting takes as long as decoding, so it is left to a second reading.
+                        collections.deque(self._decoded(counts_lines=True), maxlen=0)
                     raise self._undecodable(error, encoding.removesuffix("-sig"), line) from error
-                line += text.count("\n")
+                if counts_lines:
+                    line += text.count("\n")
                 yield text
 
     def lines(self) -> Iterator[str]:
