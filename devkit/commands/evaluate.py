@@ -33,12 +33,22 @@ _DESCRIPTION = "Measure a model's loss, perplexity and bits per byte, counting e
 def _parse(argv: Sequence[str] | None) -> Namespace:
     parser = Parser("devkit eval", description=_DESCRIPTION)
     parser.add_argument("path", metavar="RUN|CHECKPOINT|FOLDER|HUB_ID")
-    parser.add_argument("--data", nargs="+", action="extend", metavar="PATH|HUB_ID", help="its validation or test split if it has one, else all of it (default: what the run held out)")
-    parser.add_argument("--seq-len", metavar="N", help="tokens in a window (default: the run's, or the model's up to 2,048)")
+    parser.add_argument(
+        "--data",
+        nargs="+",
+        action="extend",
+        metavar="PATH|HUB_ID",
+        help="its validation or test split if it has one, else all of it (default: what the run held out)",
+    )
+    parser.add_argument(
+        "--seq-len", metavar="N", help="tokens in a window (default: the run's, or the model's up to 2,048)"
+    )
     parser.add_argument("--max-tokens", type=int, metavar="N", help="only the first N tokens of the data")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     tasks = parser.add_argument_group("lm-eval")
-    tasks.add_argument("--tasks", nargs="+", default=[], metavar="NAME", help="run these tasks; the loss then needs --data")
+    tasks.add_argument(
+        "--tasks", nargs="+", default=[], metavar="NAME", help="run these tasks; the loss then needs --data"
+    )
     tasks.add_argument("--task-folder", type=Path, metavar="FOLDER", help="the YAML files of your own tasks")
     tasks.add_argument("--limit", type=int, metavar="N", help="only the first N examples of each task")
     tasks.add_argument("--num-fewshot", type=int, metavar="N", help="examples in each prompt (default: the task's)")
@@ -118,7 +128,9 @@ def _describe(results: dict[str, Any]) -> Iterator[str]:
     if sources:
         yield f"{results['model']}, in windows of {results['seq_len']} tokens, in {results['precision']}:"
     for name, score in (sources | ({"all together": results} if len(sources) > 1 else {})).items():
-        figures = [f"{key} {score[key]:.4f}" for key in ("loss", "perplexity", "bits_per_byte") if score[key] is not None]
+        figures = [
+            f"{key} {score[key]:.4f}" for key in ("loss", "perplexity", "bits_per_byte") if score[key] is not None
+        ]
         yield f"  {name}: {'  '.join(figures)}  ({score['tokens']:,} tokens)"
     if sources and results["bytes"] is None:
         yield "Bits per byte need the text of the tokens. Name their tokenizer with --tokenizer."

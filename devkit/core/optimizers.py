@@ -39,7 +39,9 @@ def inner_optimizers(wrapper: Any) -> list[torch.optim.Optimizer]:
 
 
 def _attributes(optimizer: Any) -> list[Any]:
-    return [value for name, value in getattr(optimizer, "__dict__", {}).items() if name not in ("state", "param_groups")]
+    return [
+        value for name, value in getattr(optimizer, "__dict__", {}).items() if name not in ("state", "param_groups")
+    ]
 
 
 def parameter_groups(optimizer: Any) -> list[dict[str, Any]]:

@@ -94,5 +94,6 @@ def _find_routers(model: nn.Module) -> Iterator[tuple[nn.Module, int]]:
         for recorder in declared if isinstance(declared, list) else [declared]:
             kind, place = getattr(recorder, "target_class", recorder), getattr(recorder, "layer_name", None) or ""
             for name, module in part.named_modules():
-                if isinstance(kind, type) and isinstance(module, kind) and place in name:
+                is_router = isinstance(kind, type) and isinstance(module, kind)
+                if is_router and place in name:
                     yield module, getattr(recorder, "index", 1)

@@ -41,7 +41,9 @@ class Parts:
         self._rt, self._given = rt, dict(state)
         for name, part in state.items():
             if not isinstance(name, str) or not name or "." in name or name in RESERVED:
-                raise Refusal(f"state cannot have the key {name!r}. Use a name without dots, other than {', '.join(RESERVED)}.")
+                raise Refusal(
+                    f"state cannot have the key {name!r}. Use a name without dots, other than {', '.join(RESERVED)}."
+                )
             self._add(name, part)
 
     def holds(self, part: object) -> bool:
@@ -122,6 +124,6 @@ class Parts:
                 inner = inner_optimizers(optimizer)
         if not inner and name not in self.optimizers:
             raise Refusal(
-                f"{type(optimizer).__name__} would lose its state at a resume. Give it state_dict() and load_state_dict()."
+                f"{type(optimizer).__name__} would lose its state at a resume. Give it state_dict and load_state_dict."
             )
         self.optimizers |= {f"{name}-inner-{index}": each for index, each in enumerate(inner, 1)}
