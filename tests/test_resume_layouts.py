@@ -50,7 +50,7 @@ def test_a_run_of_each_format_still_resumes(tmp_path, stored):
     """Each fixture was stopped after step 4. Never write one again: add one for each new format."""
     out = shutil.copytree(FIXTURE.parent / stored / "run", tmp_path / "run")
     assert "after step 4" in train(out, data=FIXTURE / "tokens.bin").stdout
-    expected = kit.numbers(FIXTURE / "uninterrupted")
+    expected = kit.numbers(FIXTURE.parent / stored / "uninterrupted")
     for ours, theirs in zip(kit.numbers(out), expected, strict=True):
         assert ours == pytest.approx(theirs, rel=1e-4, abs=0)
         assert ours["batch_checksum"] == theirs["batch_checksum"]
