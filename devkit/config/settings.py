@@ -67,6 +67,18 @@ class Settings:
     model_set: tuple[str, ...] = _model((), "change fields of the model's config", metavar="KEY=VALUE")
     tokenizer: str | None = _model(None, "default: the model's own", metavar="bytes|HUB_ID|FOLDER")
     trust_remote_code: bool = _model(False, "let a model or tokenizer run the code that it ships")
+    lora_rank: int | None = _model(
+        None, "freeze the model, and train LoRA adapters of this rank", least=1, most=2**16, at_resume="fixed"
+    )
+    lora_alpha: float | None = _model(
+        None, "scale the adapters by X / rank (default: twice the rank)", least=0, at_resume="fixed"
+    )
+    lora_targets: tuple[str, ...] = _model(
+        (),
+        "the layers to adapt, such as q_proj (default: every linear one in a block)",
+        metavar="NAME",
+        at_resume="fixed",
+    )
 
     data: str | tuple[str, ...] | None = _data(
         None, "one source or several (default: Python's standard library)", metavar="PATH|HUB_ID"
@@ -79,6 +91,10 @@ class Settings:
     text_column: str | None = _data(None, "the column that holds the text", metavar="NAME")
     encoding: str | None = _data(None, "of text files (default: UTF-8, or as marked)", metavar="NAME")
     special_tokens: bool = _data(False, "read a special token's spelling in the text as that token")
+    chat_template: str | None = _data(
+        None, "how conversations are rendered (default: by the tokenizer's own)", metavar="FILE|HUB_ID|FOLDER"
+    )
+    train_on: Literal["answers", "all"] = _data("answers", "the tokens of a conversation that the loss falls on")
     val_data: str | tuple[str, ...] | None = _data(
         None, "separate data for validation", metavar="PATH|HUB_ID", in_compare="validation"
     )
@@ -169,6 +185,7 @@ class Settings:
     tp: int = _ranks(1, "tensor-parallel ranks")
     cp: int = _ranks(1, "context-parallel ranks")
     pp: int = _ranks(1, "pipeline stages")
+    ep: int = _ranks(1, "data-parallel ranks that share out a mixture's experts")
     loss_parallel: bool = _layout(True, "keep the logits sharded under --tp")
     sequence_parallel: bool = _layout(False, "shard the norms and residuals by position under --tp")
     deferred_init: bool = _layout(False, "make the weights after sharding, so no rank holds them all")
