@@ -57,6 +57,9 @@ class HeadLoss(Head):
         rescaling and adding a matrix of the weight's size, but `grad_scale` must then be exact.
         """
         hidden, targets = hidden.flatten(0, -2), targets.flatten()
+        # An accelerator would have to tell the host how many rows count, and compile its kernel for each number.
+        if hidden.device.type == "cpu" and not self.backend.compiles_by_default:
+            hidden, targets = _counted_rows(hidden, targets)
         with torch.autocast(hidden.device.type, enabled=False):
             if not torch.is_grad_enabled():
                 return self.compute(hidden, weight, bias, targets)
@@ -97,6 +100,15 @@ class HeadLoss(Head):
         if self.is_fused and size > _ROW_MULTIPLE:
             size += -size % _ROW_MULTIPLE
         return size
+
+
+def _counted_rows(hidden: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Without the prompts and the padding. One row always stays, so that every weight gets its gradient."""
+    counts = targets != IGNORE
+    if counts.all():
+        return hidden, targets
+    rows = counts.nonzero().flatten() if counts.any() else targets.new_zeros(1)
+    return hidden.index_select(0, rows), targets[rows]
 
 
 class _GradientsInForward(torch.autograd.Function):
