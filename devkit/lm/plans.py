@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from devkit.core.errors import Refusal
 from devkit.lm import gpt2
@@ -26,10 +27,14 @@ class Plan:
     """Module names in a transformers model whose attention is causal, with or without a sliding window.
 
     The defaults describe Llama. `columns` and `rows` are linear layers, named from within a block: the first kind is
-    cut by output feature, and feeds the second, which is cut by input feature.
+    cut by output feature, and feeds the second, which is cut by input feature. A block may lack some of them. `fused`
+    are the columns whose output is several parts, one after the other: queries, keys and values, or gate and up.
 
     `decoder` is the module whose `last_hidden_state` goes straight to the head. Without it the whole model is called,
     and left when it reaches the head.
+
+    `first_stage` and `last_stage` are the modules outside the blocks that --pp gives to those stages, beside the
+    embeddings, the final norm and the head.
     """
 
     blocks: str = "model.layers"
@@ -44,9 +49,20 @@ class Plan:
     rows: tuple[str, ...] = ("self_attn.o_proj", "mlp.down_proj")
     decoder: str | None = None
     conversion: Conversion | None = None
+    fused: tuple[str, ...] = ()
+    first_stage: tuple[str, ...] = ()
+    last_stage: tuple[str, ...] = ()
+
+    def within(self, block: nn.Module) -> "Plan":
+        """With only the layers that this block has. A mixture's first blocks, for one, may be dense."""
+        names = {name for name, _ in block.named_modules()}
+        columns, rows, fused = (
+            tuple(name for name in named if name in names) for named in (self.columns, self.rows, self.fused)
+        )
+        return replace(self, columns=columns, rows=rows, fused=fused)
 
 
-_PLANS = {
+_WRITTEN = {
     "llama": Plan(decoder="model"),
     "mistral": Plan(decoder="model"),
     "qwen2": Plan(decoder="model"),
@@ -64,17 +80,23 @@ _PLANS = {
         ),
     ),
 }
+_PLANS = dict(_WRITTEN)
 
 
 def register_plan(model_type: str, plan: Plan) -> None:
-    """Let models whose config has this `model_type` use --tp, --cp and --pp. Call it on every rank."""
+    """Use this plan, and derive none, for models whose config has this `model_type`. Call it on every rank."""
     if plan.conversion is None and model_type in _PLANS:  # A family's stored names do not change with its plan.
         plan = replace(plan, conversion=_PLANS[model_type].conversion)
     _PLANS[model_type] = plan
 
 
 def find_plan(config: Any) -> Plan | None:
+    """The family's written or registered plan, which every layout uses. `choose_plan` may derive one for others."""
     return _PLANS.get(config.model_type)
+
+
+def is_built_in(plan: Plan) -> bool:
+    return any(plan is written for written in _WRITTEN.values())
 
 
 def planned_model_types() -> list[str]:
@@ -83,8 +105,12 @@ def planned_model_types() -> list[str]:
 
 def check_plan(model: Any, plan: Plan) -> None:
     names = {name for name, _ in model.named_modules()}
-    needed = [plan.blocks, plan.final_norm, *(f"{plan.blocks}.0.{name}" for name in (*plan.columns, *plan.rows))]
-    if missing := [name for name in (*needed, plan.decoder or "") if name not in names]:
+    outside = (plan.blocks, plan.final_norm, plan.decoder or "", *plan.first_stage, *plan.last_stage)
+    missing = [name for name in outside if name not in names]
+    if not missing:
+        inside = {name for block in model.get_submodule(plan.blocks) for name, _ in block.named_modules()}
+        missing = [f"{plan.blocks}.0.{name}" for name in (*plan.columns, *plan.rows, *plan.fused) if name not in inside]
+    if missing:
         raise Refusal(f"The plan for {model.config.model_type} names {missing[0]}, which the model lacks. Correct it.")
 
 
