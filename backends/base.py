@@ -211,6 +211,10 @@ class Backend:
             left, right = left.float(), right.float()
         total.add_(self.matmul(left, right))
 
+    def multiplies_groups(self, dtype: torch.dtype) -> bool:
+        """Whether torch's grouped matrix multiply has a kernel. If not, a mixture's experts multiply one by one."""
+        return False
+
     def attention_kernel(self, dtype: torch.dtype, head_width: int) -> AttentionKernel | None:
         """The fastest causal attention for such heads. None means SDPA, with masks where it needs them."""
         return None

@@ -167,6 +167,10 @@ class CudaBackend(Backend):
         else:
             super().add_product(total, left, right)
 
+    def multiplies_groups(self, dtype: torch.dtype) -> bool:
+        # Other GPUs get a loop inside torch, or an error.
+        return dtype == torch.bfloat16 and not torch.version.hip and self._gpu.major in (9, 10)
+
     def attention_kernel(self, dtype: torch.dtype, head_width: int) -> AttentionKernel | None:
         # Heads wider than 192 have a backward pass on only some GPUs.
         fits = self.attends_grouped_heads(dtype) and head_width % 8 == 0

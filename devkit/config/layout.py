@@ -1,4 +1,4 @@
-"""How a job's ranks are shared among the four axes, and whether a batch can be cut that way."""
+"""How a job's ranks are shared among the axes, and whether a batch can be cut that way."""
 
 import itertools
 import math
@@ -10,6 +10,7 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 
 _USUAL_RANKS_PER_NODE = 8
+_MODEL_AXES = ("tp", "cp", "pp", "ep")
 
 
 class LayoutRefusal(Refusal):
@@ -29,6 +30,14 @@ class Coordinates(NamedTuple):
     tp: int
 
 
+class ExpertRanks(NamedTuple):
+    """How one pipeline stage's ranks hold a mixture's experts. Neighbouring ranks differ in the last."""
+
+    replicas: int
+    shards: int  # that FSDP cuts one holder's experts into
+    holders: int  # that each have other experts, and exchange tokens
+
+
 def divisors(number: int) -> list[int]:
     return [candidate for candidate in range(1, number + 1) if number % candidate == 0]
 
@@ -40,13 +49,16 @@ class Layout:
     tp: int = 1
     cp: int = 1
     pp: int = 1
+    ep: int = 1  # of the data-parallel ranks
     dp_mode: str = "ddp"
 
     @classmethod
     def of(cls, settings: Settings, world_size: int) -> "Layout":
         dp = _data_ranks(settings, world_size)
         shard = _shard_ranks(settings, dp)
-        return cls(dp=dp, dp_shard=shard, tp=settings.tp, cp=settings.cp, pp=settings.pp, dp_mode=settings.dp_mode)
+        _check_expert_ranks(settings, dp)
+        sizes = {axis: getattr(settings, axis) for axis in _MODEL_AXES}
+        return cls(dp=dp, dp_shard=shard, dp_mode=settings.dp_mode, **sizes)
 
     @property
     def shards(self) -> int:
@@ -56,6 +68,12 @@ class Layout:
     @property
     def replicas(self) -> int:
         return self.dp * self.cp // self.shards
+
+    def expert_ranks(self, experts: int) -> ExpertRanks:
+        """Each rank of a stage brings other tokens to the experts, so tensor-parallel ranks can be holders too."""
+        holders = self.ep * math.gcd(self.tp, experts // self.ep)
+        shards = 1 if self.shards == 1 else math.lcm(self.shards * self.tp, holders) // holders
+        return ExpertRanks(self.dp * self.cp * self.tp // (shards * holders), shards, holders)
 
     def coordinates(self, rank: int) -> Coordinates:
         rank, tp = divmod(rank, self.tp)
@@ -70,7 +88,8 @@ class Layout:
     def __str__(self) -> str:
         mode = f"hsdp, shards of {self.dp_shard}" if self.dp_mode == "hsdp" else self.dp_mode
         others = [f"{axis} {getattr(self, axis)}" for axis in ("tp", "cp", "pp") if getattr(self, axis) > 1]
-        return " x ".join([f"dp {self.dp} ({mode})", *others])
+        experts = f", ep {self.ep}" if self.ep > 1 else ""
+        return " x ".join([f"dp {self.dp} ({mode}{experts})", *others])
 
 
 def _data_ranks(settings: Settings, world_size: int) -> int:
@@ -88,6 +107,14 @@ def _data_ranks(settings: Settings, world_size: int) -> int:
     counts = " or ".join(str(count) for count in (below, below + needed) if count)
     cause = f"{product} needs a multiple of {needed} ranks, but {started}. Start {counts}"
     raise LayoutRefusal("dp", cause, f", or use {instead}.")
+
+
+def _check_expert_ranks(settings: Settings, dp: int) -> None:
+    if dp % settings.ep:
+        needed = settings.ep * settings.tp * settings.cp * settings.pp
+        fix = f"Start a multiple of {needed} ranks" + ("" if settings.dp is None else f" and drop --dp {dp}")
+        cause = f"--ep {settings.ep} is carved out of the data-parallel ranks, and does not divide their number, {dp}"
+        raise LayoutRefusal("ep", f"{cause}. {fix}", f", or use --ep {math.gcd(dp, settings.ep)}.")
 
 
 def _shard_ranks(settings: Settings, dp: int) -> int:
@@ -108,20 +135,22 @@ def _shard_ranks(settings: Settings, dp: int) -> int:
 
 def candidate_layouts(settings: Settings, world_size: int) -> Iterator[Settings]:
     for tp, cp, pp in itertools.product(divisors(world_size), repeat=3):
-        if world_size % (tp * cp * pp) == 0:
-            yield replace(settings, dp=world_size // (tp * cp * pp), tp=tp, cp=cp, pp=pp)
+        dp, left_over = divmod(world_size, tp * cp * pp)
+        if not left_over:
+            for ep in divisors(dp) if settings.ep > 1 else [1]:
+                yield replace(settings, dp=dp, tp=tp, cp=cp, pp=pp, ep=ep)
 
 
 def nearest_layout(settings: Settings, candidates: list[Settings]) -> str:
     """The flags that turn these settings into the most similar candidate."""
 
     def distance(other: Settings) -> float:
-        ratios = [getattr(other, axis) / getattr(settings, axis) for axis in ("tp", "cp", "pp")]
+        ratios = [getattr(other, axis) / getattr(settings, axis) for axis in _MODEL_AXES]
         # Shrinking an axis is safer than growing one, and tensor parallelism was wanted most.
         return sum(abs(math.log(ratio)) * (4 if ratio > 1 else 1) for ratio in ratios) - other.tp / 1e3
 
     best = min(candidates, key=distance)
-    changed = [axis for axis in ("dp", "tp", "cp", "pp") if getattr(settings, axis) not in (None, getattr(best, axis))]
+    changed = [axis for axis in ("dp", *_MODEL_AXES) if getattr(settings, axis) not in (None, getattr(best, axis))]
     return " ".join(f"--{axis} {getattr(best, axis)}" for axis in changed)
 
 

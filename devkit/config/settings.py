@@ -157,6 +157,9 @@ class Settings:
     betas: tuple[float, float] = _optimizer((0.9, 0.95), "of AdamW")
     clip_norm: float = _optimizer(1.0, "largest gradient norm; 0 for no clipping", least=0)
     z_loss: float = _optimizer(0.0, "add X times the square of each token's log-partition to its loss", least=0)
+    router_bias_rate: float = _optimizer(
+        1e-3, "how far a step moves the bias that balances a mixture's experts, if its router has one", least=0
+    )
     seed: int = _optimisation(
         0, "decides the weights, the batches and dropout", least=0, most=LARGEST_SEED, at_resume="fixed"
     )

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+HOLDERS = "experts"  # the axis of a mesh along which ranks hold different experts, each of them whole
+
 
 def _is_sharded(tensor: torch.Tensor) -> bool:
     # DTensor takes a second to import, and none can exist before something else has imported it.
@@ -55,6 +57,12 @@ def local_region(tensor: Any) -> tuple[slice, ...]:
         index, size = mesh.get_local_rank(axis), math.ceil(len(span) / mesh.size(axis))
         region[how.dim] = span[index * size : (index + 1) * size]
     return tuple(slice(span.start, span.stop) for span in region)
+
+
+def holder_count(tensor: Any) -> int | None:
+    """Among how many ranks a stack of experts is shared out, or None for a tensor that is not on such a mesh."""
+    names = tensor.device_mesh.mesh_dim_names or () if _is_sharded(tensor) else ()
+    return tensor.device_mesh.size(names.index(HOLDERS)) if HOLDERS in names else None
 
 
 def with_sharding_of(other: Any, part: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,7 @@ _HOST_SECONDS_A_BLOCK = 1e-3
 _SHARE_OF_PEAK, _UNKNOWN_PEAK_TFLOPS = 0.5, 100.0
 
 
-def graph_obstacle(backend: Backend, settings: Settings, layout: Layout, *, is_planned: bool) -> str | None:
+def graph_obstacle(backend: Backend, settings: Settings, layout: Layout, network: Network) -> str | None:
     """Why this run's micro-batch cannot be recorded, if it cannot."""
     if obstacle := backend.graph_obstacle():
         return obstacle
@@ -24,7 +24,9 @@ def graph_obstacle(backend: Backend, settings: Settings, layout: Layout, *, is_p
         return "with FSDP, --tp, --cp or --pp, ranks talk to each other in the middle of a pass"
     if settings.activation_checkpointing:
         return "--activation-checkpointing restores the random state in the middle of a pass"
-    if not is_planned:
+    if network.balance is not None:
+        return "the host must learn how many tokens each of a mixture's experts gets"
+    if not network.is_planned:
         return "an architecture without a plan may decide on the host what each pass does"
     return None
 

@@ -30,7 +30,7 @@ def refuse_direct_calls(network: Network, layout: Layout) -> None:
                     tensor.register_hook(_refuse_backward)
 
     for module in {network.model, network.model.base_model}:
-        if layout.shards * layout.cp * layout.pp > 1:
+        if layout.shards * layout.cp * layout.pp * layout.ep > 1:
             module.register_forward_pre_hook(refuse_forward)
         elif layout.dp * layout.tp > 1:
             module.register_forward_hook(watch_output)

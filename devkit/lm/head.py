@@ -52,7 +52,7 @@ def _probe(rt: Runtime, network: Network, meshes: Meshes, settings: Settings, vo
     micro_batch = make_micro_batch(meshes, tokens, tokens)
     dtype, inputs = weight_dtype(rt.dtype, meshes.layout), tokens
     if not network.is_first:
-        hidden = torch.randn(rows, length, network.model.config.hidden_size, generator=torch.Generator().manual_seed(0))
+        hidden = torch.randn(rows, length, network.width, generator=torch.Generator().manual_seed(0))
         inputs = hidden.to(rt.device, dtype)
     reports = []
     with torch.no_grad(), nullcontext() if dtype == torch.float32 else rt.autocast():

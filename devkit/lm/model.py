@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from backends.base import Backend
+from devkit.config.layout import ExpertRanks
 from devkit.core.seeds import random_state_kept
 from devkit.core.shards import local
 from devkit.data.batches import Batch
@@ -45,6 +46,9 @@ class LanguageModel:
     parameter_count: int  # of the whole model
     flops_per_token: float  # forward and backward, of the whole model
     details: dict[str, Any]  # for run.json
+    expert_ranks: ExpertRanks | None = None  # where a mixture's experts have a mesh of their own
+    # Of the last `forward_backward`, and the same on every rank: a mixture's balancing term and its busiest expert.
+    metrics: dict[str, torch.Tensor] = field(default_factory=dict)
 
     _rt: Runtime
     _meshes: Meshes
@@ -93,7 +97,10 @@ class LanguageModel:
                 weight.grad = torch.zeros_like(weight)
         for gradient_sum in self._sums:
             gradient_sum.run()
-        return self._share(losses) / count
+        loss = self._share(losses) / count
+        if self._network.balance is not None:
+            self.metrics = self._network.balance.finish_step(loss, count)
+        return loss
 
     @torch.no_grad()
     def validation_loss(self, batches: Iterable[Batch]) -> float:

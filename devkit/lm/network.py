@@ -14,6 +14,7 @@ from devkit.core.shards import local
 from devkit.data.rows import IGNORE
 from devkit.lm.attention import as_mask
 from devkit.lm.balance import LoadBalancing
+from devkit.lm.expert_parallel import ExpertLayout
 from devkit.lm.loss import HeadLoss, RowLoss, summed_loss
 from devkit.lm.plans import Plan
 from devkit.lm.projections import Projection
@@ -72,7 +73,7 @@ class Network(nn.Module):
         """`stream` names this rank's dropout."""
         super().__init__()
         self.model = model
-        self.is_planned = plan is not None
+        self.plan, self.is_planned = plan, plan is not None
         self.decoder = plan.decoder if plan else None
         self.is_first = self.is_last = True
         self.received: torch.Tensor | None = None  # the hidden states from the stage before
@@ -83,14 +84,22 @@ class Network(nn.Module):
         self.z_loss = 0.0
         self.custom_loss: RowLoss | None = None
         self.adds_loss_terms = False  # whether the model's own loss has some, such as a router's
+        self.experts = ExpertLayout()
         self.balance: LoadBalancing | None = None
         # The gradient of a summed loss. It changes in place, so that a recorded graph reads each step's.
         self.loss_weight = torch.ones((), device=rt.device)
         self._rt, self._stream, self._step = rt, stream, 0
 
+    @property
+    def width(self) -> int:
+        """Of the hidden states that pass between pipeline stages."""
+        return self.model.config.get_text_config(decoder=True).hidden_size
+
     def begin_step(self, step: int, loss_weight: torch.Tensor) -> None:
         self._step = step
         self.loss_weight.copy_(loss_weight)
+        if self.balance is not None:
+            self.balance.begin_step()
 
     def seed_dropout(self, micro_batch: MicroBatch) -> None:
         """Dropout then depends on no history, and tensor-parallel ranks, which share a stream, agree on it."""
@@ -114,9 +123,7 @@ class Network(nn.Module):
                 output = self._run(micro_batch)
             if self.balance is None or not self.training:
                 return output
-            if self.is_last:
-                return self.balance.add_to(output, micro_batch.targets)
-            return self.balance.attach_to(output, micro_batch.targets, self.loss_weight)
+            return self.balance.attach(output, micro_batch.targets, None if self.is_last else self.loss_weight)
         finally:
             self.received, self.is_running = None, False
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from devkit.lm.experts import weights_cast
 from devkit.lm.graphs import Graph
 from devkit.lm.network import MicroBatch, Network
 from devkit.lm.precision import MixedPrecision
@@ -55,9 +56,11 @@ class Passes:
                 self.precision.free_copies()
             else:
                 self.precision.cast_weights()
+        experts = self.network.experts
         self._switch(on=True)
         try:
-            yield
+            with weights_cast(() if experts.are_gathered else experts.modules, self._rt.dtype):
+                yield
         finally:
             self._switch(on=False)
 
@@ -91,8 +94,9 @@ class Passes:
         joined = self.precision.joined_weights() if self.precision else []
         unit_of = {weight: unit for unit in joined for weight in unit}
         units: dict[nn.Parameter, list[nn.Parameter]] = {}
+        summed_apart = set(self.network.experts.split_weights())
         for weight in reversed(self._weights):
-            if weight.requires_grad:
+            if weight.requires_grad and weight not in summed_apart:
                 unit = unit_of.get(weight, [weight])
                 units.setdefault(unit[0], unit)
         self._trained = [weight.requires_grad for weight in self._weights]

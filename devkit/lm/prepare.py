@@ -18,6 +18,7 @@ from devkit.lm.attention import AttentionContext, use_shared_attention
 from devkit.lm.balance import find_load_balancing
 from devkit.lm.constraints import check_layout
 from devkit.lm.deferred import fill_weights
+from devkit.lm.expert_parallel import ExpertLayout, count_experts, lay_out_experts, sum_over_replicas
 from devkit.lm.guard import refuse_direct_calls
 from devkit.lm.head import choose_loss
 from devkit.lm.loss import RowLoss
@@ -30,6 +31,7 @@ from devkit.lm.precision import lookup_tables, weight_dtype
 from devkit.lm.transform import Transform, apply_transform
 from devkit.lm.tuning import tune
 from devkit.models.build import initial_model
+from devkit.models.experts import find_experts
 from devkit.models.size import count_parameters, flops_per_token
 from devkit.models.spec import ModelSpec
 from devkit.runtime import data_parallel
@@ -65,6 +67,23 @@ def prepare_model(
     if layout.pp > 1 and (obstacle := rt.backend.pipeline_obstacle(rt.job.collective)):
         raise Refusal(f"--pp {layout.pp} cannot run here: {obstacle.rstrip('.')}. Use --dp-mode fsdp or --tp instead.")
     meshes, plan = create_meshes(rt, layout), find_plan(spec.config)
+    lay_out = functools.partial(_lay_out, meshes=meshes, plan=plan)
+    return lay_out(rt, spec, settings, loss=loss, transform=transform, trains=trains)
+
+
+def _lay_out(
+    rt: Runtime,
+    spec: ModelSpec,
+    settings: Settings,
+    *,
+    meshes: Meshes,
+    plan: Plan | None,
+    loss: RowLoss | None = None,
+    transform: Transform | None = None,
+    trains: bool = True,
+) -> LanguageModel:
+    assert settings.seq_len
+    layout = meshes.layout
     with random_state_kept(rt.backend):
         model = _build(rt, spec, settings, plan)
         details: dict[str, Any] = {"type": spec.config.model_type, "fp8": None}
@@ -80,12 +99,11 @@ def prepare_model(
         if settings.fp8 != "off":
             details["fp8"] = _convert_to_fp8(rt, model, meshes, plan, settings.fp8)
         network = Network(rt, model, plan, stream=(settings.seed, meshes.at.pp, meshes.at.dp, meshes.at.cp))
-        network.balance = find_load_balancing(model, spec, meshes.cp)
+        network.balance, experts = find_load_balancing(rt, model, spec, settings, meshes), count_experts(model, layout)
         blocks = _keep_own_stage(rt, network, meshes, plan)
+        network.experts = lay_out_experts(rt, model, meshes, experts, settings.sequence_parallel)
         unsplit = _split_tensors(rt, model, blocks, meshes, plan, settings.sequence_parallel)
-        if meshes.fsdp is not None:
-            # A pipeline would gather the weights again for every micro-batch.
-            data_parallel.shard(network, blocks, meshes.fsdp, weight_dtype(rt.dtype, layout), regather=layout.pp == 1)
+        _shard(rt, network, blocks, meshes)
         samples = _place_weights(rt, network, spec, settings, first_names) or samples
         details["fingerprint"] = _fingerprint(rt, samples)
         details["loss"] = choose_loss(rt, network, meshes, settings, spec.vocab_size, loss)
@@ -107,17 +125,19 @@ def prepare_model(
     stored = {first_names.get(name, name) for name in model.state_dict()}
     tensors = {name: value for name, value in _by_first_name(model, first_names).items() if name in stored}
     pipeline = _create_pipeline(rt, network, meshes, settings)
+    sums = _sum_unsplit(unsplit, meshes) + _sum_experts(network.experts)
     return LanguageModel(
         module=model,
         parameter_count=details["parameters"],
         flops_per_token=flops,
         details=details,
+        expert_ranks=network.experts.ranks,
         _rt=rt,
         _meshes=meshes,
         _passes=passes,
         _tensors=tensors,
         _pipeline=pipeline,
-        _sums=_sum_unsplit(unsplit, meshes) + _join_stages(rt, pipeline, meshes, tensors, first_names),
+        _sums=sums + _join_stages(rt, pipeline, meshes, tensors, first_names),
     )
 
 
@@ -174,6 +194,8 @@ def _convert_to_fp8(rt: Runtime, model: Any, meshes: Meshes, plan: Plan | None, 
             return shape[0], shape[1] // meshes.layout.tp
         return tuple(shape)
 
+    if find_experts(model):
+        rt.print(f"note: FP8 is for linear layers. The experts multiply in {rt.precision}.")
     head = model.get_output_embeddings()
     return convert_to_fp8(
         rt.job, model, scaling, shards=meshes.layout.shards, head=head, shape_on_a_rank=shape_on_a_rank
@@ -188,6 +210,8 @@ def _keep_own_stage(rt: Runtime, network: Network, meshes: Meshes, plan: Plan | 
     kept = meshes.layout.stage_blocks(meshes.at.pp, len(blocks))
     if meshes.pp is not None:
         keep_stage(network, plan, kept, weight_dtype(rt.dtype, meshes.layout))
+        if network.balance is not None:
+            network.balance.keep_stage(network.model)
         if not all(rt.gather(any(weight.requires_grad for weight in network.parameters()))):
             raise Refusal("A stage of --pp has only frozen weights. Use --dp-mode fsdp, or leave some trainable.")
     return blocks[kept.start : kept.stop]
@@ -204,6 +228,20 @@ def _split_tensors(
     if by_position:
         tensor.split_positions(blocks, meshes.tp, rt.backend)
     return tensor.needs_grad_allreduce(blocks, plan, by_position)
+
+
+def _shard(rt: Runtime, network: Network, blocks: Sequence[nn.Module], meshes: Meshes) -> None:
+    if meshes.fsdp is None:
+        return
+    dtype, experts = weight_dtype(rt.dtype, meshes.layout), network.experts
+    regather = meshes.layout.pp == 1  # A pipeline would gather the weights again for every micro-batch.
+    ignored = [] if network.balance is None else network.balance.bias_weights()
+    if experts.fsdp is None:
+        ignored += experts.split_weights()
+    else:
+        for module in experts.modules:
+            data_parallel.shard_module(module, experts.fsdp, dtype, regather)
+    data_parallel.shard(network, blocks, meshes.fsdp, dtype, regather, ignored)
 
 
 def _place_weights(
@@ -225,7 +263,7 @@ def _create_pipeline(rt: Runtime, network: Network, meshes: Meshes, settings: Se
     if meshes.pp is None:
         return None
     assert settings.batch_size and settings.micro_batch_size and settings.seq_len
-    shape = (settings.micro_batch_size, settings.seq_len // settings.cp, network.model.config.hidden_size)
+    shape = (settings.micro_batch_size, settings.seq_len // settings.cp, network.width)
     micro_batches = settings.batch_size // meshes.layout.dp // settings.micro_batch_size
     return Pipeline(network, meshes.pp, torch.empty(shape, dtype=rt.dtype, device=rt.device), micro_batches)
 
@@ -236,6 +274,14 @@ def _sum_unsplit(unsplit: Sequence[tuple[nn.Module, str]], meshes: Meshes) -> li
     weights = [getattr(module, key) for module, key in unsplit]
     run = functools.partial(data_parallel.sum_gradients, weights, meshes.tp.get_group())
     return [GradientSum(weights, meshes.layout.tp, run)]
+
+
+def _sum_experts(experts: ExpertLayout) -> list[GradientSum]:
+    if experts.replicas is None:
+        return []
+    weights = experts.split_weights()
+    run = functools.partial(sum_over_replicas, weights, experts.replicas)
+    return [GradientSum(weights, experts.replicas.size(), run)]
 
 
 def _join_stages(

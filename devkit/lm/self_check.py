@@ -37,7 +37,8 @@ TOLERANCES = {
     "fp8": Tolerance(5e-2, 0.2, 0.8),
 }
 # A trained model has a few huge activations, through which rounding alone moves some gradients by half their size.
-PRETRAINED_TOLERANCE = Tolerance(5e-2, 0.2, 0.8, floor=1.0)
+# In a mixture, rounding sends some tokens to other experts.
+WIDE_TOLERANCE = Tolerance(5e-2, 0.2, 0.8, floor=1.0)
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Trial:
         return make_micro_batch(self._meshes, tokens.to(device), targets.to(device), documents, index)
 
     def _made_up_hidden_states(self) -> torch.Tensor:
-        hidden = torch.randn(*self._shape, self._network.model.config.hidden_size, generator=self._generator)
+        hidden = torch.randn(*self._shape, self._network.width, generator=self._generator)
         return hidden.to(self._rt.device, self._rt.dtype)
 
     def read(self, *, rows: int | None = None, dropout: bool = True) -> Reading:

@@ -11,7 +11,7 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.lm.attention import AttentionContext, choose_kernel, use_shared_attention
 from devkit.lm.passes import Passes
-from devkit.lm.self_check import PRETRAINED_TOLERANCE, TOLERANCES, Reading, Trial, disagreement
+from devkit.lm.self_check import TOLERANCES, WIDE_TOLERANCE, Reading, Trial, disagreement
 from devkit.runtime.compiling import summarise
 from devkit.runtime.fp8 import FP8_MULTIPLE
 from devkit.runtime.runtime import Runtime
@@ -107,8 +107,11 @@ class _Judge:
     def __init__(self, rt: Runtime, settings: Settings, passes: Passes, trial: Trial) -> None:
         self._rt, self._settings, self._passes, self._trial = rt, settings, passes, trial
         self._tolerance = TOLERANCES[rt.precision if settings.fp8 == "off" else "fp8"]
-        if settings.pretrained and (rt.precision != "fp32" or settings.fp8 != "off"):
-            self._tolerance = PRETRAINED_TOLERANCE
+        is_rounded, is_mixture = rt.precision != "fp32" or settings.fp8 != "off", passes.network.balance is not None
+        if is_rounded and (settings.pretrained or is_mixture):
+            self._tolerance = WIDE_TOLERANCE
+        elif is_mixture:  # Even in fp32, one token in thousands has two experts within rounding of each other.
+            self._tolerance = replace(self._tolerance, gradient=TOLERANCES["bf16"].gradient)
 
     def sift(self, paths: Sequence[FastPath]) -> dict[str, str]:
         """Leaves the sound paths switched on. Returns the problem of each other one."""

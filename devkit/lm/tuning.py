@@ -13,7 +13,7 @@ from devkit.lm.graphs import graph_obstacle, launches_dominate
 from devkit.lm.meshes import Meshes
 from devkit.lm.network import Network
 from devkit.lm.passes import Passes
-from devkit.lm.plans import Plan, find_plan
+from devkit.lm.plans import Plan
 from devkit.lm.precision import MixedPrecision, narrow_the_output, narrow_the_stream, shared_inputs
 from devkit.lm.self_check import Trial
 from devkit.lm.speed import choose_fast_paths, fast_paths
@@ -37,7 +37,7 @@ def tune(
 ) -> tuple[Passes, dict[str, Any]]:
     """Returns what runs the passes, and what was chosen."""
     assert settings.micro_batch_size and settings.seq_len
-    backend, model, plan = rt.backend, network.model, find_plan(network.model.config)
+    backend, model, plan = rt.backend, network.model, network.plan
     shape = (settings.micro_batch_size, settings.seq_len // settings.cp)
     if not blocks and (settings.activation_checkpointing or settings.compile):
         raise Refusal(
@@ -49,7 +49,7 @@ def tune(
     is_worth_recording = not has_user_code and launches_dominate(
         backend, rt.precision, flops_per_token * shape[0] * shape[1], len(blocks)
     )
-    graphs = _chooses_graphs(rt, settings, meshes, plan, is_worth_recording)
+    graphs = _chooses_graphs(rt, settings, meshes, network, is_worth_recording)
 
     precision = _mix_precision(rt, network, blocks, meshes, plan)
     compiler = Compiler(refuses=False) if compiles else None
@@ -81,12 +81,14 @@ def tune(
     if trains and (compiles or graphs or (paths and (backend.compiles_by_default or rt.device.type != "cpu"))):
         trial = Trial(rt, passes, meshes, shape, vocabulary, has_documents=settings.document_attention)
     chosen = choose_fast_paths(rt, settings, passes, paths, trial, graphs=graphs)
+    if network.balance is not None:
+        chosen["grouped_experts"] = network.experts.kernel
     _note_unfused_attention(rt, model.config, settings, has_kernel=chosen["attention_kernel"])
     return passes, chosen
 
 
-def _chooses_graphs(rt: Runtime, settings: Settings, meshes: Meshes, plan: Plan | None, is_worth_it: bool) -> bool:
-    obstacle = graph_obstacle(rt.backend, settings, meshes.layout, is_planned=plan is not None)
+def _chooses_graphs(rt: Runtime, settings: Settings, meshes: Meshes, network: Network, is_worth_it: bool) -> bool:
+    obstacle = graph_obstacle(rt.backend, settings, meshes.layout, network)
     if settings.graphs is None:
         return all(rt.gather(is_worth_it and obstacle is None))
     if settings.graphs and obstacle is not None:

@@ -27,13 +27,31 @@ def _llama(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, **othe
     }
 
 
+def _experts(count: int, *, chosen: int, width: int, balance_weight: float) -> dict[str, Any]:
+    return {
+        "num_experts": count,
+        "num_experts_per_tok": chosen,
+        "moe_intermediate_size": width,
+        "norm_topk_prob": True,
+        "router_aux_loss_coef": balance_weight,
+    }
+
+
+_BYTE_IDS = {"vocab_size": 257, "bos_token_id": 256, "eos_token_id": 256}
+_QWEN3_IDS = {"vocab_size": 151936, "bos_token_id": 151643, "eos_token_id": 151643}
 _SMOLLM2_IDS = {"vocab_size": 49152, "bos_token_id": 0, "eos_token_id": 0}
 _LLAMA3_IDS = {"vocab_size": 128256, "bos_token_id": 128000, "eos_token_id": 128001}
 
 PRESETS = {
     "tiny": Preset(
         "llama",
-        _llama(128, 384, 4, 4, 2, vocab_size=257, bos_token_id=256, eos_token_id=256, max_position_embeddings=8192),
+        _llama(128, 384, 4, 4, 2, max_position_embeddings=8192, **_BYTE_IDS),
+        tokenizer="bytes",
+    ),
+    "tiny-moe": Preset(
+        "qwen3_moe",
+        _llama(128, 384, 4, 4, 2, head_dim=32, max_position_embeddings=8192, **_BYTE_IDS)
+        | _experts(8, chosen=2, width=192, balance_weight=0.01),
         tokenizer="bytes",
     ),
     "gpt2-124m": Preset(
@@ -109,5 +127,24 @@ PRESETS = {
         ),
         tokenizer="meta-llama/Meta-Llama-3-8B",
         weights="meta-llama/Meta-Llama-3-8B",
+    ),
+    "qwen3-30b-a3b": Preset(
+        "qwen3_moe",
+        _llama(
+            2048,
+            6144,
+            48,
+            32,
+            4,
+            head_dim=128,
+            rms_norm_eps=1e-6,
+            max_position_embeddings=32768,
+            rope_parameters={"rope_type": "default", "rope_theta": 1000000.0},
+            tie_word_embeddings=False,
+            **_QWEN3_IDS,
+        )
+        | _experts(128, chosen=8, width=768, balance_weight=0.001),
+        tokenizer="Qwen/Qwen3-30B-A3B-Base",
+        weights="Qwen/Qwen3-30B-A3B-Base",
     ),
 }

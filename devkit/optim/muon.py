@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.optim.adamw import adamw
 
-from devkit.core.shards import local, plain
+from devkit.core.shards import holder_count, local, plain
 from devkit.optim.orthogonalise import Team
 
 MOMENTUM = 0.95
@@ -29,12 +29,19 @@ class Muon(torch.optim.Optimizer):
         eps: float,
         fused: bool,
         team: dist.ProcessGroup | None,
+        expert_team: dist.ProcessGroup | None = None,
         dtype: torch.dtype,
     ) -> None:
-        """`team` shares the orthogonalisation out, and `dtype` is its arithmetic's."""
+        """`team` shares the orthogonalisation out, and `dtype` is its arithmetic's.
+
+        Experts that have a mesh of their own stay among the ranks that hold them, their `expert_team`.
+        """
         defaults = {"lr": lr, "betas": betas, "eps": eps, "fused": fused, "momentum": MOMENTUM, "muon": False}
         super().__init__(groups, defaults | {"weight_decay": 0.0})
-        self._teams = [Team(group["params"], team, dtype) if group["muon"] else None for group in self.param_groups]
+        self._teams: list[Team | None] = []
+        for group in self.param_groups:
+            ranks = team if holder_count(group["params"][0]) is None else expert_team
+            self._teams.append(Team(group["params"], ranks, dtype) if group["muon"] else None)
         # As torch's fused optimizers do, it takes `grad_scale` and `found_inf`, and skips a step on the device.
         self._step_supports_amp_scaling = fused
 

@@ -52,7 +52,11 @@ def build_optimizer(model: Trainable, settings: Settings) -> torch.optim.Optimiz
         raise Refusal("--optimizer muon is for the matrices in a model's blocks, and this one has none. Use adamw.")
     precision = backend.choose_precision(settings.precision)
     is_bf16 = precision == "bf16" and backend.precision_support(precision).level == "native"
-    options: dict[str, Any] = {"team": _team(backend, settings), "dtype": torch.bfloat16 if is_bf16 else torch.float32}
+    layout = Layout.of(settings, dist.get_world_size())
+    options: dict[str, Any] = {"dtype": torch.bfloat16 if is_bf16 else torch.float32}
+    options["team"] = _team(backend, layout.replicas, layout.shards * layout.tp, stride=1)
+    if experts := getattr(model, "expert_ranks", None):
+        options["expert_team"] = _team(backend, experts.replicas, experts.shards, stride=experts.holders)
     return Muon(groups, lr=lr, betas=settings.betas, eps=_EPS, fused=backend.fuses_optimizer(), **options)
 
 
@@ -68,11 +72,12 @@ def _block_matrices(model: nn.Module) -> set[int]:
     return found
 
 
-def _team(backend: Backend, settings: Settings) -> dist.ProcessGroup | None:
-    """Neighbouring ranks that hold one or several whole copies of this pipeline stage."""
-    layout = Layout.of(settings, dist.get_world_size())
-    copies = max(count for count in divisors(layout.replicas) if count <= _MOST_COPIES_IN_A_TEAM)
-    size, world_size = copies * layout.shards * layout.tp, dist.get_world_size()
+def _team(backend: Backend, replicas: int, parts: int, *, stride: int) -> dist.ProcessGroup | None:
+    """Ranks, `stride` apart, that hold one or several whole copies of weights which are cut into `parts`."""
+    copies = max(count for count in divisors(replicas) if count <= _MOST_COPIES_IN_A_TEAM)
+    size, world_size = copies * parts, dist.get_world_size()
     if size in (1, world_size):
         return dist.group.WORLD if size > 1 else None
-    return backend.create_mesh((world_size // size, size), ("teams", "team"))["team"].get_group()
+    axes = {"teams": world_size // (size * stride), "team": size, "between": stride}
+    axes = {axis: count for axis, count in axes.items() if count > 1}
+    return backend.create_mesh(tuple(axes.values()), tuple(axes))["team"].get_group()

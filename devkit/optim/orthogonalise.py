@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
-from devkit.core.shards import local_region
+from devkit.core.shards import holder_count, local_region
 
 # A quintic whose slope at 0 is as steep as can be. Five rounds bring the singular values to between 0.7 and 1.2.
 _A, _B, _C, _ROUNDS = 3.4445, -4.7750, 2.0315, 5
@@ -29,6 +29,13 @@ def newton_schulz(matrices: torch.Tensor) -> torch.Tensor:
     return wide.mT if is_tall else wide
 
 
+def _team_part(weight: torch.Tensor) -> tuple[torch.Size, Region]:
+    """The shape that a team holds between its ranks, and this rank's place in it. Other teams have other experts."""
+    (first, *others), rows = local_region(weight), len(weight) // (holder_count(weight) or 1)
+    start = first.start % rows if rows < len(weight) else first.start
+    return torch.Size([rows, *weight.shape[1:]]), (slice(start, start + first.stop - first.start), *others)
+
+
 @dataclass
 class _Round:
     """The matrices that each rank owns in one round, their values, and whose parts it sends to each owner."""
@@ -44,7 +51,7 @@ class Team:
     def __init__(self, weights: Sequence[torch.Tensor], group: dist.ProcessGroup | None, dtype: torch.dtype) -> None:
         """Every rank of `group` gives the same weights in the same order. `dtype` is that of the arithmetic."""
         self._group, self._dtype = group, dtype
-        self._shapes = [weight.shape for weight in weights]
+        self._shapes = [_team_part(weight)[0] for weight in weights]
         self._rank, self._size = (dist.get_rank(group), dist.get_world_size(group)) if group else (0, 1)
         self._regions = self._exchange_regions(weights)  # by rank and matrix
         self._rounds = self._share_out()
@@ -63,7 +70,7 @@ class Team:
             self._scatter(each, wholes, parts)
 
     def _exchange_regions(self, weights: Sequence[torch.Tensor]) -> list[list[Region]]:
-        own = [local_region(weight) for weight in weights]
+        own = [_team_part(weight)[1] for weight in weights]
         if self._group is None or not weights:
             return [own] * self._size
         ends = torch.tensor([end for region in own for span in region for end in (span.start, span.stop)])

@@ -1,6 +1,7 @@
 """What a model weighs, part by part, and what one of its blocks keeps for the backward pass. Nothing is allocated."""
 
 import contextlib
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +13,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from backends.cpu import CpuBackend
 from devkit.core.errors import Refusal
 from devkit.lm.attention import AttentionContext, use_shared_attention
+from devkit.lm.experts import ExpertContext, take_over
 from devkit.lm.network import Reached
 from devkit.lm.plans import Plan, find_plan, rebuild_layers
 from devkit.models.build import empty_model
+from devkit.models.experts import experts_per_token, find_experts
 from devkit.models.size import attention_width, count_parameters, flops_per_token, shallow_copy
 from devkit.runtime.blocks import find_blocks
 from devkit.runtime.ties import ties_kept
@@ -36,7 +39,10 @@ class Anatomy:
     config: Any
     parameters: int
     blocks: int
-    block_parameters: float
+    block_parameters: float  # on average, with its experts
+    expert_parameters: float  # of those, the ones that --ep and --tp can share out by expert
+    experts: int  # in a layer
+    routed_rows: float  # what a token sends to the experts, on average over the blocks
     vocabulary: int
     width: int
     is_tied: bool
@@ -78,11 +84,15 @@ def dissect(config: Any, seq_len: int, dtype: torch.dtype, trust_remote_code: bo
     text = config.get_text_config(decoder=True)
     window = getattr(text, "sliding_window", None)
     in_blocks = sum(map(count_parameters, blocks.values()))
+    stacks = find_experts(model)
     return Anatomy(
         config=config,
         parameters=count_parameters(model) + round(in_blocks * (depth - 1)),
         blocks=round(len(blocks) * depth),
         block_parameters=in_blocks / len(blocks),
+        expert_parameters=sum(map(count_parameters, stacks)) / len(blocks),
+        experts=math.gcd(*(stack.num_experts for stack in stacks)),
+        routed_rows=experts_per_token(config) * len(stacks) / len(blocks),
         vocabulary=embedding.shape[0],
         width=embedding.shape[1],
         is_tied=model.get_output_embeddings().weight is embedding,
@@ -97,17 +107,20 @@ def dissect(config: Any, seq_len: int, dtype: torch.dtype, trust_remote_code: bo
 
 
 def _trace(model: Any, dtype: torch.dtype) -> tuple[Kept, Kept]:
-    """Runs the first block on tensors that have no memory, and notes each one that autograd saves."""
+    """Runs one block on tensors that have no memory, and notes each one that autograd saves."""
     rebuild_layers(model)
     if plan := find_plan(model.config):
         cpu = CpuBackend()
         use_shared_attention(model, AttentionContext(backend=cpu, groups_heads=cpu.attends_grouped_heads(dtype)))
-    block = next(iter(find_blocks(model).values()))
+    take_over(find_experts(model), ExpertContext())
+    blocks = list(find_blocks(model).values())
+    block = next(filter(find_experts, blocks), blocks[0])  # A mixture may begin with a few dense blocks.
+    routed = _TRACED_TOKENS * experts_per_token(model.config)
     places = _track_place(block, plan)
     saved: dict[torch.UntypedStorage, str] = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
-        if places and tensor.requires_grad and _TRACED_TOKENS in tensor.shape:
+        if places and tensor.requires_grad and (_TRACED_TOKENS in tensor.shape or tensor.shape[:1] == (routed,)):
             saved.setdefault(tensor.untyped_storage(), places[-1])
         return tensor
 
@@ -133,6 +146,9 @@ def _trace(model: Any, dtype: torch.dtype) -> tuple[Kept, Kept]:
 def _products(block: nn.Module, plan: Plan | None, config: Any, dtype: torch.dtype) -> Kept:
     widths = {name: layer.out_features for name, layer in block.named_modules() if isinstance(layer, nn.Linear)}
     cut = sum(widths.pop(name, 0) for name in plan.columns) if plan else 0
+    for stack in find_experts(block):
+        outputs = [weight.size(2 if stack.is_transposed else 1) for weight in stack.parameters() if weight.dim() == 3]
+        cut += experts_per_token(config) * sum(outputs)
     layer = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
     return Kept(sum(widths.values()) * dtype.itemsize, 0, (cut + attention_width(layer)) * dtype.itemsize)
 
@@ -147,6 +163,8 @@ def _track_place(block: nn.Module, plan: Plan | None) -> list[str]:
     regions = {"": "outer"}
     if plan is not None:
         regions |= {name.rpartition(".")[0]: "inner" for name in plan.rows} | dict.fromkeys(plan.columns, "inputs")
+    stacks = find_experts(block)
+    regions |= {name: "inner" for name, module in block.named_modules() if module in stacks}
     places: list[str] = []
 
     def leave(*_: Any) -> None:

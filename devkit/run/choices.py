@@ -23,7 +23,7 @@ MEMORY_SHARE = 0.8  # The estimate leaves out fragmentation, kernels' workspaces
 
 def choose_seq_len(settings: Settings, max_positions: int | None, earlier: Mapping[str, Any]) -> int:
     positions = max_positions or math.inf
-    usual_length = min(64 if settings.model == "tiny" else 256, positions)
+    usual_length = min(64 if settings.model in ("tiny", "tiny-moe") else 256, positions)
     seq_len = first_given(settings.seq_len, earlier.get("seq_len"), usual_length)
     if seq_len > positions:
         raise Refusal(
@@ -89,7 +89,7 @@ def _choose_micro_batch(
 
 def _has_same_layout(settings: Settings, earlier: Mapping[str, Any]) -> bool:
     """As far as a row's memory goes. A size that suited one layout may not fit under another."""
-    names = ("dp_mode", "tp", "cp", "pp", "activation_checkpointing")
+    names = ("dp_mode", "tp", "cp", "pp", "ep", "activation_checkpointing")
     return all(earlier.get(name, getattr(settings, name)) == getattr(settings, name) for name in names)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from backends.base import Backend
-from devkit.config.layout import Layout
+from devkit.config.layout import ExpertRanks, Layout
 from devkit.config.settings import Settings
 from devkit.run.anatomy import Anatomy
 
@@ -24,6 +24,8 @@ class _Stage:
     block: float  # the parameters of one block,
     outside: float  # those outside the blocks,
     head: float  # and those of the head or the embedding, all after tensor parallelism
+    experts: float  # the parameters of one block's experts on their holder, if they have a mesh of their own
+    expert_shards: int
     tokens: int  # of a micro-batch
     micro_batches: int
     in_flight: int  # the micro-batches whose activations it holds at once
@@ -42,13 +44,22 @@ def estimate_memory(model: Anatomy, settings: Settings, layout: Layout, backend:
 
 
 def stage_parameters(model: Anatomy, layout: Layout, stage: int) -> tuple[float, float]:
-    """Those of one block and those outside the blocks, after tensor parallelism."""
+    """Those of one block and those outside the blocks, after tensor parallelism, without `held_experts`."""
     outside = model.parameters - model.blocks * model.block_parameters
     if layout.pp > 1 and stage > 0:
         outside = model.head_parameters if stage == layout.pp - 1 else 0
     elif layout.pp > 1 and not model.is_tied:
         outside -= model.head_parameters
-    return model.block_parameters / layout.tp, outside / layout.tp
+    apart = model.expert_parameters if layout.ep * layout.tp > 1 else 0
+    return (model.block_parameters - apart) / layout.tp, outside / layout.tp
+
+
+def held_experts(model: Anatomy, layout: Layout) -> tuple[float, ExpertRanks]:
+    """The parameters of one block's experts on their holder, before FSDP. 0 unless they have a mesh of their own."""
+    if not model.experts or layout.ep * layout.tp == 1:
+        return 0, ExpertRanks(1, 1, 1)
+    ranks = layout.expert_ranks(model.experts)
+    return model.expert_parameters / ranks.holders, ranks
 
 
 def unfused_attention(model: Anatomy, settings: Settings, backend: Backend) -> str | None:
@@ -62,11 +73,14 @@ def _describe_stage(model: Anatomy, settings: Settings, layout: Layout, index: i
     assert settings.batch_size and settings.micro_batch_size and settings.seq_len
     block, outside = stage_parameters(model, layout, index)
     micro_batches = settings.batch_size // layout.dp // settings.micro_batch_size
+    experts, ranks = held_experts(model, layout)
     return _Stage(
         blocks=len(layout.stage_blocks(index, model.blocks)),
         block=block,
         outside=outside,
         head=model.head_parameters / layout.tp,
+        experts=experts,
+        expert_shards=ranks.shards,
         tokens=settings.micro_batch_size * settings.seq_len // layout.cp,
         micro_batches=micro_batches,
         in_flight=min(layout.pp - index, micro_batches),
@@ -76,7 +90,9 @@ def _describe_stage(model: Anatomy, settings: Settings, layout: Layout, index: i
 
 
 def _stage_memory(model: Anatomy, settings: Settings, layout: Layout, backend: Backend, stage: _Stage) -> Memory:
-    held, gradients = _weight_memory(model, layout, stage)
+    held, gradients = map(
+        sum, zip(_weight_memory(model, layout, stage), _expert_memory(model, layout, stage), strict=True)
+    )
     residual = stage.tokens * model.width * model.compute_bytes
     if layout.pp > 1:  # a buffer for what it receives in each micro-batch, from either side
         held += residual * stage.micro_batches * (2 - stage.is_first - stage.is_last)
@@ -94,10 +110,25 @@ def _stage_memory(model: Anatomy, settings: Settings, layout: Layout, backend: B
     if stage.is_first and gradients:  # The embedding's gradient is made whole, beside the head's.
         at_end = stage.head * model.gathered_bytes * (2 if model.is_tied or exchanges else 1)
     if exchanges:  # FSDP gathers the next block early, and copies gradients to sum them.
-        in_backward += stage.block * (3 * model.gathered_bytes + 2 * FP32)
-        at_end += FP32 * (stage.outside + stage.block)
+        block = stage.block + (stage.experts if stage.expert_shards > 1 else 0)
+        in_backward += block * (3 * model.gathered_bytes + 2 * FP32)
+        at_end += FP32 * (stage.outside + block)
+    if stage.micro_batches > 1 and stage.expert_shards == 1:  # A layer's experts make a gradient, which is then added.
+        in_backward += FP32 * (stage.experts or model.expert_parameters)
     peak = max(before_backward + max(in_loss, in_backward), held + gradients + at_end)
-    return Memory(4 * FP32 * stage.parameters / layout.shards, peak)
+    own = stage.parameters / layout.shards + stage.blocks * stage.experts / stage.expert_shards
+    return Memory(4 * FP32 * own, peak)
+
+
+def _expert_memory(model: Anatomy, layout: Layout, stage: _Stage) -> tuple[float, float]:
+    """`_weight_memory` for experts that have a mesh of their own."""
+    parameters = stage.blocks * stage.experts
+    own = FP32 * parameters / stage.expert_shards
+    if stage.expert_shards == 1:
+        return 3 * own + (model.compute_bytes * parameters if model.compute_bytes < FP32 else 0), own
+    if layout.pp > 1:
+        return 3 * own + model.gathered_bytes * parameters, FP32 * parameters
+    return 3 * own, own
 
 
 def _weight_memory(model: Anatomy, layout: Layout, stage: _Stage) -> tuple[float, float]:

@@ -17,7 +17,8 @@ from devkit.core.errors import Refusal
 
 Forward = Callable[..., Any]
 
-_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_grouped_mm", "_linear_pointwise", "cast_linear"}
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_grouped_mm", "_linear_pointwise"}
+_PRODUCTS |= {"cast_linear", "grouped_linear"}  # devkit's own operators
 
 
 def summarise(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """Sharded data parallelism. Gradients are summed, never averaged: each loss is already divided by the global count."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,26 +11,54 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
 
 from devkit.core.shards import local
 
 
 def shard(
-    network: nn.Module, blocks: Iterable[nn.Module], mesh: DeviceMesh, dtype: torch.dtype, regather: bool
+    network: nn.Module,
+    blocks: Iterable[nn.Module],
+    mesh: DeviceMesh,
+    dtype: torch.dtype,
+    regather: bool,
+    ignored: Iterable[nn.Parameter] = (),
 ) -> None:
     """FSDP2. What may share a weight stays together in the root: the embedding, the head, and rarely blocks."""
-    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     owners = Counter(id(weight) for _, weight in network.named_parameters(remove_duplicate=False))
     apart = [block for block in blocks if all(owners[id(weight)] == 1 for weight in block.parameters())]
+    ignored = set(ignored)
     for module in (*apart, network):
-        sharded: Any = fully_shard(
-            module, mesh=mesh, mp_policy=policy, reshard_after_forward=regather and module is not network
-        )
-        sharded.set_force_sum_reduction_for_comms(True)  # Legacy oneCCL has no AVG, and xccl's can divide twice.
-        sharded.set_gradient_divide_factor(1.0)
+        inner = [each for each in module.modules() if isinstance(each, FSDPModule)]
+        sharded = shard_module(module, mesh, dtype, regather and module is not network, ignored)
+        if inner and module is not network:  # Otherwise their gather would start only once they are needed.
+            sharded.set_modules_to_forward_prefetch(inner)
     for module in network.modules() if dtype != torch.float32 else ():
         if type(module) is nn.LayerNorm:
             module.__class__ = _LayerNorm  # Given a `forward` of its own, each block would be compiled anew.
+
+
+def shard_module(
+    module: nn.Module, mesh: DeviceMesh, dtype: torch.dtype, regather: bool, ignored: set[nn.Parameter] | None = None
+) -> Any:
+    """One unit, which is gathered as a whole."""
+    sharded: Any = fully_shard(
+        module,
+        mesh=mesh,
+        mp_policy=MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        reshard_after_forward=regather,
+        shard_placement_fn=functools.partial(_cut_evenly, mesh.size(mesh.ndim - 1)),
+        ignored_params=ignored or None,
+    )
+    sharded.set_force_sum_reduction_for_comms(True)  # Legacy oneCCL has no AVG, and xccl's can divide twice.
+    sharded.set_gradient_divide_factor(1.0)
+    return sharded
+
+
+def _cut_evenly(shards: int, weight: nn.Parameter) -> Shard:
+    """Cut by expert, a stack of 8 would leave all but 8 ranks with padding, which they would also send."""
+    is_stack = weight.dim() == 3 and len(local(weight)) % shards != 0
+    return Shard(1 if is_stack and local(weight).size(1) % shards == 0 else 0)
 
 
 class _LayerNorm(nn.LayerNorm):

@@ -29,6 +29,7 @@ def probes(rt: Runtime) -> dict[str, Probe]:
         "all-gather": _all_gather,
         "reduce-scatter": _reduce_scatter,
         "all-to-all": _all_to_all,
+        "uneven all-to-all": _uneven_all_to_all,
     }
     if rt.world_size > 1:
         exchanges["send and receive"] = _pass_round
@@ -90,6 +91,19 @@ def _reduce_scatter(rt: Runtime, size: int, dtype: torch.dtype) -> tuple[torch.T
 def _all_to_all(rt: Runtime, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     dist.all_to_all_single(parts := _blank(rt, size * rt.world_size, dtype), _own(rt, size * rt.world_size, dtype))
     return parts, _of_all(rt, size, start=rt.rank * size)
+
+
+def _uneven_all_to_all(rt: Runtime, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """As tokens go to experts: each pair of ranks has its own length, and the last of several gets nothing."""
+
+    def length(source: int, target: int) -> int:
+        return 0 if 0 < target == rt.world_size - 1 else size // (1 + (source + target) % 3)
+
+    ranks = range(rt.world_size)
+    sent, received = [length(rt.rank, rank) for rank in ranks], [length(rank, rt.rank) for rank in ranks]
+    dist.all_to_all_single(parts := _blank(rt, sum(received), dtype), _own(rt, sum(sent), dtype), received, sent)
+    starts = [sum(length(rank, earlier) for earlier in range(rt.rank)) for rank in ranks]
+    return parts, torch.cat([_values(rt, rank, received[rank], starts[rank]) for rank in ranks])
 
 
 def _pass_round(rt: Runtime, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:

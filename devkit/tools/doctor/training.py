@@ -33,6 +33,13 @@ _CONFIG = AutoConfig.for_model(
     "llama", **_WIDTHS, **_HEADS, vocab_size=_VOCABULARY, tie_word_embeddings=True, initializer_range=0.05
 )
 _SPEC = ModelSpec(_CONFIG, None, None, False, _VOCABULARY, None)
+# Every token takes all the experts, so that rounding cannot send one elsewhere. Their shares still differ.
+_MIXTURE = AutoConfig.for_model(
+    "mixtral",
+    **_WIDTHS | _HEADS | {"intermediate_size": 32, "num_local_experts": 6, "num_experts_per_tok": 6},
+    vocab_size=_VOCABULARY,
+    initializer_range=0.05,
+)
 _ROWS = Windows(np.arange(20_000) ** 2 // 7 % _VOCABULARY, _SEQ_LEN)
 
 
@@ -42,11 +49,12 @@ def probes(rt: Runtime) -> dict[str, Probe]:
     if ranks > 1:
         cases["fsdp"] = {"dp_mode": "fsdp", "deferred_init": True}
     if size := next((size for size in (2, 3) if ranks % size == 0), None):
-        cases |= {f"{axis} {size}": {axis: size} for axis in ("tp", "cp", "pp")}
+        cases |= {f"{axis} {size}": {axis: size} for axis in ("tp", "cp", "pp", "ep")}
         if ranks > size:
             cases["hsdp"] = {"dp_mode": "hsdp", "dp_shard": size}
     if ranks % 4 == 0:
         cases |= {f"fsdp x tp 2 x {axis} 2": {"dp_mode": "fsdp", "tp": 2, axis: 2} for axis in ("cp", "pp")}
+        cases["fsdp x ep 2"] = {"dp_mode": "fsdp", "ep": 2, "deferred_init": True}
     if rt.precision != "fp32":  # fp32 shows the smallest faults, but a device has other kernels for its own format.
         cases |= {f"{name} in {rt.precision}": case | {"precision": rt.precision} for name, case in cases.items()}
     if rt.backend.fp8_support().level == "native" and find_spec("torchao"):
@@ -63,9 +71,10 @@ def trial_settings(rt: Runtime) -> Settings:
 
 
 def check_training(rt: Runtime, settings: Settings) -> Outcome:
-    found = _train(Runtime(rt.job, precision=settings.precision), choose_shape(settings, _SPEC, rt.world_size, {}))
+    spec = _spec(is_mixture := settings.ep > 1)
+    found = _train(Runtime(rt.job, precision=settings.precision), spec, choose_shape(settings, spec, rt.world_size, {}))
     with rt.suspend_watchdog():
-        expected = _train_plainly(2 * rt.world_size) if rt.is_main else torch.empty(0)
+        expected = _train_plainly(2 * rt.world_size, is_mixture) if rt.is_main else torch.empty(0)
     gaps = (found / rt.broadcast(expected) - 1).abs().nan_to_num(torch.inf)
     tolerance = _TOLERANCES[settings.precision if settings.fp8 == "off" else "fp8"]
     if wrong := (gaps > tolerance).nonzero().tolist():
@@ -75,10 +84,14 @@ def check_training(rt: Runtime, settings: Settings) -> Outcome:
     return Outcome(f"{_STEPS} steps within {gaps.max():.0e} of plain PyTorch on the CPU")
 
 
-def _train(rt: Runtime, settings: Settings) -> torch.Tensor:
+def _spec(is_mixture: bool) -> ModelSpec:
+    return replace(_SPEC, config=_MIXTURE) if is_mixture else _SPEC
+
+
+def _train(rt: Runtime, spec: ModelSpec, settings: Settings) -> torch.Tensor:
     """Each step's loss and gradient norm."""
     with contextlib.redirect_stdout(io.StringIO()):
-        model = prepare_model(rt, _SPEC, settings)
+        model = prepare_model(rt, spec, settings)
     if rt.scaler:  # low enough for no step to be skipped
         rt.scaler.load_state_dict({"scale": 2.0**10, "clean_steps": 0})
     optimizer, numbers = build_optimizer(model, settings), []
@@ -89,8 +102,8 @@ def _train(rt: Runtime, settings: Settings) -> torch.Tensor:
 
 
 @functools.cache
-def _train_plainly(batch_size: int) -> torch.Tensor:
-    model = whole_model(_SPEC, pretrained=False, seed=0)
+def _train_plainly(batch_size: int, is_mixture: bool) -> torch.Tensor:
+    model = whole_model(_spec(is_mixture), pretrained=False, seed=0)
     optimizer, numbers = torch.optim.AdamW(model.parameters(), _LR, (0.9, 0.95), weight_decay=0.0), []
     for step in range(1, _STEPS + 1):
         inputs, targets = map(torch.from_numpy, _ROWS.read(step_indices(0, len(_ROWS), batch_size, step)))

@@ -1,6 +1,7 @@
 """Every layout that can work, with its memory and its traffic, the likely fastest first."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,7 @@ from devkit.config.settings import Settings
 from devkit.lm.constraints import model_problem
 from devkit.run.anatomy import Anatomy
 from devkit.run.choices import MEMORY_SHARE, MICRO_BATCH_TOKENS, MOST_MICRO_BATCH_TOKENS
-from devkit.run.estimate import FP32, Memory, estimate_memory, stage_parameters
+from devkit.run.estimate import FP32, Memory, estimate_memory, held_experts, stage_parameters
 
 # A recent GPU cluster, in FLOP and bytes a second. Only their ratios matter, and only for the order of the list.
 _COMPUTE, _WITHIN_NODE, _BETWEEN_NODES = 400e12, 200e9, 25e9
@@ -43,7 +44,7 @@ class Option:
         words = [f"--dp {layout.dp} --dp-mode {layout.dp_mode}"]
         if layout.dp_mode == "hsdp":
             words.append(f"--dp-shard {layout.dp_shard}")
-        words += [f"--{axis} {size}" for axis in ("tp", "cp", "pp") if (size := getattr(layout, axis)) > 1]
+        words += [f"--{axis} {size}" for axis in ("tp", "cp", "pp", "ep") if (size := getattr(layout, axis)) > 1]
         words += [f"--micro-batch-size {settings.micro_batch_size}"]
         if settings.sequence_parallel:
             words.append("--sequence-parallel")
@@ -74,12 +75,13 @@ def _layouts(model: Anatomy, settings: Settings, ranks: int) -> Iterator[Setting
         dp, left_over = divmod(ranks, tp * cp * pp)
         if left_over:
             continue
-        cut = replace(settings, dp=dp, tp=tp, cp=cp, pp=pp)
-        if not (model_problem(cut, model.config) or batch_problem(cut, dp)):
-            yield cut
-            if dp * cp > 1:
-                yield replace(cut, dp_mode="fsdp")
-            yield from (replace(cut, dp_mode="hsdp", dp_shard=shard) for shard in divisors(dp)[1:-1])
+        for ep in divisors(math.gcd(dp, model.experts or 1)):
+            cut = replace(settings, dp=dp, tp=tp, cp=cp, pp=pp, ep=ep)
+            if not (model_problem(cut, model.config) or batch_problem(cut, dp)):
+                yield cut
+                if dp * cp > 1:
+                    yield replace(cut, dp_mode="fsdp")
+                yield from (replace(cut, dp_mode="hsdp", dp_shard=shard) for shard in divisors(dp)[1:-1])
 
 
 def _variants(model: Anatomy, settings: Settings, most_tokens: int) -> Iterator[Settings]:
@@ -105,25 +107,51 @@ def estimate(model: Anatomy, settings: Settings, cluster: Cluster) -> Option:
     work = [len(layout.stage_blocks(stage, model.blocks)) * model.block_parameters for stage in range(layout.pp)]
     work[-1] += model.head_parameters
     seconds = compute * max(work) * layout.pp / sum(work) * (1 + (layout.pp - 1) / micro_batches)
-    traffic, span = _traffic(model, settings, layout, micro_batches), 1
-    sizes = {"tp": layout.tp, "cp": layout.cp, "shard": layout.shards, "replica": layout.replicas, "pp": layout.pp}
-    for axis, size in sizes.items():
-        reach = span * size  # the neighbouring ranks that one group is spread over
-        span = span if axis == "cp" else reach  # Context-parallel ranks are among the shards or the replicas too.
+    traffic = _traffic(model, settings, layout, micro_batches) | _expert_traffic(model, settings, layout, micro_batches)
+    for axis, reach in _reaches(model, layout).items():
         taken = traffic[axis] / (_WITHIN_NODE if reach <= cluster.ranks_per_node else _BETWEEN_NODES)
-        seconds += taken - _HIDDEN_BY_COMPUTE * min(taken, compute) * (axis in ("shard", "replica"))
+        seconds += taken - _HIDDEN_BY_COMPUTE * min(taken, compute) * (axis in ("shard", "replica", "expert_shard"))
     return Option(
         settings, layout, memory, sum(traffic.values()), seconds, memory.peak <= MEMORY_SHARE * cluster.memory
     )
 
 
+def _reaches(model: Anatomy, layout: Layout) -> dict[str, int]:
+    """Over how many neighbouring ranks one group of each axis is spread."""
+    stage, (_, experts) = layout.dp * layout.cp * layout.tp, held_experts(model, layout)
+    return {
+        "tp": layout.tp,
+        "cp": layout.tp * layout.cp,
+        "shard": layout.tp * layout.shards,
+        "replica": stage,
+        "pp": stage * layout.pp,
+        "ep": experts.holders,
+        "expert_shard": experts.holders * experts.shards,
+        "expert_replica": stage,
+    }
+
+
+def _others(ranks: int) -> float:
+    return 1 - 1 / ranks
+
+
+def _expert_traffic(model: Anatomy, settings: Settings, layout: Layout, micro_batches: int) -> dict[str, float]:
+    """`_traffic` for experts that have a mesh of their own, if tokens choose them evenly."""
+    assert settings.batch_size and settings.seq_len
+    blocks, (held, ranks) = len(layout.stage_blocks(0, model.blocks)), held_experts(model, layout)
+    rows = settings.batch_size * settings.seq_len / (layout.dp * layout.cp * layout.tp) * model.routed_rows * blocks
+    passes = 3 if settings.activation_checkpointing else 2
+    exchanged = model.gathered_bytes + FP32 if layout.pp > 1 else micro_batches * (2 * model.gathered_bytes + FP32)
+    return {
+        "ep": 2 * passes * _others(ranks.holders) * rows * model.width * model.compute_bytes,
+        "expert_shard": _others(ranks.shards) * exchanged * blocks * held,
+        "expert_replica": 2 * _others(ranks.replicas) * FP32 * blocks * held / ranks.shards,
+    }
+
+
 def _traffic(model: Anatomy, settings: Settings, layout: Layout, micro_batches: int) -> dict[str, float]:
     """The bytes that a rank of the first stage sends in a step, along each axis, by ring algorithms."""
     assert settings.batch_size and settings.seq_len
-
-    def others(ranks: int) -> float:
-        return 1 - 1 / ranks
-
     blocks, (block, outside) = len(layout.stage_blocks(0, model.blocks)), stage_parameters(model, layout, 0)
     parameters, low = blocks * block + outside, model.compute_bytes
     residual = settings.batch_size // layout.dp * settings.seq_len // layout.cp * model.width * low
@@ -135,9 +163,9 @@ def _traffic(model: Anatomy, settings: Settings, layout: Layout, micro_batches: 
     exchanged = exchanged if layout.pp > 1 else micro_batches * (exchanged + model.gathered_bytes * blocks * block)
     tied = FP32 * model.head_parameters / layout.tp / layout.shards if model.is_tied else 0
     return {
-        "tp": 2 * others(layout.tp) * residual * (2 * blocks * passes + 2),
-        "cp": others(layout.cp) * residual / layout.tp * (2 + 2 * kv_share) * blocks * passes,
-        "shard": others(layout.shards) * exchanged,
-        "replica": 2 * others(layout.replicas) * FP32 * parameters / layout.shards,
+        "tp": 2 * _others(layout.tp) * residual * (2 * blocks * passes + 2),
+        "cp": _others(layout.cp) * residual / layout.tp * (2 + 2 * kv_share) * blocks * passes,
+        "shard": _others(layout.shards) * exchanged,
+        "replica": 2 * _others(layout.replicas) * FP32 * parameters / layout.shards,
         "pp": residual * min(layout.pp - 1, 2) + tied if layout.pp > 1 else 0,
     }

@@ -1,0 +1,108 @@
+"""Rows sorted by expert, times each expert's own matrix, in the rows' format.
+
+These are operators, so that the compiler sees fixed shapes however the rows are shared out.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from backends.base import Backend
+from devkit.runtime.compiling import summarise
+
+_KERNEL_ALIGNMENT = 16  # bytes, of each row that the grouped kernel reads
+_KERNEL_TOLERANCE = 2e-2  # Either route rounds its result to bf16 once.
+
+
+@torch.library.custom_op("devkit::grouped_linear", mutates_args=())
+def grouped_linear(
+    rows: torch.Tensor, weight: torch.Tensor, cast: torch.Tensor | None, counts: torch.Tensor, kernel: bool
+) -> torch.Tensor:
+    """`weight` is [expert, output, input], and `cast` its copy in the rows' format if there is one.
+
+    `counts` says how many rows each expert has. Without the `kernel`, the host reads them and loops.
+    """
+    matrices = (weight if cast is None else cast).to(rows.dtype).mT
+    if kernel and _suits_the_kernel(rows, weight):
+        return torch._grouped_mm(rows.contiguous(), matrices, _ends(counts)).contiguous()
+    products, sizes = rows.new_empty(len(rows), weight.size(1)), counts.tolist()
+    for own, matrix, product in zip(rows.split(sizes), matrices, products.split(sizes), strict=True):
+        if len(own):
+            torch.mm(own, matrix, out=product)
+    return products
+
+
+@torch.library.custom_op("devkit::grouped_weight_gradient", mutates_args=())
+def _weight_gradient(
+    errors: torch.Tensor, rows: torch.Tensor, weight: torch.Tensor, counts: torch.Tensor, kernel: bool
+) -> torch.Tensor:
+    gradient = torch.empty_like(weight)
+    if kernel and _suits_the_kernel(rows, weight):
+        products = torch._grouped_mm(errors.contiguous().T, rows.contiguous(), _ends(counts))
+        # Some versions of the kernel leave an idle expert's result unwritten.
+        return gradient.copy_(products.masked_fill_((counts == 0).view(-1, 1, 1), 0))
+    if rows.dtype == torch.float16:  # A sum over rows can overflow it, and the layout decides which rows those are.
+        errors, rows = errors.float(), rows.float()
+    sizes = counts.tolist()
+    for own_errors, own_rows, part in zip(errors.split(sizes), rows.split(sizes), gradient, strict=True):
+        if len(own_rows):
+            part.copy_(own_errors.T @ own_rows)
+        else:
+            part.zero_()
+    return gradient
+
+
+def _suits_the_kernel(rows: torch.Tensor, weight: torch.Tensor) -> bool:
+    return len(rows) > 0 and all(width * rows.itemsize % _KERNEL_ALIGNMENT == 0 for width in weight.shape[1:])
+
+
+def _ends(counts: torch.Tensor) -> torch.Tensor:
+    return counts.cumsum(0, dtype=torch.int32)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    rows, weight, cast, counts, ctx.kernel = inputs
+    ctx.save_for_backward(rows if weight.requires_grad else None, weight, cast, counts)
+
+
+def _backward(ctx: Any, errors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    rows, weight, cast, counts = ctx.saved_tensors
+    for_rows = for_weight = None
+    if ctx.needs_input_grad[0]:
+        for_rows = grouped_linear(errors, weight.mT, None if cast is None else cast.mT, counts, ctx.kernel)
+    if ctx.needs_input_grad[1]:
+        for_weight = _weight_gradient(errors, rows, weight, counts, ctx.kernel)
+    return for_rows, for_weight, None, None, None
+
+
+grouped_linear.register_autograd(_backward, setup_context=_save)
+grouped_linear.register_fake(lambda rows, weight, *_: rows.new_empty(rows.size(0), weight.size(1)))
+_weight_gradient.register_fake(lambda errors, rows, weight, *_: torch.empty_like(weight))
+
+
+def kernel_problem(backend: Backend, dtype: torch.dtype) -> str | None:
+    """How the grouped kernel fails on this device, if it does. Some experts are idle, and no count is round."""
+    draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    counts = torch.tensor([0, 37, 1, 0, 131, 0]).to(backend.device)
+    rows, errors = (draw(169, width).to(backend.device, dtype) for width in (72, 48))
+    weight = draw(6, 48, 72).to(backend.device)
+
+    def results(kernel: bool) -> list[torch.Tensor]:
+        return [
+            grouped_linear(rows, weight, None, counts, kernel).float(),
+            grouped_linear(errors, weight.mT, None, counts, kernel).float(),
+            _weight_gradient(errors, rows, weight, counts, kernel),
+        ]
+
+    try:
+        found = results(kernel=True)
+    except Exception as error:
+        return f"it raises {summarise(error)}"
+    for name, fast, plain in zip(
+        ("product", "input's gradient", "weight's gradient"), found, results(False), strict=True
+    ):
+        gap = ((fast - plain).abs().max() / plain.abs().max()).item()
+        if not gap <= _KERNEL_TOLERANCE:
+            return f"its {name} is off by {gap:.2g} of the plain path's"
+    return None
