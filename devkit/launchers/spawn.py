@@ -19,6 +19,7 @@ import torch.multiprocessing
 
 from backends.base import Placement
 from devkit.core.errors import Refusal
+from devkit.core.imports import collector_paused
 from devkit.launchers.channel import LOOPBACK, Address, Channel, StoreLost, serve
 from devkit.launchers.rank import Request, run_rank
 from devkit.launchers.signals import RELAYED_SIGINT, STOP_SIGNALS, listening
@@ -58,8 +59,9 @@ def spawn_ranks(request: Request, ranks: int, start_method: str, preload: Sequen
 def _context(request: Request, start_method: str, preload: list[str]) -> Any:
     """Where a backend allows a fork server, forking this very process is faster still: it has torch imported."""
     if start_method == "forkserver" and _is_safe_to_fork():
-        for module in preload:
-            importlib.import_module(module)
+        with collector_paused():
+            for module in preload:
+                importlib.import_module(module)
         return torch.multiprocessing.get_context("fork")
     try:
         pickle.dumps(request.main)
