@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 _DEEPEST_WRAPPING = 4
+_PLAIN = (int, float, str, type(None))  # Most attributes are, and each step searches them.
 
 
 def as_list(optimizer: Any) -> list[Any]:
@@ -27,6 +28,8 @@ def inner_optimizers(wrapper: Any) -> list[torch.optim.Optimizer]:
         if depth == _DEEPEST_WRAPPING:
             return
         for value in values:
+            if isinstance(value, _PLAIN):
+                continue
             if isinstance(value, torch.optim.Optimizer) and value is not wrapper:
                 found.setdefault(id(value), value)
             if isinstance(value, list | tuple | Mapping):
@@ -44,9 +47,14 @@ def _attributes(optimizer: Any) -> list[Any]:
     ]
 
 
+def with_inner_optimizers(optimizer: Any) -> list[Any]:
+    """Each optimizer that was given, followed by those inside it."""
+    return [member for each in as_list(optimizer) for member in (each, *inner_optimizers(each))]
+
+
 def parameter_groups(optimizer: Any) -> list[dict[str, Any]]:
     """Each group once. A wrapper may share its members' groups, or keep copies of them."""
-    members = [member for each in as_list(optimizer) for member in (each, *inner_optimizers(each))]
+    members = with_inner_optimizers(optimizer)
     return list({id(group): group for member in members for group in getattr(member, "param_groups", ())}.values())
 
 

@@ -6,6 +6,7 @@ import pickle
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +19,13 @@ from devkit.launchers.watchdog import Watchdog
 
 T = TypeVar("T")
 _SIGNATURE_BYTES = 32
+
+
+@dataclass
+class _Maximum:
+    numbers: list[int]
+    wait: Callable[[], object] | None = None  # once they have been sent
+    found: torch.Tensor | None = None
 
 
 class CpuCollectives:
@@ -33,6 +41,7 @@ class CpuCollectives:
         self._keys = (f"{name}/{number}" for number in itertools.count())
         self._others: list[CpuCollectives] = []
         self._tree: Tree | None = None
+        self._postponed: list[_Maximum] = []
         if watchdog.channel:
             store = dist.PrefixStore(f"tree/{name}", watchdog.channel.blocking_store)
             self._tree = Tree(store, self._rank, self._world_size, watchdog.timeout)
@@ -93,15 +102,22 @@ class CpuCollectives:
 
     def start_maximum(self, numbers: list[int]) -> Callable[[], list[int]]:
         """Start finding each number's maximum over the ranks. The function that is returned waits for them."""
+        result = self.postpone_maximum(numbers)
+        self._send_postponed()
+        return result
+
+    def postpone_maximum(self, numbers: list[int]) -> Callable[[], list[int]]:
+        """Like `start_maximum`, but the numbers travel with the next one's, or else when their result is asked for."""
         if not self._tree:
             return lambda: numbers
-        self._count_call()
-        tensor = torch.tensor(numbers, device="cpu")
-        wait = self._tree.start_maximum(tensor)
+        self._postponed.append(maximum := _Maximum(numbers))
 
         def result() -> list[int]:
-            wait()
-            return tensor.tolist()
+            if maximum.wait is None:
+                self._send_postponed()
+            assert maximum.wait is not None and maximum.found is not None
+            maximum.wait()
+            return maximum.found.tolist()
 
         return result
 
@@ -122,6 +138,16 @@ class CpuCollectives:
         It has a few seconds, and cannot use collectives.
         """
         self.watchdog.abort_callbacks.append(callback)
+
+    def _send_postponed(self) -> None:
+        if not self._tree:
+            return
+        self._count_call()
+        maxima, self._postponed = self._postponed, []
+        tensor = torch.tensor([number for maximum in maxima for number in maximum.numbers], device="cpu")
+        wait = self._tree.start_maximum(tensor)
+        for maximum, found in zip(maxima, tensor.split([len(each.numbers) for each in maxima]), strict=True):
+            maximum.wait, maximum.found = wait, found
 
     def _seal(self, value: object) -> bytes:
         """A pickle can run code, and any process that reaches the store's port can write to it."""

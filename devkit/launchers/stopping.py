@@ -99,7 +99,7 @@ class Stopper:
             self._count_vote()
         if not self._reason:
             self._start_vote(long_steps=seconds > _LONG_STEP_SECONDS)
-            # After a short step the vote travels during the next one, and no rank waits for it.
+            # After a short step the vote travels during the next one, with that on errors, and no rank waits for it.
             if self._steps_are_long or self._job.placement.world_size == 1:
                 self._count_vote()
         return self._reason
@@ -148,7 +148,7 @@ class Stopper:
 
     def _start_vote(self, long_steps: bool) -> None:
         wish = max(self._wish, _REASONS.index(TIME_LIMIT) if self._is_out_of_time() else 0)
-        self._vote = self._job.cpu_collectives.start_maximum([wish, int(long_steps)])
+        self._vote = self._job.cpu_collectives.postpone_maximum([wish, int(long_steps)])
 
     def _count_vote(self) -> None:
         assert self._vote

@@ -41,11 +41,10 @@ class Verdict:
             return cls(1, f"rank {rank} failed: {error}")
         if isinstance(error, KeyboardInterrupt):
             return cls(INTERRUPTED, f"rank {rank} was stopped by Ctrl-C.")
-        summary = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
         if shortage := _memory_error_behind(error):
             said = str(shortage).strip().partition("\n")[0].rstrip(".") or type(shortage).__name__
             return cls(1, f"rank {rank} ran out of memory ({said}). {MEMORY_ADVICE}")
-        return cls(1, f"rank {rank} failed: {summary}", "".join(traceback.format_exception(error)))
+        return cls(1, f"rank {rank} failed: {summarise(error)}", "".join(traceback.format_exception(error)))
 
     def show(self) -> None:
         flush_output()
@@ -64,6 +63,11 @@ class Verdict:
     def read(cls, channel: Channel) -> "Verdict | None":
         posted = channel.read("verdict")
         return cls(**posted) if posted else None
+
+
+def summarise(error: BaseException) -> str:
+    """An unexpected error in one line."""
+    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
 
 
 def _memory_error_behind(error: BaseException | None) -> BaseException | None:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from devkit.core.errors import Failure, Refusal, printable
 from devkit.launchers.channel import poll
+from devkit.launchers.verdict import summarise
 from devkit.runtime.runtime import Runtime
 
 _MEETING_SECONDS = 20.0  # how long a rank with an error waits for the others, which may be stuck in a collective
@@ -86,4 +87,4 @@ class SharedErrors:
 def _describe(error: Exception) -> tuple[str, type[Exception]]:
     if isinstance(error, Refusal | Failure):
         return str(error), Refusal if isinstance(error, Refusal) else Failure
-    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]]).rstrip(".") + ".", Failure
+    return summarise(error).rstrip(".") + ".", Failure

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from devkit.core.optimizers import inner_optimizers, parameter_groups, parameters_of
+from devkit.core.optimizers import parameter_groups, parameters_of, with_inner_optimizers
 from devkit.loop.checkpoint.parts import Parts
 
 
@@ -13,7 +13,7 @@ class OptimizerWatch:
     def __init__(self, parts: Parts, say: Callable[[str], None]) -> None:
         self._parts, self._say = parts, say
         optimizers = list(parts.optimizers.values())
-        self._members = [each for outer in optimizers for each in (outer, *inner_optimizers(outer))]
+        self._members = with_inner_optimizers(optimizers)
         # Only torch's own step tells its hooks.
         self._hears_steps = any(hasattr(each, "_optimizer_step_post_hooks") for each in self._members)
         self._groups = parameter_groups(optimizers)
