@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 
 # Before torch loads. Tests run side by side, and most of them start several processes.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -7,6 +9,9 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 for name in [name for name in os.environ if name.startswith(("SLURM_", "PMI_", "OMPI_COMM_", "PALS_", "PBS_"))]:
     if name != "SLURM_CONF":
         del os.environ[name]
+# Without cached bytecode, each of several hundred jobs would compile its test's modules again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 import harness  # noqa: E402
 import pytest  # noqa: E402
@@ -25,6 +30,18 @@ def _private_cache(tmp_path_factory):
 def _no_process_outlives_its_test():
     yield
     harness.clean_up()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The collector would walk through the libraries' millions of objects again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(harness.YOUNG_OBJECTS)
+        gc.enable()
 
 
 def pytest_runtest_setup(item):

@@ -25,6 +25,7 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
 TIMEOUT = 300
+YOUNG_OBJECTS = 20_000  # between two garbage collections. Python waits for 700.
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 _started = []
 

@@ -5,11 +5,12 @@ import importlib
 import pkgutil
 from contextlib import suppress
 
+import harness
+
 import devkit
 
 _LIBRARIES = (
     "pytest",
-    "harness",
     "torch._dynamo",
     "torch.distributed.checkpoint.state_dict",
     "torch.distributed.fsdp",
@@ -17,9 +18,14 @@ _LIBRARIES = (
     "torch.distributed.tensor.parallel",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
-    "transformers.models.gpt2.modeling_gpt2",
-    "transformers.models.llama.modeling_llama",
+    "torch.profiler._cupti_monitor",
+    "torch.utils.serialization.config",
+    "torch.testing._comparison",
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "mistral", "qwen2", "qwen3")),
+    "devkit.recipes.pretrain",
+    "encodings.idna",
 )
+gc.disable()
 _OWN = [module.name for module in pkgutil.walk_packages(devkit.__path__, "devkit.", onerror=lambda name: None)]
 
 for name in (*_LIBRARIES, *_OWN):
@@ -33,3 +39,5 @@ with suppress(Exception):
 with suppress(Exception):
     importlib.import_module("devkit.run.sample")._QUICK_TOKENS = 8  # A run's closing sample takes as long again.
 gc.freeze()
+gc.set_threshold(harness.YOUNG_OBJECTS)
+gc.enable()

@@ -16,7 +16,8 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def on_device(value):
-    return isinstance(value, torch.Tensor) and value.device.type == NAME
+    # A device's type is a new string each time, which is slow.
+    return isinstance(value, torch.Tensor) and not value.is_cpu and not value.is_meta
 
 
 def run_cpu_kernel(op, *args, **kwargs):

@@ -1,10 +1,11 @@
 """The device's operators: the CPU's kernels, behind the checks that a GPU makes."""
 
 import functools
+import itertools
+import sys
 import traceback
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from simulated.memory import NAME, as_device, as_host, on_device, run_cpu_kernel
 
@@ -33,12 +34,33 @@ _IN_FP32 = (
 
 
 def note_wait(cause):
-    host_waits.append(f"{cause}\n{''.join(traceback.format_stack(limit=14)[:-2])}")
+    callers = itertools.islice(traceback.walk_stack(sys._getframe(2)), 12)
+    host_waits.append("\n".join([str(cause), *(f"{frame.f_code.co_filename}:{line}" for frame, line in callers)]))
 
 
 def _overload(name):
     packet, _, overload = name.partition(".")
     return getattr(getattr(aten, packet), overload or "default")
+
+
+def _map(change, value):
+    """torch's `tree_map` takes ten times as long as most kernels here."""
+    if isinstance(value, list | tuple):
+        items = [_map(change, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {name: _map(change, item) for name, item in value.items()}
+    return change(value)
+
+
+@functools.cache
+def _is_random(op):
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+@functools.cache
+def _takes_second_tensor(op):
+    return str(op._schema.arguments[1].type) == "Tensor"
 
 
 def _check_arguments(op, tensors):
@@ -64,10 +86,11 @@ def _draw(op, *args, **kwargs):
 
 
 def _run(op, *args, **kwargs):
-    _check_arguments(op, [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)])
-    originals, is_random = {}, torch.Tag.nondeterministic_seeded in op.tags
+    tensors, originals, is_random = [], {}, _is_random(op)
 
     def to_host(value):
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
         if not on_device(value):
             return torch.device("cpu") if isinstance(value, torch.device) else value
         # An empty tensor may be an `out` argument, which the kernel must be able to resize.
@@ -83,11 +106,12 @@ def _run(op, *args, **kwargs):
         original = originals[id(value)][0]
         return original if original.shape == value.shape else original.set_(as_device(value))
 
-    args, kwargs = tree_map(to_host, (args, kwargs))
-    if len(args) > 1 and type(args[1]) in (int, float) and str(op._schema.arguments[1].type) == "Tensor":
+    args, kwargs = _map(to_host, (args, kwargs))
+    _check_arguments(op, tensors)
+    if len(args) > 1 and type(args[1]) in (int, float) and _takes_second_tensor(op):
         op = op.overloadpacket  # On its way here a wrapped number became a Python one, which needs another overload.
     kernel = functools.partial(_draw, op) if is_random else op
-    return tree_map(to_device, kernel(*args, **kwargs))
+    return _map(to_device, kernel(*args, **kwargs))
 
 
 def _copy(source, target, non_blocking=False):
@@ -116,7 +140,7 @@ def _resize_storage(storage, size):
 def _autocast(op, low, *args, **kwargs):
     dtype = torch.get_autocast_dtype(NAME) if low else torch.float32
     with torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(torch.DispatchKey.AutocastPrivateUse1)):
-        args, kwargs = tree_map(lambda x: x.to(dtype) if on_device(x) and x.is_floating_point() else x, (args, kwargs))
+        args, kwargs = _map(lambda x: x.to(dtype) if on_device(x) and x.is_floating_point() else x, (args, kwargs))
         return op(*args, **kwargs)
 
 

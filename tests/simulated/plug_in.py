@@ -1,6 +1,7 @@
 """The simulated backends, and the package metadata through which devkit finds them."""
 
 import pytest
+import torch
 
 import devkit
 from backends.attention import flash_attention
@@ -37,6 +38,9 @@ class TunedBackend(CpuBackend):
 
     def add_product(self, total, left, right):
         total.addmm_(left.to(total.dtype), right.to(total.dtype))
+
+    def multiplies_groups(self, dtype):
+        return torch.__version__ >= "2.11"  # Before that, the CPU's kernel wants aligned storage.
 
     def attention_kernel(self, dtype, head_width):
         kernels.install_flash_attention()
