@@ -40,7 +40,25 @@ _GROUPED = {**_SHAPE, "num_key_value_heads": 2, "head_dim": 8}
 _NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 # With the others' large weights, plain fp32 is itself 8e-6 away from float64 in Mamba's gradients.
 _MAMBA = {"mamba_d_state": 4, "n_mamba_heads": 2, "chunk_size": 8, "initializer_range": 0.05}
+_SPARSE = {**_GROUPED, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
+_LATENT = {"q_lora_rank": 12, "kv_lora_rank": 8, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 8}
+_DEEPSEEK = {
+    **_SHAPE,
+    **_LATENT,
+    **{"num_key_value_heads": 4, "first_k_dense_replace": 1, "moe_intermediate_size": 16, "n_routed_experts": 8},
+    **{"num_experts_per_tok": 2, "n_group": 2, "topk_group": 1},
+}
+# Their load is balanced: by a loss, by a bias, or by both.
+MIXTURES = {
+    "balanced-mixtral": ("mixtral", {**_SPARSE, "num_local_experts": 4}),
+    "qwen3_moe": ("qwen3_moe", {**_SPARSE, "num_experts": 6, "moe_intermediate_size": 16, "tie_word_embeddings": True}),
+    "olmoe": ("olmoe", {**_SPARSE, "num_experts": 8, "intermediate_size": 16, "num_experts_per_tok": 3}),
+    "deepseek_v3": ("deepseek_v3", _DEEPSEEK),
+    "deepseek-with-loss": ("deepseek_v3", {**_DEEPSEEK, "aux_loss_alpha": 0.1}),
+    "gpt_oss": ("gpt_oss", {**_SPARSE, "num_local_experts": 4, "intermediate_size": 16, "sliding_window": 5}),
+}
 FAMILIES = {
+    **MIXTURES,
     "llama": ("llama", {**_GROUPED, "tie_word_embeddings": True}),
     "mistral": ("mistral", {**_GROUPED, "sliding_window": 5}),
     "qwen2": ("qwen2", {**_GROUPED, "use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}),
@@ -102,9 +120,15 @@ def _bend(model):
     model.lm_head.register_forward_hook(lambda head, args, logits: logits + logits.sin())
 
 
+def _favour_two_experts(model):
+    for name, bias in model.named_buffers():
+        if name.endswith("correction_bias"):
+            bias[:2] = 10
+
+
 # What a recipe of one's own adds to a case, as in "llama+smoothed+masked". "masked" is the one other word.
 LOSSES = {"smoothed": smoothed}
-TRANSFORMS = {"frozen": freeze, "adapted": adapt, "bent": _bend}
+TRANSFORMS = {"frozen": freeze, "adapted": adapt, "bent": _bend, "lopsided": _favour_two_experts}
 
 
 def _chosen(table, extras):
@@ -149,6 +173,7 @@ def reference(family, packing=True, extras=(), z_loss=0.0):
     objective = {
         "loss": lambda logits, targets: base(logits, targets) + z_loss * logits.logsumexp(1).square(),
         "counts": _counts if "masked" in extras else None,
+        "balances": family in MIXTURES,
     }
     return plain.train(model, batches, _rows(VALIDATION, packing), lr=LR, clip_norm=CLIP_NORM, **objective)
 

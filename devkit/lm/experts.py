@@ -59,7 +59,7 @@ def _matrix_names(module: Any) -> tuple[str, str]:
 
 
 def _forward(module: Any, hidden: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-    """`hidden` is [token, feature]. `chosen` and `shares` are [token, choice]: the experts, and how much each counts."""
+    """`hidden` is [token, feature]. `chosen` and `shares` are [token, choice]: the experts, and the weight of each."""
     device_type = hidden.device.type
     tokens = hidden.to(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else hidden
     mix = _mix_over_ranks if module.devkit_experts.is_split else _mix

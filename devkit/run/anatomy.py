@@ -116,6 +116,7 @@ def _trace(model: Any, dtype: torch.dtype) -> tuple[Kept, Kept]:
     blocks = list(find_blocks(model).values())
     block = next(filter(find_experts, blocks), blocks[0])  # A mixture may begin with a few dense blocks.
     routed = _TRACED_TOKENS * experts_per_token(model.config)
+    plan = plan and plan.within(block)
     places = _track_place(block, plan)
     saved: dict[torch.UntypedStorage, str] = {}
 
