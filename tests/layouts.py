@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import json
+import math
 import random
 import shlex
 from dataclasses import dataclass, replace
@@ -291,7 +292,13 @@ def _merge(config, by_rank):
     return to_transformers(config, merged)
 
 
-def command(folder, case, out, backend="cpu"):
+def _micro_batch_size(flags, ranks):
+    """A pass costs the same at any size. Two a step accumulate, and four fill a pipeline."""
+    model_ranks = math.prod(int(flags[flags.index(axis) + 1]) for axis in ("--tp", "--cp", "--pp") if axis in flags)
+    return (1 if "--pp" in flags else 2) * (2 if ranks == model_ranks else 1)
+
+
+def command(folder, case, out, backend="cpu", ranks=None):
     """A case is a family's name, with any extras, and then flags."""
     name, *flags = shlex.split(case)
     family = name.split("+")[0]
@@ -303,7 +310,8 @@ def command(folder, case, out, backend="cpu"):
     words = [
         *("--backend", backend, "--precision", "fp32", "--model", folder / family, "--tokenizer", "bytes"),
         *("--data", folder / "train.jsonl", "--val-data", folder / "val.jsonl", "--seq-len", SEQ_LEN),
-        *("--batch-size", BATCH, "--micro-batch-size", 1 if "--pp" in flags else 2, "--steps", STEPS, "--lr", LR),
+        *("--batch-size", BATCH, "--micro-batch-size", _micro_batch_size(flags, ranks), "--steps", STEPS),
+        *("--lr", LR),
         *("--warmup-steps", 0, "--log-every", 1, "--eval-every", 2, "--out", out, *flags),
     ]
     return [str(word) for word in words]
@@ -312,7 +320,7 @@ def command(folder, case, out, backend="cpu"):
 def train_cases(folder, ranks, cases, backend="cpu", **options):
     """The outcome of each case, by the case."""
     outs = [folder / f"run-{ranks}-{number}" for number in range(len(cases))]
-    commands = [command(folder, case, out, backend) for case, out in zip(cases, outs, strict=True)]
+    commands = [command(folder, case, out, backend, ranks) for case, out in zip(cases, outs, strict=True)]
     extras = [tuple(case.split()[0].split("+")[1:]) for case in cases]
     jobs = list(zip(commands, extras, strict=True))
     by_rank = harness.run_ranks(_train_all, ranks, jobs, backend=backend, threads=1, timeout=900, **options)

@@ -37,6 +37,20 @@ def test_an_8b_model_is_planned_without_its_weights(capsys):
     assert rows[0][5] in output.splitlines()[-1]
 
 
+def test_a_mixtures_experts_are_shared_out(capsys):
+    status, output = plan(capsys, "--model qwen3-30b-a3b --ranks 16 --memory 80GiB --seq-len 4096 --all")
+    rows = [line.split(maxsplit=5) for line in output.splitlines() if "  --dp " in line]
+    states = {flags.partition(" --micro")[0]: float(state) for state, *_, flags in rows}
+    total, experts = 30_532_122_624, 48 * 128 * 3 * 2048 * 768
+    assert status == 0 and f"{total:,} parameters" in output and "--ep" in output.splitlines()[-1]
+    for flags, held in (
+        ("--dp 16 --dp-mode ddp --ep 8", total - experts + experts / 8),
+        ("--dp 8 --dp-mode ddp --tp 2 --ep 8", (total - experts) / 2 + experts / 16),
+        ("--dp 16 --dp-mode fsdp --ep 4", total / 16),
+    ):
+        assert states[flags] == pytest.approx(held * 16 / 2**30, abs=0.01)
+
+
 def test_the_best_flags_train(capsys, tmp_path):
     flags = f"--model tiny --model-set {' '.join(kit.MODEL)} --ranks 2 --memory 1GB --precision fp32 --seq-len 8"
     best = shlex.split(plan(capsys, flags)[1].splitlines()[-1].removeprefix("Best: "))

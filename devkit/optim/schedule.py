@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from devkit.config.settings import Settings
-from devkit.core.optimizers import as_list, inner_optimizers, parameter_groups
+from devkit.core.optimizers import parameter_groups, with_inner_optimizers
 
 PEAK = "peak_lr"  # in a parameter group: its own rate, which the schedule scales
 
@@ -46,7 +46,7 @@ def set_learning_rate(optimizer: Any, step: int, settings: Settings) -> float:
 
 def remember_peak_rates(optimizer: Any, settings: Settings) -> None:
     """A group's peak is the rate that it was built with. One that was given none, or 0 like all others, gets --lr."""
-    members = [member for each in as_list(optimizer) for member in (each, *inner_optimizers(each))]
+    members = with_inner_optimizers(optimizer)
     defaults = [inspect.signature(type(each).__init__).parameters.get("lr") for each in members]
     groups = parameter_groups(optimizer)
     has_no_rates = not any(group.get("lr") for group in groups)
