@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from devkit.core.imports import collector_paused
 from devkit.core.moved import answer_old_imports
 
 if TYPE_CHECKING:
@@ -71,7 +72,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names:
-            return getattr(import_module(module), name)
+            with collector_paused():
+                return getattr(import_module(module), name)
     raise AttributeError(f"module 'devkit' has no attribute {name!r}")
 
 

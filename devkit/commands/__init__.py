@@ -1,13 +1,16 @@
 """The `devkit` command. Each subcommand is a module with `main(argv)`, imported only when it is called."""
 
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
 from devkit.core.errors import Failure, Refusal, did_you_mean, printable
+from devkit.core.imports import collector_paused
 
 COMMANDS = {
     "pretrain": ("devkit.recipes.pretrain", "train a language model"),
+    "finetune": ("devkit.recipes.finetune", "tune a pretrained model on conversations, in full or with LoRA"),
     "fp8": ("devkit.recipes.fp8", "train in FP8, and find out whether it pays"),
     "parallel3d": ("devkit.recipes.parallel3d", "train over a data x tensor x context x pipeline mesh"),
     "tokenizer": ("devkit.commands.tokenizer", "train a tokenizer on the data"),
@@ -18,7 +21,7 @@ COMMANDS = {
     "eval": ("devkit.commands.evaluate", "measure a model's loss on any data, or run benchmarks"),
     "compare": ("devkit.commands.compare", "find out whether two runs trained alike"),
     "plot": ("devkit.commands.plot", "draw loss, learning rate and throughput"),
-    "sample": ("devkit.commands.sample", "generate text from a run"),
+    "sample": ("devkit.commands.sample", "generate text from a run, or chat with it"),
 }
 
 
@@ -33,7 +36,9 @@ def _dispatch(name: str = "--help", *flags: str) -> int:
     elif name == "--version":
         print(f"devkit {metadata.version('torch-devkit')}")
     elif name in COMMANDS:
-        return import_module(COMMANDS[name][0]).main(list(flags)) or 0
+        with collector_paused():
+            command = import_module(COMMANDS[name][0])
+        return command.main(list(flags)) or 0
     else:
         raise Refusal(f"There is no command {name!r}. {did_you_mean(name, COMMANDS)} See `devkit --help`.")
     return 0
@@ -49,3 +54,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stop.code, str):
             raise
         return stop.code or 0
+    finally:
+        if argv is None:  # The process ends here. Its last collections would walk through all of torch, for seconds.
+            gc.freeze()

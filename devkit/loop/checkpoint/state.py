@@ -14,7 +14,7 @@ from devkit.loop.checkpoint.loading import Loading, of_rank
 from devkit.loop.checkpoint.manifest import Checkpoint
 from devkit.loop.checkpoint.optimizer_state import OptimizerState
 from devkit.loop.checkpoint.parts import MAIN_MODEL, RESERVED, Parts
-from devkit.loop.checkpoint.storage import Piece
+from devkit.loop.checkpoint.storage import Piece, TensorReader
 from devkit.loop.checkpoint.tree import Encoder, decode
 from devkit.runtime.runtime import Runtime
 
@@ -30,6 +30,7 @@ class TrainingState:
         self._names = parts.weight_names()
         self._optimizers = [OptimizerState(name, each, self._names) for name, each in parts.optimizers.items()]
         self._may_be_infinite: set[str] = set()
+        self._reader: TensorReader | None = None
         self._encode()  # What cannot be stored is refused now, and not at the first save.
 
     def collect(self) -> tuple[dict[str, Piece], dict[str, Any]]:
@@ -55,6 +56,7 @@ class TrainingState:
     def restore(self, checkpoint: Checkpoint, say: Callable[[str], None]) -> None:
         """All but the random generators."""
         loading, parts = Loading(self._rt, checkpoint), self._parts
+        self._reader = loading.reader
         stored = {name.partition(".")[0] for name in (*loading.reader.entries, *loading.values)}
         is_format_1 = checkpoint.manifest["format_version"] == 1
         for name in (*parts.models, *parts.others, *(() if is_format_1 else parts.optimizers)):
@@ -80,7 +82,10 @@ class TrainingState:
                 each.load_state_dict(loading.values[name])
 
     def restore_generators(self, checkpoint: Checkpoint) -> None:
-        restore_generators(self._rt, Loading(self._rt, checkpoint).reader, checkpoint.manifest)
+        """After `restore`, whose index it uses and then lets go of."""
+        assert self._reader is not None
+        restore_generators(self._rt, self._reader, checkpoint.manifest)
+        self._reader = None
 
     def _own_parts(self) -> dict[str, Any]:
         own = {"loss_scaler": self._rt.scaler, "spikes": self._rt.spike_detector}
