@@ -25,6 +25,8 @@ def _build_parser() -> Parser:
     exporting.add_argument("target", type=Path, nargs="?", metavar="FOLDER|FILE.pt", help="must not exist yet")
     exporting.add_argument("--out", type=Path, metavar="FOLDER|FILE.pt", help="another way to name the target")
     exporting.add_argument("--name", help="which entry of the loop's state to write (default: the model)")
+    exporting.add_argument("--adapter", action="store_true", help="of a LoRA run: peft's folder, not the merged model")
+    exporting.add_argument("--base", metavar="HUB_ID|FOLDER", help="of a LoRA run: its base model, if that has moved")
     exporting.add_argument("--trust-remote-code", action="store_true", help="let the model run the code that it ships")
     return parser
 
@@ -92,15 +94,22 @@ def _export(flags: argparse.Namespace) -> int:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise Refusal(f"{out} already exists, and would be overwritten. Remove it, or give another name.")
     checkpoint = verify(checkpoints_at(flags.path)[-1])
+    if (flags.adapter or flags.base) and not checkpoint.manifest.get("model", {}).get("lora"):
+        raise Refusal(f"{checkpoint.path} was not trained with --lora-rank. Drop --adapter and --base.")
+    if flags.adapter and out.suffix.lower() in (".pt", ".pth", ".safetensors"):
+        raise Refusal(f"peft loads an adapter from a folder. Name one, and not {out}.")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise Refusal(f"{out.parent} cannot be made: {durable.explain(error)}. Give another place.") from None
     # These import torch, so a refusal comes first. A loop of your own needs no transformers.
     if "transformers" in checkpoint.manifest["versions"] and flags.name in (None, "model"):
-        from devkit.run.export import export
+        from devkit.run.export import export, export_adapter
 
-        export(checkpoint, out.absolute(), flags.trust_remote_code)
+        if flags.adapter:
+            export_adapter(checkpoint, out.absolute(), flags.base)
+        else:
+            export(checkpoint, out.absolute(), flags.trust_remote_code, flags.base)
     else:
         from devkit.loop.checkpoint.weights import export_state
 

@@ -80,7 +80,9 @@ class MixedPrecision:
         for group in groups:
             layers: list[Any] = [layer for layer in group if layer in alone]
             is_unshared = all(owners[id(layer.weight)] == 1 for layer in layers)
-            if is_unshared and len({(layer.in_features, layer.bias is None) for layer in layers}) == 1:
+            # Joining them would make a second copy of weights that need no cast.
+            is_ready = all(layer.weight.dtype == dtype and not layer.weight.requires_grad for layer in layers)
+            if is_unshared and not is_ready and len({(layer.in_features, layer.bias is None) for layer in layers}) == 1:
                 self._projections.append(Projection(layers, self.switch))
                 alone = {layer: None for layer in alone if layer not in layers}
         self._projections += [Projection([layer], self.switch) for layer in alone]  # type: ignore[list-item]
@@ -154,10 +156,11 @@ def lookup_tables(model: nn.Module) -> list[nn.Embedding]:
 def shared_inputs(blocks: Sequence[nn.Module], plan: Plan | None) -> list[list[nn.Module]]:
     if plan is None:
         return []
-    by_parent: dict[str, list[str]] = {}
-    for name in plan.columns:
-        by_parent.setdefault(name.rpartition(".")[0] or name, []).append(name)
-    return [[block.get_submodule(name) for name in names] for block in blocks for names in by_parent.values()]
+    by_parent: dict[tuple[nn.Module, str], list[nn.Module]] = {}
+    for block in blocks:
+        for name in plan.within(block).columns:
+            by_parent.setdefault((block, name.rpartition(".")[0] or name), []).append(block.get_submodule(name))
+    return list(by_parent.values())
 
 
 def _embed(

@@ -20,6 +20,11 @@ Transform = Callable[[Any], object]
 
 def apply_transform(rt: Runtime, model: Any, transform: Transform, settings: Settings, plan: Plan | None) -> list[str]:
     """Returns the names of the stored tensors that it has added, removed, untied or reshaped."""
+    if settings.lora_rank:
+        raise Refusal(
+            "Under --lora-rank a checkpoint holds only the adapters, so the changes of this recipe's transform would "
+            "be lost. Drop --lora-rank, or save the transformed model and give --model its folder."
+        )
     if settings.deferred_init:
         raise Refusal("A transform needs the weights, which --deferred-init makes later. Use --no-deferred-init.")
     before = _stored_shapes(model)
@@ -79,17 +84,22 @@ def _agree(own: Any, other: Any) -> bool:
     return torch.allclose(torch.tensor(own[2]), torch.tensor(other[2]), rtol=1e-4, atol=1e-5, equal_nan=True)
 
 
+def _can_be_cut(layer: nn.Module, kind: type) -> bool:
+    """An embedding may be a family's own subclass, such as Gemma's scaled one."""
+    return isinstance(layer, kind) and is_plain(layer, type(layer) if kind is nn.Embedding else kind)
+
+
 def _check_tensor_parallel(model: Any, plan: Plan, changed: list[str]) -> None:
     """Among the layers that --tp cuts, a new weight may see all features or some, and nothing tells which."""
     names = {module: name for name, module in model.named_modules()}
     cut = {names[model.get_input_embeddings()]: nn.Embedding, names[model.get_output_embeddings()]: nn.Linear}
     regions = list(cut)
-    for index in range(len(model.get_submodule(plan.blocks))):
-        for name in (*plan.columns, *plan.rows):
+    for index, block in enumerate(model.get_submodule(plan.blocks)):
+        for name in (*plan.within(block).columns, *plan.within(block).rows):
             cut[f"{plan.blocks}.{index}.{name}"] = nn.Linear
             regions.append(f"{plan.blocks}.{index}.{name.rpartition('.')[0] or name}")
     modules, inside = dict(model.named_modules()), tuple(f"{region}." for region in regions)
-    touched = [name for name, kind in cut.items() if name not in modules or not is_plain(modules[name], kind)]
+    touched = [name for name, kind in cut.items() if name not in modules or not _can_be_cut(modules[name], kind)]
     touched += [name for name in changed if name.startswith(inside) and name.rpartition(".")[0] not in cut]
     if touched:
         raise Refusal(

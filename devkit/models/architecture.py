@@ -64,6 +64,8 @@ def repository(settings: Settings) -> str | None:
         if not os.path.isfile(os.path.join(name, "config.json")):
             inner = os.path.join(name, "model")
             fix = f"Did you mean {inner}?" if os.path.isdir(inner) else "Give a folder that save_pretrained wrote."
+            if os.path.isfile(os.path.join(name, "adapter_config.json")):
+                fix = "It holds a LoRA adapter. Give the merged model, which a run writes beside it in model/."
             raise Refusal(f"--model {name} has no config.json. {fix}")
     elif os.path.exists(name):
         raise Refusal(f"--model {name} is a file. Give the folder that holds config.json.")

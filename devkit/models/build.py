@@ -1,4 +1,4 @@
-"""Builds a transformers model in fp32, with or without its weights."""
+"""Builds a transformers model, with or without its weights. They are fp32, but for some that LoRA freezes."""
 
 import copy
 import itertools
@@ -13,6 +13,7 @@ from devkit.core.errors import Refusal
 from devkit.core.seeds import derive_seed
 from devkit.models.architecture import auto_class
 from devkit.models.fresh import IncompleteInitialisation, Weights, fresh_buffers, fresh_weights
+from devkit.models.frozen import narrow_frozen_weights
 from devkit.models.hub import weights_folder
 from devkit.models.multimodal import freeze_other_modalities
 from devkit.models.spec import ModelSpec
@@ -47,8 +48,11 @@ def template_of(spec: ModelSpec) -> Any:
 
 def initial_model(rt: Runtime, spec: ModelSpec, settings: Settings) -> Any:
     """What a run lays out: the whole model, or under --deferred-init its template. Call it on every rank."""
+    is_narrow = bool(settings.lora_rank) and rt.dtype == torch.bfloat16
     if settings.deferred_init:
-        return template_of(spec)
+        return narrow_frozen_weights(template_of(spec), spec) if is_narrow else template_of(spec)
+    if is_narrow:
+        return _narrow_model(spec)
     return whole_model(spec, pretrained=settings.pretrained, seed=settings.seed, rt=rt)
 
 
@@ -99,6 +103,8 @@ def _pretrained_model(spec: ModelSpec) -> Any:
     if spec.is_current and (spec.grown_from or spec.quantisation or WeightFiles(source).has_8_bit_weights):
         return _converted_model(spec)
     options = {"dtype": torch.float32, "trust_remote_code": spec.trust_remote_code, "ignore_mismatched_sizes": True}
+    # Kernels are code from the Hub, and each `train()` and `eval()` would put them in place of our layers' `forward`.
+    options["use_kernels"] = False
     try:
         model, report = auto_class(spec.config).from_pretrained(
             weights_folder(source), config=copy.deepcopy(spec.config), output_loading_info=True, **options
@@ -112,6 +118,23 @@ def _pretrained_model(spec: ModelSpec) -> Any:
     if untied := [names for names in tied_names(empty_model(spec.config, spec.trust_remote_code)) if names not in ties]:
         raise untied_weights(spec, untied[0])
     return model.train()
+
+
+def _require_no_stray_tensors(model: nn.Module) -> None:
+    """A tensor that is neither a weight nor a buffer is made by the constructor alone."""
+    for name, module in model.named_modules():
+        if any(isinstance(value, torch.Tensor) for value in vars(module).values()):
+            raise IncompleteInitialisation(name)
+
+
+def _narrow_model(spec: ModelSpec) -> Any:
+    """Weight by weight, so that the fp32 model never exists."""
+    template, model = template_of(spec), narrow_frozen_weights(template_of(spec), spec)
+    try:
+        _require_no_stray_tensors(model)
+        return _filled(model, ((name, mapped.clone()) for name, mapped in pretrained_weights(template, spec)))
+    except IncompleteInitialisation:
+        return narrow_frozen_weights(whole_model(spec, pretrained=True, seed=0), spec)
 
 
 def _converted_model(spec: ModelSpec) -> Any:

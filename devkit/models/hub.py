@@ -80,6 +80,12 @@ def weights_folder(source: str) -> str:
     return source if os.path.isdir(source) else load("weights", source, partial(_fetch_weights, source))
 
 
+def lasting_name(source: str) -> str:
+    """A name for a folder or a Hub model that holds in any working directory."""
+    folder = os.path.expanduser(source)
+    return os.path.abspath(folder) if os.path.isdir(folder) else source
+
+
 def processor_files(source: str) -> list[Path]:
     def fetch(local_files_only: bool) -> str:
         folder = snapshot_folder(source, local_files_only)

@@ -20,14 +20,17 @@ from transformers.utils import logging as transformers_logging
 from devkit.core import durable
 from devkit.core.errors import Failure, Refusal
 from devkit.lm.plans import to_transformers
+from devkit.loop.checkpoint.folder import ADAPTER, MODEL
 from devkit.loop.checkpoint.manifest import Checkpoint
 from devkit.loop.checkpoint.state import WEIGHTS
 from devkit.loop.checkpoint.storage import TensorReader
 from devkit.models.build import empty_model
+from devkit.models.fresh import Weights
 from devkit.models.hub import is_unknown_architecture, processor_files, weights_folder
 from devkit.models.multimodal import keeps_other_modalities
 from devkit.models.quantised import take_quantisation
 from devkit.models.spec import ModelSpec
+from devkit.run.adapter import adapter_is_whole, lora_record, merged_weights, save_adapter
 
 MODEL_FILES = "transformers"  # in a checkpoint: all of a transformers folder but the weights
 CONFIG_FILE = f"{MODEL_FILES}/config.json"
@@ -54,18 +57,55 @@ def model_files(spec: ModelSpec) -> dict[str, bytes]:
         return {path.relative_to(scratch).as_posix(): path.read_bytes() for path in files}
 
 
-def export(checkpoint: Checkpoint, out: Path, trust_remote_code: bool = False) -> None:
-    """Write a verified checkpoint's weights to `out`, replacing what is there only once they are all on the disk."""
-    staged, replaced = durable.partial_path(out), durable.partial_path(out)
-    try:
+def export_run(checkpoint: Checkpoint, folder: Path, spec: ModelSpec) -> None:
+    """What a finished run leaves in its folder."""
+    if lora_record(checkpoint):
+        export_adapter(checkpoint, folder / ADAPTER, spec.source)
+    export(checkpoint, folder / MODEL, spec.trust_remote_code, spec.source)
+
+
+def run_export_is_whole(folder: Path, checkpoint: Checkpoint) -> bool:
+    adapter = folder / ADAPTER
+    if lora_record(checkpoint) and not (adapter_is_whole(adapter) and _has_files(adapter, checkpoint, CONFIG_FILE)):
+        return False
+    return export_is_whole(folder / MODEL, checkpoint)
+
+
+def export(checkpoint: Checkpoint, out: Path, trust_remote_code: bool = False, base: str | None = None) -> None:
+    """Write a verified checkpoint's weights to `out`. Adapters are merged into their model, which `base` may name."""
+    with _replacing(out, checkpoint) as staged:
         config = None if _is_transformed(checkpoint) else _load_config(checkpoint, trust_remote_code)
         weights = _read_weights(TensorReader(checkpoint), out.parent)
+        if lora_record(checkpoint):
+            if config is None:
+                raise Refusal(f"Only its recipe knows the model of {checkpoint.path}. Export it with --adapter.")
+            merged = merged_weights(checkpoint, weights, config, trust_remote_code, base)
+            is_large = 4 * checkpoint.manifest["model"]["parameters"] > SHARD_BYTES
+            weights = dict(_spill(merged, out.parent) if is_large else merged)
+        elif config is not None:
+            weights = to_transformers(config, weights)
         model = None if config is None else _load_model(checkpoint, config, weights, trust_remote_code)
         if out.suffix.lower() in (".pt", ".pth"):
             with staged.open("wb") as file:
                 torch.save(weights if model is None else dict(model.state_dict()), file)
         else:
             _save_folder(model, weights, checkpoint, staged)
+
+
+def export_adapter(checkpoint: Checkpoint, out: Path, base: str | None = None) -> None:
+    """The folder that peft loads, with the tokenizer. A config.json would make transformers take it for a model."""
+    with _replacing(out, checkpoint) as staged:
+        staged.mkdir(parents=True)
+        save_adapter(checkpoint, _read_weights(TensorReader(checkpoint), out.parent), staged, base)
+        _copy_files(checkpoint, staged, CONFIG_FILE)
+
+
+@contextmanager
+def _replacing(out: Path, checkpoint: Checkpoint) -> Iterator[Path]:
+    """A place to write to, which replaces `out` only once all of it is on the disk."""
+    staged, replaced = durable.partial_path(out), durable.partial_path(out)
+    try:
+        yield staged
         if out.is_dir():
             _carry_over(out, staged)
             out.rename(replaced)
@@ -86,17 +126,11 @@ def export_is_whole(folder: Path, checkpoint: Checkpoint) -> bool:
     A file that the user has edited, such as the generation config, still counts as whole.
     """
     try:
-        for name in filter(lambda name: name.startswith(MODEL_FILES + "/"), checkpoint.files):
-            file = folder / Path(name).relative_to(MODEL_FILES)
-            if file.suffix == ".json":
-                json.loads(file.read_bytes())
-            elif _is_cut_short(file.read_bytes(), checkpoint.path / name):
-                return False
         shards = {TRANSFORMED if _is_transformed(checkpoint) else "model.safetensors"}
         if (index := folder / "model.safetensors.index.json").exists():
             shards = set(json.loads(index.read_bytes())["weight_map"].values())
         # safetensors opens only a file that is as long as its header says.
-        return all(safe_open(folder / shard, "pt").keys() for shard in shards)
+        return _has_files(folder, checkpoint) and all(safe_open(folder / shard, "pt").keys() for shard in shards)
     except (OSError, ValueError, KeyError, SafetensorError):
         return False
 
@@ -110,6 +144,30 @@ def describe_transformed(folder: Path) -> str:
 
 def _is_transformed(checkpoint: Checkpoint) -> bool:
     return bool((checkpoint.manifest["model"].get("transform") or {}).get("changed"))
+
+
+def _stored_files(checkpoint: Checkpoint, without: str | None) -> dict[Path, Path]:
+    """Each of `model_files` in the checkpoint, by its name in an export."""
+    names = [name for name in checkpoint.files if name.startswith(MODEL_FILES + "/") and name != without]
+    return {Path(name).relative_to(MODEL_FILES): checkpoint.path / name for name in names}
+
+
+def _copy_files(checkpoint: Checkpoint, folder: Path, without: str | None) -> None:
+    for name, original in _stored_files(checkpoint, without).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(original, folder / name)
+
+
+def _has_files(folder: Path, checkpoint: Checkpoint, without: str | None = None) -> bool:
+    try:
+        for name, original in _stored_files(checkpoint, without).items():
+            if name.suffix == ".json":
+                json.loads((folder / name).read_bytes())
+            elif _is_cut_short((folder / name).read_bytes(), original):
+                return False
+    except (OSError, ValueError):
+        return False
+    return True
 
 
 def _is_cut_short(content: bytes, original: Path) -> bool:
@@ -149,7 +207,7 @@ def _load_model(checkpoint: Checkpoint, config: Any, weights: dict[str, torch.Te
         model = empty_model(config, trust_remote_code)
     except ValueError as error:
         raise _untrusted(checkpoint, error) from None
-    weights = to_transformers(config, weights)
+    weights = dict(weights)
     names: dict[torch.Tensor, list[str]] = {}  # A tied weight has several names, and is stored under one.
     for name, tensor in model.state_dict(keep_vars=True).items():
         names.setdefault(tensor, []).append(name)
@@ -168,15 +226,14 @@ def _load_model(checkpoint: Checkpoint, config: Any, weights: dict[str, torch.Te
 def _read_weights(reader: TensorReader, scratch: Path) -> dict[str, torch.Tensor]:
     entries = {name: entry for name, entry in reader.entries.items() if name.startswith(WEIGHTS)}
     large = sum(entry.size.numel() * entry.properties.dtype.itemsize for entry in entries.values()) > SHARD_BYTES
-    tensors = _spill(reader, list(entries), scratch) if large else map(reader.read, entries)
-    return {name.removeprefix(WEIGHTS): tensor for name, tensor in zip(entries, tensors, strict=True)}
+    weights = ((name.removeprefix(WEIGHTS), reader.read(name)) for name in entries)
+    return dict(_spill(weights, scratch) if large else weights)
 
 
-def _spill(reader: TensorReader, names: list[str], scratch: Path) -> Iterator[torch.Tensor]:
+def _spill(weights: Weights, scratch: Path) -> Weights:
     """transformers wants all weights at once. Mapped from a nameless file, they stay out of the heap."""
     with tempfile.TemporaryFile(dir=scratch) as file:
-        for name in names:
-            tensor = reader.read(name)
+        for name, tensor in weights:
             if tensor.numel():
                 start = file.seek(-file.tell() % 64, 1)
                 file.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
@@ -185,7 +242,7 @@ def _spill(reader: TensorReader, names: list[str], scratch: Path) -> Iterator[to
                 mapped = torch.from_numpy(np.memmap(file, mode="r+", offset=start, shape=end - start))
                 tensor = mapped.view(tensor.dtype).view(tensor.shape)
                 file.seek(end)
-            yield tensor
+            yield name, tensor
 
 
 def _save_folder(model: Any, weights: dict[str, torch.Tensor], checkpoint: Checkpoint, folder: Path) -> None:
@@ -197,11 +254,7 @@ def _save_folder(model: Any, weights: dict[str, torch.Tensor], checkpoint: Check
         save_file(weights, folder / TRANSFORMED)
     else:  # `from_pretrained` ties them again, in a process that knows the class.
         save_torch_state_dict(weights, folder, max_shard_size=SHARD_BYTES)
-    for name in checkpoint.files:
-        if name.startswith(MODEL_FILES + "/") and (name != CONFIG_FILE or model is None):
-            copy = folder / Path(name).relative_to(MODEL_FILES)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(checkpoint.path / name, copy)
+    _copy_files(checkpoint, folder, None if model is None else CONFIG_FILE)
 
 
 @contextmanager

@@ -31,6 +31,10 @@ def find_model(given: str | Path) -> FoundModel:
         return FoundModel(str(given), None, {})
     if (path / "config.json").is_file():
         return FoundModel(str(path), None, read_run(path.parent) if (path.parent / RUN_FILE).is_file() else {})
+    if (path / "adapter_config.json").is_file():
+        if not (path.resolve().parent / RUN_FILE).is_file():
+            raise Refusal(f"{path} holds a LoRA adapter alone. Give its run, or the merged model/ of that run.")
+        path = path.resolve().parent
     # A run that was extended keeps its earlier model/ until it finishes again.
     if (path / MODEL).is_dir() and (run := read_run(path))["status"] == "finished":
         return FoundModel(str(path / MODEL), None, run)

@@ -10,7 +10,9 @@ from backends.host_memory import total_bytes
 from devkit.config.layout import Layout
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
+from devkit.models.adapters import count_adapter_weights, vocabulary_weights
 from devkit.models.build import template_of
+from devkit.models.frozen import narrow_frozen_weights
 from devkit.models.size import shallow_copy
 from devkit.models.spec import ModelSpec
 from devkit.runtime.blocks import find_blocks
@@ -35,14 +37,17 @@ class Room:
 def require_room(rt: Runtime, spec: ModelSpec, settings: Settings, *, trains_all: bool = True) -> None:
     """Without `trains_all`, a recipe may freeze weights or use a leaner optimizer, so only the weights must fit."""
     room, (weights, trained) = _find_room(rt), count_weights(spec)
-    state = _WEIGHT_BYTES * weights + _TRAINING_BYTES[settings.optimizer] * trained
+    held = _WEIGHT_BYTES * weights
+    if settings.lora_rank:
+        held, trained = count_with_lora(spec, settings, rt.dtype)
+    state = held + _TRAINING_BYTES[settings.optimizer] * trained
     # transformers maps fp32 files instead of reading them, and the system can drop those pages.
     is_mapped = settings.pretrained and getattr(spec.config, "dtype", None) in (None, torch.float32)
-    built = 0 if is_mapped else _WEIGHT_BYTES * weights
+    built = 0 if is_mapped and not (settings.lora_rank and rt.dtype == torch.bfloat16) else held
     if not (problem := _shortage(room, state, built, settings, rt.world_size)):
         return
     advice = _advise(room, state, built, settings, rt.world_size)
-    if trains_all or _shortage(room, _WEIGHT_BYTES * weights, built, settings, rt.world_size):
+    if trains_all or _shortage(room, held, built, settings, rt.world_size):
         raise Refusal(f"This model has {weights:,} parameters, and cannot fit: {problem}. {advice}")
     rt.print(f"warning: Unless this recipe trains only some weights, it will run out of memory: {problem}. {advice}")
 
@@ -54,6 +59,16 @@ def count_weights(spec: ModelSpec) -> tuple[int, int]:
     in_blocks = {id(weight) for block in find_blocks(model).values() for weight in block.parameters()}
     counts = {weight: weight.numel() * (depth if id(weight) in in_blocks else 1) for weight in model.parameters()}
     return round(sum(counts.values())), round(sum(count for weight, count in counts.items() if weight.requires_grad))
+
+
+def count_with_lora(spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> tuple[int, int]:
+    """The bytes of all weights under this compute format, and the number of those that are trained."""
+    model = template_of(spec)
+    adapters = count_adapter_weights(model, settings)
+    if dtype == torch.bfloat16:
+        narrow_frozen_weights(model, spec)
+    tables = sum(weight.numel() for weight in vocabulary_weights(model)) if spec.grown_from else 0
+    return sum(weight.nbytes for weight in model.parameters()) + _WEIGHT_BYTES * adapters, adapters + tables
 
 
 def _find_room(rt: Runtime) -> Room:
@@ -100,9 +115,10 @@ def _advise(room: Room, state: int, built: int, settings: Settings, ranks: int) 
         for flags, changed in changes.items():
             if not _shortage(room, need, built, changed, ranks):
                 return f"Use {flags}{without if 'fsdp' in flags else ''}. `devkit plan` counts the activations too."
+    lora = "--lora-rank 16, " if settings.pretrained and not settings.lora_rank else ""
     count = math.ceil(roomy / (room.device or room.host))
     return (
-        f"Use a smaller model, or --dp-mode fsdp --deferred-init on {count:,} such "
+        f"Use {lora}a smaller model, or --dp-mode fsdp --deferred-init on {count:,} such "
         f"{'hosts' if room.is_host else 'devices'} or more. `devkit plan` lists the layouts that fit."
     )
 

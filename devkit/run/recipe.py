@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from devkit.config.flags import parse_settings
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
+from devkit.core.extras import require_peft
+from devkit.core.imports import collector_paused
 from devkit.core.quiet import silence_libraries
 
 if TYPE_CHECKING:
@@ -37,10 +39,10 @@ def launch_recipe(
         )
     except Refusal as error:
         refusal = error
-    # These import torch, which --help does without.
-    from devkit.loop.report.reporter import check_settings
-    from devkit.runtime.fp8 import require_torchao
-    from devkit.runtime.launch import launch, reported_errors
+    with collector_paused():  # These import torch, which --help does without.
+        from devkit.loop.report.reporter import check_settings
+        from devkit.runtime.fp8 import require_torchao
+        from devkit.runtime.launch import launch, reported_errors
 
     with reported_errors():
         if refusal:
@@ -48,6 +50,8 @@ def launch_recipe(
         check_settings(settings)
         if settings.fp8 != "off":
             require_torchao()
+        if settings.lora_rank:
+            require_peft()
     names = (
         "backend",
         "collective",

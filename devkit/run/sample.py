@@ -31,7 +31,7 @@ def load_model(model_folder: Path, trust_remote_code: bool) -> Any:
     if (model_folder / TRANSFORMED).exists():
         raise Refusal(describe_transformed(model_folder))
     # Naming the attention keeps a config from asking for a kernel, which is code from the Hub.
-    options = {"trust_remote_code": trust_remote_code, "attn_implementation": "eager"}
+    options = {"trust_remote_code": trust_remote_code, "attn_implementation": "eager", "use_kernels": False}
 
     def from_files(local_files_only: bool) -> Any:
         config = AutoConfig.from_pretrained(model_folder, trust_remote_code=trust_remote_code)

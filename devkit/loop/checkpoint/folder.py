@@ -18,6 +18,7 @@ FORMAT_VERSION = 2
 RUN_FILE = "run.json"
 CHECKPOINTS = "checkpoints"
 MODEL = "model"
+ADAPTER = "adapter"  # of a LoRA run
 DAMAGED = "damaged-"
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from devkit.core import durable
 from devkit.core.errors import Refusal
 from devkit.loop.checkpoint.folder import (
+    ADAPTER,
     CHECKPOINTS,
     MODEL,
     RUN_FILE,
@@ -96,9 +97,10 @@ def tidy(folder: Path, start: Start, say: Callable[[str], None]) -> None:
     durable.erase_partials(folder / CHECKPOINTS)
     for path, fault in start.damaged.items():
         say(f"warning: {path} is damaged: {fault}. It was set aside as {set_aside(path).name}, and passed over.")
-    if start.goes_back and (folder / MODEL).exists():
-        kept = set_aside(folder / MODEL, "earlier-")
-        say(f"warning: {folder / MODEL} may be newer than step {start.step}, so it is kept as {kept.name}.")
+    for name in (MODEL, ADAPTER) if start.settings.get("lora_rank") else (MODEL,):
+        if start.goes_back and (folder / name).exists():
+            kept = set_aside(folder / name, "earlier-")
+            say(f"warning: {folder / name} may be newer than step {start.step}, so it is kept as {kept.name}.")
 
 
 def _verify_together(rt: Runtime, path: Path) -> Checkpoint:
@@ -155,7 +157,7 @@ def _require_nothing_to_lose(folder: Path, earlier: dict[str, Any]) -> None:
             f"The run in {folder} has no checkpoint left in {CHECKPOINTS}/, and starting again would overwrite it. "
             f"Restore a checkpoint, or {_ANOTHER_OUT}."
         )
-    for name in (MODEL,) if earlier else (MODEL, "metrics.jsonl"):
+    for name in (MODEL,) if earlier else (MODEL, f"{ADAPTER}/adapter_config.json", "metrics.jsonl"):
         if (folder / name).exists():
             raise Refusal(
                 f"--out {folder} already has a {name}, which a run would overwrite. Move it, or {_ANOTHER_OUT}."
