@@ -3,12 +3,14 @@
 No mask function is registered beside it, so transformers builds no mask, and never asks the device about one.
 """
 
+import inspect
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from transformers import AttentionInterface, PretrainedConfig
 
@@ -16,10 +18,10 @@ from backends.attention import AttentionKernel
 from backends.base import Backend
 from devkit.core.errors import Refusal
 from devkit.core.seeds import branch_random_state
-from devkit.lm.attention_plain import plain_attention
+from devkit.lm.attention_plain import attention_by_scores, plain_attention
 
 _NAME = "devkit"
-_UNSUPPORTED = ("softcap", "s_aux", "position_bias")
+_UNSUPPORTED = ("position_bias", "indices")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,18 +37,46 @@ class AttentionContext:
     dropout_branch: int | None = None  # set where ranks hold different heads but draw the same random numbers
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Options:
+    """What a layer asks of its attention."""
+
+    dropout: float
+    scale: float | None
+    window: int | None
+    documents: torch.Tensor | None
+    cap: float | None
+    sinks: torch.Tensor | None  # one for each query head
+
+
 def choose_kernel(backend: Backend, dtype: torch.dtype, config: PretrainedConfig) -> AttentionKernel | None:
     """The backend's fastest attention for this model's heads, or None if that is plain SDPA."""
-    head_width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return backend.attention_kernel(dtype, head_width)
+    text = config.get_text_config(decoder=True)
+    layers = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
+    if not getattr(layers[0], "num_attention_heads", None):
+        return None
+    return backend.attention_kernel(dtype, max(map(_head_width, layers)))
+
+
+def _head_width(config: Any) -> int:
+    width = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
+    return width or config.hidden_size // config.num_attention_heads
+
+
+def calls_the_interface(module: nn.Module) -> bool:
+    """Whether this is an attention layer that lets its function be chosen."""
+    methods = (inspect.unwrap(vars(kind)["forward"]) for kind in type(module).__mro__ if "forward" in vars(kind))
+    return any("ALL_ATTENTION_FUNCTIONS" in method.__code__.co_names for method in methods)
+
+
+def can_share_attention(model: Any) -> bool:
+    return model._supports_attention_backend or any(map(calls_the_interface, model.modules()))
 
 
 def use_shared_attention(model: Any, context: AttentionContext) -> None:
-    if not model._supports_attention_backend:
-        raise Refusal(
-            f"{model.config.model_type} does not call transformers' attention interface, so a plan cannot describe "
-            "it. Remove its register_plan call, and use --dp-mode fsdp to save memory."
-        )
+    """A model that computes its attention by itself, or has none, is left as it is."""
+    if not can_share_attention(model):
+        return
     AttentionInterface.register(_NAME, _attention)
     model.config._attn_implementation = _NAME
     for module in model.modules():
@@ -78,61 +108,87 @@ def _attention(
         documents, mask = mask[:, 0, 0], None
     if mask is not None or extras.get("is_causal") is False or any(extras.get(x) is not None for x in _UNSUPPORTED):
         raise Refusal(
-            f"{type(module).__name__} needs more than causal attention with a sliding window, so a plan cannot "
-            "describe it. Remove its register_plan call, and use --dp-mode fsdp to save memory."
+            f"{type(module).__name__} needs more than causal attention with a window, a cap and sinks, so a plan "
+            "cannot describe it. Train it without a plan, with --dp-mode fsdp to save memory."
         )
     context: Any = module.devkit_attention
     # Rotary embeddings promote to fp32 under autocast. SDPA would cast down anyway, so do it before any exchange.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    options = (context, dropout, scaling, sliding_window, documents)
+    sinks = extras.get("s_aux")
+    if sinks is not None and len(sinks) != query.size(1):  # --tp has cut the heads.
+        heads: Any = module.devkit_heads
+        sinks = sinks[heads[0] : heads[1]]
+    width = value.size(3)
+    if width != query.size(3):  # Latent attention. Fused kernels take one width, and zeros change no product.
+        scaling = query.size(3) ** -0.5 if scaling is None else scaling
+        widest = max(width, query.size(3))
+        query, key, value = (F.pad(part, (0, widest - part.size(3))) for part in (query, key, value))
+    options = _Options(
+        dropout=dropout,
+        scale=scaling,
+        window=sliding_window,
+        documents=documents,
+        cap=extras.get("softcap"),
+        sinks=sinks,
+    )
     if context.cp_size == 1:
-        return _attend(query, key, value, *options).transpose(1, 2), None
-    if query.size(1) % context.cp_size == 0:
-        return _attend_by_heads(query, key, value, *options).transpose(1, 2), None
-    return _attend_by_positions(query, key, value, *options).transpose(1, 2), None
+        output = _attend(query, key, value, context, options)
+    elif query.size(1) % context.cp_size == 0:
+        output = _attend_by_heads(query, key, value, context, options)
+    else:
+        output = _attend_by_positions(query, key, value, context, options)
+    if output.size(3) != width:
+        output = output[..., :width]
+    return output.transpose(1, 2), None
 
 
 def _attend_by_heads(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, context: AttentionContext, *options: Any
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, context: AttentionContext, options: _Options
 ) -> torch.Tensor:
     """Ulysses: trade some positions of all heads for all positions of some heads, and back."""
     copies = context.cp_size // math.gcd(key.size(1), context.cp_size)
     if copies > 1:
         key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
     query, key, value = (_exchange(part, context, cut=1, join=2) for part in (query, key, value))
-    return _exchange(_attend(query, key, value, context, *options), context, cut=2, join=1)
+    if options.sinks is not None:
+        options = replace(options, sinks=options.sinks.chunk(context.cp_size)[context.cp_rank])
+    return _exchange(_attend(query, key, value, context, options), context, cut=2, join=1)
 
 
 def _attend_by_positions(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, context: AttentionContext, *options: Any
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, context: AttentionContext, options: _Options
 ) -> torch.Tensor:
     """Where heads do not divide, each rank keeps its queries and gathers everyone's keys and values."""
     seen = (context.cp_rank + 1) * query.size(2)
     both = _exchange(torch.cat([key, value] * context.cp_size, 1), context, cut=1, join=2)
     key, value = both[:, :, :seen].chunk(2, 1)
-    return _attend(query, key, value, context, *options)
+    return _attend(query, key, value, context, options)
 
 
 def _attend(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    context: AttentionContext,
-    dropout: float,
-    scaling: float | None,
-    window: int | None,
-    documents: torch.Tensor | None,
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, context: AttentionContext, options: _Options
 ) -> torch.Tensor:
     """The queries stand at the last of the keys' positions."""
+    window, documents = options.window, options.documents
     if window is not None and window >= key.size(2):
         window = None
     if documents is not None:
         documents = documents[:, : key.size(2)]
-    attend = _with_own_dropout if dropout and context.dropout_branch is not None else _by_the_fastest_route
-    return attend(context, query, key, value, window=window, dropout=dropout, scale=scaling, documents=documents)
+    arguments: dict[str, Any] = {
+        "window": window,
+        "dropout": options.dropout,
+        "scale": options.scale,
+        "documents": documents,
+    }
+    if options.cap is not None or options.sinks is not None:
+        arguments.update(cap=options.cap, sinks=options.sinks)
+    attend = _with_own_dropout if options.dropout and context.dropout_branch is not None else _by_the_fastest_route
+    return attend(context, query, key, value, **arguments)
 
 
 def _by_the_fastest_route(context: AttentionContext, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
+    if "sinks" in options:
+        return attention_by_scores(*tensors, **options)
     output = None if context.kernel is None else context.kernel(*tensors, **options)
     return plain_attention(*tensors, **options, groups_heads=context.groups_heads) if output is None else output
 

@@ -1,5 +1,7 @@
 """Causal attention on torch's SDPA alone, which every device has."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
@@ -76,12 +78,66 @@ def _attend_within_documents(
         mask = (places <= own) & (places >= own - reach[:, None, :, None])
         return F.scaled_dot_product_attention(part, keys, values, attn_mask=mask, dropout_p=dropout, scale=scale)
 
+    return _in_stretches(attend, query, key, value, documents, window, dropout, _MASKED_QUERIES // 2, keeps_one=True)
+
+
+def attention_by_scores(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *,
+    window: int | None,
+    dropout: float,
+    scale: float | None,
+    documents: torch.Tensor | None,
+    cap: float | None,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    """For what SDPA cannot do: scores under a soft cap, and for each head a sink, a score that has no value.
+
+    It takes a stretch of queries at a time. The backward pass makes their scores again, so that none is kept.
+    """
+    factor = query.size(-1) ** -0.5 if scale is None else scale
+
+    def attend(part: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, reach: torch.Tensor) -> torch.Tensor:
+        places = torch.arange(keys.size(2), device=keys.device)
+        own = places[-part.size(2) :, None]
+        is_seen = (places <= own) & (places >= own - reach[:, None, :, None])
+        # A KV head's queries go through one multiply, so that it is not copied for each.
+        grouped = part.reshape(len(part), keys.size(1), -1, part.size(3))
+        scores = (grouped @ keys.mT).view(*part.shape[:3], -1).float() * factor
+        if cap is not None:
+            scores = torch.tanh(scores / cap) * cap
+        scores = scores.masked_fill(~is_seen, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.float().view(1, -1, 1, 1).expand(*part.shape[:3], 1)], -1)
+        shares = F.dropout(scores.softmax(-1)[..., : keys.size(2)], dropout).to(values.dtype)
+        return (shares.reshape(*grouped.shape[:3], -1) @ values).view(*part.shape[:3], -1)
+
+    if documents is None:
+        documents = torch.arange(key.size(2), device=key.device).unsqueeze(0)
+    return _in_stretches(attend, query, key, value, documents, window, dropout, _MASKED_QUERIES // 4, keeps_one=False)
+
+
+def _in_stretches(
+    attend: Callable[..., torch.Tensor],
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    documents: torch.Tensor,
+    window: int | None,
+    dropout: float,
+    stretch: int,
+    *,
+    keeps_one: bool,
+) -> torch.Tensor:
+    """`keeps_one`: whether a row of a single stretch is cheap enough to keep for the backward pass."""
     reach = documents if window is None else documents.clamp(max=window - 1)  # how far back each position sees
-    stretch, start, outputs = _MASKED_QUERIES // 2, key.size(2) - query.size(2), []
+    start, outputs = key.size(2) - query.size(2), []
     for part in query.split(stretch, 2):
         first, stop = 0 if window is None else max(0, start - _rounded_up(window - 1)), start + part.size(2)
         arguments = (part, key[:, :, first:stop], value[:, :, first:stop], reach[:, start:stop])
-        if key.size(2) <= stretch or not torch.is_grad_enabled():
+        if (keeps_one and key.size(2) <= stretch) or not torch.is_grad_enabled():
             outputs.append(attend(*arguments))
         else:
             outputs.append(checkpoint(attend, *arguments, use_reentrant=False, preserve_rng_state=dropout > 0))

@@ -21,9 +21,10 @@ def keep_stage(network: Network, plan: Plan, kept: range, weight_dtype: torch.dt
     blocks = model.get_submodule(plan.blocks)
     network.is_first, network.is_last = kept.start == 0, kept.stop == len(blocks)
     inside = set(blocks.modules())
-    before = [module for module in model.modules() if isinstance(module, nn.Embedding) and module not in inside]
-    after = [model.get_submodule(plan.final_norm), model.get_output_embeddings()]
-    placed = {id(weight) for module in (*before, blocks, *after) for weight in module.parameters()}
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding) and module not in inside]
+    before = [model.get_submodule(name) for name in plan.first_stage]
+    after = [*map(model.get_submodule, (plan.final_norm, *plan.last_stage)), model.get_output_embeddings()]
+    placed = {id(weight) for module in (*tables, *before, blocks, *after) for weight in module.parameters()}
     if unplaced := [name for name, weight in model.named_parameters() if id(weight) not in placed]:
         raise Refusal(f"--pp does not know which stage should hold {unplaced[0]}. Use --dp-mode fsdp or --tp instead.")
 
@@ -31,13 +32,17 @@ def keep_stage(network: Network, plan: Plan, kept: range, weight_dtype: torch.dt
         return indices.new_zeros((), dtype=weight_dtype).expand(*indices.shape, embedding.embedding_dim)
 
     if not network.is_first:
-        for embedding in before:
+        for embedding in tables:
             _empty(embedding, functools.partial(zeros, embedding))
+        for module in before:
+            _empty(module, _pass_on)
     for block in blocks[: kept.start]:
         _empty(block, lambda *args, **kwargs: network.received)
     if not network.is_last:
         for module in (*blocks[kept.stop :], *after):
-            _empty(module, leave_with if plan.decoder is None else _pass_on)
+            # A norm without weights may serve before the blocks as well, and the model is left before its last use.
+            if plan.decoder is not None or list(module.parameters()):
+                _empty(module, leave_with if plan.decoder is None else _pass_on)
 
 
 def _pass_on(hidden: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
