@@ -17,6 +17,7 @@ from devkit.lm.plans import find_plan, is_built_in
 from devkit.lm.regions import cutting_problem, division_problem
 from devkit.lm.shrink import Target
 from devkit.lm.tensor import vocabulary_problem
+from devkit.models.experts import expert_problem
 from devkit.models.spec import max_positions
 from devkit.runtime.compiling import summarise
 
@@ -25,6 +26,8 @@ _OWN_ATTENTION = "its layers do not call transformers' attention interface"
 
 def model_problem(settings: Settings, config: Any) -> str | None:
     """Why this model and sequence length cannot be cut as the settings say, if they cannot."""
+    if problem := expert_problem(config, settings.ep):
+        return problem
     tp, cp, pp, seq_len = settings.tp, settings.cp, settings.pp, settings.seq_len or 0
     if tp * cp * pp == 1:
         return None
@@ -114,15 +117,16 @@ def documents_problem(config: Any, trust_remote_code: bool = False, seq_len: int
 
 
 def _documents_obstacle(config: Any, trust_remote_code: bool) -> str | None:
+    if _is_written(config):
+        return None
     found = survey(config, trust_remote_code)
     return found.obstacle or (None if can_share_attention(found.model) else _OWN_ATTENTION)
 
 
 def check_layout(settings: Settings, config: Any, world_size: int) -> Layout:
     """The layout, or a refusal with the arithmetic and settings that would work."""
-    if settings.document_attention and not _is_written(config):
-        if obstacle := _documents_obstacle(config, settings.trust_remote_code):
-            raise Refusal(f"--document-attention cannot serve {config.model_type}: {obstacle}. Use --no-packing.")
+    if settings.document_attention and (obstacle := _documents_obstacle(config, settings.trust_remote_code)):
+        raise Refusal(f"--document-attention cannot serve {config.model_type}: {obstacle}. Use --no-packing.")
 
     def workable() -> list[Settings]:
         return [other for other in candidate_layouts(settings, world_size) if not model_problem(other, config)]

@@ -18,6 +18,7 @@ from devkit.lm.attention import AttentionContext, use_shared_attention
 from devkit.lm.balance import find_load_balancing
 from devkit.lm.constraints import check_layout
 from devkit.lm.deferred import fill_weights
+from devkit.lm.derive import choose_plan
 from devkit.lm.expert_parallel import ExpertLayout, count_experts, lay_out_experts, sum_over_replicas
 from devkit.lm.guard import refuse_direct_calls
 from devkit.lm.head import choose_loss
@@ -26,8 +27,9 @@ from devkit.lm.meshes import Meshes, create_meshes
 from devkit.lm.model import GradientSum, LanguageModel
 from devkit.lm.network import Network
 from devkit.lm.pipeline import Pipeline, keep_stage
-from devkit.lm.plans import Plan, check_plan, find_plan, rebuild_layers
+from devkit.lm.plans import Plan, check_plan, rebuild_layers
 from devkit.lm.precision import lookup_tables, weight_dtype
+from devkit.lm.proof import prove_plan
 from devkit.lm.transform import Transform, apply_transform
 from devkit.lm.tuning import tune
 from devkit.models.build import initial_model
@@ -66,8 +68,10 @@ def prepare_model(
     layout = check_layout(settings, spec.config, rt.world_size)
     if layout.pp > 1 and (obstacle := rt.backend.pipeline_obstacle(rt.job.collective)):
         raise Refusal(f"--pp {layout.pp} cannot run here: {obstacle.rstrip('.')}. Use --dp-mode fsdp or --tp instead.")
-    meshes, plan = create_meshes(rt, layout), find_plan(spec.config)
+    meshes, plan = create_meshes(rt, layout), choose_plan(spec.config, settings)
     lay_out = functools.partial(_lay_out, meshes=meshes, plan=plan)
+    if plan is not None:
+        prove_plan(rt, spec, settings, plan, lay_out)
     return lay_out(rt, spec, settings, loss=loss, transform=transform, trains=trains)
 
 

@@ -171,6 +171,7 @@ def _small_settings(settings: Settings, layout: Layout, target: Target) -> Setti
         seq_len=target.length,
         micro_batch_size=2,
         batch_size=2 * layout.dp * layout.pp,
+        router_bias_rate=0.0,
         precision="fp32",
         compile=False,
         graphs=False,

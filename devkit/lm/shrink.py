@@ -91,7 +91,7 @@ def _trait(name: str, value: float, fields: Fields, target: Target) -> float:
     """A field that is not a width."""
     if "softcap" in name and value:
         return 2.0
-    if name == "output_router_logits" or not isinstance(value, int):
+    if not isinstance(value, int):
         return value
     if name.startswith("vocab_size") or name == "unpadded_vocab_size":
         return target.vocabulary
@@ -203,15 +203,12 @@ def _fit_mamba_heads(fields: Fields, hidden: int) -> None:
     inner = hidden * (fields.get("mamba_expand") or fields.get("expand") or 1)
     if fields.get("mamba_d_ssm"):
         fields["mamba_d_ssm"] = inner
-    for heads, width in (
-        ("mamba_n_heads", "mamba_d_head"),
-        ("mamba_num_heads", "mamba_head_dim"),
-        ("n_mamba_heads", "mamba_headdim"),
-        ("num_heads", "head_dim"),
-    ):
-        if isinstance(fields.get(heads), int) and width in fields and "num_attention_heads" not in (heads, width):
-            if heads != "num_heads" or "expand" in fields:
-                fields[width] = inner // fields[heads]
+    widths = {"mamba_n_heads": "mamba_d_head", "mamba_num_heads": "mamba_head_dim", "n_mamba_heads": "mamba_headdim"}
+    if "expand" in fields:
+        widths["num_heads"] = "head_dim"
+    for heads, width in widths.items():
+        if isinstance(fields.get(heads), int) and width in fields:
+            fields[width] = inner // fields[heads]
 
 
 def _change(fields: Fields, change: Callable[[str, float], float]) -> None:
