@@ -51,6 +51,13 @@ def test_a_mixtures_experts_are_shared_out(capsys):
         assert states[flags] == pytest.approx(held * 16 / 2**30, abs=0.01)
 
 
+def test_lora_needs_the_frozen_weights_and_the_adapters_state(capsys):
+    status, output = plan(capsys, "--model llama3-8b --ranks 1 --memory 40GiB --seq-len 2048 --lora-rank 16")
+    state = next(float(line.split()[0]) for line in output.splitlines() if "  --dp " in line)
+    adapters = 41_943_040  # peft's count for every linear layer of the blocks
+    assert status == 0 and state == pytest.approx((2 * 8_030_261_248 + 16 * adapters) / 2**30, abs=0.01)
+
+
 def test_the_best_flags_train(capsys, tmp_path):
     flags = f"--model tiny --model-set {' '.join(kit.MODEL)} --ranks 2 --memory 1GB --precision fp32 --seq-len 8"
     best = shlex.split(plan(capsys, flags)[1].splitlines()[-1].removeprefix("Best: "))

@@ -27,6 +27,7 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     parser.add_argument(
         "--batch-size", type=int, metavar="N", help=f"over all ranks (default: {_ROWS_PER_RANK} a rank)"
     )
+    parser.add_argument("--lora-rank", type=int, metavar="N", help="size a LoRA run, with every linear layer adapted")
     parser.add_argument("--precision", default="bf16", choices=["bf16", "fp16", "fp32"], help="default: bf16")
     parser.add_argument("--ranks-per-node", type=int, default=8, metavar="N", help="with fast links (default: 8)")
     parser.add_argument("--backend", default="cuda", metavar="NAME", help="need not be usable here (default: cuda)")
@@ -53,6 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         model=flags.model,
         model_set=tuple(flags.model_set),
         trust_remote_code=flags.trust_remote_code,
+        lora_rank=flags.lora_rank,
         seq_len=flags.seq_len,
         batch_size=_ROWS_PER_RANK * flags.ranks if flags.batch_size is None else flags.batch_size,
     )
@@ -94,6 +96,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         model_flags += ["--model-set", *flags.model_set]
     if flags.trust_remote_code:
         model_flags.append("--trust-remote-code")
+    if flags.lora_rank:
+        model_flags += ["--pretrained", "--lora-rank", str(flags.lora_rank)]
     shape = f"--seq-len {seq_len} --batch-size {settings.batch_size} --precision {flags.precision}"
     print(f"Best: {shlex.join(model_flags)} {shape} {options[0].flags} --deferred-init")
     return 0

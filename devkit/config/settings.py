@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from devkit.config.mix import MixSource, parse_mix
 from devkit.config.policy import flag_name, policies, setting
@@ -48,6 +48,10 @@ class Settings:
 
     A recipe adds flags of its own as the fields of a subclass.
     """
+
+    # What the automatic choices start from. A subclass may change them for its job.
+    usual_batch_size: ClassVar[int] = 12
+    least_warmup_steps: ClassVar[int] = 100  # With fewer the loss spikes, and where a run ends up is left to rounding.
 
     backend: str = _where("auto", "auto, cuda, xpu, cpu or an installed plug-in", metavar="NAME")
     collective: str = _where("auto", "auto, nccl, xccl, ccl or gloo", metavar="NAME")
@@ -112,7 +116,7 @@ class Settings:
 
     batch_size: int | None = _optimisation(
         None,
-        "sequences per step over all ranks (default: 12, rounded up to suit them)",
+        "sequences per step over all ranks (default: 12, or 4 in finetune, rounded up to suit them)",
         least=1,
         most=MOST_ROWS,
         at_resume="fixed",
@@ -234,6 +238,10 @@ class Settings:
             raise Refusal(f"--decay-steps does not apply to --schedule {self.schedule}. Add --schedule wsd.")
         if self.against is not None and self.fp8 == "off":
             raise Refusal("--against compares FP8 with a baseline, but FP8 is off. Add --fp8 tensorwise.")
+        if self.lora_rank is None and (self.lora_alpha is not None or self.lora_targets):
+            raise Refusal("--lora-alpha and --lora-targets describe adapters, but LoRA is off. Add --lora-rank 16.")
+        if self.lora_alpha == 0:
+            raise Refusal("--lora-alpha is 0, so the adapters would do nothing. Give a number above 0.")
         if self.epochs == 0:
             raise Refusal("--epochs is 0, so there is nothing to train. Give a number above 0.")
         if self.val_fraction is not None and self.val_fraction >= 1:

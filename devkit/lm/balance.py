@@ -162,7 +162,7 @@ def find_load_balancing(
     weight = spec.balance_weight if layers and all(layer.router is not None for layer in layers) else 0.0
     # A run that was stored before biases moved goes on without that.
     has_bias = spec.is_current and any(layer.bias is not None and _is_trained(layer) for layer in layers)
-    bias_rate = settings.router_bias_rate if has_bias else 0.0
+    bias_rate = settings.router_bias_rate if has_bias and not settings.lora_rank else 0.0
     if spec.is_current and (layers or spec.balance_weight):
         rt.print(_describe(weight, bias_rate, has_weight=bool(spec.balance_weight)))
     if not layers:

@@ -8,6 +8,7 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.fingerprint import sample_weight
 from devkit.core.shards import local, local_region, plain
+from devkit.lm.lora import is_adapter
 from devkit.lm.plans import from_transformers
 from devkit.models.build import pretrained_weights, template_of
 from devkit.models.fresh import IncompleteInitialisation, fresh_weights
@@ -34,7 +35,7 @@ def fill_weights(
         source = pretrained_weights(template, spec, wanted)
     else:
         source = fresh_weights(template, settings.seed, wanted, rt)
-    unfilled, samples = dict(tensors), {}
+    unfilled, samples = {name: tensor for name, tensor in tensors.items() if not is_adapter(name)}, {}
     try:
         for stored_name, stored in source:
             for name, whole in from_transformers(spec.config, {stored_name: stored}).items():

@@ -51,6 +51,8 @@ def _probe(rt: Runtime, network: Network, meshes: Meshes, settings: Settings, vo
     tokens = probe_tokens(rows, length, vocabulary, shared=1).to(rt.device)
     micro_batch = make_micro_batch(meshes, tokens, tokens)
     dtype, inputs = weight_dtype(rt.dtype, meshes.layout), tokens
+    if any(weight.dtype == torch.bfloat16 for weight in network.parameters()):  # LoRA's frozen ones
+        dtype = torch.bfloat16
     if not network.is_first:
         hidden = torch.randn(rows, length, network.width, generator=torch.Generator().manual_seed(0))
         inputs = hidden.to(rt.device, dtype)

@@ -22,6 +22,7 @@ from devkit.lm.derive import choose_plan
 from devkit.lm.expert_parallel import ExpertLayout, count_experts, lay_out_experts, sum_over_replicas
 from devkit.lm.guard import refuse_direct_calls
 from devkit.lm.head import choose_loss
+from devkit.lm.lora import Lora
 from devkit.lm.loss import RowLoss
 from devkit.lm.meshes import Meshes, create_meshes
 from devkit.lm.model import GradientSum, LanguageModel
@@ -89,6 +90,7 @@ def _lay_out(
     assert settings.seq_len
     layout = meshes.layout
     with random_state_kept(rt.backend):
+        lora = Lora(spec, settings) if settings.lora_rank else None
         model = _build(rt, spec, settings, plan)
         details: dict[str, Any] = {"type": spec.config.model_type, "fp8": None}
         if transform is not None:
@@ -107,8 +109,13 @@ def _lay_out(
         blocks = _keep_own_stage(rt, network, meshes, plan)
         network.experts = lay_out_experts(rt, model, meshes, experts, settings.sequence_parallel)
         unsplit = _split_tensors(rt, model, blocks, meshes, plan, settings.sequence_parallel)
+        if lora is not None:
+            unsplit += lora.attach(rt, model, unsplit)
+            details["lora"], flops = lora.record, flops + lora.flops_change
         _shard(rt, network, blocks, meshes)
         samples = _place_weights(rt, network, spec, settings, first_names) or samples
+        if lora is not None:
+            lora.initialise()
         details["fingerprint"] = _fingerprint(rt, samples)
         details["loss"] = choose_loss(rt, network, meshes, settings, spec.vocab_size, loss)
         refuse_direct_calls(network, layout)
@@ -127,6 +134,8 @@ def _lay_out(
         )
 
     stored = {first_names.get(name, name) for name in model.state_dict()}
+    if lora is not None:  # The frozen weights are in the base model's files.
+        stored = {first_names.get(name, name) for name, weight in model.named_parameters() if weight.requires_grad}
     tensors = {name: value for name, value in _by_first_name(model, first_names).items() if name in stored}
     pipeline = _create_pipeline(rt, network, meshes, settings)
     sums = _sum_unsplit(unsplit, meshes) + _sum_experts(network.experts)

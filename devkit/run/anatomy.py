@@ -41,6 +41,7 @@ class Anatomy:
     blocks: int
     block_parameters: float  # on average, with its experts
     expert_parameters: float  # of those, the ones that --ep and --tp can share out by expert
+    adapter_parameters: float  # that each unit of --lora-rank adds to a block
     experts: int  # in a layer
     routed_rows: float  # what a token sends to the experts, on average over the blocks
     vocabulary: int
@@ -91,6 +92,7 @@ def dissect(config: Any, seq_len: int, dtype: torch.dtype, trust_remote_code: bo
         blocks=round(len(blocks) * depth),
         block_parameters=in_blocks / len(blocks),
         expert_parameters=sum(map(count_parameters, stacks)) / len(blocks),
+        adapter_parameters=sum(map(_adapter_parameters, blocks.values())) / len(blocks),
         experts=math.gcd(*(stack.num_experts for stack in stacks)),
         routed_rows=experts_per_token(config) * len(stacks) / len(blocks),
         vocabulary=embedding.shape[0],
@@ -104,6 +106,10 @@ def dissect(config: Any, seq_len: int, dtype: torch.dtype, trust_remote_code: bo
         kept=kept,
         products=products,
     )
+
+
+def _adapter_parameters(block: nn.Module) -> int:
+    return sum(sum(weight.shape) for weight in block.parameters() if weight.dim() == 2)
 
 
 def _trace(model: Any, dtype: torch.dtype) -> tuple[Kept, Kept]:

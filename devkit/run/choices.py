@@ -15,7 +15,6 @@ from devkit.runtime.runtime import Runtime
 if TYPE_CHECKING:
     from devkit.models.spec import ModelSpec
 
-BATCH_SIZE = 12
 MICRO_BATCH_TOKENS = 8192  # on a CPU, and wherever the memory that a pass needs is not known
 MOST_MICRO_BATCH_TOKENS = 2**16  # Matrix multiplies are long past gaining from more.
 MEMORY_SHARE = 0.8  # The estimate leaves out fragmentation, kernels' workspaces and the collectives' buffers.
@@ -53,7 +52,7 @@ def choose_shape(
             raise Refusal(f"{refusal.cause}. {advice}") from None
         raise
     unit = layout.dp * (settings.micro_batch_size or 1)
-    batch_size = settings.batch_size or max(math.ceil(BATCH_SIZE / unit), layout.pp) * unit
+    batch_size = settings.batch_size or max(math.ceil(settings.usual_batch_size / unit), layout.pp) * unit
     settings = replace(settings, batch_size=batch_size)
     return replace(settings, micro_batch_size=_choose_micro_batch(settings, spec, layout, earlier, rt))
 

@@ -90,9 +90,7 @@ def _describe_stage(model: Anatomy, settings: Settings, layout: Layout, index: i
 
 
 def _stage_memory(model: Anatomy, settings: Settings, layout: Layout, backend: Backend, stage: _Stage) -> Memory:
-    held, gradients = map(
-        sum, zip(_weight_memory(model, layout, stage), _expert_memory(model, layout, stage), strict=True)
-    )
+    state, held, gradients = _state_memory(model, settings, layout, stage)
     residual = stage.tokens * model.width * model.compute_bytes
     if layout.pp > 1:  # a buffer for what it receives in each micro-batch, from either side
         held += residual * stage.micro_batches * (2 - stage.is_first - stage.is_last)
@@ -113,11 +111,28 @@ def _stage_memory(model: Anatomy, settings: Settings, layout: Layout, backend: B
         block = stage.block + (stage.experts if stage.expert_shards > 1 else 0)
         in_backward += block * (3 * model.gathered_bytes + 2 * FP32)
         at_end += FP32 * (stage.outside + block)
-    if stage.micro_batches > 1 and stage.expert_shards == 1:  # A layer's experts make a gradient, which is then added.
+    # A layer's experts make a gradient of their own, which is then added to the step's.
+    if stage.micro_batches > 1 and stage.expert_shards == 1 and not settings.lora_rank:
         in_backward += FP32 * (stage.experts or model.expert_parameters)
     peak = max(before_backward + max(in_loss, in_backward), held + gradients + at_end)
+    return Memory(state, peak)
+
+
+def _state_memory(model: Anatomy, settings: Settings, layout: Layout, stage: _Stage) -> tuple[float, float, float]:
+    """The state, all that is held throughout, and the gradients if each step makes them anew."""
     own = stage.parameters / layout.shards + stage.blocks * stage.experts / stage.expert_shards
-    return Memory(4 * FP32 * own, peak)
+    if settings.lora_rank:  # Frozen weights stay in the format that FSDP would gather.
+        adapters = stage.blocks * settings.lora_rank * model.adapter_parameters / layout.shards
+        state = model.gathered_bytes * own + 4 * FP32 * adapters
+        copies = 0.0
+        if layout.shards > 1:
+            copies = model.gathered_bytes * (stage.outside if layout.pp == 1 else stage.parameters)
+        elif model.compute_bytes < model.gathered_bytes:
+            copies = model.compute_bytes * own
+        return state, state + copies, 0
+    held, gradients = _weight_memory(model, layout, stage)
+    for_experts, expert_gradients = _expert_memory(model, layout, stage)
+    return 4 * FP32 * own, held + for_experts, gradients + expert_gradients
 
 
 def _expert_memory(model: Anatomy, layout: Layout, stage: _Stage) -> tuple[float, float]:
