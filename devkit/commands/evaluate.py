@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _LAUNCH = ("backend", "collective", "spawn", "share_device", "threads", "timeout", "precision")
 _READING = ("data_config", "split", "text_column", "encoding", "special_tokens", "token_dtype")
+_CHATS = ("chat_template", "train_on")
 _OTHERS = ("tokenizer", "trust_remote_code", "document_attention", "micro_batch_size", "dp_mode", "tp", "cp", "pp")
 _DESCRIPTION = "Measure a model's loss, perplexity and bits per byte, counting every token once."
 
@@ -52,7 +53,7 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     tasks.add_argument("--task-folder", type=Path, metavar="FOLDER", help="the YAML files of your own tasks")
     tasks.add_argument("--limit", type=int, metavar="N", help="only the first N examples of each task")
     tasks.add_argument("--num-fewshot", type=int, metavar="N", help="examples in each prompt (default: the task's)")
-    add_flags(parser.add_argument_group("as for training"), [*_LAUNCH, *_READING, *_OTHERS])
+    add_flags(parser.add_argument_group("as for training"), [*_LAUNCH, *_READING, *_CHATS, *_OTHERS])
     flags = parser.parse_args(argv)
     flags.tasks = [task for word in flags.tasks for task in word.split(",") if task]
     for name, least in (("max_tokens", 1), ("limit", 1), ("num_fewshot", 0)):
@@ -66,14 +67,17 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
 
 
 def _given(flags: Namespace) -> dict[str, Any]:
-    names = ("data", "seq_len", *_LAUNCH, *_READING, *_OTHERS)
+    names = ("data", "seq_len", *_LAUNCH, *_READING, *_CHATS, *_OTHERS)
     return {name: value for name in names if (value := getattr(flags, name, None)) is not None}
 
 
 def _settings(flags: Namespace, found: "FoundModel", model: str) -> Settings:
-    kept = ["seq_len", "document_attention"] if not found.settings.get("pretrained") else ["document_attention"]
+    kept = ["document_attention", "train_on"]
+    if not found.settings.get("pretrained"):
+        kept.append("seq_len")
     if not flags.data:
         kept += ["out", *(name for name, policy in policies(Settings).items() if policy.group == "data")]
+        kept.remove("chat_template")  # The model carries it, and the file may be gone.
     stored = {name: found.settings[name] for name in kept if name in found.settings}
     settings = checked(**stored | _given(flags), model=model, pretrained=True, compile=False, graphs=False)
     return replace(settings, deferred_init=settings.dp_mode != "ddp")

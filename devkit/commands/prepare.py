@@ -1,10 +1,14 @@
 """`devkit prepare`: download and tokenise ahead of time, so that training starts at once and needs no network."""
 
+import os
+import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from devkit.config.flags import parse_settings
+from devkit.config.policy import setting
+from devkit.config.settings import Settings
 from devkit.core.quiet import silence_libraries
 
 _DESCRIPTION = (
@@ -13,17 +17,29 @@ _DESCRIPTION = (
 )
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Flags(Settings):
+    show: int = setting(0, "print the first N examples, with the trained tokens marked", group="prepare", least=0)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    settings = parse_settings(argv, prog="devkit prepare", description=_DESCRIPTION)
+    settings = parse_settings(argv, prog="devkit prepare", description=_DESCRIPTION, settings_class=_Flags)
     silence_libraries()
     from devkit.data.corpus import is_tokenised, load_corpus
     from devkit.data.mixture import mean_targets
+    from devkit.data.show import show_examples
     from devkit.models.spec import resolve_model
     from devkit.run.choices import choose_seq_len
+    from devkit.run.conversations import ConversationChoices
 
     spec = resolve_model(settings, raw_tokens=is_tokenised(settings))
+    say = partial(print, flush=True)
+    suit = ConversationChoices(spec, say, chooses_seq_len=settings.seq_len is None)
     settings = replace(settings, seq_len=choose_seq_len(settings, spec.max_positions, {}))
-    corpus = load_corpus(settings, spec, partial(print, flush=True), check_all=True)
+    corpus = load_corpus(settings, spec, say, check_all=True, suit=suit)
+    if settings.show:
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        print(*show_examples(corpus, spec.tokenizer, settings.show, colour), "", sep="\n")
     print(corpus.summary)
     if corpus.weights:
         # Only --tokens, --epochs, or --steps with --batch-size, say how long the run is whatever its ranks.

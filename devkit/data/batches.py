@@ -86,7 +86,9 @@ class Feed:
             mine = self._my_rows(len(filled))
             inputs, targets = rows.read(filled[mine])
             targets = np.where(mine[:, None] < len(indices), targets, IGNORE)
-            yield self._to_device(self._batch(0, inputs, targets, rows.count_targets(indices)), time.perf_counter())
+            documents = self._documents(rows, filled[mine], inputs)
+            batch = self._batch(0, inputs, targets, documents, rows.count_targets(indices))
+            yield self._to_device(batch, time.perf_counter())
 
     def _training_batch(self, rows: Rows, step: int, indices: np.ndarray) -> Batch:
         mine = self._my_rows(self._batch_size)
@@ -94,13 +96,20 @@ class Feed:
         checksum = 0
         if self._at.pp == self._at.cp == self._at.tp == 0:
             checksum = sum(zlib.crc32(row.tobytes(), int(place)) for place, row in zip(mine, targets, strict=True))
-        return replace(self._batch(step, inputs, targets, rows.count_targets(indices)), checksum=checksum)
+        documents = self._documents(rows, indices[mine], inputs)
+        return replace(self._batch(step, inputs, targets, documents, rows.count_targets(indices)), checksum=checksum)
 
-    def _batch(self, step: int, inputs: np.ndarray, targets: np.ndarray, tokens: int) -> Batch:
-        documents = None
-        if self._settings.document_attention:
-            positions = self._positions_in_documents(inputs)
-            documents = torch.from_numpy(positions.reshape(-1, self._micro_batch_size, inputs.shape[1]))
+    def _documents(self, rows: Rows, indices: np.ndarray, inputs: np.ndarray) -> torch.Tensor | None:
+        if not self._settings.document_attention:
+            assert not rows.is_packed, "Packed conversations would see each other."
+            return None
+        positions = self._positions_in_documents(inputs)
+        rows.mark_documents(indices, positions)
+        return torch.from_numpy(positions.reshape(-1, self._micro_batch_size, inputs.shape[1]))
+
+    def _batch(
+        self, step: int, inputs: np.ndarray, targets: np.ndarray, documents: torch.Tensor | None, tokens: int
+    ) -> Batch:
         return Batch(
             step=step, inputs=self._cut(inputs), targets=self._cut(targets), tokens=tokens, documents=documents
         )

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.data.columns import Note
+from devkit.data.conversation import Conversation, Labelled
 from devkit.data.dataset_source import DatasetSource
 from devkit.data.selection import Selection, select
 from devkit.data.sources import Part
@@ -80,7 +81,7 @@ class _Sample:
         for selection in selections:
             if selection.location.kind == "tokens":
                 raise _no_text(selection.location.name)
-            source = selection.source(self._encoding)
+            source = selection.source(self._encoding, "text first")
             parts += [source.whole()] if isinstance(source, DatasetSource) else source.parts()
         end = self.characters + budget
         for index, part in enumerate(parts):
@@ -93,8 +94,10 @@ class _Sample:
 
     def _texts(self, documents: Iterator[Any], name: str) -> Iterator[str]:
         for document in documents:
-            if isinstance(document, np.ndarray):
+            if isinstance(document, np.ndarray | Labelled):
                 raise _no_text(name)
+            if isinstance(document, Conversation):
+                document = [message["content"] for message in document.messages]
             for text in [document] if isinstance(document, str) else document or ():
                 texts = [text]
                 for spelling in self._spellings:  # It has a token already, so its letters are no evidence.

@@ -1,6 +1,7 @@
 """The token cache: an entry for each part of a source, made by one process while any others wait."""
 
 import hashlib
+import itertools
 import json
 import sys
 import time
@@ -16,8 +17,10 @@ from devkit.core import durable
 from devkit.core.errors import Refusal
 from devkit.core.lease import hold
 from devkit.data.cache_entry import FORMAT, Entry, read_manifest, write_manifest, write_tokens
-from devkit.data.columns import Note
-from devkit.data.encode import Encoder, encode_documents
+from devkit.data.chat_encode import ChatEncoder
+from devkit.data.columns import Document, Note, PlainDocument
+from devkit.data.conversation import Conversation, Labelled, text_and_conversations
+from devkit.data.encode import Batch, Encoder, encode_documents
 from devkit.data.sources import Part, Source
 from devkit.models.hub import cache_folder
 
@@ -29,20 +32,20 @@ def key_of(*identity: Any) -> str:
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
 
 
-def cached_tokens(source: Source, encoder: Encoder, say: Note) -> list[Entry]:
+def cached_tokens(source: Source, encoder: Encoder, chats: ChatEncoder, say: Note) -> list[Entry]:
     """The entries for these documents. What is there already is kept, so only new or changed files cost time."""
     root = cache_folder() / f"tokens-v{FORMAT}"
-    search = _Search(root, source, encoder)
+    search = _Search(root, source, encoder, chats)
     if search.is_complete():
         return search.entries
     say(f"Tokenising {source.name} into {root}")
-    lock = root / "locks" / f"{key_of(source.identity(), encoder.identity)}.lock"
+    lock = root / "locks" / f"{key_of(source.identity(), encoder.identity, chats.identity)}.lock"
     try:
         lock.parent.mkdir(parents=True, exist_ok=True)
         with _sole_writer(lock, search.is_complete, say):
             if not search.is_complete():
                 _erase_drafts(root, lock.stem)
-                _build_missing(search, source, encoder, root / lock.stem)
+                _build_missing(search, source, root / lock.stem)
     except OSError as error:
         raise Refusal(
             f"The token cache {root} cannot be written: {durable.explain(error)}. "
@@ -54,17 +57,30 @@ def cached_tokens(source: Source, encoder: Encoder, say: Note) -> list[Entry]:
 class _Search:
     """Finds the entries in their order. Asked again, it goes on from the first that was missing."""
 
-    def __init__(self, root: Path, source: Source, encoder: Encoder) -> None:
+    def __init__(self, root: Path, source: Source, encoder: Encoder, chats: ChatEncoder) -> None:
         self.entries: list[Entry] = []
-        self._parts = ((part, root / key_of(part.identity, encoder.identity)) for part in source.parts())
+        self.encoder, self.chats = encoder, chats
+        self._root, self._parts = root, source.parts()
         self.missing = next(self._parts, None)
 
     def is_complete(self) -> bool:
-        while self.missing and (manifest := read_manifest(self.missing[1])):
-            part, folder = self.missing
-            self.entries.append(Entry(folder, manifest, part.name))
-            self.missing = None if manifest.ends_source else next(self._parts, None)
+        while self.missing and (entry := self._find(self.missing)):
+            self.entries.append(entry)
+            self.missing = None if entry.manifest.ends_source else next(self._parts, None)
         return self.missing is None
+
+    def folder(self, part: Part, has_conversations: bool) -> Path:
+        """Only conversations depend on the template. Which kind a part holds is known once it has been read."""
+        identity = [part.identity, self.encoder.identity]
+        return self._root / (key_of(*identity, self.chats.identity) if has_conversations else key_of(*identity))
+
+    def _find(self, part: Part) -> Entry | None:
+        as_text = self.folder(part, False)
+        # Format 2 has the same keys for the runs that read text only, as all did then.
+        for folder in (as_text, self.folder(part, True), self._root.with_name("tokens-v2") / as_text.name):
+            if manifest := read_manifest(folder):
+                return Entry(folder, manifest, part.name)
+        return None
 
 
 @contextmanager
@@ -101,20 +117,20 @@ def _erase_drafts(root: Path, source_key: str) -> None:
                 durable.erase(draft)
 
 
-def _build_missing(search: _Search, source: Source, encoder: Encoder, draft_name: Path) -> None:
+def _build_missing(search: _Search, source: Source, draft_name: Path) -> None:
     with _progress(source) as report:
-        while search.missing:
-            part, folder = search.missing
-            _build(part, encoder, durable.partial_path(draft_name), folder, report)
-            if not search.is_complete() and search.missing == (part, folder):
+        while part := search.missing:
+            folder = _build(part, search, durable.partial_path(draft_name), report)
+            if not search.is_complete() and search.missing is part:
                 raise OSError(f"{folder} does not read back as it was written")
 
 
-def _build(part: Part, encoder: Encoder, draft: Path, folder: Path, report: Callable[[int], None]) -> None:
+def _build(part: Part, search: _Search, draft: Path, report: Callable[[int], None]) -> Path:
     notes: dict[str, None] = {}
     draft.mkdir()
     try:
-        manifest = write_tokens(draft, part.name, encode_documents(part.documents(notes.setdefault), encoder), report)
+        manifest = write_tokens(draft, part.name, _encode(part, search, notes.setdefault), report)
+        folder = search.folder(part, manifest.answers is not None)
         manifest.notes, manifest.ends_source = list(notes)[: MOST_NOTES + 1], part.ends_source()
         write_manifest(draft, manifest)
         # Another job may be making the same entry, for another source that has this file too.
@@ -128,6 +144,27 @@ def _build(part: Part, encoder: Encoder, draft: Path, folder: Path, report: Call
                 raise
     finally:
         durable.erase(draft)
+    return folder
+
+
+def _encode(part: Part, search: _Search, note: Note) -> Iterator[Batch]:
+    """The first row that is not null says which kind they all are."""
+    documents, nulls = part.documents(note), 0
+    for first in documents:
+        if first is not None:
+            every = itertools.chain(itertools.repeat(None, nulls), [first], documents)
+            if isinstance(first, Conversation | Labelled):
+                return search.chats.encode(every, part.name, note)
+            return encode_documents(_plain_only(every, part.name), search.encoder)
+        nulls += 1
+    return encode_documents(itertools.repeat(None, nulls), search.encoder)
+
+
+def _plain_only(documents: Iterator[Document], name: str) -> Iterator[PlainDocument]:
+    for document in documents:
+        if isinstance(document, (Conversation, Labelled)):
+            raise text_and_conversations(name)
+        yield document
 
 
 @contextmanager

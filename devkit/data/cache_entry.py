@@ -3,6 +3,7 @@
 tokens.bin      the documents' tokens, little-endian
 checks.bin      a uint64 XXH3 checksum for each 4,096 tokens
 bounds.bin      int64 offsets: document i is tokens bounds[i] up to bounds[i + 1]
+answers.bin     for conversations, int64 offsets in pairs: the tokens from the first up to the second are trained on
 manifest.json   the fields of Manifest, and a checksum of them
 damaged         put there by a reader that found damage, so that the next one makes the entry again
 """
@@ -22,7 +23,7 @@ from devkit.core.errors import Failure
 from devkit.data.encode import Batch
 from devkit.data.tokens import BLOCK, TokenFile, checksums
 
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclass(kw_only=True)
@@ -36,7 +37,9 @@ class Manifest:
     largest_id: int = 0
     digest: str = ""  # of tokens.bin
     bounds_digest: str = ""
-    is_text: bool = True  # If so, each document ends with an end-of-text token that was added to it.
+    is_text: bool = True  # If so, each plain document ends with an end-of-text token that was added to it.
+    answers: int | None = None  # None unless the documents are conversations
+    answers_digest: str = ""
     spelled: str | None = None  # a special token whose spelling was read as ordinary text
     ends_source: bool = False
     notes: list[str] = field(default_factory=list)
@@ -44,11 +47,13 @@ class Manifest:
 
 def write_tokens(folder: Path, source: str, batches: Iterable[Batch], report: Callable[[int], None]) -> Manifest:
     manifest, digest, bounds_digest = Manifest(source=source), xxhash.xxh3_128(), xxhash.xxh3_128(bytes(8))
+    answers_digest = xxhash.xxh3_128()
     unchecked = np.empty(0, np.uint8)  # the start of a block that is not full yet
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "checks.bin").open("wb") as checks,
         (folder / "bounds.bin").open("wb") as bounds,
+        (folder / "answers.bin").open("wb") as answers,
     ):
         bounds.write(bytes(8))
         for batch in batches:
@@ -57,6 +62,11 @@ def write_tokens(folder: Path, source: str, batches: Iterable[Batch], report: Ca
             digest.update(batch.tokens.data)
             bounds.write(ends.data)
             bounds_digest.update(ends.data)
+            if batch.answers is not None:
+                edges = batch.answers + manifest.tokens
+                answers.write(edges.data)
+                answers_digest.update(edges.data)
+                manifest.answers = (manifest.answers or 0) + len(edges) // 2
             # Only what fills the open block is copied.
             head, rest = np.split(batch.tokens, [BLOCK - len(unchecked)])
             unchecked = np.concatenate([unchecked, head], dtype=head.dtype)
@@ -68,6 +78,7 @@ def write_tokens(folder: Path, source: str, batches: Iterable[Batch], report: Ca
             report(len(batch.tokens))
         checks.write(checksums(unchecked).data)
     manifest.digest, manifest.bounds_digest = digest.hexdigest(), bounds_digest.hexdigest()
+    manifest.answers_digest = answers_digest.hexdigest()
     return manifest
 
 
@@ -97,6 +108,8 @@ def read_manifest(folder: Path) -> Manifest | None:
         }
         if manifest.format > 1:  # which had no checksums, but the digest of all its tokens
             sizes["checks.bin"] = -(-manifest.tokens // BLOCK) * 8
+        if manifest.answers is not None:
+            sizes["answers.bin"] = manifest.answers * 16
         is_whole = all((folder / name).stat().st_size == size for name, size in sizes.items())
         is_whole = is_whole and not (folder / "damaged").exists()
     except (OSError, ValueError, TypeError, AttributeError):
@@ -134,6 +147,12 @@ class Entry:
         if not is_sound:
             raise Failure(f"{self.folder / 'bounds.bin'} is damaged. {file.on_change()}")
         return bounds
+
+    def answers(self, file: TokenFile) -> np.ndarray:
+        edges = np.fromfile(self.folder / "answers.bin", "<i8")
+        if xxhash.xxh3_128_hexdigest(edges.data) != self.manifest.answers_digest:
+            raise Failure(f"{self.folder / 'answers.bin'} is damaged. {file.on_change()}")
+        return edges
 
 
 def _mark_damaged(folder: Path, inode: int) -> str:

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from devkit.core.errors import Refusal
+from devkit.data.conversation import Conversation, Labelled
 
 IDS, MASK = "input_ids", "attention_mask"
 
 # A text file comes in chunks, a row that is tokenised already as an array, and a null row as None.
-Document = str | Iterator[str] | np.ndarray | None
+PlainDocument = str | Iterator[str] | np.ndarray | None
+Document = PlainDocument | Conversation | Labelled
 Note = Callable[[str], None]
 
 
@@ -37,7 +39,7 @@ def unclear_column(names: Sequence[str], wanted: str | None, place: str) -> Refu
     found = ", ".join(repr(name[:40]) for name in names[:30]) + (", ..." if len(names) > 30 else "")
     return Refusal(
         f"{place} has {count} named {wanted or 'text'!r}. The columns are: {found or 'none'}. "
-        "Name the one that holds the text with --text-column."
+        "Name the one that holds the text, or a list of messages, with --text-column."
     )
 
 

@@ -1,7 +1,7 @@
 """From --data or --mix to the rows that are trained and validated on."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,6 +13,8 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal, printable
 from devkit.data import legacy
 from devkit.data.columns import Note
+from devkit.data.conversation import Labelled, Reading
+from devkit.data.conversation_rows import Conversations
 from devkit.data.encode import end_of_text
 from devkit.data.files import DataFile
 from devkit.data.holdout import Divided, all_rows, divide, warn_of_copies
@@ -25,8 +27,12 @@ from devkit.data.sources import read_file
 from devkit.data.stream import Loader, Stream
 from devkit.models.spec import ModelSpec
 
-RULES = 2  # Raised when the same files and flags come to give other tokens. A run keeps the rules that it began with.
+RULES = 3  # Raised when the same files and flags come to give other tokens. A run keeps the rules that it began with.
+_TEXT_ONLY_RULES = 2  # These, and those before them, knew no conversations and no labels.
 _CHEAP_TO_TOKENISE = 1 << 24  # tokens
+
+# Given the settings and the inputs of the longest conversation, fills in those that depend on them.
+Suit = Callable[[Settings, int], Settings]
 
 
 @dataclass(frozen=True)
@@ -39,11 +45,24 @@ class Corpus:
     weights: dict[str, float] = field(default_factory=dict)  # each source's share of the tokens
     end_of_text: int | None = None  # the id that ends a document, if the tokenizer or the model names one
     rules: int = RULES
+    stop_ids: tuple[int, ...] = ()  # the tokens that end an answer, if the data has conversations
+
+    @property
+    def conversations(self) -> list[Conversations]:
+        """Those of the sources that are trained on."""
+        sources = self.train.sources if isinstance(self.train, Mixture) else [self.train]
+        return [rows for rows in sources if isinstance(rows, Conversations)]
+
+    @property
+    def has_text(self) -> bool:
+        return len(self.conversations) < max(1, len(self.weights))
 
     @property
     def details(self) -> dict[str, Any]:
         """What a run stores about its data."""
         details = {"fingerprint": self.fingerprint, "summary": self.summary, "rules": self.rules}
+        if self.conversations:
+            details["conversations"] = True
         return details | {"mix": self.weights} if self.weights else details
 
     def describe_mix(self, steps: int, batch_size: int) -> list[str]:
@@ -64,18 +83,25 @@ def is_tokenised(settings: Settings, earlier: Mapping[str, Any] | None = None) -
     """Whether all the data is token ids, so that it needs no tokenizer."""
     sources, common = ([legacy.select(settings)], []) if legacy.applies(settings, earlier) else select(settings, _quiet)
     selections = [*common, *(each for sides in sources for each in (*sides.train, *sides.validation))]
-    return all(each.location.kind == "tokens" or _begins_with_ids(each, settings.encoding) for each in selections)
+    reading: Reading = "text first" if _rules_of(earlier) > _TEXT_ONLY_RULES else "text only"
+    return all(
+        each.location.kind == "tokens" or _begins_with_ids(each, settings.encoding, reading) for each in selections
+    )
 
 
-def _begins_with_ids(selection: Selection, encoding: str | None) -> bool:
+def _rules_of(earlier: Mapping[str, Any] | None) -> int:
+    return RULES if earlier is None else earlier["data"].get("rules", legacy.RULES)
+
+
+def _begins_with_ids(selection: Selection, encoding: str | None, reading: Reading) -> bool:
     files = selection.location.files if selection.location.is_dataset else selection.files()
     data = (file for file in files if format_of(file.name) and not is_about_the_data(file.name))
     first = next((file for file in data if not is_metadata(file.name) and file.name != "dataset_dict.json"), None)
     if first is None or format_of(first.name) not in ("json", "parquet", "arrow"):
         return False
     with suppress(Refusal):  # It is given when the data is read.
-        documents = read_file(DataFile(str(first), first.open, encoding), selection.column, _quiet)
-        return isinstance(next((each for each in documents if each is not None), None), np.ndarray)
+        documents = read_file(DataFile(str(first), first.open, encoding, reading=reading), selection.column, _quiet)
+        return isinstance(next((each for each in documents if each is not None), None), np.ndarray | Labelled)
     return False
 
 
@@ -85,32 +111,50 @@ def load_corpus(
     say: Note,
     check_all: bool = False,
     earlier: Mapping[str, Any] | None = None,
+    suit: Suit | None = None,
 ) -> Corpus:
     """Every rank calls this, and one of them tokenises. All files are open when it returns.
 
     `check_all` reads even a large file of tokens to its end. `earlier` is the manifest of the checkpoint being resumed.
+    `suit` is called if there are conversations to train on.
     """
-    loader = Loader(settings, spec, lambda line: say(printable(line)), check_all)
-    corpus = _load_as_begun(loader) if legacy.applies(settings, earlier) else _load(loader)
-    return replace(corpus, summary=printable(corpus.summary), end_of_text=find_end_of_text(settings, spec))
+    rules = _rules_of(earlier)
+    loader = Loader(
+        settings, spec, lambda line: say(printable(line)), check_all, reads_conversations=rules > _TEXT_ONLY_RULES
+    )
+    corpus = _load_as_begun(loader) if legacy.applies(settings, earlier) else replace(_load(loader, suit), rules=rules)
+    if corpus.conversations and loader.chats.has_template:
+        corpus = replace(corpus, stop_ids=loader.chats.template.stop_ids)
+    elif not corpus.conversations and (settings.chat_template or settings.train_on != "answers"):
+        say("note: The data has no conversations, so every token is trained on, and no chat template is applied.")
+    separates_text = corpus.has_text and (settings.document_attention or corpus.train.is_packed)
+    needs_end = replace(settings, document_attention=separates_text)
+    return replace(corpus, summary=printable(corpus.summary), end_of_text=find_end_of_text(needs_end, spec))
 
 
-def _load(loader: Loader) -> Corpus:
+def _load(loader: Loader, suit: Suit | None = None) -> Corpus:
     settings, say = loader.settings, loader.say
-    assert settings.seq_len is not None
     sources, common = select(settings, say)
     # Validation files first: if there are too many files to hold open, it is they that are read after a long pause.
     held_out = [loader.load(sides.validation) if sides.validation else None for sides in sources]
     for_all = loader.load(common) if common else None
     streams = [loader.load(sides.train) for sides in sources]
     warn_of_copies(streams, [stream for stream in (*held_out, for_all) if stream], say)
+    if suit and any(stream.answers is not None for stream in streams):
+        settings = suit(settings, longest_conversation([*streams, *held_out, for_all]))
     parts = [divide(stream, held, settings, say) for stream, held in zip(streams, held_out, strict=True)]
     for sides, part in zip(sources, parts, strict=True):
         if part.validation is not None and not sides.validation:
             note_mixed_kinds([each.location for each in sides.train], sides.train[-1].split or "train", say)
     if not settings.mix:
         return Corpus(parts[0].train, parts[0].validation, parts[0].fingerprint, parts[0].summary)
-    return _mixed(settings.mix, parts, all_rows(for_all, settings.seq_len) if for_all else None)
+    return _mixed(settings.mix, parts, all_rows(for_all, settings, say) if for_all else None)
+
+
+def longest_conversation(streams: Sequence[Stream | None]) -> int:
+    """Its inputs, which are all its tokens but the last. 0 if there is none."""
+    bounds = (each.bounds for each in streams if each and each.answers is not None and each.bounds is not None)
+    return max((int(np.diff(each).max()) - 1 for each in bounds), default=0)
 
 
 def _mixed(mix: Sequence[MixSource], parts: Sequence[Divided], validation: Rows | None) -> Corpus:
@@ -149,7 +193,7 @@ def _difference(part: Divided, stream: Stream, loader: Loader) -> str | None:
     if stream.documents and len(stream.tokens) > _CHEAP_TO_TOKENISE:
         return "A new run may read it differently: `devkit prepare` shows how."
     try:
-        now = _load(replace(loader, say=_quiet))
+        now = _load(replace(loader, say=_quiet, reads_conversations=True))
     except Refusal as refusal:
         return f"A new run would refuse it: {refusal}"
     if now.fingerprint == part.fingerprint and len(now.validation or ()) == len(part.validation or ()):

@@ -13,6 +13,7 @@ from typing import Any
 
 from devkit.core.errors import Refusal
 from devkit.data.columns import Document, Note
+from devkit.data.conversation import Reading
 from devkit.data.files import HEAD, refuse_lfs_pointer
 from devkit.data.locate import Location
 from devkit.data.names import HELD_OUT, split_name
@@ -36,8 +37,9 @@ class DatasetSource(Source):
         column: str | None,
         trained: Collection[str] = (),
         legacy: bool = False,
+        reading: Reading = "text only",
     ) -> None:
-        self.name, self.location = location.name, location
+        self.name, self.location, self.reading = location.name, location, reading
         self.config, self.split, self.column, self.trained, self.legacy = config, split, column, trained, legacy
         self._path = self.name if location.kind == "hub" else os.path.abspath(os.path.expanduser(self.name))
         self._rows = self._read = 0
@@ -46,7 +48,7 @@ class DatasetSource(Source):
         self._version = hashlib.sha256(stamps.encode()).hexdigest()
 
     def identity(self) -> Any:
-        return [self._version, self.config, self.split, self.column, sorted(self.trained), self.legacy]
+        return self._as_read([self._version, self.config, self.split, self.column, sorted(self.trained), self.legacy])
 
     def parts(self) -> Iterator[Part]:
         if self.legacy:  # Its digest is that of all the tokens together.
@@ -89,9 +91,9 @@ class DatasetSource(Source):
             rows = range(max(0, start - before), min(len(table), stop - before))
             before += len(table)
             if rows:
-                columns = read_arrow.columns_to_read(table.features.arrow_schema, self.column, self.name, note)
-                batches = table.select(rows).select_columns(columns).with_format("arrow").iter(read_arrow.BATCH_ROWS)
-                for document in read_arrow.documents(batches, columns, self.name, rows.start):
+                batches = partial(_batches, table.select(rows), read_arrow.BATCH_ROWS)
+                found = read_arrow.Table(self.name, table.features.arrow_schema, batches, rows.start)
+                for document in read_arrow.read_table(found, self.column, self.reading, note):
                     self._read += 1
                     yield document
 
@@ -169,3 +171,7 @@ class DatasetSource(Source):
             f"{self.name} is not a local path, and cannot be loaded from the Hub: {detail.rstrip('.')}. "
             "Check the name; for a private dataset, run `hf auth login`."
         )
+
+
+def _batches(table: Any, rows: int, columns: list[str]) -> Iterator[Any]:
+    return table.select_columns(columns).with_format("arrow").iter(rows)

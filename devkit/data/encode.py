@@ -15,7 +15,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from devkit.core.errors import Refusal
-from devkit.data.columns import Document
+from devkit.data.columns import PlainDocument
 from devkit.data.special import Spellings, split_at, start_tokens
 from devkit.models.tokenizer import is_bytes_tokenizer
 
@@ -35,6 +35,7 @@ class Batch(NamedTuple):
     skipped: int  # empty or null documents
     spelled: str | None = None  # a special token whose spelling was read as ordinary text
     is_text: bool = True  # and not ids that came as they are
+    answers: np.ndarray | None = None  # of conversations: the offsets in `tokens` at which each answer starts and ends
 
 
 class _Piece(NamedTuple):
@@ -117,7 +118,7 @@ def end_of_text(tokenizer: Any) -> int:
     )
 
 
-def encode_documents(documents: Iterator[Document], encoder: Encoder) -> Iterator[Batch]:
+def encode_documents(documents: Iterator[PlainDocument], encoder: Encoder) -> Iterator[Batch]:
     nulls = 0
     for first in documents:
         if first is not None:
@@ -128,7 +129,7 @@ def encode_documents(documents: Iterator[Document], encoder: Encoder) -> Iterato
     yield Batch(np.empty(0, "<u2"), np.empty(0, "<i8"), nulls)
 
 
-def _gather_ids(documents: Iterable[Document]) -> Iterator[Batch]:
+def _gather_ids(documents: Iterable[PlainDocument]) -> Iterator[Batch]:
     """Nothing is added to them: rows may be whole documents, or windows that were cut from a stream."""
     rows: list[np.ndarray] = []
     size = skipped = 0
@@ -155,7 +156,7 @@ def _text_and_ids() -> Refusal:
     return Refusal("Some rows of the data hold text and others token ids. Give each kind on its own, through --mix.")
 
 
-def _encode_text(documents: Iterable[Document], encoder: Encoder) -> Iterator[Batch]:
+def _encode_text(documents: Iterable[PlainDocument], encoder: Encoder) -> Iterator[Batch]:
     """The tokenizer spreads a batch over the cores. With two batches under way, it never waits for Python."""
     if encoder.tokenizer is None:
         raise _text_and_ids()
@@ -172,7 +173,7 @@ def _encode_text(documents: Iterable[Document], encoder: Encoder) -> Iterator[Ba
         yield from (future.result() for future in pending)
 
 
-def _pieces(document: Document, encode: Encode) -> Iterable[_Piece]:
+def _pieces(document: PlainDocument, encode: Encode) -> Iterable[_Piece]:
     """Cuts depend on the text alone, not on the chunks that it came in, so every format gives the same tokens."""
     if isinstance(document, np.ndarray):
         raise _text_and_ids()

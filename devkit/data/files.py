@@ -21,6 +21,7 @@ from typing import IO, Any
 import filetype
 
 from devkit.core.errors import Refusal
+from devkit.data.conversation import Reading
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -59,6 +60,7 @@ class DataFile:
     open_raw: Callable[[], IO[bytes]]
     encoding: str | None = None
     legacy: bool = False  # whether to read it as release 0.1 did, faults included
+    reading: Reading = "text only"
 
     @contextmanager
     def open(self) -> Iterator[Any]:

@@ -1,12 +1,17 @@
 """The rows of one source: those that are trained on, and those that validate."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
+import xxhash
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.data.columns import Note
+from devkit.data.conversation_rows import Answers, Conversations
 from devkit.data.notes import count
 from devkit.data.rows import Rows
 from devkit.data.stream import Stream
@@ -25,16 +30,89 @@ class Divided:
 
 def divide(stream: Stream, held_out: Stream | None, settings: Settings, say: Note) -> Divided:
     assert settings.seq_len is not None
-    all_rows(stream, settings.seq_len)
+    if stream.answers is not None:
+        return _divide_conversations(stream, held_out, settings, say)
+    all_rows(stream, settings, say)
     validation: Rows | None
     if held_out:
-        cut, validation = stream.length, all_rows(held_out, settings.seq_len)
+        cut, validation = stream.length, all_rows(held_out, settings, say)
     else:
         cut, validation = _hold_out_the_end(stream, settings.val_fraction, settings.seq_len, say)
     train = stream.rows(settings.seq_len, 0, cut)
     identity = f"{stream.digest} {len(stream.tokens)} {cut} {settings.packing}"
     return Divided(
         train, validation, hashlib.sha256(identity.encode()).hexdigest(), _summary(stream, train, validation)
+    )
+
+
+def _divide_conversations(stream: Stream, held_out: Stream | None, settings: Settings, say: Note) -> Divided:
+    assert stream.bounds is not None and stream.answers is not None
+    cut = stream.length if held_out else _conversations_to_train_on(stream, settings.val_fraction, say)
+    # In a mixture the other sources fill a batch.
+    least_rows = 1 if settings.mix else settings.batch_size or 1
+    train = _require_answers(conversation_rows(stream, settings, 0, cut, least_rows), stream.name, say)
+    validation = all_rows(held_out, settings, say) if held_out else None
+    if cut < stream.length:
+        end, name = conversation_rows(stream, settings, cut, stream.length), f"The held-out end of {stream.name}"
+        if len(end) or settings.val_fraction:
+            validation = _require_answers(end, name, say)
+        else:
+            say(f"No validation: the last conversations of {stream.name} have no answer. Give --val-data.")
+    marks = [xxhash.xxh3_128_hexdigest(each.data) for each in (stream.bounds, stream.answers)]
+    identity = f"{stream.digest} {marks} {cut} {train.is_packed} {settings.train_on}"
+    summary = (
+        f"{stream.name}: {count(stream.length, 'conversation')}, {len(stream.tokens):,} tokens; "
+        f"{count(len(train), 'packed row' if train.is_packed else 'row')} of {train.seq_len} for training and "
+        f"{f'{len(validation):,}' if validation else 'none'} for validation; {train.coverage()[0]:,} tokens are "
+        f"trained on, and {train.padding:.1%} of the positions are padding; {train.cut:,} cut, "
+        f"{train.unanswered:,} with no answer left"
+    )
+    return Divided(train, validation, hashlib.sha256(identity.encode()).hexdigest(), summary)
+
+
+def conversation_rows(stream: Stream, settings: Settings, start: int, stop: int, least_rows: int = 1) -> Conversations:
+    """They are packed only where they cannot see each other."""
+    assert stream.bounds is not None and stream.answers is not None and settings.seq_len is not None
+    answers = Answers(stream.answers if settings.train_on == "answers" else np.array([0, len(stream.tokens)]))
+    packed = settings.packing and settings.document_attention
+    return Conversations(stream.tokens, settings.seq_len, stream.bounds[start : stop + 1], answers, packed, least_rows)
+
+
+def _conversations_to_train_on(stream: Stream, asked: float | None, say: Note) -> int:
+    """In a small set each conversation may teach something that no other does, so none is held out unasked."""
+    if asked is None:
+        held = int(stream.length * DEFAULT_VAL_FRACTION)
+        if not held:
+            say(_too_little(stream))
+        return stream.length - held
+    cut = stream.length - math.ceil(round(stream.length * asked, 9))
+    if not cut:
+        raise Refusal(
+            f"--val-fraction {asked} leaves no conversation of {stream.name} for training. Change it (0 turns "
+            "validation off), or give more data."
+        )
+    return cut
+
+
+def _require_answers(rows: Conversations, name: str, say: Note) -> Conversations:
+    longer = f"The longest has {int(np.diff(rows.bounds).max()):,} tokens: raise --seq-len."
+    if not len(rows) and rows.lost_to_cut:
+        raise Refusal(f"{name} has no answer that begins within --seq-len {rows.seq_len}. {longer}")
+    if not len(rows):
+        raise Refusal(f"{name} has no answer to train on. Give messages of the assistant, or pass --train-on all.")
+    if rows.cut or rows.lost_to_cut:
+        say(
+            f"warning: {name}: --seq-len {rows.seq_len} cuts the answers of {count(rows.cut, 'conversation')} short, "
+            f"and leaves {rows.lost_to_cut:,} more with none. {longer}"
+        )
+    if unanswered := rows.unanswered - rows.lost_to_cut:
+        say(f"warning: {name}: left out {count(unanswered, 'conversation')} with no answer.")
+    return rows
+
+
+def _too_little(stream: Stream) -> str:
+    return (
+        f"No validation: {DEFAULT_VAL_FRACTION:.0%} of {stream.name} is too little. Set --val-fraction or --val-data."
     )
 
 
@@ -60,7 +138,11 @@ def warn_of_copies(train: Sequence[Stream], held_out: Sequence[Stream], say: Not
                 return
 
 
-def all_rows(stream: Stream, seq_len: int) -> Rows:
+def all_rows(stream: Stream, settings: Settings, say: Note) -> Rows:
+    seq_len = settings.seq_len
+    assert seq_len is not None
+    if stream.answers is not None:
+        return _require_answers(conversation_rows(stream, settings, 0, stream.length), stream.name, say)
     rows = stream.rows(seq_len, 0, stream.length)
     if not len(rows):
         raise Refusal(
@@ -79,10 +161,7 @@ def _hold_out_the_end(stream: Stream, asked: float | None, seq_len: int, say: No
     if len(train) and len(validation):
         return cut, validation
     if asked is None:
-        say(
-            f"No validation: {DEFAULT_VAL_FRACTION:.0%} of {stream.name} is too little. "
-            "Set --val-fraction or --val-data."
-        )
+        say(_too_little(stream))
         return stream.length, None
     unit, needed = ("token", f"{seq_len + 1} for one window") if stream.bounds is None else ("document", "one")
     raise Refusal(

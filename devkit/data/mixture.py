@@ -21,6 +21,7 @@ class Mixture(Rows):
 
     def __init__(self, sources: Sequence[Rows], weights: Sequence[float]) -> None:
         self.sources, self.seq_len = sources, sources[0].seq_len
+        self.is_packed = any(rows.is_packed for rows in sources)
         self._starts = np.cumsum([0, *map(len, sources)])
         # As decimals, so that 0.1 and 0.9 repeat after ten rows. A source of short rows needs more of them.
         rates = [
@@ -46,6 +47,12 @@ class Mixture(Rows):
 
     def count_targets(self, indices: np.ndarray) -> int:
         return sum(rows.count_targets(own) for rows, _, own in self._by_source(indices))
+
+    def mark_documents(self, indices: np.ndarray, positions: np.ndarray) -> None:
+        for rows, places, own in self._by_source(indices):
+            marked = positions[places]
+            rows.mark_documents(own, marked)
+            positions[places] = marked
 
     def order(self, seed: int | str, start: int, count: int) -> np.ndarray:
         sources, ordinals = interleave(self.row_shares, start, count)

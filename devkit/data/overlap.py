@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from devkit.data.conversation_rows import Conversations
 from devkit.data.mixture import Mixture
 from devkit.data.rows import Documents, Rows, Windows
 from devkit.data.tokens import TokenFile, TokenFiles
@@ -26,8 +27,8 @@ class _Span(NamedTuple):
 
 def extent(rows: Rows) -> tuple[TokenFiles, int, int]:
     """The tokens that the rows of one source are cut from, and where in them they start and stop."""
-    assert isinstance(rows, Documents | Windows) and isinstance(rows.tokens, TokenFiles)
-    if isinstance(rows, Documents):
+    assert isinstance(rows, Conversations | Documents | Windows) and isinstance(rows.tokens, TokenFiles)
+    if isinstance(rows, Conversations | Documents):
         return rows.tokens, int(rows.bounds[0]), int(rows.bounds[-1])
     return rows.tokens, rows.start, rows.stop
 

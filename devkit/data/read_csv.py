@@ -2,16 +2,18 @@
 
 import csv
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from devkit.core.errors import Refusal
 from devkit.data import files
-from devkit.data.columns import choose_column, matching_columns, unclear_column
+from devkit.data.columns import Document, Note, choose_column, matching_columns, unclear_column
 from devkit.data.files import DataFile
+from devkit.data.records import holds_conversations, read_row, shape_of, useful_columns
 
 _HEADER_WITHIN = 50  # lines
+_SAMPLE = 256  # rows
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\uffff"  # not a character, so the commas in a table of one column stay in its text
 
@@ -25,22 +27,61 @@ class _Header:
     quoted: bool = True
 
 
-def read_csv(file: DataFile, column: str | None, note: Callable[[str], None]) -> Iterator[str | None]:
+def read_csv(file: DataFile, column: str | None, note: Note) -> Iterator[Document]:
     csv.field_size_limit(max(csv.field_size_limit(), files.RECORD_LIMIT))
     filled = ((number, line) for number, line in enumerate(file.lines(), 1) if line.strip())
     top = list(itertools.islice(filled, _HEADER_WITHIN))
     if not top:
         return
+    if column is None and file.reading != "text only" and (conversations := _conversations(file, top, note)):
+        yield from conversations
+        return
     header = _find_header(top, column, file.name)
-    if header.line > top[0][0]:
-        note(f"{file.name}: the header is on line {header.line}. The lines above it are left out.")
     index = choose_column(header.names, column, f"{file.name}, line {header.line}")
+    for _, cells in _numbered_rows(file, _settled(file, header, index, top[0][0], note)):
+        yield cells[index] if index < len(cells) else None
+
+
+def _conversations(file: DataFile, top: list[tuple[int, str]], note: Note) -> Iterator[Document] | None:
+    """None if the table holds none."""
+    header = _header_of_conversations(top)
+    if header is None:
+        return None
+    names, notes = header.names, list[str]()
+    header = _settled(file, header, names.index(useful_columns(names, None)[0]), top[0][0], notes.append)
+    records = ((line, dict(zip(names, cells, strict=False))) for line, cells in _numbered_rows(file, header))
+    sample = list(itertools.islice(records, _SAMPLE))
+    if not holds_conversations([record for _, record in sample], names, None, file.reading, file.name, note):
+        return None
+    for name in useful_columns(names, None):
+        if len(matching_columns(names, name)) > 1:
+            raise Refusal(f"{file.name}, line {header.line} has more than one column named {name!r}. Rename one.")
+    for each in notes:
+        note(each)
+    return (read_row(record, None, f"{file.name}, line {line}") for line, record in itertools.chain(sample, records))
+
+
+def _header_of_conversations(top: list[tuple[int, str]]) -> _Header | None:
+    """The widest of the lines that name such columns, so not a title. None if the header of a text comes first."""
+    found = []
+    for number, line in top:
+        readings = [_as_header(number, line, separator) for separator in _SEPARATORS]
+        found += [header for header in readings if shape_of(header.names)]
+        if not found and any(matching_columns(header.names, None) for header in readings):
+            return None
+    header = max(found, key=lambda each: sum(map(bool, each.names)), default=None)
+    return header if header is None or len(header.names) > 1 else replace(header, separator=_NO_SEPARATOR)
+
+
+def _settled(file: DataFile, header: _Header, index: int, first_line: int, note: Note) -> _Header:
+    """With the table's quoting."""
+    if header.line > first_line:
+        note(f"{file.name}: the header is on line {header.line}. The lines above it are left out.")
     is_one_column_tsv = header.separator == _NO_SEPARATOR and ".tsv" in file.name.lower()
     if (header.separator == "\t" or is_one_column_tsv) and _has_no_quoting(file, header, index):
         note(f"{file.name} does not quote its cells, so quotation marks are read as text.")
-        header = replace(header, quoted=False)
-    for cells in _rows(file, header):
-        yield cells[index] if index < len(cells) else None
+        return replace(header, quoted=False)
+    return header
 
 
 def _find_header(top: list[tuple[int, str]], column: str | None, name: str) -> _Header:
@@ -126,6 +167,10 @@ def _parses(file: DataFile, header: _Header) -> bool:
 
 
 def _rows(file: DataFile, header: _Header) -> Iterator[list[str]]:
+    return (cells for _, cells in _numbered_rows(file, header))
+
+
+def _numbered_rows(file: DataFile, header: _Header) -> Iterator[tuple[int, list[str]]]:
     reader: Any = csv.reader(
         itertools.islice(file.lines(), header.line, None),
         delimiter=header.separator,
@@ -143,7 +188,7 @@ def _rows(file: DataFile, header: _Header) -> Iterator[list[str]]:
                     f"has {width}. Put double quotes around text that holds {header.separator!r} or a line break."
                 )
             if cells:
-                yield cells
+                yield line, cells
             line = header.line + reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):

@@ -21,6 +21,7 @@ from devkit.data.columns import (
 )
 from devkit.data.files import DataFile
 from devkit.data.json_scanner import Number, Record, Scanner
+from devkit.data.read_json_chats import read_conversations
 
 _SAMPLE = 1000  # the records whose keys are the file's columns
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -31,6 +32,9 @@ _ABSENT = object()
 def read_json(file: DataFile, wanted: str | None, note: Note) -> Iterator[Document]:
     records = iter(Scanner(file))
     sample, column = list(itertools.islice(records, _SAMPLE)), wanted
+    if (conversations := read_conversations(file, sample, records, wanted, note)) is not None:
+        yield from conversations
+        return
     if len(sample) == 1 and isinstance(sample[0][1], dict):
         line, whole = sample[0]
         inner, column = _unwrapped(whole, wanted, file, note)

@@ -22,6 +22,7 @@ class Rows(ABC):
     """Sequences of `seq_len` inputs, each with the next token as its target."""
 
     seq_len: int
+    is_packed = False  # whether a row holds conversations that must not see each other
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -37,6 +38,9 @@ class Rows(ABC):
     @abstractmethod
     def count_targets(self, indices: np.ndarray) -> int:
         """The targets in these rows that count towards the loss. Reads no tokens."""
+
+    def mark_documents(self, indices: np.ndarray, positions: np.ndarray) -> None:  # noqa: B027
+        """Rows whose documents are not told apart by the end-of-text token write each input's position in its own."""
 
     def order(self, seed: int | str, start: int, count: int) -> np.ndarray:
         """A stretch of the endless order in which the rows are trained on."""

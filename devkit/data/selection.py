@@ -8,6 +8,7 @@ from devkit.config.mix import MixSource
 from devkit.config.settings import Settings, first_given
 from devkit.core.errors import Refusal
 from devkit.data.columns import Note
+from devkit.data.conversation import Reading
 from devkit.data.dataset_source import DatasetSource
 from devkit.data.locate import Location, joined, locate, locate_all
 from devkit.data.names import HELD_OUT, split_name
@@ -27,10 +28,10 @@ class Selection:
     trained: tuple[str, ...] = ()  # the splits of that dataset which cannot validate
     legacy: bool = False
 
-    def source(self, encoding: str | None) -> Source:
+    def source(self, encoding: str | None, reading: Reading) -> Source:
         if self.location.is_dataset:
-            return self._dataset()
-        return FileSource(self.location, self.split or "train", self.column, encoding, self.legacy)
+            return self._dataset(reading)
+        return FileSource(self.location, self.split or "train", self.column, encoding, self.legacy, reading)
 
     def files(self) -> list[DataPath]:
         if self.location.is_dataset:
@@ -45,8 +46,8 @@ class Selection:
         places = {os.path.realpath(os.path.expanduser(each.location.name)) for each in (self, other)}
         return self.location.is_dataset and other.location.is_dataset and len(places) == 1
 
-    def _dataset(self) -> DatasetSource:
-        return DatasetSource(self.location, self.config, self.split, self.column, self.trained, self.legacy)
+    def _dataset(self, reading: Reading = "text only") -> DatasetSource:
+        return DatasetSource(self.location, self.config, self.split, self.column, self.trained, self.legacy, reading)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from devkit.core.errors import Refusal
 from devkit.data.columns import Document, Note
+from devkit.data.conversation import Reading
 from devkit.data.files import DataFile
 from devkit.data.locate import Location
 from devkit.data.names import format_of
@@ -33,6 +34,7 @@ class Part:
 
 class Source(ABC):
     name: str
+    reading: Reading
 
     @abstractmethod
     def identity(self) -> Any:
@@ -45,12 +47,22 @@ class Source(ABC):
     def share_read(self) -> float:
         """How far reading has come, from 0 to 1."""
 
+    def _as_read(self, identity: list[Any]) -> list[Any]:
+        """What is read as text only keeps the identity that it had before there was another way."""
+        return identity if self.reading == "text only" else [*identity, self.reading]
+
 
 class FileSource(Source):
     def __init__(
-        self, location: Location, split: str, column: str | None, encoding: str | None, legacy: bool = False
+        self,
+        location: Location,
+        split: str,
+        column: str | None,
+        encoding: str | None,
+        legacy: bool = False,
+        reading: Reading = "text only",
     ) -> None:
-        self.name, self.location = location.name, location
+        self.name, self.location, self.reading = location.name, location, reading
         self.split, self.column, self.encoding, self.legacy = split, column, encoding, legacy
         self._files = [file for name in splits_named(split) for file in location.files_of(name)]
         *offsets, self._size = itertools.accumulate((file.size for file in self._files), initial=0)
@@ -74,7 +86,7 @@ class FileSource(Source):
         return min(1.0, (self._position + current) / max(1, self._size))
 
     def _identity_of(self, files: Sequence[DataPath]) -> Any:
-        return [[file.stamp() for file in files], self.column, self.encoding, self.legacy]
+        return self._as_read([[file.stamp() for file in files], self.column, self.encoding, self.legacy])
 
     def _read_slices(self, note: Note) -> Iterator[Document]:
         instruction = parse_split(self.split)
@@ -86,7 +98,7 @@ class FileSource(Source):
 
     def _read(self, files: Iterable[DataPath], note: Note) -> Iterator[Document]:
         for file in files:
-            opened = DataFile(str(file), partial(self._open, file), self.encoding, self.legacy)
+            opened = DataFile(str(file), partial(self._open, file), self.encoding, self.legacy, self.reading)
             yield from read_file(opened, self.column, note)
             self._position = self._offsets[file] + file.size
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from devkit.data.columns import Document
+from devkit.data.columns import PlainDocument
 
 
 def start_tokens(tokenizer: Any) -> list[int]:
@@ -45,7 +45,7 @@ class Spellings:
         return token in self._of and text.lstrip().startswith(self._of[token])
 
 
-def split_at(separator: str, documents: Iterable[Document]) -> Iterator[Document]:
+def split_at(separator: str, documents: Iterable[PlainDocument]) -> Iterator[PlainDocument]:
     """Each spelled end-of-text token ends a document. The white space between two, or after the last, is none."""
     for document in documents:
         if isinstance(document, str):
@@ -56,7 +56,7 @@ def split_at(separator: str, documents: Iterable[Document]) -> Iterator[Document
             yield from _split_chunks(separator, document)
 
 
-def _split_chunks(separator: str, chunks: Iterator[str]) -> Iterator[Document]:
+def _split_chunks(separator: str, chunks: Iterator[str]) -> Iterator[PlainDocument]:
     is_empty = True
     for _, group in itertools.groupby(_numbered(separator, chunks), key=itemgetter(0)):
         texts = map(itemgetter(1), group)

@@ -12,7 +12,9 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Failure, Refusal
 from devkit.data.cache import MOST_NOTES, cached_tokens
 from devkit.data.cache_entry import Entry
+from devkit.data.chat_encode import ChatEncoder
 from devkit.data.columns import Note
+from devkit.data.conversation import Reading, text_and_conversations
 from devkit.data.encode import Encoder
 from devkit.data.notes import count
 from devkit.data.raw_tokens import open_raw_tokens
@@ -27,7 +29,7 @@ _ATTEMPTS = 3
 
 @dataclass(frozen=True)
 class Stream:
-    """Tokenised data. It is counted in tokens when packed, and in documents when not."""
+    """Tokenised data. It is counted in tokens when packed, and in documents when not. Conversations are documents."""
 
     name: str
     tokens: TokenFiles
@@ -35,6 +37,7 @@ class Stream:
     length: int
     bounds: np.ndarray | None = None
     documents: int | None = None
+    answers: np.ndarray | None = None  # of conversations: where each starts and ends in the tokens
 
     def rows(self, seq_len: int, start: int, stop: int) -> Rows:
         if self.bounds is None:
@@ -45,13 +48,22 @@ class Stream:
 def join(streams: Sequence[Stream]) -> Stream:
     if len(streams) == 1:
         return streams[0]
-    last = streams[-1]
+    last, name = streams[-1], " + ".join(each.name for each in streams)
+    if len({each.answers is None for each in streams}) > 1:
+        raise text_and_conversations(name)
     tokens = TokenFiles([file for each in streams for file in each.tokens.files], last.tokens.vocab_size)
     bounds = _join_bounds([each.bounds for each in streams if each.bounds is not None])
     length = len(tokens) - len(last.tokens) + last.length if bounds is None else len(bounds) - 1
     documents = sum(each.documents or 0 for each in streams) if all(each.documents for each in streams) else None
-    name, digest = " + ".join(each.name for each in streams), _join_digests([each.digest for each in streams])
-    return Stream(name, tokens, digest, length, bounds, documents)
+    answers = _join_answers([(each.answers, len(each.tokens)) for each in streams if each.answers is not None])
+    return Stream(name, tokens, _join_digests([each.digest for each in streams]), length, bounds, documents, answers)
+
+
+def _join_answers(parts: Sequence[tuple[np.ndarray, int]]) -> np.ndarray | None:
+    """Each part comes with the number of its tokens."""
+    offsets = np.cumsum([0, *(tokens for _, tokens in parts)])
+    joined = [edges + offset for (edges, _), offset in zip(parts, offsets, strict=False)]
+    return np.concatenate(joined) if joined else None
 
 
 def _join_bounds(parts: Sequence[np.ndarray]) -> np.ndarray | None:
@@ -72,6 +84,7 @@ class Loader:
     say: Note
     check_all: bool = False  # whether even a large file of tokens is read to its end
     adds_start: bool = True
+    reads_conversations: bool = True
 
     def load(self, selections: Sequence[Selection]) -> Stream:
         return join([self._raw(each) if each.location.kind == "tokens" else self._cached(each) for each in selections])
@@ -79,6 +92,16 @@ class Loader:
     @cached_property
     def _encoder(self) -> Encoder:
         return Encoder(self.spec.tokenizer, self.settings.special_tokens, self.adds_start)
+
+    @cached_property
+    def chats(self) -> ChatEncoder:
+        return ChatEncoder(self._encoder)
+
+    @property
+    def _reading(self) -> Reading:
+        if not self.reads_conversations:
+            return "text only"
+        return "conversations first" if self.chats.has_template else "text first"
 
     def _raw(self, selection: Selection) -> Stream:
         name, split = selection.location.name, selection.split or ""
@@ -93,7 +116,8 @@ class Loader:
     def _cached(self, selection: Selection) -> Stream:
         name = selection.location.name
         for _ in range(_ATTEMPTS):
-            entries = cached_tokens(selection.source(self.settings.encoding), self._encoder, self.say)
+            source = selection.source(self.settings.encoding, self._reading)
+            entries = cached_tokens(source, self._encoder, self.chats, self.say)
             try:
                 return self.open_entries(name, entries)
             except (Failure, OSError) as error:  # Another process may have found the damage, and removed the entry.
@@ -111,10 +135,16 @@ class Loader:
             whole = _verify(filled, files)
             digest = whole if is_small else digest  # That of the whole does not depend on how it is cut into files.
         bounds = None
-        if not self.settings.packing:
-            bounds = _join_bounds([entry.bounds(file) for entry, file in zip(filled, files, strict=True)])
+        pairs = list(zip(filled, files, strict=True))
+        chats = [(entry.answers(file), len(file)) for entry, file in pairs if entry.manifest.answers is not None]
+        if 0 < len(chats) < len(filled):
+            raise text_and_conversations(name)
+        if chats or not self.settings.packing:
+            bounds = _join_bounds([entry.bounds(file) for entry, file in pairs])
         self._review(name, entries)
         tokens, documents = TokenFiles(files, self.spec.vocab_size), sum(each.manifest.documents for each in filled)
+        if chats:
+            return Stream(name, tokens, digest, documents, bounds, documents, _join_answers(chats))
         if bounds is None:  # The end-of-text token goes between documents, so not after the last.
             length = len(tokens) - 1 if filled[-1].manifest.is_text else len(tokens)
             return Stream(name, tokens, digest, length, None, documents)
@@ -146,7 +176,7 @@ class Loader:
                 f"warning: {spelling.name} spells out the special token {spelling.manifest.spelled}, which is read as "
                 "ordinary text. Pass --special-tokens to read it as that token."
             )
-        if not all(each.is_text for each in manifests):
+        if not all(each.is_text or each.answers is not None for each in manifests):
             self.say(f"{name} holds token ids. They are trained on as they are, with nothing put between the rows.")
         if skipped > documents:
             self.say(f"warning: most rows of {name} are empty or null. If they have text elsewhere, see --text-column.")

@@ -14,7 +14,7 @@ from devkit.models.multimodal import describe_modalities, keeps_other_modalities
 from devkit.models.overrides import overridden_fields
 from devkit.models.presets import PRESETS
 from devkit.models.quantised import require_readable, take_quantisation
-from devkit.models.tokenizer import load_tokenizer
+from devkit.models.tokenizer import load_chat_template, load_tokenizer
 from devkit.models.vocabulary import compare_tokenizers, grow_vocabulary, ordinary_ids, special_ids
 
 # How a model is treated. A run keeps the revision that it began with. Revision 1 neither dequantised nor grew
@@ -37,6 +37,7 @@ class ModelSpec:
     grown_from: int | None = None  # the vocabulary of the pretrained weights, if the model's is larger
     changed_ids: Mapping[str, int | None] = field(default_factory=dict)  # special ids that are not the pretrained ones
     balance_weight: float = 0.0  # of the loss that balances a mixture of experts
+    stop_ids: tuple[int, ...] = ()  # in a run on conversations, the tokens at which generation must stop
 
     @property
     def is_current(self) -> bool:
@@ -66,6 +67,10 @@ def resolve_model(
     config, set_by_user = change_config(original, settings), overridden_fields(settings.model_set)
     text = config.get_text_config(decoder=True)
     tokenizer = _resolve_tokenizer(settings, raw_tokens)
+    if settings.chat_template:
+        if tokenizer is None:
+            raise Refusal("--chat-template is saved with a tokenizer, and token ids bring none. Give --tokenizer.")
+        tokenizer.chat_template = load_chat_template(settings.chat_template, settings.trust_remote_code)
     if tokenizer is not None and not settings.pretrained:
         grow_vocabulary(config, tokenizer.get_vocab().values(), set_by_user)
         _set_ids(text, special_ids(tokenizer), set_by_user)

@@ -1,18 +1,22 @@
-"""The tokenizer that --tokenizer names."""
+"""The tokenizer that --tokenizer names, and the template that --chat-template does."""
 
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from devkit.core.errors import Refusal
 from devkit.models import hub
 
 END_OF_TEXT = "<|endoftext|>"
 
 
-def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+def load_tokenizer(
+    name: str, trust_remote_code: bool = False, alternative: str = "Or choose another with --tokenizer, such as bytes."
+) -> Any:
     """`name` is "bytes", a Hub id or a folder."""
     if name == "bytes":
         return bytes_tokenizer()
@@ -27,7 +31,32 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
             raise ValueError("it has no vocabulary")
         return tokenizer
 
-    return hub.load("tokenizer", name, from_files, "Or choose another with --tokenizer, such as bytes.")
+    return hub.load("tokenizer", name, from_files, alternative)
+
+
+def load_chat_template(name: str, trust_remote_code: bool = False) -> str | dict[str, str]:
+    """`name` is a Jinja file, a tokenizer_config.json, or the Hub id or folder of a tokenizer."""
+    path = Path(os.path.expanduser(name))
+    if os.path.isfile(path):
+        template = _template_in_file(path)
+    elif path.suffix.lower() in (".jinja", ".jinja2", ".j2", ".json", ".txt") or "{" in name:
+        raise Refusal(f"--chat-template {name[:200]} is not a file. Save the template in one, and give its path.")
+    elif (path / "chat_template.jinja").is_file() and not (path / "tokenizer_config.json").exists():
+        template = _template_in_file(path / "chat_template.jinja")
+    else:
+        template = load_tokenizer(name, trust_remote_code, "Or give --chat-template a Jinja file.").chat_template
+    if not template:
+        raise Refusal(f"--chat-template {name} has no chat template. Give a Jinja file, or an instruction-tuned model.")
+    return template
+
+
+def _template_in_file(path: Path) -> str | dict[str, str] | None:
+    try:
+        text = path.read_text(json.detect_encoding(path.read_bytes()))
+        template = json.loads(text).get("chat_template") if path.suffix.lower() == ".json" else text
+        return {each["name"]: each["template"] for each in template} if isinstance(template, list) else template
+    except (OSError, ValueError, AttributeError, KeyError, TypeError) as error:
+        raise Refusal(f"--chat-template {path} cannot be read: {error}. Give a Jinja file in UTF-8.") from error
 
 
 def is_bytes_tokenizer(tokenizer: Any) -> bool:

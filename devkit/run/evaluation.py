@@ -1,7 +1,7 @@
 """A model's loss, perplexity and bits per byte on some data, with every token counted once on any number of ranks."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,15 +11,18 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Failure, Refusal
 from devkit.data.batches import Feed
 from devkit.data.columns import Note
-from devkit.data.corpus import find_end_of_text, is_tokenised, load_corpus
+from devkit.data.conversation_rows import Conversations
+from devkit.data.corpus import find_end_of_text, is_tokenised, load_corpus, longest_conversation
+from devkit.data.holdout import all_rows
 from devkit.data.overlap import extent
-from devkit.data.rows import Tokens, Windows
+from devkit.data.rows import Rows, Windows
 from devkit.data.selection import validation_part
 from devkit.data.stream import Loader
 from devkit.lm.prepare import prepare_model
 from devkit.models.once import resolve_model_once
 from devkit.models.spec import ModelSpec
-from devkit.run.choices import choose_shape
+from devkit.run.choices import choose_seq_len, choose_shape
+from devkit.run.conversations import ConversationChoices
 from devkit.runtime.runtime import Runtime
 
 LONGEST_DEFAULT_WINDOW = 2048
@@ -30,7 +33,7 @@ class AllWindows(Windows):
     """Training's windows, and then a shorter one for the tokens that are left."""
 
     def __len__(self) -> int:
-        return math.ceil((self.stop - self.start - 1) / self.seq_len)
+        return max(0, math.ceil((self.stop - self.start - 1) / self.seq_len))
 
     def _spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         starts = self.start + indices * self.seq_len
@@ -63,57 +66,92 @@ def evaluate(
     one, on what a new run would. With None, on the data itself.
     """
     spec = resolve_model_once(rt, settings, raw_tokens=is_tokenised(settings, run or None))
-    seq_len = settings.seq_len or min(spec.max_positions or LONGEST_DEFAULT_WINDOW, LONGEST_DEFAULT_WINDOW)
-    settings = choose_shape(replace(settings, seq_len=seq_len), spec, rt.world_size, {}, rt=rt)
+    asked, longest = settings, min(spec.max_positions or LONGEST_DEFAULT_WINDOW, LONGEST_DEFAULT_WINDOW)
+    settings = choose_shape(replace(asked, seq_len=asked.seq_len or longest), spec, rt.world_size, {}, rt=rt)
     with rt.suspend_watchdog():
-        spans = _given_data(settings, spec, say) if run is None else _held_out(settings, spec, run, say)
-    feed = Feed(rt, replace(settings, eval_batches=0), find_end_of_text(settings, spec), spec.tokenizer)
+        if run is None:
+            sets = _given_data(settings, spec, asked.seq_len is None, say)
+        else:
+            sets = _held_out(settings, spec, run, say)
+    chats = [rows for rows in sets.values() if isinstance(rows, Conversations)]
+    if chats:
+        is_packed = asked.document_attention or any(rows.is_packed for rows in chats)
+        asked = replace(asked, seq_len=asked.seq_len or chats[0].seq_len, document_attention=is_packed)
+        settings = choose_shape(asked, spec, rt.world_size, {}, rt=rt)
+    seq_len = settings.seq_len
+    assert seq_len is not None
+    end_of_text = find_end_of_text(settings, spec) if len(chats) < len(sets) else None
+    feed = Feed(rt, replace(settings, eval_batches=0), end_of_text, spec.tokenizer)
     model, scores = prepare_model(rt, spec, settings, trains=False), {}
-    for name, (tokens, start, stop) in spans.items():
-        stop = stop if most_tokens is None else min(stop, start + 1 + most_tokens)
-        if stop - start < 2:
-            raise Refusal(f"{name} has fewer than two tokens, so there is nothing to predict. Give more data.")
-        loss = model.validation_loss(feed.validation(AllWindows(tokens, seq_len, start, stop)))
+    for name, found in sets.items():
+        rows = _first_rows(found, seq_len, most_tokens)
+        if not len(rows):
+            lacks = "no answer within --seq-len" if isinstance(rows, Conversations) else "fewer than two tokens"
+            raise Refusal(f"{name} has {lacks}, so there is nothing to predict. Give more data.")
+        loss = model.validation_loss(feed.validation(rows))
         if not math.isfinite(loss):
             raise Failure(f"The loss on {name} is {loss}. Use --precision fp32, or an earlier checkpoint.")
-        size = _count_bytes(rt, spec.tokenizer, tokens, start, stop) if spec.tokenizer is not None else None
-        scores[name] = Score(loss * (stop - start - 1), stop - start - 1, size)
+        targets = rows.count_targets(np.arange(len(rows)))
+        size = _count_bytes(rt, spec.tokenizer, rows) if spec.tokenizer is not None else None
+        scores[name] = Score(loss * targets, targets, size)
     each = scores.values()
     total = Score(sum(s.nats for s in each), sum(s.tokens for s in each), sum(s.bytes or 0 for s in each) or None)
     sources = {name: score.as_json() for name, score in scores.items()}
     return total.as_json() | {"seq_len": seq_len, "precision": rt.precision, "sources": sources}
 
 
-def _given_data(settings: Settings, spec: ModelSpec, say: Note) -> dict[str, tuple[Tokens, int, int]]:
+def _first_rows(found: Rows, seq_len: int, most_tokens: int | None) -> AllWindows | Conversations:
+    """Of conversations, those that begin within `most_tokens`."""
+    tokens, start, stop = extent(found)
+    if isinstance(found, Conversations):
+        bounds = found.bounds
+        if most_tokens is not None:
+            bounds = bounds[: np.searchsorted(bounds, start + most_tokens) + 1]
+        return Conversations(tokens, seq_len, bounds, found.answers, found.is_packed)
+    return AllWindows(tokens, seq_len, start, stop if most_tokens is None else min(stop, start + 1 + most_tokens))
+
+
+def _given_data(settings: Settings, spec: ModelSpec, chooses_seq_len: bool, say: Note) -> dict[str, Rows]:
     stream = Loader(settings, spec, say).load(validation_part(settings, say))
-    return {stream.name: (stream.tokens, 0, stream.length)}
+    if stream.answers is None:
+        return {stream.name: Windows(stream.tokens, 1, 0, stream.length)}
+    if chooses_seq_len:
+        settings = replace(settings, seq_len=choose_seq_len(replace(settings, seq_len=None), spec.max_positions, {}))
+    settings = ConversationChoices(spec, say, chooses_seq_len)(settings, longest_conversation([stream]))
+    return {stream.name: all_rows(stream, settings, say)}
 
 
-def _held_out(
-    settings: Settings, spec: ModelSpec, run: Mapping[str, Any], say: Note
-) -> dict[str, tuple[Tokens, int, int]]:
-    # The run's own length of window, since that decides whether its data was enough to hold any out.
-    as_trained = replace(settings, seq_len=run.get("settings", {}).get("seq_len", settings.seq_len))
-    corpus = load_corpus(as_trained, spec, say, earlier=run or None)
+def _held_out(settings: Settings, spec: ModelSpec, run: Mapping[str, Any], say: Note) -> dict[str, Rows]:
+    # The run's own rows, since they decide whether its data was enough to hold any out, and are in its fingerprint.
+    stored = run.get("settings", {})
+    as_trained = {name: stored[name] for name in ("seq_len", "document_attention") if name in stored}
+    corpus = load_corpus(replace(settings, **as_trained), spec, say, earlier=run or None)
     if run and corpus.fingerprint != run["data"]["fingerprint"]:
         raise Refusal("The run's data has changed, so what it held out is not known any more. Give --data.")
     sets = corpus.validations | ({} if corpus.validation is None else {"validation": corpus.validation})
     if not sets:
         raise Refusal("The run has no validation data. Give --data.")
-    return {name: extent(rows) for name, rows in sets.items()}
+    return sets
 
 
-def _count_bytes(rt: Runtime, tokenizer: Any, tokens: Tokens, start: int, stop: int) -> int:
-    """The UTF-8 bytes of all tokens but the first, which is not predicted. Special tokens have none."""
+def _count_bytes(rt: Runtime, tokenizer: Any, rows: AllWindows | Conversations) -> int:
+    """The UTF-8 bytes of the tokens that are predicted. Special tokens have none."""
+    tokens, start, stop = extent(rows)
 
     def size(first: int, last: int) -> int:
         ids = tokens[first:last].tolist()
         return len(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False).encode())
 
+    pieces: Iterable[tuple[int, int]]
+    if isinstance(rows, Conversations):
+        pieces = rows.answer_spans(np.arange(rt.rank, len(rows), rt.world_size))
+    else:
+        firsts = range(start + 1, stop, _DECODED_AT_ONCE)[rt.rank :: rt.world_size]
+        pieces = ((first, min(first + _DECODED_AT_ONCE, stop)) for first in firsts)
     total = 0
     with rt.suspend_watchdog():
-        for first in range(start + 1, stop, _DECODED_AT_ONCE)[rt.rank :: rt.world_size]:
+        for first, last in pieces:
             # What a piece adds to the tokens before it. Alone, it could lose a leading space or part of a character.
             context = max(start, first - _CONTEXT)
-            total += size(context, min(first + _DECODED_AT_ONCE, stop)) - size(context, first)
+            total += size(context, last) - size(context, first)
     return rt.broadcast(sum(rt.job.cpu_collectives.gather_to_main(total) or ()))

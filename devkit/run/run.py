@@ -21,6 +21,7 @@ from devkit.models.once import resolve_model_once
 from devkit.optim.schedule import remember_peak_rates
 from devkit.run import record
 from devkit.run.choices import choose_shape, describe_choices
+from devkit.run.conversations import ConversationChoices
 from devkit.run.export import export, export_is_whole, model_files
 from devkit.run.memory import require_room
 from devkit.run.sample import print_sample
@@ -109,8 +110,9 @@ class Run:
             raise RuntimeError("Call run.report once for each batch of run.batches.")
         if taken := {"tokens", "batch_checksum", "val_loss"}.intersection(extra):
             raise ValueError(f"devkit logs {', '.join(sorted(taken))} itself. Give your own number another name.")
+        numbers = self._model.metrics | extra
         self._loop.report(
-            loss=loss, grad_norm=grad_norm, lr=lr, tokens=batch.tokens, batch_checksum=batch.checksum, **extra
+            loss=loss, grad_norm=grad_norm, lr=lr, tokens=batch.tokens, batch_checksum=batch.checksum, **numbers
         )
         self._loop.end_step()
 
@@ -132,20 +134,26 @@ class Run:
         )
         for note in self.spec.notes:
             folder.say(note)
-        with rt.suspend_watchdog():
-            self._model_files = model_files(self.spec) if rt.is_main else {}
+        asked = self.settings
         self.settings = choose_shape(self.settings, self.spec, rt.world_size, earlier, rt=rt)
         if checkpoint:
             record.require_same_model(checkpoint, self.settings, self.spec, takes_new_data)
         # The command of a finished run may be run again on a smaller machine.
-        if (
+        needs_room = (
             checkpoint is None
             or checkpoint.step != earlier["steps"]
             or self.settings.steps not in (None, checkpoint.step)
-        ):
+        )
+        if needs_room:
             require_room(rt, self.spec, self.settings, trains_all=self._trains_all)
+        chooses_seq_len = asked.seq_len is None and not earlier
+        suit = ConversationChoices(self.spec, folder.say, chooses_seq_len, manifest["settings"] if manifest else {})
         with rt.suspend_watchdog():
-            self._corpus = load_corpus(self.settings, self.spec, folder.say, earlier=manifest)
+            self._corpus = load_corpus(self.settings, self.spec, folder.say, earlier=manifest, suit=suit)
+            self.spec = replace(self.spec, stop_ids=self._corpus.stop_ids)
+            self._model_files = model_files(self.spec) if rt.is_main else {}
+        if self._corpus.conversations:
+            self._take_shape_of_conversations(asked, needs_room)
         self._origin = (
             record.find_origin(checkpoint, self.settings, self._corpus, takes_new_data) if checkpoint else Origin()
         )
@@ -165,6 +173,14 @@ class Run:
             origin=self._origin,
             row_tokens=mean_targets(rows) if self.settings.tokens else None,
         )
+
+    def _take_shape_of_conversations(self, asked: Settings, needs_room: bool) -> None:
+        """Their rows may be of another length than was assumed, and packed ones need document attention."""
+        rows, assumed = self._corpus.train, self.settings.seq_len
+        asked = replace(asked, seq_len=rows.seq_len, document_attention=asked.document_attention or rows.is_packed)
+        self.settings = choose_shape(asked, self.spec, self._rt.world_size, self._earlier, rt=self._rt)
+        if needs_room and rows.seq_len != assumed:
+            require_room(self._rt, self.spec, self.settings, trains_all=self._trains_all)
 
     def _make_loop(self, model: "LanguageModel", optimizer: Any, state: Mapping[str, Any]) -> Loop:
         rt, settings, checkpoint = self._rt, self.settings, self._folder.checkpoint
@@ -194,7 +210,9 @@ class Run:
         assert self.settings.steps and self.settings.batch_size
         for line in self._corpus.describe_mix(self.settings.steps - self._origin.step, self.settings.batch_size):
             say(f"  {line}")
-        if self.settings.document_attention:
+        if self._corpus.train.is_packed:
+            say("Conversations that share a row do not see each other.")
+        if self.settings.document_attention and self._corpus.has_text:
             say(f"Documents do not see each other. Each ends with token {self._corpus.end_of_text}.")
         if jump := describe_jump(self.settings, self._earlier, self._loop.step):
             say(jump)

@@ -1,0 +1,76 @@
+"""Conversations from JSON Lines or JSON."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from devkit.core.errors import Refusal
+from devkit.data.columns import Document, Note
+from devkit.data.files import DataFile
+from devkit.data.json_scanner import Record
+from devkit.data.records import holds_conversations, is_conversation, read_row, shape_of
+
+_SAMPLE = 1000
+
+
+def read_conversations(
+    file: DataFile, sample: list[Record], rest: Iterator[Record], wanted: str | None, note: Note
+) -> Iterator[Document] | None:
+    """None, with `rest` untouched, if the file's first records are not conversations."""
+    if file.reading == "text only":
+        return None
+    if len(sample) == 1 and isinstance(whole := sample[0][1], dict):
+        inner, wanted = _unwrapped(whole, wanted, file.name)
+        sample = [(sample[0][0], record) for record in inner]
+    records = [record for _, record in sample[:_SAMPLE]]
+    names = list(dict.fromkeys(key for record in records if isinstance(record, dict) for key in record))
+    if not holds_conversations(records, names, wanted, file.reading, file.name, note):
+        return None
+    shares_lines = len(sample) > 1 and sample[0][0] == sample[1][0]
+    return _rows(itertools.chain(sample, rest), wanted, file.name, shares_lines)
+
+
+def _rows(records: Iterable[Record], wanted: str | None, name: str, shares_lines: bool) -> Iterator[Document]:
+    for number, (line, record) in enumerate(records, 1):
+        yield read_row(record, wanted, f"{name}, record {number}" if shares_lines else f"{name}, line {line}")
+
+
+def _unwrapped(whole: dict[str, Any], wanted: str | None, name: str) -> tuple[list[Any], str | None]:
+    """The records in a file that is one object, and their column."""
+    outer, _, inner = (wanted or "").partition(".")
+    if inner and isinstance(whole.get(outer), list):
+        return whole[outer], inner
+    wrappers = [key for key, value in whole.items() if isinstance(value, list) and _are_rows(value, wanted)]
+    if wanted is None and shape_of(whole) and (rows := _by_column(whole)):
+        return rows, None
+    if is_conversation(whole, wanted) and not any(shape_of([key]) for key in wrappers):
+        return [whole], wanted
+    if len(wrappers) > 1:
+        raise Refusal(
+            f"{name} has conversations under {' and '.join(map(repr, wrappers[:5]))}. Save each list as a file of its "
+            f"own, or say what to read, such as --text-column {wrappers[0]}.messages."
+        )
+    if wrappers:
+        return whole[wrappers[0]], wanted
+    if _are_rows(list(whole.values()), wanted):  # {"id1": {"messages": ...}, "id2": ...}
+        return list(whole.values()), wanted
+    if len(whole) == 1 and isinstance(only := next(iter(whole.values())), dict):
+        return _unwrapped(only, wanted, name)
+    return [whole], wanted
+
+
+def _are_rows(items: list[Any], wanted: str | None) -> bool:
+    return any(is_conversation(item, wanted) for item in items[:_SAMPLE])
+
+
+def _by_column(whole: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """The rows of {"prompt": [...], "completion": [...]}, or of pandas' {"prompt": {"0": ...}, ...}."""
+    if all(isinstance(cells, dict) and all(map(str.isdigit, cells)) for cells in whole.values()):
+        labels = dict.fromkeys(label for cells in whole.values() for label in cells)
+        return [{key: cells.get(label) for key, cells in whole.items()} for label in labels]
+    if not all(isinstance(cells, list) for cells in whole.values()) or len(set(map(len, whole.values()))) > 1:
+        return None
+    rows = [dict(zip(whole, cells, strict=True)) for cells in zip(*whole.values(), strict=True)]
+    # One row whose cells are lists, of messages or of ids, has that shape too.
+    is_one_row = any(isinstance(cell, dict) for row in rows[:1] for cell in row.values())
+    return rows if not is_one_row and _are_rows(rows, None) else None

@@ -1,0 +1,42 @@
+"""Fills in the settings that depend on a run's conversations."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from devkit.config.settings import Settings
+from devkit.data.columns import Note
+from devkit.lm.plans import find_plan
+from devkit.models.spec import ModelSpec
+
+LONGEST_DEFAULT_ROW = 2048
+_ROW_MULTIPLE = 64  # which suits --cp, FP8 and the kernels' tiles
+
+
+@dataclass(frozen=True)
+class ConversationChoices:
+    """A `Suit` for `load_corpus`. `earlier` holds the settings of a checkpoint whose data the run goes on with."""
+
+    spec: ModelSpec
+    say: Note
+    chooses_seq_len: bool
+    earlier: Mapping[str, Any] = field(default_factory=dict)
+
+    def __call__(self, settings: Settings, longest: int) -> Settings:
+        assert settings.seq_len is not None
+        if self.chooses_seq_len:
+            multiple = math.lcm(_ROW_MULTIPLE, settings.cp * settings.tp)
+            limit = min(LONGEST_DEFAULT_ROW, self.spec.max_positions or LONGEST_DEFAULT_ROW) // multiple * multiple
+            fitting = min(math.ceil(longest / multiple) * multiple, limit)
+            if fitting > settings.seq_len or (fitting and not settings.packing):  # Short ones share the usual row.
+                settings = replace(settings, seq_len=fitting)
+        if not settings.packing or settings.document_attention:
+            return settings
+        if self.earlier.get("document_attention", True) and find_plan(self.spec.config) is not None:
+            return replace(settings, document_attention=True)
+        self.say(
+            f"note: {self.spec.config.model_type} cannot keep packed conversations from seeing each other, so each has "
+            "a padded row of its own."
+        )
+        return settings
