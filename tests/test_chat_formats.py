@@ -153,7 +153,8 @@ def test_which_answers_are_trained_on(tmp_path):
 
 def test_without_a_template_a_completion_follows_its_prompt(tmp_path):
     path = write(tmp_path, "a.jsonl", lines([{"prompt": "2+2</s>=", "completion": " 4"}]))
-    assert shown(path, bare := tokenizer(None)) == ["<s>2+2</s>=[[ 4</s>]]"]
+    bare = tokenizer(None)
+    assert shown(path, bare) == ["<s>2+2</s>=[[ 4</s>]]"]
     assert stored(chats(path, bare).train)[0][0].count(bare.eos_token_id) == 1
     with pytest.raises(Refusal, match="--chat-template"):
         chats(write(tmp_path, "b.jsonl", lines([{"messages": turns("a", "b")}])), bare)
@@ -215,6 +216,8 @@ def test_a_text_beside_a_conversation_is_read_as_the_run_began(tmp_path):
                 resumed = chats(path, seq_len=1, earlier={"data": {"rules": rules}})
                 assert not resumed.conversations and resumed.rules == rules
             assert resumed.fingerprint == text.fingerprint
+    log = write(tmp_path, "log.json", json.dumps({"messages": [{"from": "Ann", "text": "one"}] * 2}))
+    assert stream(corpus(log).train) == packed(["one"] * 2)
     ids = write(tmp_path, "ids.jsonl", lines([{"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}] * 2))
     assert stream(chats(ids, seq_len=1, earlier={"data": {"rules": 2}}).train) == [1, 2, 3] * 2
 

@@ -25,16 +25,15 @@ THINKS = turns("1", "<think>x</think>2", "3", "<think>y</think>4")
 THINKS_APART = [each | {"reasoning_content": "y"} if at % 2 else each for at, each in enumerate(turns(*"1234"))]
 CASES = {
     "trims and writes the BOS": (
-        "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role[0] }}\n{{ m.content | trim }}<|im_end|>{% endfor %}"
-        + PROMPT,
+        "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role[0] }}\n"
+        "{{ m.content | trim }}<|im_end|>{% endfor %}" + PROMPT,
         FOUR,
         "<s>^u\n1$^a\n[[2$]]^u\n3$^a\n[[4$]]",
     ),
     "has no header, and moves the system turn": (
-        "{% for m in messages[1:] %}{% if m.role == 'user' %}({{ messages[0].content if loop.revindex < 3 }}"
-        "{{ m.content }}){% else %}{{ m.content }}</s>{% endif %}{% endfor %}".replace(
-            "messages[1:]", "messages if m.role != 'system'"
-        ).replace("messages[0].content if", "messages[0].content if messages[0].role == 'system' and"),
+        "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}("
+        "{{ messages[0].content if messages[0].role == 'system' and loop.revindex < 3 }}"
+        "{{ m.content }}){% else %}{{ m.content }}</s>{% endif %}{% endfor %}",
         turns(*"1234", system="S"),
         "(1)[[2</s>]](S3)[[4</s>]]",
     ),

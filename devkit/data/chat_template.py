@@ -114,7 +114,7 @@ class ChatTemplate:
             closing = last_closing
         else:
             closing = self.tokens.through_end_of_turn(between, at_end)
-        shared = len(os.path.commonprefix([prompt, before]))
+        shared = len(os.path.commonprefix([prompt, before]))  # noqa: RUF071
         header = prompt[len(asked) : shared] if prompt.startswith(asked) else ""
         return _Turn(header, prompt[shared:], closing, last_closing, at_end[len(last_closing) :])
 

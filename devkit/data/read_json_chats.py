@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from devkit.core.errors import Refusal
-from devkit.data.columns import Document, Note
+from devkit.data.columns import Document, Note, matching_columns
 from devkit.data.files import DataFile
 from devkit.data.json_scanner import Record
+from devkit.data.messages import is_message
 from devkit.data.records import holds_conversations, is_conversation, read_row, shape_of
 
 _SAMPLE = 1000
@@ -40,9 +41,13 @@ def _unwrapped(whole: dict[str, Any], wanted: str | None, name: str) -> tuple[li
     outer, _, inner = (wanted or "").partition(".")
     if inner and isinstance(whole.get(outer), list):
         return whole[outer], inner
+    if rows := _by_column(whole, wanted):
+        return rows, wanted
+    if matching_columns(list(whole), wanted):
+        return [whole], wanted
+    if any(map(_is_log, whole.values())):
+        return [], wanted
     wrappers = [key for key, value in whole.items() if isinstance(value, list) and _are_rows(value, wanted)]
-    if wanted is None and shape_of(whole) and (rows := _by_column(whole)):
-        return rows, None
     if is_conversation(whole, wanted) and not any(shape_of([key]) for key in wrappers):
         return [whole], wanted
     if len(wrappers) > 1:
@@ -63,14 +68,21 @@ def _are_rows(items: list[Any], wanted: str | None) -> bool:
     return any(is_conversation(item, wanted) for item in items[:_SAMPLE])
 
 
-def _by_column(whole: dict[str, Any]) -> list[dict[str, Any]] | None:
+def _is_log(value: Any) -> bool:
+    """Records that each hold a text, such as a messenger's export, whatever their list is called."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and "text" in first and "role" not in first and not is_conversation(first, None)
+
+
+def _by_column(whole: dict[str, Any], wanted: str | None) -> list[dict[str, Any]] | None:
     """The rows of {"prompt": [...], "completion": [...]}, or of pandas' {"prompt": {"0": ...}, ...}."""
     if all(isinstance(cells, dict) and all(map(str.isdigit, cells)) for cells in whole.values()):
         labels = dict.fromkeys(label for cells in whole.values() for label in cells)
-        return [{key: cells.get(label) for key, cells in whole.items()} for label in labels]
+        rows = [{key: cells.get(label) for key, cells in whole.items()} for label in labels]
+        return rows if _are_rows(rows, wanted) else None
     if not all(isinstance(cells, list) for cells in whole.values()) or len(set(map(len, whole.values()))) > 1:
         return None
     rows = [dict(zip(whole, cells, strict=True)) for cells in zip(*whole.values(), strict=True)]
     # One row whose cells are lists, of messages or of ids, has that shape too.
-    is_one_row = any(isinstance(cell, dict) for row in rows[:1] for cell in row.values())
-    return rows if not is_one_row and _are_rows(rows, None) else None
+    is_one_row = any(is_message(cell) for row in rows[:1] for cell in row.values())
+    return rows if not is_one_row and _are_rows(rows, wanted) else None

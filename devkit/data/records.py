@@ -54,7 +54,7 @@ def useful_columns(names: Sequence[str], wanted: str | None) -> list[str]:
 
 def _cells(record: Any, wanted: str | None) -> Record:
     """Without nulls. --text-column may name the list of messages, and a dot in it leads into an inner object."""
-    if isinstance(record, list):
+    if isinstance(record, list) and wanted is None and _are_messages(record):
         return {"messages": record}
     if not isinstance(record, dict):
         return {}
@@ -134,7 +134,8 @@ def read_row(record: Any, wanted: str | None, place: str) -> Conversation | Labe
             return _pair(cells, place)
         case "alpaca":
             return _alpaca(cells, place)
-    found = ", ".join(repr(name[:40]) for name, cell in record.items() if cell is not None) if cells else "none of them"
+    filled = [name for name, cell in record.items() if cell is not None] if isinstance(record, dict) else []
+    found = ", ".join(repr(name[:40]) for name in filled) or "none of them"
     needs = repr(wanted) if wanted else "'messages', 'prompt' with 'completion', or 'instruction' with 'output'"
     raise bad_row(place, f"a conversation needs {needs}, and this row has {found}")
 
