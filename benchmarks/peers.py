@@ -1,6 +1,7 @@
-"""devkit's recipe beside a plain DDP loop, the transformers Trainer, Accelerate and Lightning Fabric.
+"""devkit's recipes beside a plain DDP loop, the transformers Trainer, Accelerate, Lightning Fabric and TRL.
 
 python benchmarks/peers.py
+python benchmarks/peers.py --workload finetune-lora
 python benchmarks/peers.py --backend cuda --workload smollm2 --steps 50
 """
 
@@ -12,6 +13,8 @@ from importlib import metadata
 from importlib.util import find_spec
 from statistics import median
 
+import finetune
+from finetune_task import FINETUNING
 from measure import Result, add_machine_flags, machine, matmul_rates, run_devkit, run_peer, spread
 from peer_loops import PEERS
 from workloads import WORKLOADS, Task
@@ -20,6 +23,7 @@ from devkit.config.flags import Parser
 from devkit.core.errors import Failure, Refusal
 from devkit.runtime.launch import reported_errors
 
+ALL_WORKLOADS = WORKLOADS | FINETUNING
 CONTENDERS = ("devkit", *PEERS)
 LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2, "fp16": 5e-2}
 
@@ -29,15 +33,18 @@ Results = dict[str, list[Result]]
 def parse_flags() -> Namespace:
     parser = Parser(description=__doc__.splitlines()[0])
     add_machine_flags(parser)
-    parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, help="default: all; ddp-default only on small")
+    parser.add_argument("--workload", nargs="+", choices=ALL_WORKLOADS, default=list(ALL_WORKLOADS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, help="in pretraining (default: all that apply)")
     parser.add_argument("--rounds", type=int, help="default: 3, and 1 for small-memory")
     parser.add_argument("--steps", type=int, help="timed steps a run (default: few, to suit a slow CPU)")
     parser.add_argument("--devkit-flags", default="", metavar="TEXT", help="such as --devkit-flags='--compile'")
     flags = parser.parse_args()
-    for name in flags.contenders or PEERS:
-        if name in PEERS and find_spec(PEERS[name][1]) is None:
-            raise Refusal(f"{name} needs {PEERS[name][1]}. Run `pip install -e '.[bench]'`.")
+    needed = [("Fine-tuning", library) for library in ("trl", "peft") if FINETUNING.keys() & flags.workload]
+    if WORKLOADS.keys() & flags.workload:
+        needed += [(name, PEERS[name][1]) for name in flags.contenders or PEERS if name in PEERS]
+    for name, library in needed:
+        if find_spec(library) is None:
+            raise Refusal(f"{name} needs {library}. Run `pip install -e '.[bench]'`.")
     return flags
 
 
@@ -120,15 +127,18 @@ def compare(name: str, task: Task, flags: Namespace) -> bool:
 
 def main() -> int:
     flags = parse_flags()
-    libraries = [name for name in ("torch", "transformers", "accelerate", "lightning_fabric") if find_spec(name)]
+    libraries = filter(find_spec, ("torch", "transformers", "accelerate", "lightning_fabric", "trl", "peft"))
     owners = metadata.packages_distributions()
     print(", ".join(f"{name} {metadata.version(owners[name][0])}" for name in libraries))
     sound = True
     with machine(flags, WORKLOADS["tiny"]) as task:
         for name in flags.workload:
-            work = WORKLOADS[name]
+            work = ALL_WORKLOADS[name]
             work = replace(work, rounds=flags.rounds or work.rounds, timed=flags.steps or work.timed)
-            sound &= compare(name, replace(task, workload=work), flags)
+            if name in FINETUNING:
+                sound &= finetune.compare(name, replace(task, workload=work), shlex.split(flags.devkit_flags))
+            else:
+                sound &= compare(name, replace(task, workload=work), flags)
     return 0 if sound else 1
 
 

@@ -89,14 +89,17 @@ class Task:
         return batches
 
     def devkit_flags(self, out: Path) -> list[str]:
+        flags = self.shared_flags(out) | {"--data": self.folder / "tokens.bin", "--token-dtype": "uint16"}
+        return ["--pretrained", "--betas", *map(str, BETAS), *(str(part) for flag in flags.items() for part in flag)]
+
+    def shared_flags(self, out: Path) -> dict[str, object]:
+        """Those of pretraining and fine-tuning alike."""
         work = self.workload
-        flags = {
+        return {
             "--backend": self.backend,
             "--threads": self.threads,
             "--precision": self.precision,
             "--model": self.folder / "weights",
-            "--data": self.folder / "tokens.bin",
-            "--token-dtype": "uint16",
             "--val-fraction": 0,
             "--seq-len": work.seq_len,
             "--batch-size": self.batch_size,
@@ -111,4 +114,3 @@ class Task:
             "--save-every": 0,
             "--out": out,
         }
-        return ["--pretrained", "--betas", *map(str, BETAS), *(str(part) for flag in flags.items() for part in flag)]

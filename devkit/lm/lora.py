@@ -2,23 +2,20 @@
 
 peft makes the adapters, on transformers' own model. Its layers would wrap ours, and so hide them from tensor
 parallelism, FP8 and mixed precision. Instead each layer stays as it is, and a hook adds its adapter's product.
-
-Tensor parallelism does not cut an adapter. Each rank multiplies by the features that it holds of the layer, which
-needs no collective in the passes, and the ranks sum the small gradients once a step.
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, Partial, Shard
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.seeds import derive_seed
 from devkit.core.shards import local, local_region, shard_count
+from devkit.lm.lora_product import Factor, add_adapter_to
 from devkit.lm.plans import from_transformers
 from devkit.models.adapters import PEFT_NAME, choose_adapters, count_adapter_weights, vocabulary_weights
 from devkit.models.build import template_of
@@ -27,27 +24,7 @@ from devkit.models.size import flops_per_token
 from devkit.models.spec import ModelSpec
 from devkit.runtime.runtime import Runtime
 
-Spans = tuple[tuple[int, int], ...]
 Slot = tuple[nn.Module, str]  # a weight, by the module that holds it: FSDP replaces the weight itself
-
-
-class Factor(nn.Module):
-    """One of an adapter's two matrices. Not an nn.Linear, which other code would take for a layer to call."""
-
-    def __init__(self, shape: torch.Size, device: torch.device) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.zeros(shape, dtype=torch.float32, device=device))
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Share:
-    """The part of an adapter that belongs to one linear layer on this rank."""
-
-    down: Factor
-    up: Factor
-    scale: float
-    rows: Spans | None  # of `up`; None for all
-    columns: Spans | None  # of `down`
 
 
 def is_adapter(name: str) -> bool:
@@ -61,6 +38,7 @@ class Lora:
         template = template_of(spec)
         self._adapters = choose_adapters(template, settings)
         self._spec, self._seed = spec, settings.seed
+        self._may_overwrite = settings.activation_checkpointing != "selective"
         count = count_adapter_weights(template, settings)
         # A frozen matrix takes two of a trained one's three products.
         self.flops_change = 6 * count - flops_per_token(template, 0) / 3
@@ -99,7 +77,9 @@ class Lora:
             owner.add_module("lora_B", Factor(peft_layer.lora_B[PEFT_NAME].weight.shape, device))
             parts = {modules[part]: rows for part, rows in self._parts(name).items()}
             for layer, rows in parts.items():
-                _hook(layer, owner, rows, peft_layer.scaling[PEFT_NAME])
+                add_adapter_to(
+                    layer, owner.lora_A, owner.lora_B, rows, peft_layer.scaling[PEFT_NAME], self._may_overwrite
+                )
             if any(shard_count(layer.weight) > 1 or layer in partial_layers for layer in parts):
                 slots += [(owner.lora_A, "weight"), (owner.lora_B, "weight")]
         rt.print(self._describe())
@@ -134,52 +114,3 @@ class Lora:
         if self._spec.grown_from:
             text += ", with the whole embedding and head, because they have new tokens to learn"
         return text + ("; the experts and their routers stay frozen" if self._has_experts else "")
-
-
-def _hook(layer: Any, owner: Any, features: list[int], scale: float) -> None:
-    """`features` are the rows of the adapter's `lora_B` that belong to the whole of this layer."""
-    rows, columns = features, list(range(owner.lora_A.weight.size(1)))
-    if shard_count(layer.weight) > 1:
-        held_rows, held_columns = local_region(layer.weight)
-        rows, columns = rows[held_rows], columns[held_columns]
-    vars(layer)["devkit_adapter"] = _Share(
-        down=owner.lora_A,
-        up=owner.lora_B,
-        scale=scale,
-        rows=_as_spans(rows, owner.lora_B.weight.size(0)),
-        columns=_as_spans(columns, owner.lora_A.weight.size(1)),
-    )
-    layer.register_forward_hook(_add_adapter, prepend=True)  # before tensor parallelism sums the ranks' outputs
-
-
-def _as_spans(indices: list[int], size: int) -> Spans | None:
-    spans: list[tuple[int, int]] = []
-    for index in indices:
-        start = spans.pop()[0] if spans and spans[-1][1] == index else index
-        spans.append((start, index + 1))
-    return None if spans == [(0, size)] else tuple(spans)
-
-
-def _taken(weight: torch.Tensor, spans: Spans | None, dim: int) -> torch.Tensor:
-    if spans is None:
-        return weight
-    return torch.cat([weight.narrow(dim, start, stop - start) for start, stop in spans], dim)
-
-
-def _add_adapter(layer: Any, args: tuple[Any, ...], output: torch.Tensor) -> torch.Tensor:
-    share, inputs = layer.devkit_adapter, args[0]
-    if not isinstance(output, DTensor):
-        return output + _product(share, inputs, output.dtype)
-    if share.columns is None:
-        product, cut = _product(share, inputs.to_local(grad_placements=[Partial()]), output.dtype), Shard(-1)
-    else:
-        product, cut = _product(share, inputs.to_local(), output.dtype), Partial()  # type: ignore[assignment]
-    return output + DTensor.from_local(product, output.device_mesh, [cut], run_check=False)
-
-
-def _product(share: _Share, inputs: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    down, up = _taken(share.down.weight, share.columns, 1), _taken(share.up.weight, share.rows, 0)
-    inner = torch.float32 if dtype == torch.float16 else dtype  # No weight's gradient is ever held in fp16.
-    with torch.autocast(inputs.device.type, enabled=False):
-        narrow = inputs.to(inner) @ down.to(inner).T
-        return ((narrow * share.scale) @ up.to(inner).T).to(dtype)
