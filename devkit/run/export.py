@@ -30,6 +30,7 @@ from devkit.models.hub import is_unknown_architecture, processor_files, weights_
 from devkit.models.multimodal import keeps_other_modalities
 from devkit.models.quantised import take_quantisation
 from devkit.models.spec import ModelSpec
+from devkit.models.vocabulary import SPECIAL_IDS
 from devkit.run.adapter import adapter_is_whole, lora_record, merged_weights, save_adapter
 
 MODEL_FILES = "transformers"  # in a checkpoint: all of a transformers folder but the weights
@@ -46,15 +47,33 @@ def model_files(spec: ModelSpec) -> dict[str, bytes]:
         spec.config.save_pretrained(folder)
         if spec.tokenizer is not None:
             spec.tokenizer.save_pretrained(folder)
+        _save_generation_config(spec, folder)
         if spec.source is not None:
-            with suppress(OSError, ValueError):  # Many models have none, or one that transformers will not save.
-                generation = GenerationConfig.from_pretrained(weights_folder(spec.source))
-                vars(generation).update(spec.changed_ids)
-                generation.save_pretrained(folder)
             for file in processor_files(spec.source) if keeps_other_modalities(spec.config) else ():
                 shutil.copyfile(file, folder / file.name)
         files = sorted(path for path in folder.rglob("*") if path.is_file())
         return {path.relative_to(scratch).as_posix(): path.read_bytes() for path in files}
+
+
+def _save_generation_config(spec: ModelSpec, folder: Path) -> None:
+    """The pretrained model's own. After training on conversations, it stops at the end of a turn."""
+
+    def save(generation: Any) -> None:
+        if spec.stop_ids:
+            ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+            ends = [each for each in dict.fromkeys([*ends, *spec.stop_ids]) if each is not None]
+            generation.eos_token_id = ends if len(ends) > 1 else ends[0]
+            generation._from_model_config = False  # Otherwise transformers may take the config's ids again.
+        generation.save_pretrained(folder)
+
+    if spec.source is not None:
+        with suppress(OSError, ValueError):  # Many models have none, or one that transformers will not save.
+            generation = GenerationConfig.from_pretrained(weights_folder(spec.source))
+            vars(generation).update(spec.changed_ids)
+            return save(generation)
+    if spec.stop_ids:
+        text = spec.config.get_text_config(decoder=True)
+        save(GenerationConfig(**{name: getattr(text, name, None) for name in SPECIAL_IDS}))
 
 
 def export_run(checkpoint: Checkpoint, folder: Path, spec: ModelSpec) -> None:

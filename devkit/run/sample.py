@@ -1,25 +1,28 @@
 """Text from a trained model."""
 
+import json
 import shlex
-import time
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import AutoConfig
 
 from devkit.config.settings import Settings
-from devkit.core.errors import Failure, Refusal, printable
+from devkit.core.errors import Refusal, printable
 from devkit.core.quiet import silence_libraries
+from devkit.loop.checkpoint.folder import RUN_FILE
 from devkit.loop.report.console import write
 from devkit.models import hub
 from devkit.models.architecture import auto_class
 from devkit.models.spec import max_positions
 from devkit.models.tokenizer import load_tokenizer
+from devkit.run.chat import Chat
 from devkit.run.export import TRANSFORMED, describe_transformed
+from devkit.run.generation import generate
 
 # About a second on one slow core.
 _QUICK_WEIGHT_BYTES, _QUICK_TOKENS, _QUICK_SECONDS = 100e6, 200, 3.0
+_QUESTION = "Hello! What can you tell me?"
 
 
 def has_tokenizer(model_folder: Path) -> bool:
@@ -57,48 +60,11 @@ def prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
     return [start]
 
 
-@torch.no_grad()
-def continue_text(
-    model: Any,
-    tokenizer: Any,
-    prompt: str,
-    *,
-    tokens: int,
-    context: int | None,
-    temperature: float = 0.8,
-    top_k: int = 50,
-    seed: int = 0,
-    seconds: float = float("inf"),
-) -> str:
-    """The prompt and what follows it. The model sees at most `context` tokens, as it did in training.
-
-    transformers' `generate` cannot slide a window, and a model trained on short rows falls apart beyond them.
-    """
-    ids, cache, start = prompt_ids(tokenizer, prompt), None, 0
-    generator, deadline = torch.Generator().manual_seed(seed), time.monotonic() + seconds
-    known = len(tokenizer)  # The model's vocabulary may be padded beyond it.
-    for _ in range(tokens):
-        if context and len(ids) - start > context:
-            # Half a window at once, so that the cache serves the other half.
-            start, cache = len(ids) - (context if cache is None else max(context // 2, 1)), None
-        unseen = torch.tensor([ids[start:] if cache is None else ids[-1:]], device=model.device)
-        output = model(input_ids=unseen, use_cache=True, **({} if cache is None else {"past_key_values": cache}))
-        cache = getattr(output, "past_key_values", None)
-        token = _draw(output.logits[0, -1, :known].float().cpu(), temperature, top_k, generator)
-        if token == tokenizer.eos_token_id or time.monotonic() > deadline:
-            break
-        ids.append(token)
-    return tokenizer.decode(ids, skip_special_tokens=True)
-
-
-def _draw(logits: torch.Tensor, temperature: float, top_k: int, generator: torch.Generator) -> int:
-    if logits.isnan().any():
-        raise Failure("The model's output is not finite, so its training diverged. Use an earlier checkpoint.")
-    if temperature == 0:
-        return int(logits.argmax())
-    best, indices = logits.topk(min(top_k or len(logits), len(logits)))
-    weights = ((best - best[0]) / max(temperature, 1e-6)).softmax(0)
-    return int(indices[torch.multinomial(weights, 1, generator=generator)])
+def continue_text(model: Any, tokenizer: Any, prompt: str, **options: Any) -> str:
+    """The prompt and what follows it. `options` are those of `generate`."""
+    ids = prompt_ids(tokenizer, prompt)
+    added = generate(model, ids, known=len(tokenizer), stop_ids=[tokenizer.eos_token_id], **options)
+    return tokenizer.decode([*ids, *added], skip_special_tokens=True)
 
 
 def print_sample(model_folder: Path, settings: Settings) -> None:
@@ -109,17 +75,23 @@ def print_sample(model_folder: Path, settings: Settings) -> None:
             return write(describe_transformed(model_folder))
         if not has_tokenizer(model_folder):
             return
+        is_chat = bool(json.loads((model_folder.parent / RUN_FILE).read_bytes())["data"].get("conversations"))
+        is_chat = is_chat and (model_folder / "chat_template.jinja").is_file()  # Token ids may come without one.
         if size <= _QUICK_WEIGHT_BYTES:
-            write(f"\n{printable(_quick_sample(model_folder, settings)).strip()}\n")
-        write(f'Generate text with: devkit sample {shlex.quote(str(model_folder.parent))} --prompt "..."')
+            write(f"\n{printable(_quick_sample(model_folder, settings, is_chat)).strip()}\n")
+        command = f"devkit sample {shlex.quote(str(model_folder.parent))}"
+        write(f"Talk to it with: {command} --chat" if is_chat else f'Generate text with: {command} --prompt "..."')
     except Exception as error:
         write(f"warning: No sample could be made ({type(error).__name__}: {error}).")
 
 
-def _quick_sample(model_folder: Path, settings: Settings) -> str:
+def _quick_sample(model_folder: Path, settings: Settings, is_chat: bool) -> str:
     tokenizer = load_tokenizer(str(model_folder), settings.trust_remote_code)
     model = load_model(model_folder, settings.trust_remote_code)
     context = context_length(model, settings.seq_len, settings.pretrained)
-    # A line break, because a model that trained on one long text has hardly seen a document start.
     limits: dict[str, Any] = {"tokens": _QUICK_TOKENS, "context": context, "seconds": _QUICK_SECONDS}
+    if is_chat:
+        answer = "".join(Chat(model, tokenizer, seed=settings.seed, **limits).answer(_QUESTION))
+        return f"Sample:\nUser: {_QUESTION}\nAssistant: {answer}"
+    # A line break, because a model that trained on one long text has hardly seen a document start.
     return "Sample:\n" + continue_text(model, tokenizer, "\n", seed=settings.seed, **limits).strip("\n")
