@@ -1,10 +1,11 @@
 """`devkit sample`: text from a run's model, or from the newest checkpoint of a run that has not finished."""
 
 import os
+import signal
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ from devkit.loop.report.console import write
 
 
 def _parse(argv: Sequence[str] | None) -> Namespace:
-    parser = Parser("devkit sample", description="Generate text from a run.")
+    parser = Parser("devkit sample", description="Generate text from a run, or chat with it.")
     parser.add_argument("path", type=Path, metavar="RUN", help="a run, one of its checkpoints, or a model's folder")
-    parser.add_argument("--prompt", default="\n", metavar="TEXT", help="the text to continue (default: a line break)")
+    parser.add_argument("--prompt", metavar="TEXT", help="the text to continue (default: a line break)")
+    parser.add_argument("--chat", action="store_true", help="answer --prompt, or else each line of the input in turn")
+    parser.add_argument("--system", metavar="TEXT", help="the system message of --chat (default: the template's)")
     parser.add_argument("--tokens", type=int, default=200, metavar="N", help="the most to add (default: 200)")
     parser.add_argument("--temperature", type=float, default=0.8, metavar="X", help="0 for greedy (default: 0.8)")
     parser.add_argument("--top-k", type=int, default=50, metavar="N", help="0 for all tokens (default: 50)")
@@ -29,6 +32,8 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     for name, least in (("tokens", 1), ("temperature", 0), ("top_k", 0), ("seed", 0)):
         if not least <= getattr(flags, name) < 2**63:
             raise Refusal(f"--{name.replace('_', '-')} is {getattr(flags, name)}. Give a number from {least} up.")
+    if flags.system is not None and not flags.chat:
+        raise Refusal("--system is a message of a conversation. Add --chat.")
     if not os.path.isdir(os.path.expanduser(flags.path)):
         raise Refusal(f"{flags.path} is not a folder. Give a run, one of its checkpoints, or a model's folder.")
     return flags
@@ -47,26 +52,65 @@ def _find_weights(flags: Namespace, scratch: Path) -> tuple[Path, dict[str, Any]
     return scratch / MODEL, found.settings
 
 
-def _generate(flags: Namespace, folder: Path, settings: dict[str, Any]) -> str:
+def _load(flags: Namespace, folder: Path) -> tuple[Any, Any]:
+    """The model on its device, and the tokenizer."""
     from backends.base import Placement
     from backends.registry import select_backend
     from devkit.models.tokenizer import load_tokenizer
-    from devkit.run.sample import context_length, continue_text, has_tokenizer, load_model, prompt_ids
+    from devkit.run.sample import has_tokenizer, load_model
 
     backend = select_backend(flags.backend)
     if not flags.tokenizer and not has_tokenizer(folder):
         raise Refusal(f"{flags.path} has no tokenizer. Name the one that made its tokens with --tokenizer.")
     tokenizer = load_tokenizer(flags.tokenizer or str(folder), flags.trust_remote_code)
+    if flags.chat and not tokenizer.chat_template:
+        raise Refusal(f"The tokenizer of {flags.path} has no chat template. Drop --chat, or tune it on conversations.")
     model = load_model(folder, flags.trust_remote_code)
-    ids, vocabulary = prompt_ids(tokenizer, flags.prompt), model.get_input_embeddings().weight.shape[0]
-    if max(ids) >= vocabulary:
-        raise Refusal(f"The prompt has token {max(ids)}, but the model knows {vocabulary}. Give its own --tokenizer.")
-    context = context_length(model, settings.get("seq_len"), settings.get("pretrained", False))
-    if context and len(ids) > context:
-        print(f"warning: The model sees only the last {context} of the prompt's {len(ids)} tokens.", file=sys.stderr)
     backend.activate(Placement())
+    return model.to(backend.device), tokenizer
+
+
+def _generate(flags: Namespace, folder: Path, settings: dict[str, Any]) -> None:
+    from devkit.run.chat import Chat
+    from devkit.run.sample import context_length, continue_text, prompt_ids
+
+    model, tokenizer = _load(flags, folder)
+    context = context_length(model, settings.get("seq_len"), settings.get("pretrained", False))
     options = {name: getattr(flags, name) for name in ("tokens", "temperature", "top_k", "seed")}
-    return printable(continue_text(model.to(backend.device), tokenizer, flags.prompt, context=context, **options))
+    if flags.chat:
+        chat = Chat(model, tokenizer, system=flags.system, context=context, warn=_warn, **options)
+        for question in _questions() if flags.prompt is None else [flags.prompt]:
+            for piece in chat.answer(question):
+                write(piece, end="")
+            write("")
+        return
+    prompt = "\n" if flags.prompt is None else flags.prompt
+    length = len(prompt_ids(tokenizer, prompt))
+    if context and length > context:
+        _warn(f"The model sees only the last {context} of the prompt's {length} tokens.")
+    write(continue_text(model, tokenizer, prompt, context=context, **options))
+
+
+def _warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr)
+
+
+def _questions() -> Iterator[str]:
+    """Each line of the input that is not blank. Only a terminal is prompted, so that a pipe gets the answers alone."""
+    is_terminal = sys.stdin.isatty()
+    if is_terminal:
+        print("Type a message and press Enter. Ctrl-D ends the conversation.", file=sys.stderr)
+    while True:
+        if is_terminal:
+            print("> ", end="", file=sys.stderr, flush=True)
+        try:
+            line = sys.stdin.buffer.readline().decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise Refusal("The input is not UTF-8. Convert it, or set the terminal to UTF-8.") from None
+        if not line:
+            return
+        if line.strip():
+            yield line.strip()
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -75,4 +119,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     silence_libraries()
     with tempfile.TemporaryDirectory(prefix="devkit-sample-") as scratch:
-        write(_generate(flags, *_find_weights(flags, Path(scratch))))
+        try:
+            _generate(flags, *_find_weights(flags, Path(scratch)))
+        except KeyboardInterrupt:
+            raise SystemExit(128 + signal.SIGINT) from None

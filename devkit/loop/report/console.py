@@ -35,11 +35,11 @@ _ON_THE_BAR = (
 _NOT_SHOWN = ("step", "tokens", "samples", "batch_checksum", "time", "skipped_steps", "spikes")
 
 
-def write(text: str) -> None:
+def write(text: str, end: str = "\n") -> None:
     """Print a line. A closed pipe, a lost terminal or a character that it lacks does not end the run."""
     encoding = sys.stdout.encoding or "utf-8"
     try:
-        print(printable(text).encode(encoding, "replace").decode(encoding), flush=True)
+        print(printable(text).encode(encoding, "replace").decode(encoding), end=end, flush=True)
     except OSError:
         # Otherwise Python fails again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
