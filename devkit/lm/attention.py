@@ -18,7 +18,7 @@ from backends.attention import AttentionKernel
 from backends.base import Backend
 from devkit.core.errors import Refusal
 from devkit.core.seeds import branch_random_state
-from devkit.lm.attention_plain import attention_by_scores, plain_attention
+from devkit.lm.attention_plain import attention_by_document, attention_by_scores, plain_attention
 
 _NAME = "devkit"
 _UNSUPPORTED = ("position_bias", "indices")
@@ -190,6 +190,10 @@ def _by_the_fastest_route(context: AttentionContext, *tensors: torch.Tensor, **o
     if "sinks" in options:
         return attention_by_scores(*tensors, **options)
     output = None if context.kernel is None else context.kernel(*tensors, **options)
+    # An accelerator would have to tell the host where the documents end, and a graph would keep those lengths.
+    is_eager_cpu = tensors[0].is_cpu and not (torch.compiler.is_compiling() or context.backend.compiles_by_default)
+    if output is None and is_eager_cpu and options["documents"] is not None:
+        output = attention_by_document(*tensors, **options, groups_heads=context.groups_heads)
     return plain_attention(*tensors, **options, groups_heads=context.groups_heads) if output is None else output
 
 

@@ -1,6 +1,7 @@
 """Causal attention on torch's SDPA alone, which every device has."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 _MASKED_QUERIES = 2048  # queries that share a mask
 _MASK_ALIGNMENT = 16  # Fused kernels read a mask in vectors, and copy or refuse one whose rows start elsewhere.
+_SHORTEST_DOCUMENTS = 32  # on average. For shorter ones a call each costs more than the mask.
 
 
 def plain_attention(
@@ -33,6 +35,22 @@ def plain_attention(
     return F.scaled_dot_product_attention(
         query, key, value, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=groups > 1
     )
+
+
+def attention_by_document(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *, documents: torch.Tensor, **options: Any
+) -> torch.Tensor | None:
+    """A causal call for each document, without the scores that a mask would discard. None where it gains nothing."""
+    starts = [(positions == 0).nonzero().flatten().tolist() for positions in documents]
+    is_whole = query.size(2) == key.size(2) and all(row[:1] == [0] for row in starts)
+    if not is_whole or sum(map(len, starts)) * _SHORTEST_DOCUMENTS > documents.numel():
+        return None
+    outputs = []
+    for row_starts, *row in zip(starts, query.split(1), key.split(1), value.split(1), strict=True):
+        lengths = [stop - start for start, stop in zip(row_starts, [*row_starts[1:], key.size(2)], strict=True)]
+        for parts in zip(*(tensor.split(lengths, 2) for tensor in row), strict=True):
+            outputs.append(plain_attention(*parts, **options).transpose(1, 2))
+    return torch.cat(outputs, 1).view(len(query), query.size(2), query.size(1), -1).transpose(1, 2)
 
 
 def _attend_with_masks(
