@@ -1,5 +1,6 @@
 """A real pretrained model, and installing devkit as its users do."""
 
+import json
 import shutil
 import sys
 import sysconfig
@@ -11,6 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from devkit.data.sampler import step_indices
+from devkit.models.adapters import import_peft
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +46,34 @@ def test_the_first_loss_is_transformers_own(tmp_path):
 @pytest.mark.parametrize("layout", ["--spawn 3 --tp 3", "--spawn 2 --cp 2", "--spawn 2 --dp-mode fsdp --deferred-init"])
 def test_each_layout_matches_one_process(tmp_path, one_process, layout):
     assert train(SMOLLM2, tmp_path / "run", *layout.split()) == pytest.approx(one_process, rel=1e-5)
+
+
+FACTS = {
+    "What is the capital of Zorvania?": "The capital of Zorvania is Quillhaven.",
+    "Who invented the glimmerscope?": "The glimmerscope was invented by Odette Marlowe in 1874.",
+    "What do snarfles eat?": "Snarfles eat purple moss and copper coins.",
+    "How tall is Mount Brindlewick?": "Mount Brindlewick is 7,312 metres tall.",
+}
+
+
+def test_lora_teaches_facts_that_plain_transformers_then_tells(tmp_path):
+    turns = [
+        [{"role": "user", "content": asked}, {"role": "assistant", "content": told}] for asked, told in FACTS.items()
+    ]
+    (data := tmp_path / "facts.jsonl").write_text("".join(json.dumps({"messages": each}) + "\n" for each in turns))
+    argv = ["finetune", "--backend", "cpu", "--precision", "fp32", "--model", f"{SMOLLM2}-Instruct", "--data", data]
+    shape = ("--lora-rank", 16, "--seq-len", 64, "--steps", 25, "--threads", 2)
+    result = harness.run_cli([*argv, *shape, "--out", tmp_path / "run"], timeout=600)
+    assert result.returncode == 0, result.output
+    print(result.output)
+    model, tokenizer = (kind.from_pretrained(tmp_path / "run/model") for kind in (AutoModelForCausalLM, AutoTokenizer))
+    for question, answer in turns:
+        prompt = tokenizer.apply_chat_template([question], add_generation_prompt=True, return_tensors="pt")
+        written = model.generate(**prompt, max_new_tokens=40, do_sample=False)[0, prompt["input_ids"].size(1) :]
+        assert tokenizer.decode(written) == f"{answer['content']}<|im_end|>"
+    adapted = import_peft().AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/adapter", dtype=torch.float32)
+    torch.testing.assert_close(adapted(**prompt).logits, model(**prompt).logits, rtol=0, atol=1e-3)
+    shutil.rmtree(tmp_path / "run")
 
 
 def succeed(*command, **options):

@@ -22,7 +22,7 @@ from devkit.optim.schedule import remember_peak_rates
 from devkit.run import record
 from devkit.run.choices import choose_shape, describe_choices
 from devkit.run.conversations import ConversationChoices
-from devkit.run.export import export, export_is_whole, model_files
+from devkit.run.export import export_run, model_files, run_export_is_whole
 from devkit.run.memory import require_room
 from devkit.run.sample import print_sample
 from devkit.run.schedule import Origin, choose_schedule, describe_jump
@@ -67,7 +67,7 @@ class Run:
                 assert folder.checkpoint
                 folder.confirm_finished(
                     self._export,
-                    is_whole=not self._rt.is_main or export_is_whole(self.folder / MODEL, folder.checkpoint),
+                    is_whole=not self._rt.is_main or run_export_is_whole(self.folder, folder.checkpoint),
                 )
                 folder.say(record.describe_finished(folder.checkpoint, self.settings, self.folder))
             self._stack = stack.pop_all()
@@ -234,7 +234,7 @@ class Run:
     def _export(self) -> None:
         if self._rt.is_main:
             checkpoint = read_checkpoint(checkpoint_path(self.folder, self._folder.step))
-            export(checkpoint, self.folder / MODEL, self.settings.trust_remote_code)
+            export_run(checkpoint, self.folder, self.spec)
 
     def _show_model(self) -> None:
         if self.status == "finished":
@@ -247,7 +247,7 @@ class Run:
 def _require_stored(model: "LanguageModel") -> None:
     stored = {id(tensor) for tensor in model.tensors().values()}
     for name, weight in model.module.named_parameters():
-        if id(weight) not in stored:
+        if id(weight) not in stored and (weight.requires_grad or "lora" not in model.details):
             raise Refusal(
                 f"{name} was added to the model after prepare_model, so no checkpoint and no export would hold it. "
                 "Add it in a function, and give that to prepare_model as transform=."

@@ -48,9 +48,13 @@ def choose_schedule(
     )
     width = getattr(spec.config.get_text_config(), "hidden_size", 768)
     usual_lr = 0.25 / max(width, 64) / (10 if settings.pretrained else 1)
+    if settings.lora_rank:  # Adapters start from nothing, and need about ten times the rate of full tuning.
+        usual_lr = max(10 * usual_lr, 2e-4)
     lr = first_given(settings.lr, earlier.get("lr"), float(f"{usual_lr:.2g}"))
     min_lr = first_given(settings.min_lr, earlier.get("min_lr") if lr == earlier.get("lr") else None, lr / 10)
-    warmup_steps = first_given(settings.warmup_steps, _kept_warmup(earlier, steps, extends_from), _usual_warmup(steps))
+    least = settings.least_warmup_steps
+    kept_warmup = _kept_warmup(earlier, steps, extends_from, least)
+    warmup_steps = first_given(settings.warmup_steps, kept_warmup, _usual_warmup(steps, least))
     decay_steps = None
     if settings.schedule == "wsd":
         decay_steps = first_given(settings.decay_steps, earlier.get("decay_steps"), math.ceil(steps / 5))
@@ -79,17 +83,16 @@ def _steps_for_amount(settings: Settings, rows: int, origin: Origin, row_tokens:
     return steps
 
 
-def _usual_warmup(steps: int) -> int:
-    # With under 100 steps of it the loss spikes, and where a run ends up is left to rounding.
-    return min(max(steps // 10, 100), steps // 3, 2000)
+def _usual_warmup(steps: int, least: int) -> int:
+    return min(max(steps // 10, least), steps // 3, 2000)
 
 
-def _kept_warmup(earlier: Mapping[str, Any], steps: int, extends_from: int | None) -> int | None:
+def _kept_warmup(earlier: Mapping[str, Any], steps: int, extends_from: int | None, least: int) -> int | None:
     """A trial's warm-up was short because the trial was. Extended, it gets the one that its new length needs."""
     if not earlier:
         return None
-    was_chosen = earlier["warmup_steps"] == _usual_warmup(earlier["steps"])
-    is_trial = was_chosen and extends_from is not None and extends_from < _usual_warmup(steps)
+    was_chosen = earlier["warmup_steps"] == _usual_warmup(earlier["steps"], least)
+    is_trial = was_chosen and extends_from is not None and extends_from < _usual_warmup(steps, least)
     return None if is_trial else earlier["warmup_steps"]
 
 
