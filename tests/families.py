@@ -30,7 +30,8 @@ LAYOUTS = {
     "pp": {"pp": 2},
     "documents": {"document_attention": True},
 }
-_TARGET = Target(seq_len=2**31, tp=2, length=SEQ_LEN)  # Every window is then shorter than a row.
+# Windows then come out shorter than a row. Tables of positions must not.
+_TARGET = Target(seq_len=2**31, tp=2, length=SEQ_LEN)
 _DOCUMENTS = [(0, 11, 16), (0, 2, 16), (0, 16), (0, 6, 7, 16)]
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 
@@ -66,6 +67,9 @@ def small_config(family, **changes):
     for make in shrunken_configs(type(config)(**fields), _TARGET):
         try:
             small = make()
+            for name in ("max_position_embeddings", "n_positions", "max_seq_len"):
+                if name in vars(text := small.get_text_config(decoder=True)) and vars(text)[name] == 8:
+                    vars(text)[name] = 2 * SEQ_LEN
             with torch.device("meta"):
                 assert sum(weight.numel() for weight in _plain_model(small).parameters()) < 2e7, "too large"
             return small

@@ -147,3 +147,22 @@ def _check_the_kernel(rt):
 def test_the_devices_own_kernel_follows_the_formula(name):
     if harness.run_ranks(_check_the_kernel, 1, backend=name) == [0]:
         pytest.skip(f"{name} has no attention kernel of its own on this device")
+
+
+@pytest.mark.parametrize(("cap", "has_sinks"), [(1.5, False), (None, True)])
+@pytest.mark.parametrize(("queries", "keys", "window"), SHAPES)
+def test_capped_scores_and_sinks_follow_the_formula(monkeypatch, queries, keys, window, cap, has_sinks):
+    monkeypatch.setattr(attention_plain, "_MASKED_QUERIES", 28)
+    sinks = torch.tensor([-1.0, 0.0, 1.0, 3.0]) if has_sinks else None
+
+    def formula(query, key, value, *, window, dropout, scale):
+        key, value = (part.repeat_interleave(2, 1) for part in (key, value))
+        behind = torch.arange(keys)[-queries:, None] - torch.arange(keys)
+        scores = query @ key.mT * scale
+        powers = (scores if cap is None else cap * (scores / cap).tanh()).exp()
+        powers = powers * ((behind >= 0) & (behind < (window or keys)))
+        return powers / (powers.sum(3, keepdim=True) + (sinks.double().exp().view(4, 1, 1) if has_sinks else 0)) @ value
+
+    ours = functools.partial(attention_plain.attention_by_scores, documents=None, cap=cap, sinks=sinks)
+    found, wanted = results(ours, queries, keys, window), results(formula, queries, keys, window, torch.float64)
+    torch.testing.assert_close(found, wanted, rtol=0, atol=1e-5, check_dtype=False)
