@@ -162,6 +162,7 @@ def _forked_main(folder, environment, cwd, before):
         os.dup2(os.open(folder / stream.name.strip("<>"), os.O_WRONLY | os.O_APPEND), number)
         stream.reconfigure(line_buffering=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)

@@ -23,6 +23,7 @@ _LIBRARIES = (
     "torch.testing._comparison",
     *(f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "mistral", "qwen2", "qwen3")),
     "devkit.recipes.pretrain",
+    "devkit.recipes.finetune",
     "encodings.idna",
 )
 gc.disable()
@@ -33,6 +34,10 @@ for name in (*_LIBRARIES, *_OWN):
     with suppress(Exception):
         if not name.endswith("__main__"):
             importlib.import_module(name)
+with suppress(Exception):
+    importlib.import_module("devkit.models.adapters").import_peft()
+with suppress(Exception):
+    importlib.import_module("devkit.runtime.fp8")._import_float8()
 # Each job would build this table of transformers' again, which takes longer than its training.
 with suppress(Exception):
     importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")

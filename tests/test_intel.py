@@ -155,6 +155,15 @@ def test_unfused_attention_has_its_reason(monkeypatch, device, version, change, 
     assert found is None if reason is None else reason in found
 
 
+def _never_fuse_attention(rank):
+    CpuBackend.unfused_attention = lambda self, dtype, *, dropout, **_: "it has dropout" if dropout else None
+
+
+def test_a_run_says_so_before_its_first_step(tmp_path):
+    output = kit.train(tmp_path / "run", "--steps", 1, *kit.DROPOUT, before=_never_fuse_attention).stdout
+    assert "grows with --seq-len squared: it has dropout" in output.partition("step 1/1")[0]
+
+
 def test_fp8_names_the_format_that_torchao_emulates_it_in(monkeypatch):
     support = activate(monkeypatch, "Max 1550 tile").fp8_support()
     assert support.level == "emulated" and support.reason.endswith("multiplied in fp32")
