@@ -105,7 +105,6 @@ def test_a_bad_setting_gets_one_message_and_leaves_no_trace(tmp_path, flags, sai
         ),
         (4, "--dp 3", "needs exactly 3 ranks, but 4 were started"),
         (3, "--tp 3", "4 attention heads (4 / 3 = 1.333)"),
-        (4, "--tp 4", "2 KV heads (2 / 4 = 0.5)"),
         (6, "--pp 6", "the model has 4"),
         (3, "--cp 3", "--seq-len 64 (64 / 3 = 21.33)"),
         (4, "--pp 2 --batch-size 2", "a micro-batch for each stage"),

@@ -110,7 +110,7 @@ def test_oneccl_is_told_to_use_mpi_for_its_keys_only_where_mpi4py_can_start_it(m
     monkeypatch.setattr("sys.path", [])
     assert "CCL_KVS_MODE" not in environment("pals")
     (tmp_path / "mpi4py.py").touch()
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("sys.path", [str(tmp_path)])
     assert environment("pals")["CCL_KVS_MODE"] == "mpi"
 
 

@@ -229,9 +229,7 @@ def _register_granite(rank):
     devkit.register_plan("granite", devkit.Plan())
 
 
-def test_an_architecture_is_refused_without_a_plan_and_matches_with_one(tmp_path):
-    result = harness.run_cli(["pretrain", *layouts.command(tmp_path, "granite --tp 2 --spawn 2", tmp_path / "run")])
-    assert result.returncode == 2 and "devkit.register_plan" in result.stderr
+def test_an_architecture_matches_with_a_registered_plan(tmp_path):
     cases = [f"granite --{axis} 2" for axis in ("tp", "cp", "pp")]
     for outcome in layouts.train_cases(tmp_path, 2, cases, before=_register_granite).values():
         layouts.assert_matches_plain(outcome)

@@ -33,7 +33,7 @@ def test_an_8b_model_is_planned_without_its_weights(capsys):
     assert status == 0 and "8,030,261,248 parameters" in output
     assert by_layout["--dp 16 --dp-mode ddp"] == (pytest.approx(whole, abs=0.01), "no")
     assert by_layout["--dp 16 --dp-mode fsdp"] == (pytest.approx(whole / 16, abs=0.01), "yes")
-    assert not any("--tp 16" in layout for layout in by_layout)  # It has 8 KV heads.
+    assert any("--tp 16" in layout for layout in by_layout)  # Two ranks then share each of its 8 KV heads.
     assert rows[0][5] in output.splitlines()[-1]
 
 

@@ -48,21 +48,11 @@ def test_each_layout_matches_one_process(tmp_path, one_process, layout):
     assert train(SMOLLM2, tmp_path / "run", *layout.split()) == pytest.approx(one_process, rel=1e-5)
 
 
-FACTS = {
-    "What is the capital of Zorvania?": "The capital of Zorvania is Quillhaven.",
-    "Who invented the glimmerscope?": "The glimmerscope was invented by Odette Marlowe in 1874.",
-    "What do snarfles eat?": "Snarfles eat purple moss and copper coins.",
-    "How tall is Mount Brindlewick?": "Mount Brindlewick is 7,312 metres tall.",
-}
-
-
 def test_lora_teaches_facts_that_plain_transformers_then_tells(tmp_path):
-    turns = [
-        [{"role": "user", "content": asked}, {"role": "assistant", "content": told}] for asked, told in FACTS.items()
-    ]
-    (data := tmp_path / "facts.jsonl").write_text("".join(json.dumps({"messages": each}) + "\n" for each in turns))
+    data = harness.ROOT / "examples/chats.jsonl"
+    turns = [json.loads(line)["messages"] for line in data.read_text().splitlines()]
     argv = ["finetune", "--backend", "cpu", "--precision", "fp32", "--model", f"{SMOLLM2}-Instruct", "--data", data]
-    shape = ("--lora-rank", 16, "--seq-len", 64, "--steps", 25, "--threads", 2)
+    shape = ("--lora-rank", 16, "--steps", 25, "--threads", 2)
     result = harness.run_cli([*argv, *shape, "--out", tmp_path / "run"], timeout=600)
     assert result.returncode == 0, result.output
     print(result.output)

@@ -7,7 +7,7 @@ from typing import Any
 
 from devkit.config.settings import Settings
 from devkit.data.columns import Note
-from devkit.lm.plans import find_plan
+from devkit.lm.constraints import documents_problem
 from devkit.models.spec import ModelSpec
 
 LONGEST_DEFAULT_ROW = 2048
@@ -33,10 +33,14 @@ class ConversationChoices:
                 settings = replace(settings, seq_len=fitting)
         if not settings.packing or settings.document_attention:
             return settings
-        if self.earlier.get("document_attention", True) and find_plan(self.spec.config) is not None:
+        if self.earlier.get("document_attention", True):
+            problem = documents_problem(self.spec.config, self.spec.trust_remote_code, settings.seq_len)
+        else:
+            problem = "the run began without document attention"
+        if problem is None:
             return replace(settings, document_attention=True)
         self.say(
-            f"note: {self.spec.config.model_type} cannot keep packed conversations from seeing each other, so each has "
-            "a padded row of its own."
+            f"note: {self.spec.config.model_type} cannot keep packed conversations from seeing each other "
+            f"({problem.rstrip('.')}), so each has a padded row of its own."
         )
         return settings

@@ -43,7 +43,8 @@ def difference(what: str, got: torch.Tensor, expected: torch.Tensor, tolerance: 
     got, expected = got.detach().cpu().double().flatten(), expected.double().flatten()
     if got.shape != expected.shape:
         return f"{what}: got {len(got)} values, expected {len(expected)}"
-    wrong = (~((got - expected).abs() <= tolerance * expected.abs().max())).nonzero().flatten()
+    largest = expected.abs().max() if len(expected) else 0.0
+    wrong = (~((got - expected).abs() <= tolerance * largest)).nonzero().flatten()
     if not len(wrong):
         return None
     return f"{what}: {len(wrong)} of {len(got)} values are wrong, such as {got[wrong[0]]:g} for {expected[wrong[0]]:g}"
