@@ -9,7 +9,7 @@ from torch.torch_version import TorchVersion
 from backends.base import Placement
 
 _PROCESS_LAUNCHERS = {"torchrun": "torchrun", "hydra": "hydra", "pals": "pmix"}  # For any other it is "none".
-_WITHOUT_MPI = ("spawn", "torchrun")
+_WITHOUT_MPI = ("single", "spawn", "torchrun")
 
 
 def environment(placement: Placement, collective: str) -> dict[str, str]:
@@ -23,7 +23,7 @@ def environment(placement: Placement, collective: str) -> dict[str, str]:
         variables["FI_MR_CACHE_MONITOR"] = "userfaultfd"
         if find_spec("mpi4py"):  # In this mode oneCCL calls an MPI that something else must have started.
             variables["CCL_KVS_MODE"] = "mpi"
-    if placement.launcher not in _PROCESS_LAUNCHERS:
+    if placement.launcher not in _PROCESS_LAUNCHERS or os.environ.get("CCL_PROCESS_LAUNCHER") == "none":
         rank, size = str(placement.local_rank), str(placement.local_size)
         variables |= {"CCL_LOCAL_RANK": rank, "CCL_LOCAL_SIZE": size}
         if collective == "ccl":  # It overwrites those two from torchrun's names, or else with the global rank.
@@ -39,7 +39,7 @@ def corrections(placement: Placement) -> dict[str, str]:
     """A cluster's module exports what suits its own mpiexec, as Aurora's does, whoever then starts the ranks."""
     corrected = {}
     usable = {"none", own := _PROCESS_LAUNCHERS.get(placement.launcher, "none")}
-    if placement.launcher not in ("single", *_WITHOUT_MPI):
+    if placement.launcher not in _WITHOUT_MPI:
         marks = {"pmix": "PMIX_RANK", "hydra": "MPI_LOCALRANKID"}  # srun, for one, can speak PMIx.
         usable |= {launcher for launcher, variable in marks.items() if variable in os.environ}
     if os.environ.get("CCL_PROCESS_LAUNCHER", own) not in usable:

@@ -10,7 +10,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
@@ -31,6 +31,7 @@ class Lap:
     tokens_per_s: float
     peak_gib: float
     losses: tuple[float, float]  # of the first step and the last
+    remark: str = ""  # such as a fast path that failed its check
 
 
 @dataclass
@@ -127,8 +128,8 @@ def _serve(pipe: Connection, folder: Path) -> None:
     gc.freeze()
     entry = pipe.recv()
 
-    def measure(backend: Backend, step: Callable[[], torch.Tensor]) -> None:
-        pipe.send(_time_steps(entry, backend, step))
+    def measure(backend: Backend, step: Callable[[], torch.Tensor], remark: str = "") -> None:
+        pipe.send(replace(_time_steps(entry, backend, step), remark=remark))
         os._exit(0)  # Leaving a run would save it.
 
     try:
@@ -159,7 +160,8 @@ def table(standings: dict[Entry, Standing]) -> Iterator[str]:
         laps, own = standing.laps, ours[entry.workload, entry.fp8]
         rates = [f"{lap.tokens_per_s:,.0f}" for lap in laps]
         cells = [entry.workload.preset, "FP8" if entry.fp8 else "bf16", entry.contender]
-        cells.append("; ".join([*rates, standing.problem.replace("|", "/")] if standing.problem else rates))
+        remarks = dict.fromkeys(filter(None, [*(lap.remark for lap in laps), standing.problem]))
+        cells.append("; ".join([*rates, *remarks]).replace("|", "/"))
         ratios = [mine.tokens_per_s / lap.tokens_per_s for mine, lap in zip(own.laps, laps, strict=False)]
         is_compared = ratios and standing is not own and not (standing.problem or own.problem)
         cells.append(f"{statistics.median(ratios):.2f}x" if is_compared else "")

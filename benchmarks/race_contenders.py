@@ -23,7 +23,7 @@ from devkit.config.settings import Settings
 from devkit.models.spec import resolve_config
 
 LR, BETAS, WEIGHT_DECAY, CLIP_NORM = 3e-4, (0.9, 0.95), 0.1, 1.0
-Measure = Callable[[Backend, Callable[[], torch.Tensor]], None]
+Measure = Callable[..., None]  # takes the backend, a function that makes a step, and perhaps a remark for the report
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,8 @@ def run_devkit(entry: Entry, folder: Path, measure: Measure) -> None:
                 run.report(loss=loss, grad_norm=rt.step(optimizer, clip_norm=CLIP_NORM, check_finite=False), lr=lr)
                 return loss
 
-            measure(rt.backend, step)
+            declined = model.details["speed"]["declined"]
+            measure(rt.backend, step, "; ".join(f"without {path}: {problem}" for path, problem in declined.items()))
 
     devkit.launch_recipe(train, argv)
 

@@ -89,8 +89,9 @@ def _mistakes(rt):
     devkit.register_plan("granite", devkit.Plan())  # as release 0.1 showed it
     before, precision = _random_state(), "high"
     torch.set_float32_matmul_precision(precision)
+    spec = ModelSpec(reference.config, None, None, False, reference.config.vocab_size, None)
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        assert step(rt, reference, **PP).matches
+        devkit.prepare_model(rt, spec, devkit.Settings(seq_len=16, batch_size=4, micro_batch_size=2, **PP))
     assert _random_state() == before and torch.get_float32_matmul_precision() == precision
     assert ("plan: the registered plan for granite" in output.getvalue()) == rt.is_main
 

@@ -73,6 +73,32 @@ def test_the_fused_loss_matches_autograd(name):
     assert loss_gap < 1e-4 and max(gradient_gaps) < 1e-2
 
 
+def _attention_gaps(rt):
+    """Windows and documents, in the result and the gradients, against SDPA with a mask in fp32 on the CPU."""
+    if (kernel := rt.backend.attention_kernel(torch.bfloat16, 64)) is None:
+        return None
+    torch.manual_seed(0)
+    parts = [torch.randn(2, heads, 512, 64).bfloat16().float().requires_grad_() for heads in (4, 2, 2)]
+    at, gaps = torch.arange(512), []
+    for window, documents in ((100, None), (None, torch.stack([at % 300, at % 77]))):
+        reach = window - 1 if documents is None else documents[:, None, :, None]
+        mask = (at[:, None] >= at) & (at[:, None] - at <= reach)
+        expected = F.scaled_dot_product_attention(*parts, mask, enable_gqa=True)
+        moved = [part.to(rt.device, torch.bfloat16) for part in parts]
+        documents = None if documents is None else documents.to(rt.device, torch.int32)
+        found = kernel(*moved, window=window, dropout=0.0, scale=None, documents=documents).float().cpu()
+        ours, theirs = ([each, *torch.autograd.grad(each.square().sum(), parts)] for each in (found, expected))
+        gaps += [((a - b).norm() / b.norm()).item() for a, b in zip(ours, theirs, strict=True)]
+    return gaps
+
+
+def test_the_attention_kernel_keeps_to_windows_and_documents(name):
+    (gaps,) = harness.run_ranks(_attention_gaps, 1, backend=name)
+    if gaps is None:
+        pytest.skip("this device has no attention kernel besides SDPA")
+    assert max(gaps) < 2e-2
+
+
 def _replays_with_dropout(rt):
     backend = rt.backend
     if backend.graph_obstacle():

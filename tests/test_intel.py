@@ -20,6 +20,7 @@ from backends.base import Placement
 from backends.cpu import CpuBackend
 from backends.xpu import XpuBackend
 from devkit.launchers import rank
+from devkit.models import fresh
 
 
 class LegacyBackend(CpuBackend):
@@ -82,6 +83,25 @@ def test_a_job_whose_ranks_all_wait_in_one_collective_ends_and_names_the_step(tm
     assert "error: the job hangs in step 3, at " in result.stderr and kit.saved_steps(tmp_path / "run") == [2]
 
 
+def _hang_while_the_weights_are_shared(rank):
+    fresh.SHARED_FROM, fresh._broadcast = 0, lambda tensor, owner: threading.Event().wait()
+
+
+def test_so_does_one_whose_first_collective_hangs(tmp_path):
+    flags = ("--backend", "legacy", "--spawn", 2, "--timeout", 6)
+    result = kit.train(tmp_path / "run", *flags, status=1, timeout=90, before=_hang_while_the_weights_are_shared)
+    assert "error: the job hangs at " in result.stderr
+
+
+def _receive_from_each_other(run):
+    torch.distributed.irecv(torch.zeros(1), 1 - torch.distributed.get_rank(), tag=77).wait()
+
+
+def test_a_collective_that_times_out_by_itself_is_told_with_its_step(tmp_path):
+    flags, before = ("--spawn", 2, "--timeout", 6), kit.at_step(3, _receive_from_each_other)
+    assert "in step 3, " in kit.train(tmp_path / "run", *flags, status=1, timeout=90, before=before).stderr
+
+
 def _work_in_one_library_call(rt):
     """One line of the script, in which Python moves on, as it does in a compiler."""
     list(map(operator.call, [partial(threading.Event().wait, 1), partial(time.sleep, 1)] * 2))
@@ -127,6 +147,12 @@ def test_auroras_process_launcher_is_corrected_aloud(monkeypatch, capsys, launch
     rank._correct_environment(XpuBackend().corrected_environment(placement, "xccl"), placement)
     assert os.environ["CCL_PROCESS_LAUNCHER"] == expected
     assert ("CCL_PROCESS_LAUNCHER=pmix cannot work" in capsys.readouterr().err) == (launcher != "pals")
+
+
+def test_a_lone_process_uses_no_mpi_and_a_launcher_of_none_gets_its_local_rank(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"CCL_PROCESS_LAUNCHER": "none", "CCL_KVS_MODE": "mpi"})
+    assert XpuBackend().corrected_environment(Placement(), "xccl") == {"CCL_KVS_MODE": "pmi"}
+    assert environment("torchrun")["CCL_LOCAL_SIZE"] == "2"
 
 
 def activate(monkeypatch, device, version="2.11.0+xpu"):

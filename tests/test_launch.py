@@ -75,6 +75,7 @@ SRUN = SBATCH | {
     "SLURM_STEP_TASKS_PER_NODE": "2(x3),1",
     "SLURM_NODEID": 3,
 }
+SHELL = SRUN | {"SLURM_PTY_PORT": 1, "SLURM_PROCID": 0, "SLURM_STEP_ID": 4294967290}
 OPEN_MPI = {
     f"OMPI_COMM_WORLD_{name}": n for name, n in (("RANK", 5), ("SIZE", 6), ("LOCAL_RANK", 2), ("LOCAL_SIZE", 3))
 }
@@ -90,7 +91,10 @@ PALS = {"PALS_RANKID": 13, "PALS_LOCAL_RANKID": 1, "PALS_LOCAL_SIZE": 12, "PBS_N
         (SRUN, ("slurm", 6, 7, 0, 1)),
         (SRUN | {"PMI_RANK": 6, "PMI_SIZE": 7}, ("slurm", 6, 7, 0, 1)),
         (SRUN | {"SLURM_PTY_PORT": 1}, ("slurm", 6, 7, 0, 1)),
-        (SRUN | {"SLURM_PTY_PORT": 1, "SLURM_PROCID": 0, "SLURM_STEP_ID": 4294967290}, ("single", 0, 1, 0, 1)),
+        (SHELL, ("single", 0, 1, 0, 1)),
+        (SHELL | {"PALS_RANKID": 0, "PMI_RANK": 0, "PMI_SIZE": 7}, ("single", 0, 1, 0, 1)),
+        (SHELL | PALS, ("pals", 13, 24, 1, 12)),
+        (SHELL | HYDRA, ("hydra", 2, 4, 0, 2)),
         (SRUN | {"PALS_RANKID": 6, "PALS_LOCAL_RANKID": 0, "PMI_RANK": 6, "PMI_SIZE": 7}, ("slurm", 6, 7, 0, 1)),
         (SBATCH | PALS, ("pals", 13, 24, 1, 12)),
         (SRUN | TORCHRUN, ("torchrun", 3, 4, 1, 2)),

@@ -8,15 +8,16 @@ import harness
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from backends.cpu import CpuBackend
+from backends.xpu import XpuBackend
 from devkit.commands import main
 from devkit.config.layout import Layout
 from devkit.config.settings import Settings
 from devkit.models.spec import resolve_config
 from devkit.run.anatomy import dissect
-from devkit.run.estimate import estimate_memory
+from devkit.run.estimate import estimate_memory, unfused_attention
 
 
 def plan(capsys, flags):
@@ -113,6 +114,13 @@ def test_selective_checkpointing_keeps_the_input_and_the_products():
 def test_the_plan_says_when_it_counts_unfused_attention(capsys):
     output = plan(capsys, "--model tiny --ranks 1 --memory 1GiB --backend xpu --precision fp32")[1]
     assert "count unfused attention" in output
+
+
+@pytest.mark.parametrize(("family", "is_unfused"), [("mistral", False), ("starcoder2", True)])
+def test_a_window_counts_as_a_mask_only_without_a_plan(monkeypatch, family, is_unfused):
+    model = replace(dissect(config_with(2), 256, torch.bfloat16), config=AutoConfig.for_model(family))
+    monkeypatch.setattr(torch, "__version__", "2.13.0+xpu")
+    assert bool(unfused_attention(replace(model, masks_attention=True), Settings(), XpuBackend())) == is_unfused
 
 
 @pytest.mark.parametrize(

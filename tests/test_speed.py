@@ -190,6 +190,37 @@ def test_a_fast_path_that_fails_on_one_rank_is_left_by_all_or_refused():
     on_tuned(_plant_faults, 2)
 
 
+def _lose_the_compiler_on_one_rank(rt):
+    torch.compile = functools.partial(_COMPILE, backend=_no_compiler) if rt.rank else lambda function, **_: function
+    declined = prepared(rt, dp_mode="fsdp").details["speed"]["declined"]
+    assert list(declined) == ["fused_loss", "compile"] and "on rank 1, the loss cannot be" in declined["fused_loss"]
+
+
+def test_so_is_a_compiler_that_one_shard_lacks():
+    on_tuned(_lose_the_compiler_on_one_rank, 2)
+
+
+def _raise_on_one_rank(rt):
+    if rt.rank:
+        TunedBackend.attention_kernel = lambda *args: lambda *tensors, **options: 1 / 0
+    prepared(rt, dp_mode="fsdp", **EAGER)
+
+
+def test_a_kernel_that_leaves_the_others_in_a_collective_is_named():
+    with pytest.raises(harness.RanksFailed, match=r"error: rank 1 failed: .* it raises ZeroDivisionError"):
+        harness.run_ranks(_raise_on_one_rank, 2, backend="tuned", precision="fp32", threads=1, launch_timeout=8)
+
+
+def _examine_a_wrong_kernel(rt):
+    TunedBackend.attention_kernel = _sees_the_future
+    (check,) = devkit.check_conformance(rt, ["training"])
+    assert check.status == "failed" and "attention_kernel" in check.detail, check
+
+
+def test_the_doctor_does_not_take_the_plain_path_for_the_tuned_one():
+    on_tuned(_examine_a_wrong_kernel)
+
+
 def _break_the_graph(rt):
     torch.compile = functools.partial(_COMPILE, backend="eager")
 

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from devkit.core.errors import Failure
+from devkit.launchers.channel import poll
 from devkit.launchers.tree import Tree
 from devkit.launchers.verdict import Verdict
 from devkit.launchers.watchdog import Watchdog
@@ -99,6 +100,14 @@ class CpuCollectives:
 
     def barrier(self) -> None:
         self.start_maximum([0])()
+
+    def sign_in(self, seconds: float) -> bool:
+        """A barrier that a rank may give up on. Returns whether all ranks came within that time."""
+        if not (channel := self.watchdog.channel_to_main):
+            return True
+        key = next(self._keys)
+        channel.count(key, 1)
+        return poll(lambda: channel.count(key) == self._world_size, seconds, channel.longest_pause)
 
     def start_maximum(self, numbers: list[int]) -> Callable[[], list[int]]:
         """Start finding each number's maximum over the ranks. The function that is returned waits for them."""

@@ -49,13 +49,15 @@ def _find_family() -> _Family | None:
     if _has(_OPEN_MPI.rank):
         return _OPEN_MPI
     # sbatch sets SLURM_PROCID for its one process too.
-    in_step = _has(_SLURM.rank, _SLURM.world_size) and not slurm.is_typed_into_shell()
+    has_step = _has(_SLURM.rank, _SLURM.world_size)
+    in_step = has_step and not slurm.is_typed_into_shell()
     # On a Cray, srun sets most of PALS's variables as well. PALS's own mpiexec never runs in a step of several tasks.
-    by_crays_srun = in_step and (os.environ[_SLURM.world_size] != "1" or not _has(_PALS.local_size))
+    is_one_of_several = in_step and os.environ[_SLURM.world_size] != "1"
+    by_crays_srun = has_step and (is_one_of_several or not _has(_PALS.local_size))
     if _has(_PALS.rank) and not by_crays_srun:
         return _PALS
     # srun's own PMI plug-in sets PMI_RANK as well, but no local rank.
-    if _has(_HYDRA.rank) and (_has(_HYDRA.local_rank) or not in_step):
+    if _has(_HYDRA.rank) and (_has(_HYDRA.local_rank) or not has_step):
         return _HYDRA
     return _SLURM if in_step else None
 

@@ -116,10 +116,10 @@ def _start_job(request: Request, placement: Placement, watchdog: Watchdog) -> Jo
     if request.deterministic:
         backend.make_deterministic()
     store = dist.PrefixStore("torch", channel.blocking_store) if channel else dist.HashStore()
+    watchdog.collective_times_out = collective in _COLLECTIVES_WITH_TIMEOUTS
     with watchdog.suspended():
         backend.init_process_group(collective, placement, store, timedelta(seconds=request.timeout))
         cpu_collectives = CpuCollectives(watchdog)
-    watchdog.collective_times_out = collective in _COLLECTIVES_WITH_TIMEOUTS
     return Job(backend, collective, placement, threads, request.timeout, cpu_collectives, request.started_at)
 
 

@@ -76,7 +76,8 @@ class Stopper:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self._stack.close()
         self._start_up_timer.cancel()
-        self._job.cpu_collectives.watchdog.step = None
+        if not (error_type and issubclass(error_type, RuntimeError)):  # A collective's timeout is told with its step.
+            self._job.cpu_collectives.watchdog.step = None
         if self._reason:  # The run is saved. A requeue, or a launcher that repeats itself, must not spoil the exit.
             disregard([signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP])
         if self._vote and error_type is None:

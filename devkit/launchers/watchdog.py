@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -60,7 +60,7 @@ class Watchdog:
         # Just short of the timeout, at which NCCL aborts the ranks that wait and the culprit can no longer be named.
         self._limit = timeout - min(timeout / 10, 10 + 3 * self._interval)
         self._main_thread, self._parent = threading.get_ident(), os.getppid()
-        self._beats = self._patience = 0
+        self._beats = self._patience = self._vigilance = 0
         self._unwound, self._closed, self._leaving = threading.Event(), threading.Event(), threading.Lock()
         self._threads = [threading.Thread(target=loop, daemon=True) for loop in (self._watch_ranks, self._watch_store)]
 
@@ -78,6 +78,15 @@ class Watchdog:
             yield
         finally:
             self._patience -= 1
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """For collectives inside a suspended block, since some have no timeout of their own."""
+        self._vigilance += 1
+        try:
+            yield
+        finally:
+            self._vigilance -= 1
 
     def finish(self) -> None:
         """Wait until every rank has succeeded."""
@@ -105,6 +114,8 @@ class Watchdog:
         # A broken collective is mostly the echo of trouble elsewhere.
         text = "".join(traceback.format_exception(error))
         if verdict.status == 1 and _LOST_CONTACT.search(text):
+            if self.step is not None:
+                verdict = replace(verdict, cause=f"in step {self.step}, {verdict.cause}")
             with suppress(*_STORE_ERRORS):
                 verdict = self._inquire(self.channel, timed_out="Timed out" in text) or verdict
         self._end(self.channel, verdict)
@@ -140,10 +151,12 @@ class Watchdog:
             self._beats += 1
             place, collectives = pulse.place_of(self._main_thread), pulse.collectives_started()
             collectives["cpu"] = self.cpu_calls
-            position = None if self._patience else (place, collectives, self.step)
+            is_in_collective = pulse.is_in_collective(self._main_thread)
+            is_watched = not self._patience or self._vigilance or (is_in_collective and not self.collective_times_out)
+            position = (place, collectives, self.step) if is_watched else None
             is_waiting = stall.unchanged_for(position) > self._limit
             is_still = standstill.unchanged_for(pulse.instructions_of(self._main_thread)) > self._limit
-            may_be_collective = not self.collective_times_out or pulse.is_in_collective(self._main_thread)
+            may_be_collective = not self.collective_times_out or is_in_collective
             is_stuck = is_waiting and is_still and may_be_collective
             own = Pulse(self._beats, process, place, collectives, self.step, is_waiting, is_stuck)
             channel.write(f"pulse/{rank}", asdict(own))

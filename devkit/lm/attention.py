@@ -96,14 +96,14 @@ def _attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    mask: torch.Tensor | None,
+    attention_mask: torch.Tensor | None,  # Some families pass it by this name.
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **extras: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes [batch, heads, positions, features], and returns [batch, positions, heads, features]."""
-    documents = None
+    mask, documents = attention_mask, None
     if mask is not None and mask.dtype == torch.int32 and mask.shape[1:3] == (1, 1):  # from `as_mask`
         documents, mask = mask[:, 0, 0], None
     if mask is not None or extras.get("is_causal") is False or any(extras.get(x) is not None for x in _UNSUPPORTED):

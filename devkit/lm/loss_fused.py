@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from backends.base import Backend
 from devkit.data.rows import IGNORE
 from devkit.lm.loss_head import Chunk, Head, scaled_and_capped
+from devkit.runtime.compiling import summarise
 
 _ALIGNMENT = 64  # With rows of an odd length, such as GPT-2's 50,257 logits, a GPU takes much slower multiplies.
 _VARIANTS = 64  # Each head and each number of rows compiles its own. torch's limit of 8 is for a single model.
@@ -54,11 +55,11 @@ def fused_losses(head: Head, chunk: Chunk, size: int) -> torch.Tensor:
     tokens = chunk.targets - head.first_token
     sums = None  # Unless they are needed first, the kernel that makes the errors finds them on its way.
     if head.group is not None or gradients is None:
-        sums = _joined(_run(backend, _row_sums, logits, chunk.bias, tokens, constants), head.group)
+        sums = _joined(_run(head, _row_sums, logits, chunk.bias, tokens, constants), head.group)
         if gradients is None:
             return _losses(sums, head.z_loss)
     factors = (chunk.targets != IGNORE) * gradients.grad_scale
-    losses = _run(backend, _overwrite_with_errors, logits, chunk.bias, tokens, sums, factors, constants)
+    losses = _run(head, _overwrite_with_errors, logits, chunk.bias, tokens, sums, factors, constants)
     gradients.hidden.add_(backend.matmul(logits, chunk.weight))
     if gradients.bias is not None:
         gradients.bias.add_(logits.sum(0, dtype=torch.float32)[:size])
@@ -75,10 +76,18 @@ def _kernel(backend: Backend, plain: Callable[..., Any]) -> Callable[..., Any] |
     return backend.loss_kernel(plain)
 
 
-def _run(backend: Backend, plain: Callable[..., Any], *args: Any) -> Any:
-    kernel = _kernel(backend, plain) or plain
-    with torch._dynamo.config.patch(recompile_limit=_VARIANTS):
-        return kernel(*args)
+def _run(head: Head, plain: Callable[..., Any], *args: Any) -> Any:
+    """A rank that cannot compile must still finish its pass, because others may wait for it in a collective."""
+    if head.compiler is not None and head.compiler.failure:
+        return plain(*args)
+    try:
+        with torch._dynamo.config.patch(recompile_limit=_VARIANTS):
+            return (_kernel(head.backend, plain) or plain)(*args)
+    except torch._dynamo.exc.TorchDynamoException as error:
+        if head.compiler is None:
+            raise
+        head.compiler.note_failure("the loss", summarise(error))
+    return plain(*args)
 
 
 def _final_logits(

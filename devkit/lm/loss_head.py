@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from backends.base import Backend
+from devkit.runtime.compiling import Compiler
 
 # From some rows' fp32 logits over the whole vocabulary, and their targets, to one loss for each row.
 RowLoss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -27,6 +28,7 @@ class Head:
     first_token: int = 0  # of this rank's part
     part_size: int | None = None  # of the largest part, so that all ranks cut the rows alike
     vocabulary: int | None = None  # of all parts together, which only `custom` needs
+    compiler: Compiler | None = None  # is told if the fused route's kernels cannot be compiled
 
 
 class Gradients(NamedTuple):

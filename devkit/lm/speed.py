@@ -8,7 +8,7 @@ import torch
 
 from devkit.config.layout import divisors
 from devkit.config.settings import Settings
-from devkit.core.errors import Refusal
+from devkit.core.errors import Failure, Refusal
 from devkit.lm.attention import AttentionContext, choose_kernel, use_shared_attention
 from devkit.lm.passes import Passes
 from devkit.lm.self_check import TOLERANCES, WIDE_TOLERANCE, Reading, Trial, disagreement
@@ -42,7 +42,7 @@ def fast_paths(rt: Runtime, passes: Passes, attention: AttentionContext | None) 
 
     def fuse_loss(on: bool) -> None:
         if network.head_loss is not None:
-            network.head_loss = replace(network.head_loss, fused=on)
+            network.head_loss = replace(network.head_loss, fused=on, compiler=passes.compiler)
 
     def compile_blocks(on: bool) -> None:
         passes.uses_compiler = on
@@ -167,12 +167,19 @@ class _Judge:
         return compiler.failure if compiler is not None and compiler.failure else problem
 
     def _verdict(self, attempt: Callable[[], str | None]) -> str | None:
+        raised = None
         try:
             problem = attempt()
         except torch.OutOfMemoryError:
             raise  # The plain path would need no less.
         except Exception as error:
-            problem = f"it raises {summarise(error)}"
+            problem = raised = f"it raises {summarise(error)}"
+        # In a sharded pass the others may be left in a collective, whose timeout would hide the cause.
+        if not self._rt.job.cpu_collectives.sign_in(self._rt.job.timeout * 0.75 if raised else 0) and raised:
+            raise Failure(
+                f"in the check of the fast paths {raised}, and the other ranks cannot go on without it. "
+                "Compare its host with theirs by `devkit doctor`."
+            )
         problems = self._rt.gather(problem)
         for rank, problem in enumerate(problems):
             if problem is not None:

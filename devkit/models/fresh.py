@@ -48,7 +48,8 @@ def fresh_weights(
     pool = ThreadPoolExecutor(torch.get_num_threads())
     try:
         if rt is not None and rt.world_size > 1 and sum(unit.size for unit in units) >= SHARED_FROM:
-            yield from _draw_together(rt, template, units, pool)
+            with rt.job.cpu_collectives.watchdog.resumed():  # A broken link often shows here first.
+                yield from _draw_together(rt, template, units, pool)
         else:
             started = [_start(template, unit, pool) for unit in units if any(map(wanted, unit.tensors))]
             while started:

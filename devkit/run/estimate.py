@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from backends.base import Backend
 from devkit.config.layout import ExpertRanks, Layout
 from devkit.config.settings import Settings
+from devkit.lm.derive import needs_plan
+from devkit.lm.plans import find_plan
 from devkit.run.anatomy import Anatomy
 
 FP32 = 4
@@ -64,8 +66,11 @@ def held_experts(model: Anatomy, layout: Layout) -> tuple[float, ExpertRanks]:
 
 def unfused_attention(model: Anatomy, settings: Settings, backend: Backend) -> str | None:
     """Why the backend would hold all of this model's attention scores, if it would."""
+    # Under a plan, the tuned path's kernel takes the windows and documents that would need a mask.
+    has_kernel = backend.compiles_by_default and (needs_plan(settings) or find_plan(model.config) is not None)
+    masks = (model.masks_attention or settings.document_attention) and not has_kernel
     return backend.unfused_attention(
-        model.dtype, dropout=model.drops_attention, masks=model.masks_attention, deterministic=settings.deterministic
+        model.dtype, dropout=model.drops_attention, masks=masks, deterministic=settings.deterministic
     )
 
 

@@ -72,7 +72,8 @@ def trial_settings(rt: Runtime) -> Settings:
 
 def check_training(rt: Runtime, settings: Settings) -> Outcome:
     spec = _spec(is_mixture := settings.ep > 1)
-    found = _train(Runtime(rt.job, precision=settings.precision), spec, choose_shape(settings, spec, rt.world_size, {}))
+    settings = choose_shape(settings, spec, rt.world_size, {})
+    found, declined = _train(Runtime(rt.job, precision=settings.precision), spec, settings)
     with rt.suspend_watchdog():
         expected = _train_plainly(2 * rt.world_size, is_mixture) if rt.is_main else torch.empty(0)
     gaps = (found / rt.broadcast(expected) - 1).abs().nan_to_num(torch.inf)
@@ -81,6 +82,9 @@ def check_training(rt: Runtime, settings: Settings) -> Outcome:
         step, column = wrong[0]
         what = f"the {('loss', 'gradient norm')[column]} of step {step + 1}"
         return Outcome(f"{what} is off by {gaps[step, column]:.1e} of the CPU's, beyond {tolerance:.0e}", "failed")
+    if declined:  # The numbers are the plain path's, and say nothing of the kernels that it stood in for.
+        causes = "; ".join(f"without {path}, because {problem}" for path, problem in declined.items())
+        return Outcome(f"it trains rightly only {causes}", "failed" if rt.backend.compiles_by_default else "warning")
     return Outcome(f"{_STEPS} steps within {gaps.max():.0e} of plain PyTorch on the CPU")
 
 
@@ -88,8 +92,8 @@ def _spec(is_mixture: bool) -> ModelSpec:
     return replace(_SPEC, config=_MIXTURE) if is_mixture else _SPEC
 
 
-def _train(rt: Runtime, spec: ModelSpec, settings: Settings) -> torch.Tensor:
-    """Each step's loss and gradient norm."""
+def _train(rt: Runtime, spec: ModelSpec, settings: Settings) -> tuple[torch.Tensor, dict[str, str]]:
+    """Each step's loss and gradient norm, and the problem of each fast path that failed its check."""
     with contextlib.redirect_stdout(io.StringIO()):
         model = prepare_model(rt, spec, settings)
     if rt.scaler:  # low enough for no step to be skipped
@@ -98,7 +102,7 @@ def _train(rt: Runtime, spec: ModelSpec, settings: Settings) -> torch.Tensor:
     for batch in Feed(rt, settings).training(_ROWS, 1):
         loss = rt.sum(model.forward_backward(batch))
         numbers.append([loss.item(), rt.step(optimizer, check_finite=False).item()])
-    return torch.tensor(numbers)
+    return torch.tensor(numbers), model.details["speed"]["declined"]
 
 
 @functools.cache
