@@ -7,7 +7,8 @@ import itertools
 import math
 import time
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from unittest import mock
 
 import harness
 import torch
@@ -18,6 +19,7 @@ import devkit
 from devkit.config.layout import Layout
 from devkit.core.shards import local, local_region
 from devkit.data.batches import Batch
+from devkit.lm import prepare
 from devkit.lm.plans import from_transformers
 from devkit.lm.shrink import Target, shrunken_configs
 from devkit.models.architecture import auto_class, change_config
@@ -37,6 +39,8 @@ _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 
 # What a family's default config lacks to be built at all, or to show what its released models have.
 FIELDS = {
+    "deepseek_v2": {"num_experts_per_tok": 6},
+    "falcon": {"num_attention_heads": 64, "hidden_size": 4096, "num_kv_heads": 8, "new_decoder_architecture": True},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 4, "moe_topk": 2},
@@ -63,8 +67,10 @@ def small_config(family, **changes):
     text = config.get_text_config(decoder=True)
     _keep_few_layers(fields if text is config else fields["text_config"], text)
     fields.pop("model_type")
+    with contextlib.suppress(Exception):  # Some configs number their layers in fields of their own, and keep them all.
+        config = type(config)(**fields)
     failures = []
-    for make in shrunken_configs(type(config)(**fields), _TARGET):
+    for make in shrunken_configs(config, _TARGET):
         try:
             small = make()
             for name in ("max_position_embeddings", "n_positions", "max_seq_len"):
@@ -133,6 +139,13 @@ class Reference:
             self._results[has_documents] = loss.item(), from_transformers(self.config, gradients)
         return self._results[has_documents]
 
+    def rounding(self, has_documents):
+        """How far this very computation is from itself in float64, as a `Verdict` measures it."""
+        exact = Reference(self.config)
+        exact.model.double()
+        ours, wanted = self.result(has_documents)[1], exact.result(has_documents)[1]
+        return max(_gap(ours[name] - wanted[name], name, wanted) for name in wanted)
+
     def _summed_loss(self, rows):
         logits = self.model(input_ids=rows[:, :-1], use_cache=False).logits
         return F.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten(), reduction="sum")
@@ -143,10 +156,17 @@ class Verdict:
     gap: float = math.nan  # the largest error in any gradient, against that gradient's own largest value
     where: str = ""
     refusal: str | None = None
+    rounding: float = 0.0  # the reference's own, where the gap is beyond the tolerance
 
     @property
     def matches(self):
         return self.gap <= TOLERANCE
+
+
+def _gap(error, name, wanted):
+    # Some gradients, such as a key's bias, are zero but for rounding.
+    floor = max(gradient.abs().max() for gradient in wanted.values()) / 20
+    return (error.abs().max() / wanted[name].abs().max().clamp(min=floor)).nan_to_num(math.inf).item()
 
 
 def step(rt, reference, **fields):
@@ -167,16 +187,35 @@ def step(rt, reference, **fields):
     model.module.eval()
     loss = rt.sum(model.forward_backward(_batch(rt, settings, reference.rows))).item()
     wanted_loss, wanted = reference.result(settings.document_attention)
-    # Some gradients, such as a key's bias, are zero but for rounding.
-    floor = max(gradient.abs().max() for gradient in wanted.values()) / 20
     gaps = [(abs(loss / wanted_loss - 1), "the loss")]
     for name, weight in model.tensors().items():
         if weight.grad is not None and local(weight.grad).numel():
-            error = (local(weight.grad) - wanted[name][local_region(weight)]).abs().max()
-            gaps.append(((error / wanted[name].abs().max().clamp(min=floor)).nan_to_num(math.inf).item(), name))
+            gaps.append((_gap(local(weight.grad) - wanted[name][local_region(weight)], name, wanted), name))
     found = rt.gather((max(gaps), list(model.tensors())))
     assert {name for _, names in found for name in names} >= set(wanted), "No rank holds some weight."
-    return Verdict(*max(gap for gap, _ in found))
+    verdict = Verdict(*max(gap for gap, _ in found))
+    return verdict if verdict.matches else replace(verdict, rounding=reference.rounding(settings.document_attention))
+
+
+def prove(rt, config, **fields):
+    """All that a run does before it builds the model."""
+    spec = ModelSpec(config, None, None, False, getattr(config.get_text_config(), "vocab_size", 0), None)
+    lay_out = prepare._lay_out
+
+    def only_the_copy(rt, small, settings, **options):
+        return None if small is spec else lay_out(rt, small, settings, **options)
+
+    with mock.patch.object(prepare, "_lay_out", only_the_copy):
+        devkit.prepare_model(rt, spec, devkit.Settings(**{"batch_size": 2, "micro_batch_size": 1} | fields))
+
+
+def _without_a_reference(rt, family, layout):
+    """No small model of the family runs in transformers, so it must be refused at its full size."""
+    try:
+        prove(rt, AutoConfig.for_model(family), seq_len=SEQ_LEN, **layout)
+    except devkit.Refusal as refusal:
+        return Verdict(refusal=str(refusal))
+    return Verdict(where="It is accepted, and nothing here checks it.")
 
 
 def _batch(rt, settings, rows):
@@ -201,8 +240,8 @@ def _steps(rt, cases):
             reference.result(False)
         except devkit.Refusal as refusal:
             verdicts.append([Verdict(refusal=str(refusal))] * len(layouts))
-        except Exception as error:  # in transformers, before devkit has a part in it
-            verdicts.append([Verdict(where=f"no reference: {error!r}")] * len(layouts))
+        except Exception:  # in transformers, before devkit has a part in it
+            verdicts.append([_without_a_reference(rt, family, layout) for layout in layouts])
         else:
             with contextlib.redirect_stdout(io.StringIO()):
                 verdicts.append([step(rt, reference, **layout) for layout in layouts])

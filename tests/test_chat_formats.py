@@ -8,6 +8,7 @@ import shutil
 
 import datasets
 import harness
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -141,14 +142,55 @@ def test_which_answers_are_trained_on(tmp_path):
         {"messages": weighted},
         {"prompt": turns("1", "2", "3"), "completion": "4"},
         {"system": "0", "history": [["1", "2"]], "instruction": "3", "output": 4},
-        {"messages": turns("1", "", "3")},
+        {"messages": turns("1", "", "3", "4")},
+        {"messages": [each | {"train": each["content"] == "4"} for each in turns(*"1234")]},
     ]
     path = write(tmp_path, "a.jsonl", lines([*records, {}, {"messages": []}]))
     last_only = "u:1</s>a:2</s>u:3</s>a:[[4</s>]]"
-    others = ["s:0</s>u:1</s>a:[[2</s>]]u:3</s>a:[[4</s>]]", "u:1</s>a:[[</s>]]u:3</s>"]
-    assert shown(path, tokenizer(template), said=(said := [])) == [last_only, last_only, *others]
-    assert "skipped 2 empty" in said[-1]
+    others = ["s:0</s>u:1</s>a:[[2</s>]]u:3</s>a:[[4</s>]]", "u:1</s>a:</s>u:3</s>a:[[4</s>]]"]
+    assert shown(path, tokenizer(template), said=(said := [])) == [last_only, last_only, *others, last_only]
+    assert "skipped 2 empty" in said[-1] and "Some answers are empty" in "".join(said)
     assert shown(path, tokenizer(template), train_on="all")[0] == "u[[:1</s>a:2</s>u:3</s>a:4</s>]]"
+
+
+_PEOPLE, _CHAT = '[{"name": "Ann", "role": "CEO"}]', json.dumps(turns("c", "d"))
+_PREFERENCE = lines([{"prompt": turns("a"), "chosen": turns("a", "b")[1:], "rejected": turns("a", "c")[1:]}])
+_AS_NUMPY = _table([{"messages": str(np.array(turns(text, "} {")))} for text in ("a", "a" * 80)], ",", str)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "column", "expected"),
+    [
+        ("a.jsonl", lines({"prompt": "a", "completion": each} for each in (_PEOPLE, _CHAT)), None, [_PEOPLE, _CHAT]),
+        ("a.csv", "prompt,completion,response\na,,b\nprompt,completion,response\na,c,\n", None, ["b", "c"]),
+        ("a.jsonl", _PREFERENCE, "chosen", ["b"]),
+        ("a.json", json.dumps([turns("a", "b"), turns("a", "c")]), None, ["b", "c"]),
+    ],
+    ids=["answers in JSON", "blank cells and a second header", "a prompt beside the named answer", "bare lists"],
+)
+def test_files_as_people_have_them(tmp_path, name, content, column, expected):
+    found = shown(write(tmp_path, name, content), text_column=column)
+    assert [each.partition("user\n")[2] for each in found] == [
+        f"a<|im_end|>\n<|im_start|>assistant\n[[{answer}<|im_end|>]]\n" for answer in expected
+    ]
+
+
+def test_a_csv_file_that_pandas_made_of_parquet(tmp_path):
+    expected = [by_hand(tokenizer(), turns(text, "} {")) for text in ("a", "a" * 80)]
+    assert stored(chats(write(tmp_path, "a.csv", _AS_NUMPY)).train) == expected
+
+
+def test_what_is_not_read_as_meant_is_said(tmp_path):
+    record = {"prompt": "a", "context": "c", "response": "b", "system_prompt": "Be."}
+    (found,) = shown(write(tmp_path, "a.jsonl", lines([record])), said=(said := []))
+    assert "system\nBe." in found
+    assert "'context' is left out of conversations that are read from 'prompt' and 'response'" in "".join(said)
+    chats(write(tmp_path, "a.csv", _AS_NUMPY), text_column="messages", seq_len=4, said=said)
+    assert "--text-column trains on as plain text" in "".join(said)
+    with pytest.raises(Refusal, match="'chosen', 'rejected'"):
+        chats(write(tmp_path, "b.jsonl", _PREFERENCE))
+    with pytest.raises(Refusal, match="holds single messages"):
+        chats(write(tmp_path, "c.jsonl", lines([turns("a", "b")] * 2)))
 
 
 def test_without_a_template_a_completion_follows_its_prompt(tmp_path):
@@ -178,6 +220,7 @@ GOOD = {"messages": turns("a", "b")}
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "tool call without a 'name'"),
         (_tool_use("f", "{cut"), "'arguments' is not valid JSON"),
         (_tool_use("lookup", {}), "leaves out message 2's tool call"),
+        ({"prompt": _tool_use("A", {})["messages"][:3], "completion": "A"}, "leaves out message 2's tool call"),
         ({"text": "plain"}, "needs 'messages'.* has 'text'"),
         ({"prompt": "a", "completion": None}, "has 'prompt'"),
         ({"input_ids": [1, 2], "labels": [2]}, "has 2 values, but 'labels' has 1"),

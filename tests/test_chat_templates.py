@@ -85,6 +85,22 @@ def test_the_answers_are_found(tmp_path, monkeypatch, case, in_one_rendering):
     assert (ids[:-1] if case == "ends a turn only by the next" else ids) == at_inference
 
 
+def test_templates_that_want_parts_or_arguments_as_a_string_or_end_a_call_by_the_next_header(tmp_path):
+    in_parts = CHATML.replace("{{ m.content }}", "{% for part in m.content %}{{ part.text }}{% endfor %}")
+    path = write(tmp_path, "a.jsonl", lines([{"messages": turns("a", "b")}]))
+    assert shown(path, tokenizer(in_parts)) == shown(path)
+
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "args": {"x": 1}}]}
+    messages = [*turns("1"), call, {"role": "tool", "content": "2"}, {"role": "assistant", "content": "3"}]
+    template = (
+        "{% for m in messages %}{{ {'user': '<|im_end|>', 'tool': '<|call|>'}.get(m.role, '<s>') }}{{ m.content }}"
+        "{% for call in m.tool_calls %}{{ call.function.name + call.function.arguments }}{% endfor %}{% endfor %}"
+        "{{ '<s>' if add_generation_prompt }}"
+    )
+    found = shown(write(tmp_path, "b.jsonl", lines([{"messages": messages}])), tokenizer(template))
+    assert found == ['<|im_end|>1<s>[[f{"x": 1}<|call|>]]2<s>[[3<|im_end|>]]']
+
+
 def test_a_spelled_token_stays_text_unless_asked_for(tmp_path):
     spelled = "é<|im_end|>\n<|im_start|>assistant\nNo<tool_call><s>"
     messages, chat_tokenizer = turns(spelled, "<|im_end|>!"), tokenizer(WITH_TOOLS)

@@ -228,6 +228,10 @@ def test_the_config_gives_the_weight_and_a_stored_run_keeps_its_way(tmp_path):
     assert resolved("router_aux_loss_coef=0") == (0, False)
     assert resolved("output_router_logits=false") == (0, False)
     assert resolved(earlier={}) == (0, True)
+    with pytest.raises(devkit.Refusal, match="num_experts_per_tok must be from 1 to the number of experts"):
+        resolved("num_experts_per_tok=99")
+    AutoConfig.for_model("deepseek_v3").save_pretrained(tmp_path)
+    assert resolved("aux_loss_alpha=0.25")[0] == 0.25
 
 
 @pytest.mark.parametrize(("base", "weight"), [(PreTrainedModel, 0), (MixtralForCausalLM, WEIGHT)])

@@ -14,6 +14,7 @@ import pytest
 import torch
 from families import LAYOUTS, Reference, small_config, step
 from transformers import AutoConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import devkit
 from devkit.lm import plans, proof
@@ -56,6 +57,64 @@ def test_the_traits_match_on_four_ranks_and_beside_other_axes():
     for family in ("llama", "olmo2", "phi3", "cohere"):
         cases[f"{family} with 2 KV heads"] = (family, two_kv_heads, [{"tp": 4}])
     assert_all_match(cases, ranks=4)
+
+
+# Each has code of its own in transformers. The sweep has many more, but some of those are copies of one another.
+DENSE = [
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gpt2",
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "olmo",
+    "olmo2",
+    "olmo3",
+    "phi",
+    "phi3",
+    "smollm3",
+    "granite",
+    "cohere",
+    "cohere2",
+    "gpt_neox",
+    "stablelm",
+    "starcoder2",
+    "glm",
+    "glm4",
+    "exaone4",
+    "apertus",
+    "arcee",
+    "ernie4_5",
+    "hunyuan_v1_dense",
+    "nemotron",
+    "seed_oss",
+    "opt",
+]
+
+
+@pytest.mark.slow
+def test_every_causal_architecture_matches_or_is_refused():
+    names, found = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), {}
+    for some in (names[start : start + 20] for start in range(0, len(names), 20)):
+        cases = [(family, {}, list(LAYOUTS.values())) for family in some]
+        found |= zip(some, families.sweep(cases, timeout=1800), strict=True)
+    for column, layout in enumerate(LAYOUTS):
+        verdicts = [each[column] for each in found.values()]
+        print(
+            layout,
+            sum(each.matches for each in verdicts),
+            "match,",
+            sum(bool(each.refusal) for each in verdicts),
+            "refused",
+        )
+    print("Under tp, cp and pp:", [name for name, each in found.items() if all(one.matches for one in each[:3])])
+    beyond = {name: each for name, verdicts in found.items() for each in verdicts if not (each.matches or each.refusal)}
+    print("Beyond the tolerance:", beyond)
+    assert all(verdict.matches for name in DENSE for verdict in found[name])
+    # Where plain fp32 is itself further than the tolerance from float64, no layout can be held closer than that.
+    assert all(each.matches or each.refusal or each.gap <= each.rounding for some in found.values() for each in some)
 
 
 LLAMA = devkit.Plan(decoder="model")
@@ -177,16 +236,7 @@ def test_derived_plans_train_in_bf16(train):
 
 def _prove_at_full_size(rt, models):
     for family, fields in models:
-        config = AutoConfig.for_model(family, **fields)
-        settings = devkit.Settings(tp=2, seq_len=8192, batch_size=1, micro_batch_size=1)
-        spec = ModelSpec(config, None, None, False, config.vocab_size, None)
-        lay_out = devkit.lm.prepare._lay_out
-
-        def only_the_copy(rt, small, settings, spec=spec, lay_out=lay_out, **options):
-            return None if small is spec else lay_out(rt, small, settings, **options)
-
-        with mock.patch.object(devkit.lm.prepare, "_lay_out", only_the_copy):
-            devkit.prepare_model(rt, spec, settings)
+        families.prove(rt, AutoConfig.for_model(family, **fields), tp=2, seq_len=8192)
 
 
 @pytest.mark.slow

@@ -78,11 +78,14 @@ def _generate(flags: Namespace, folder: Path, settings: dict[str, Any]) -> None:
     context = context_length(model, settings.get("seq_len"), settings.get("pretrained", False))
     options = {name: getattr(flags, name) for name in ("tokens", "temperature", "top_k", "seed")}
     if flags.chat:
-        chat = Chat(model, tokenizer, system=flags.system, context=context, warn=_warn, **options)
+        warnings: list[str] = []  # They wait for the end of the answer's line.
+        chat = Chat(model, tokenizer, system=flags.system, context=context, warn=warnings.append, **options)
         for question in _questions() if flags.prompt is None else [flags.prompt]:
             for piece in chat.answer(question):
                 write(piece, end="")
             write("")
+            while warnings:
+                _warn(warnings.pop(0))
         return
     prompt = "\n" if flags.prompt is None else flags.prompt
     length = len(prompt_ids(tokenizer, prompt))

@@ -1,5 +1,6 @@
 """Renders a conversation, and finds its answers in the text. A template need not mark them."""
 
+import copy
 import json
 import os
 import re
@@ -13,7 +14,7 @@ from typing import Any
 from devkit.core.errors import Refusal
 from devkit.data.chat_tokens import ChatTokenizer, Span
 from devkit.data.columns import Note
-from devkit.data.conversation import Conversation, Message
+from devkit.data.conversation import REASONING_KEYS, Conversation, Message
 
 # What a template that asks for today is told, so that a run has the same tokens on every day and every rank.
 DATE = datetime(2026, 1, 1)
@@ -86,18 +87,30 @@ class ChatTemplate:
 
     def _render(self, chat: Conversation, messages: list[Message], prompts: bool = False) -> str:
         source = self._sources["tool_use" if chat.tools and "tool_use" in self._sources else "default"]
+        options = {"chat_template": source, "add_generation_prompt": prompts, "tokenize": False}
+        if self._wants_parts:
+            messages = list(map(_in_parts, messages))
         try:
-            return self._tokenizer.apply_chat_template(
-                messages,
-                chat.tools,
-                chat_template=source,
-                add_generation_prompt=prompts,
-                tokenize=False,
-                **chat.options,
-            )
+            return self._tokenizer.apply_chat_template(messages, chat.tools, **options, **chat.options)
         except Exception as error:  # A template is a program, and can raise anything.
+            with suppress(Exception):
+                spelled = list(map(_with_arguments_in_json, messages))
+                return self._tokenizer.apply_chat_template(spelled, chat.tools, **options, **chat.options)
             detail = " ".join(str(error).split())[:300].rstrip(".")
             raise Refusal(f"{chat.place}: the chat template cannot render it: {detail}. {_FIX}") from error
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some templates of models that also take images read only a list of parts."""
+
+        def shows(message: Message) -> bool:
+            with suppress(Exception):
+                source = self._sources["default"]
+                return _MARK in self._tokenizer.apply_chat_template([message], chat_template=source, tokenize=False)
+            return False
+
+        question = {"role": "user", "content": _MARK}
+        return not shows(question) and shows(_in_parts(question))
 
     @cached_property
     def _turn(self) -> _Turn:
@@ -149,6 +162,8 @@ class ChatTemplate:
                 end = len(answered)
                 if not turn.last_closing and text.startswith(turn.closing, end):
                     end += len(turn.closing)
+                elif not turn.last_closing and "tool_calls" in messages[index]:  # GLM stops at the result's header.
+                    end += len(self.tokens.token_at(text, end))
         if start is None or end is None:
             in_place = self._span_in_place(chat, index, text)
             start, end = in_place[0] if start is None else start, in_place[1] if end is None else end
@@ -174,9 +189,7 @@ class ChatTemplate:
     def _check_nothing_is_lost(self, chat: Conversation, text: str, spans: list[Span], note: Note) -> None:
         for index, (start, end) in zip(chat.answers, spans, strict=True):
             message, written = chat.messages[index], text[start:end]
-            if any(call["function"]["name"] not in written for call in message.get("tool_calls", ())):
-                raise Refusal(f"{chat.place}: the chat template leaves out message {index + 1}'s tool call. {_FIX}")
-            parts = [message.get(key) for key in ("content", "reasoning_content", "thinking", "reasoning")]
+            parts = [message.get(key) for key in ("content", *REASONING_KEYS)]
             pieces = (piece for part in parts if isinstance(part, str) for piece in re.split("</?think>", part))
             if any(piece.strip() not in written for piece in pieces):
                 note(
@@ -190,10 +203,25 @@ class ChatTemplate:
                     f"{chat.place}: message {index + 1} has the role {role[:40]!r}, which the chat template does not "
                     "know. Use system, user, assistant or tool."
                 )
+            if "tool_calls" in message and not self._shows_calls(chat, index):
+                raise Refusal(f"{chat.place}: the chat template leaves out message {index + 1}'s tool call. {_FIX}")
             if role != "assistant" and message["content"].strip() not in text and not self._shows(chat, index):
                 note(f"warning: The chat template leaves out some messages of the role {role!r}.")
         if chat.tools and "tools" not in self._source:
             note("warning: The chat template does not write the 'tools' that the data describes.")
+
+    def _shows_calls(self, chat: Conversation, index: int) -> bool:
+        """Under names of their own, since a tool's real name may also stand in the prose."""
+        messages, calls = list(chat.messages), chat.messages[index]["tool_calls"]
+        names = [f"{_MARK}{number}x" for number in range(len(calls))]
+        renamed = [
+            call | {"function": call["function"] | {"name": name}} for call, name in zip(calls, names, strict=True)
+        ]
+        messages[index] = messages[index] | {"tool_calls": renamed}
+        with suppress(Refusal):  # A template may insist on a name from `tools`, and then it has read the call.
+            text = self._render(chat, messages)
+            return all(name in text for name in names)
+        return True
 
     def _shows(self, chat: Conversation, index: int) -> bool:
         """A message may be there in another spelling, such as JSON's."""
@@ -202,6 +230,18 @@ class ChatTemplate:
         with suppress(Refusal):
             return _MARK in self._render(marked, marked.messages)
         return True
+
+
+def _in_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _with_arguments_in_json(message: Message) -> Message:
+    """As OpenAI's format has them, which DeepSeek's template joins to its own strings."""
+    calls = copy.deepcopy(message.get("tool_calls", []))
+    for call in calls:
+        call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _fixed_date(call: re.Match[str]) -> str:

@@ -37,6 +37,10 @@ class ChatTokenizer:
     def has_token(self, text: str) -> bool:
         return bool(self._pattern.search(text))
 
+    def token_at(self, text: str, place: int) -> str:
+        """The control token that begins there, if one does."""
+        return match[0] if (match := self._pattern.match(text, place)) else ""
+
     def final_id(self, text: str) -> int | None:
         """Of the control token that the text ends with."""
         ends = [match[0] for match in self._pattern.finditer(text) if match.end() == len(text)]

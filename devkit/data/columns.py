@@ -39,7 +39,8 @@ def unclear_column(names: Sequence[str], wanted: str | None, place: str) -> Refu
     found = ", ".join(repr(name[:40]) for name in names[:30]) + (", ..." if len(names) > 30 else "")
     return Refusal(
         f"{place} has {count} named {wanted or 'text'!r}. The columns are: {found or 'none'}. "
-        "Name the one that holds the text, or a list of messages, with --text-column."
+        "Name the one that holds the text, or a list of messages, with --text-column. Questions and answers need "
+        "rows under both 'prompt' and 'completion'."
     )
 
 
@@ -60,5 +61,6 @@ def token_row(ids: np.ndarray, mask: np.ndarray | None, place: str) -> np.ndarra
 
 
 def note_labels(names: Sequence[str], place: str, note: Note) -> None:
-    if "labels" in names:
-        note(f"warning: {place}: the column 'labels' is not read. Every token id is trained on.")
+    for name in ("labels", "loss_mask"):
+        if name in names:
+            note(f"warning: {place}: the column {name!r} is not read. Every token id is trained on.")

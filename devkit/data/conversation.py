@@ -8,6 +8,7 @@ import numpy as np
 from devkit.core.errors import Refusal
 
 Message = dict[str, Any]
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # as templates know them
 # What a table is taken for. The first is for runs that began before conversations were read.
 Reading = Literal["text only", "text first", "conversations first"]
 

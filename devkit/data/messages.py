@@ -2,6 +2,8 @@
 
 import ast
 import json
+import math
+import re
 import warnings
 from typing import Any
 
@@ -14,6 +16,9 @@ _ROLES = {
     **dict.fromkeys(["function", "observation", "function_response", "function-response"], "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_FIRST_SPEAKER = re.compile(r"""\s*\[\s*\{.*?["'](?:role|from)["']\s*:\s*["']?([\w-]*)""", re.DOTALL | re.IGNORECASE)
+# A quoted string, or the gap where NumPy prints no comma between two objects.
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})\s+(?=\{)""")
 
 
 def decoded(cell: Any, what: str, place: str) -> Any:
@@ -28,7 +33,8 @@ def decoded(cell: Any, what: str, place: str) -> Any:
         problem = getattr(error, "msg", "it is nested too deeply").removesuffix(" at")
     try:
         with warnings.catch_warnings(action="ignore"):
-            return json.loads(json.dumps(ast.literal_eval(cell.strip())))
+            literal = _STRING_OR_GAP.sub(lambda found: found[1] or ", ", cell.strip())
+            return json.loads(json.dumps(ast.literal_eval(literal)))
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         raise bad_row(place, f"{what} is not valid JSON ({problem} in {cell[:40]!r})") from None
 
@@ -46,6 +52,14 @@ def is_message(item: Any) -> bool:
     return isinstance(item, dict) and any(key.lower() in ("role", "from") for key in item)
 
 
+def first_role(cell: Any) -> str | None:
+    """Who begins a list of messages, or a string that spells one. None for anything else."""
+    if isinstance(cell, list) and cell:
+        cell = f"[{cell[0]}" if isinstance(cell[0], str) else json.dumps(cell[:1], default=str)
+    found = _FIRST_SPEAKER.match(cell) if isinstance(cell, str) else None
+    return _ROLES.get(found[1].lower(), found[1].lower()) if found else None
+
+
 def read_messages(cell: Any, column: str, place: str) -> tuple[list[Message], list[int]]:
     """The messages, and which of them are answers to train on."""
     items = decoded(cell, repr(column), place)
@@ -57,7 +71,8 @@ def read_messages(cell: Any, column: str, place: str) -> tuple[list[Message], li
         weight = with_numbers(message.pop("weight", 1))
         if weight not in (0, 1):
             raise bad_row(place, f"message {index + 1} has the weight {weight!r}, which must be 0 or 1")
-        if message["role"] == "assistant" and weight:
+        flags = [with_numbers(message.pop(key, True)) for key in ("train", "loss")]
+        if message["role"] == "assistant" and weight and all(flags):
             answers.append(index)
         messages.append(message)
     return messages, answers
@@ -96,6 +111,8 @@ def _are_parts(content: Any) -> bool:
 
 def text_of(content: Any, name: str, place: str) -> str:
     """Parts are joined, since most templates take only a string."""
+    if type(content) is float and math.isnan(content):
+        raise bad_row(place, f"{name} is missing (NaN)")
     if isinstance(content, str) or type(content) in (int, float):
         return str(content)
     if not isinstance(content, list):
@@ -117,7 +134,8 @@ def _tool_call(call: Any, name: str, place: str) -> dict[str, Any]:
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise bad_row(place, f"{name} has a tool call without a 'name'")
-    arguments = decoded(function.get("arguments", function.get("parameters")), f"{name}'s 'arguments'", place)
+    key = next((key for key in ("arguments", "parameters", "args", "input") if function.get(key) is not None), None)
+    arguments = decoded(function.get(key), f"{name}'s 'arguments'", place)
     known = {"type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}
     return known | {"id": call["id"]} if call.get("id") is not None else known
 

@@ -66,7 +66,7 @@ def read_table(table: Table, wanted: str | None, reading: Reading, note: Note) -
         sample = list(itertools.islice(records, BATCH_ROWS))
         if holds_conversations(sample, names, wanted, reading, table.place, note):
             for row, record in enumerate(itertools.chain(sample, records), table.rows_before + 1):
-                yield read_row(record, wanted, f"{table.place}, row {row}")
+                yield read_row(record, wanted, f"{table.place}, row {row}", note)
             return
     columns = _columns_to_read(table.schema, wanted, table.place, note)
     yield from _documents(table.batches(columns), columns, table.place, table.rows_before)

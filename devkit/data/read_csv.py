@@ -10,7 +10,7 @@ from devkit.core.errors import Refusal
 from devkit.data import files
 from devkit.data.columns import Document, Note, choose_column, matching_columns, unclear_column
 from devkit.data.files import DataFile
-from devkit.data.records import holds_conversations, read_row, shape_of, useful_columns
+from devkit.data.records import holds_conversations, note_spelled_messages, read_row, shape_of, useful_columns
 
 _HEADER_WITHIN = 50  # lines
 _SAMPLE = 256  # rows
@@ -38,8 +38,11 @@ def read_csv(file: DataFile, column: str | None, note: Note) -> Iterator[Documen
         return
     header = _find_header(top, column, file.name)
     index = choose_column(header.names, column, f"{file.name}, line {header.line}")
-    for _, cells in _numbered_rows(file, _settled(file, header, index, top[0][0], note)):
-        yield cells[index] if index < len(cells) else None
+    for number, (_, cells) in enumerate(_numbered_rows(file, _settled(file, header, index, top[0][0], note))):
+        cell = cells[index] if index < len(cells) else None
+        if column is not None and number == 0:
+            note_spelled_messages(cell, column, file.name, note)
+        yield cell
 
 
 def _conversations(file: DataFile, top: list[tuple[int, str]], note: Note) -> Iterator[Document] | None:
@@ -58,7 +61,8 @@ def _conversations(file: DataFile, top: list[tuple[int, str]], note: Note) -> It
             raise Refusal(f"{file.name}, line {header.line} has more than one column named {name!r}. Rename one.")
     for each in notes:
         note(each)
-    return (read_row(record, None, f"{file.name}, line {line}") for line, record in itertools.chain(sample, records))
+    rows = itertools.chain(sample, records)
+    return (read_row(record, None, f"{file.name}, line {line}", note) for line, record in rows)
 
 
 def _header_of_conversations(top: list[tuple[int, str]]) -> _Header | None:

@@ -26,14 +26,18 @@ def read_conversations(
     records = [record for _, record in sample[:_SAMPLE]]
     names = list(dict.fromkeys(key for record in records if isinstance(record, dict) for key in record))
     if not holds_conversations(records, names, wanted, file.reading, file.name, note):
+        if wanted is None and {"role", "content"} <= set(names) and not matching_columns(names, None):
+            raise Refusal(f'{file.name} holds single messages. Write each conversation as {{"messages": [...]}}.')
         return None
     shares_lines = len(sample) > 1 and sample[0][0] == sample[1][0]
-    return _rows(itertools.chain(sample, rest), wanted, file.name, shares_lines)
+    return _rows(itertools.chain(sample, rest), wanted, file.name, shares_lines, note)
 
 
-def _rows(records: Iterable[Record], wanted: str | None, name: str, shares_lines: bool) -> Iterator[Document]:
+def _rows(
+    records: Iterable[Record], wanted: str | None, name: str, shares_lines: bool, note: Note
+) -> Iterator[Document]:
     for number, (line, record) in enumerate(records, 1):
-        yield read_row(record, wanted, f"{name}, record {number}" if shares_lines else f"{name}, line {line}")
+        yield read_row(record, wanted, f"{name}, record {number}" if shares_lines else f"{name}, line {line}", note)
 
 
 def _unwrapped(whole: dict[str, Any], wanted: str | None, name: str) -> tuple[list[Any], str | None]:
@@ -57,7 +61,9 @@ def _unwrapped(whole: dict[str, Any], wanted: str | None, name: str) -> tuple[li
         )
     if wrappers:
         return whole[wrappers[0]], wanted
-    if _are_rows(list(whole.values()), wanted):  # {"id1": {"messages": ...}, "id2": ...}
+    if not {"prompt", "chosen", "rejected"} & whole.keys() and _are_rows(
+        list(whole.values()), wanted
+    ):  # {"id1": {"messages": ...}, "id2": ...}
         return list(whole.values()), wanted
     if len(whole) == 1 and isinstance(only := next(iter(whole.values())), dict):
         return _unwrapped(only, wanted, name)

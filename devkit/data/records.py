@@ -1,15 +1,14 @@
 """Which tables hold conversations, and the conversation in each row. It is the same for every kind of file."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from devkit.data.columns import IDS, MASK, Note, matching_columns, token_row
-from devkit.data.conversation import Conversation, Labelled, Message, Reading, bad_row
+from devkit.data.conversation import REASONING_KEYS, Conversation, Labelled, Message, Reading, bad_row
 from devkit.data.json_scanner import Number
-from devkit.data.messages import decoded, is_message, read_messages, read_tools, text_of, with_numbers
+from devkit.data.messages import decoded, first_role, is_message, read_messages, read_tools, text_of, with_numbers
 from devkit.data.rows import IGNORE
 
 Record = dict[str, Any]
@@ -18,9 +17,11 @@ Shape = Literal["labels", "messages", "pair", "alpaca"]
 _LISTS = ("messages", "conversations", "conversation")
 _LABELS = ("labels", "completion_mask", "assistant_masks")
 _COMPLETIONS, _OUTPUTS, _INPUTS = ("completion", "response"), ("output", "response"), ("input", "context")
-_OTHERS = (IDS, MASK, "prompt", "instruction", "history", "system", "tools", "chat_template_kwargs")
-_KNOWN = {*_LISTS, *_LABELS, *_COMPLETIONS, *_OUTPUTS, *_INPUTS, *_OTHERS}
-_ENCODED_MESSAGES = re.compile(r"""\s*\[\s*\{.*?["'](role|from)["']\s*:""", re.DOTALL | re.IGNORECASE)
+_SYSTEMS, _TOOLS = ("system", "system_prompt"), ("tools", "functions")
+_BESIDE = (*_SYSTEMS, *_TOOLS, "chat_template_kwargs")
+_TEXTS = (*_LISTS, *_COMPLETIONS, *_OUTPUTS, *_INPUTS, "prompt", "instruction", "history")
+_KNOWN = {*_TEXTS, *_BESIDE, *_LABELS, IDS, MASK}
+_OPENING_ROLES = ("system", "developer", "user")
 
 
 def _plain(name: str) -> str:
@@ -64,13 +65,15 @@ def _cells(record: Any, wanted: str | None) -> Record:
     outer, _, inner = _plain(wanted).partition(".")
     if _plain(wanted) not in cells:
         return _cells(cells[outer], inner) if inner and isinstance(cells.get(outer), dict) else {}
-    beside = {name: cells[name] for name in ("system", "tools", "chat_template_kwargs") if name in cells}
-    return beside | {"messages": cells[_plain(wanted)]}
+    beside, cell = {name: cells[name] for name in _BESIDE if name in cells}, cells[_plain(wanted)]
+    if "prompt" in cells and isinstance(cell, list) and first_role(cell) == "assistant":  # as in preference data
+        return beside | {"prompt": cells["prompt"], "completion": cell}
+    return beside | {"messages": cell}
 
 
 def _are_messages(cell: Any) -> bool:
     if isinstance(cell, str):
-        return bool(_ENCODED_MESSAGES.match(cell))
+        return first_role(cell) is not None
     if not isinstance(cell, list) or not cell:
         return False
     return any(map(is_message, cell)) or (isinstance(cell[0], str) and _are_messages("[" + cell[0]))
@@ -79,7 +82,7 @@ def _are_messages(cell: Any) -> bool:
 def is_conversation(record: Any, wanted: str | None) -> bool:
     cells = _cells(record, wanted)
     if wanted is not None:  # A string in the column that was named is text, whatever it spells.
-        return isinstance(cells.get("messages"), list) and _are_messages(cells["messages"])
+        return "completion" in cells or (isinstance(cells.get("messages"), list) and _are_messages(cells["messages"]))
     shape = _shape_of_row(cells)
     if shape == "labels":  # A classifier's data has one label for each row.
         marks = cells[_first(cells, _LABELS) or ""]
@@ -105,6 +108,8 @@ def holds_conversations(
     """Decides by a table's first rows. `names` are all its columns."""
     if reading == "text only":
         return False
+    if wanted is not None and sample:
+        note_spelled_messages(_cells(sample[0], wanted).get("messages"), wanted, place, note)
     if wanted is not None or not matching_columns(names, None):
         return any(is_conversation(record, wanted) for record in sample)
     if 2 * sum(is_conversation(record, None) for record in sample) <= len(sample):
@@ -116,72 +121,110 @@ def holds_conversations(
     return True
 
 
-def read_row(record: Any, wanted: str | None, place: str) -> Conversation | Labelled | None:
-    """None for an empty row."""
+def note_spelled_messages(cell: Any, wanted: str, place: str, note: Note) -> None:
+    if isinstance(cell, str) and first_role(cell) in (*_OPENING_ROLES, "assistant"):
+        note(
+            f"warning: {place}: {wanted!r} spells messages in a string, which --text-column trains on as plain text. "
+            "To read conversations, call the column 'messages' and drop that flag."
+        )
+
+
+def read_row(record: Any, wanted: str | None, place: str, note: Note) -> Conversation | Labelled | None:
+    """None for an empty row, and for a header that comes again, as in joined CSV files."""
     cells = _cells(record, wanted)
     values = record.values() if isinstance(record, dict) else [record]
-    if all(map(_is_blank, values)):
+    if all(map(_is_blank, values)) or (isinstance(record, dict) and all(_is_name(*each) for each in record.items())):
         return None
-    match _shape_of_row(cells):
-        case "labels":
-            return _labelled(cells, place)
-        case "messages":
-            column = _first([name for name in cells if not _is_blank(cells[name])], _LISTS)
-            if column is None:
-                return None
-            return _conversation(*read_messages(cells[column], wanted or column, place), cells, place)
-        case "pair":
-            return _pair(cells, place)
-        case "alpaca":
-            return _alpaca(cells, place)
-    filled = [name for name, cell in record.items() if cell is not None] if isinstance(record, dict) else []
-    found = ", ".join(repr(name[:40]) for name in filled) or "none of them"
-    needs = repr(wanted) if wanted else "'messages', 'prompt' with 'completion', or 'instruction' with 'output'"
-    raise bad_row(place, f"a conversation needs {needs}, and this row has {found}")
+    shape = _shape_of_row(cells)
+    if shape is None:
+        filled = [name for name, cell in record.items() if cell is not None] if isinstance(record, dict) else []
+        found = ", ".join(repr(name[:40]) for name in filled) or "none of them"
+        needs = repr(wanted) if wanted else "'messages', 'prompt' with 'completion', or 'instruction' with 'output'"
+        raise bad_row(place, f"a conversation needs {needs}, and this row has {found}")
+    if shape == "labels":
+        return _labelled(cells, place)
+    row = _Row(cells, place, note)
+    chat = row.pair() if shape == "pair" else row.alpaca() if shape == "alpaca" else row.messages(wanted)
+    row.note_unread()
+    return chat
 
 
-def _conversation(
-    messages: list[Message], answers: list[int], cells: Record, place: str, is_plain_pair: bool = False
-) -> Conversation | None:
-    if not messages:
-        return None
-    system = "" if _is_blank(cells.get("system")) else text_of(cells["system"], "'system'", place)
-    if system and messages[0]["role"] != "system":
-        messages, answers = [{"role": "system", "content": system}, *messages], [index + 1 for index in answers]
-    options = with_numbers(decoded(cells.get("chat_template_kwargs"), "'chat_template_kwargs'", place)) or {}
-    if not isinstance(options, dict):
-        raise bad_row(place, "'chat_template_kwargs' is not an object")
-    tools = read_tools(cells.get("tools"), place)
-    return Conversation(place, messages, answers, tools, options, is_plain_pair and not system)
+def _is_name(name: str, cell: Any) -> bool:
+    return isinstance(cell, str) and _plain(cell.lstrip("\ufeff")) == _plain(name)
 
 
-def _pair(cells: Record, place: str) -> Conversation | None:
-    """Answers inside the prompt are context, and are not trained on."""
+class _Row:
+    """Reads a conversation from the cells that are not blank, and knows which it has used."""
 
-    def side(column: str, role: str) -> tuple[list[Message], list[int], bool]:
-        cell = [cells[column]] if is_message(cells[column]) else cells[column]
-        if _are_messages(cell):
-            return *read_messages(cell, column, place), False
-        return [{"role": role, "content": text_of(cell, repr(column), place)}], [0], True
+    def __init__(self, cells: Record, place: str, note: Note) -> None:
+        self._cells = {name: cell for name, cell in cells.items() if not _is_blank(cell)}
+        self._place, self._note, self._read = place, note, list[str]()
 
-    prompt, _, is_plain_prompt = side("prompt", "user")
-    completion, answers, is_plain = side(_first(cells, _COMPLETIONS) or "", "assistant")
-    answers = [len(prompt) + index for index in answers]
-    return _conversation([*prompt, *completion], answers, cells, place, is_plain_prompt and is_plain)
+    def messages(self, label: str | None) -> Conversation | None:
+        column, cell = self._take(*_LISTS)
+        return None if cell is None else self._conversation(*read_messages(cell, label or column, self._place))
+
+    def pair(self) -> Conversation | None:
+        """Answers inside the prompt are context, and are not trained on."""
+        prompt, _, is_plain_prompt = self._side(("prompt",), _OPENING_ROLES, "user")
+        completion, answers, is_plain = self._side(_COMPLETIONS, ("assistant",), "assistant")
+        answers = [len(prompt) + index for index in answers]
+        return self._conversation([*prompt, *completion], answers, is_plain_prompt and is_plain)
+
+    def alpaca(self) -> Conversation | None:
+        history = decoded(self._take("history")[1], "'history'", self._place) or []
+        if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
+            raise bad_row(self._place, "'history' is not a list of [question, answer] pairs")
+        texts = [text_of(each, "'history'", self._place) for turn in history for each in turn]
+        texts += ["\n\n".join(filter(None, (self._text("instruction"), self._text(*_INPUTS)))), self._text(*_OUTPUTS)]
+        messages = [{"role": "assistant" if index % 2 else "user", "content": each} for index, each in enumerate(texts)]
+        return self._conversation(messages, list(range(1, len(messages), 2)))
+
+    def note_unread(self) -> None:
+        for name in self._cells:
+            if name in _KNOWN and name not in self._read:
+                read = " and ".join(repr(each) for each in self._read if each in _TEXTS)
+                self._note(f"The column {name!r} is left out of conversations that are read from {read}.")
+
+    def _take(self, *choices: str) -> tuple[str, Any]:
+        if (column := _first(self._cells, choices)) is None:
+            return choices[0], None
+        self._read.append(column)
+        return column, self._cells[column]
+
+    def _text(self, *choices: str) -> str:
+        column, cell = self._take(*choices)
+        return "" if cell is None else text_of(cell, repr(column), self._place)
+
+    def _side(self, choices: Sequence[str], openers: Sequence[str], role: str) -> tuple[list[Message], list[int], bool]:
+        """A string is text, such as an answer in JSON, unless it spells messages that begin as this side would."""
+        column, cell = self._take(*choices)
+        cell = [cell] if is_message(cell) else cell
+        if first_role(cell) in openers if isinstance(cell, str) else _are_messages(cell):
+            return *read_messages(cell, column, self._place), False
+        return [{"role": role, "content": "" if cell is None else text_of(cell, repr(column), self._place)}], [0], True
+
+    def _conversation(self, messages: list[Message], answers: list[int], is_plain: bool = False) -> Conversation | None:
+        if not messages:
+            return None
+        place, has_system = self._place, messages[0]["role"] == "system"
+        system = "" if has_system and messages[0]["content"].strip() else self._text(*_SYSTEMS)
+        if system and has_system:
+            messages[0]["content"] = system
+        elif system:
+            messages, answers = [{"role": "system", "content": system}, *messages], [index + 1 for index in answers]
+        said = [index for index in answers if not _says_nothing(messages[index])]
+        if said != answers:
+            self._note("warning: Some answers are empty, and are not trained on.")
+        options = with_numbers(decoded(self._take("chat_template_kwargs")[1], "'chat_template_kwargs'", place)) or {}
+        if not isinstance(options, dict):
+            raise bad_row(place, "'chat_template_kwargs' is not an object")
+        tools = read_tools(self._take(*_TOOLS)[1], place)
+        return Conversation(place, messages, said, tools, options, is_plain and not system)
 
 
-def _alpaca(cells: Record, place: str) -> Conversation | None:
-    def text(column: str | None) -> str:
-        return text_of(cells[column], repr(column), place) if column else ""
-
-    history = decoded(cells.get("history"), "'history'", place) or []
-    if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
-        raise bad_row(place, "'history' is not a list of [question, answer] pairs")
-    question = "\n\n".join(part for part in (text("instruction"), text(_first(cells, _INPUTS))) if part.strip())
-    texts = [text_of(each, "'history'", place) for turn in history for each in turn]
-    texts += [question, text(_first(cells, _OUTPUTS))]
-    messages = [{"role": "assistant" if index % 2 else "user", "content": each} for index, each in enumerate(texts)]
-    return _conversation(messages, list(range(1, len(messages), 2)), cells, place)
+def _says_nothing(answer: Message) -> bool:
+    return all(_is_blank(answer.get(key)) for key in ("content", "tool_calls", *REASONING_KEYS))
 
 
 def _labelled(cells: Record, place: str) -> Labelled | None:

@@ -139,7 +139,7 @@ def _attention(
         output = _attend_by_positions(query, key, value, context, options)
     if output.size(3) != width:
         output = output[..., :width]
-    return output.transpose(1, 2), None
+    return output.transpose(1, 2).contiguous(), None
 
 
 def _attend_by_heads(

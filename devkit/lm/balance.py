@@ -40,7 +40,8 @@ class LoadBalancing:
         self._rt, self._chosen, self._bias_rate = rt, experts_per_token(config), bias_rate
         self._sizes = [layer.size for layer in layers]
         self._layers = dict(enumerate(layers))  # this stage's
-        self._weight, self._normalises_sigmoids = weight / len(layers), False
+        learning = sum(layer.router is not None for layer in layers)  # Some layers route by a hash of the token.
+        self._weight, self._normalises_sigmoids = weight / max(learning, 1), False
         if weight and has_deepseek_loss(config):  # Each layer adds its own term, whose fractions sum to 1.
             self._weight = weight / self._chosen
             usual = "softmax" if layers[0].bias is None else "sigmoid"
@@ -159,7 +160,7 @@ def find_load_balancing(
 ) -> LoadBalancing | None:
     """Call it on the whole model, before its blocks are compiled. None for a model without sparse layers."""
     layers = find_sparse_layers(model)
-    weight = spec.balance_weight if layers and all(layer.router is not None for layer in layers) else 0.0
+    weight = spec.balance_weight if any(layer.router is not None for layer in layers) else 0.0
     # A run that was stored before biases moved goes on without that.
     has_bias = spec.is_current and any(layer.bias is not None and _is_trained(layer) for layer in layers)
     bias_rate = settings.router_bias_rate if has_bias and not settings.lora_rank else 0.0
@@ -189,8 +190,8 @@ def _describe(weight: float, bias_rate: float, *, has_weight: bool) -> str:
     if ways:
         return f"note: The experts' load is balanced {', and '.join(ways)}."
     if has_weight:
-        return "warning: The experts' load is not balanced, because the model does not say where its routers are."
+        return "warning: The experts' load is not balanced, because no layer of the model declares a router."
     return (
-        "warning: The experts' load is not balanced: the router's loss has no weight or is turned off, and no bias "
-        "moves. Where the config has such a field, --model-set router_aux_loss_coef=0.01 gives it one."
+        "warning: The experts' load is not balanced: no bias moves, and the router's loss has no weight or is turned "
+        "off. Where the config has such a field, --model-set router_aux_loss_coef=0.01 gives it a weight."
     )

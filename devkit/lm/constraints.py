@@ -79,8 +79,10 @@ def _surveyed_problem(settings: Settings, config: Any) -> str | None:
         return f"--cp cannot cut the sequences of {config.model_type}: {_OWN_ATTENTION}"
     if settings.tp == 1:
         return None
-    blocks = found.model.get_submodule(found.plan.blocks)
-    return cutting_problem(blocks, found.plan, settings.tp) or vocabulary_problem(found.model)
+    if settings.tp not in found.cutting_problems:
+        blocks = found.model.get_submodule(found.plan.blocks)
+        found.cutting_problems[settings.tp] = cutting_problem(blocks, found.plan, settings.tp)
+    return found.cutting_problems[settings.tp] or vocabulary_problem(found.model)
 
 
 def documents_problem(config: Any, trust_remote_code: bool = False, seq_len: int | None = None) -> str | None:

@@ -5,7 +5,7 @@ It goes by names and shapes, so it can be wrong. `prove_plan` finds that out bef
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -30,6 +30,7 @@ class Survey:
     model: Any  # on the meta device
     plan: Plan | None
     obstacle: str | None = None  # why there is no plan
+    cutting_problems: dict[int, str | None] = field(default_factory=dict)  # by --tp, as far as they were asked for
 
 
 _last_survey: dict[tuple[Any, ...], Survey] = {}

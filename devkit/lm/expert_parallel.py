@@ -46,8 +46,9 @@ def count_experts(model: Any, layout: Layout) -> int:
     count = math.gcd(*(module.down_proj.size(0) for module in find_experts(model)))
     if layout.ep > 1 and not count:
         raise Refusal(
-            f"--ep cannot share out the experts of this {model.config.model_type} model: they are not plain stacks of "
-            "matrices behind transformers' experts interface. Use --ep 1, with --dp-mode fsdp to save memory."
+            f"--ep cannot share out the experts of this {model.config.model_type} model: no layer has them as "
+            "plain stacks of matrices behind transformers' experts interface. Use --ep 1, with --dp-mode fsdp to "
+            "save memory."
         )
     if count % layout.ep:
         raise Refusal(f"--ep {layout.ep} does not divide every layer's experts. Use --ep {math.gcd(count, layout.ep)}.")

@@ -20,10 +20,10 @@ def keep_stage(network: Network, plan: Plan, kept: range, weight_dtype: torch.dt
     model = network.model
     blocks = model.get_submodule(plan.blocks)
     network.is_first, network.is_last = kept.start == 0, kept.stop == len(blocks)
-    inside = set(blocks.modules())
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding) and module not in inside]
     before = [model.get_submodule(name) for name in plan.first_stage]
     after = [*map(model.get_submodule, (plan.final_norm, *plan.last_stage)), model.get_output_embeddings()]
+    inside = {module for outer in (blocks, *after) for module in outer.modules()}
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding) and module not in inside]
     placed = {id(weight) for module in (*tables, *before, blocks, *after) for weight in module.parameters()}
     if unplaced := [name for name, weight in model.named_parameters() if id(weight) not in placed]:
         raise Refusal(f"--pp does not know which stage should hold {unplaced[0]}. Use --dp-mode fsdp or --tp instead.")

@@ -145,6 +145,9 @@ def _find_problem(rt: _Rehearsal, spec: ModelSpec, settings: Settings, lay_out: 
             model = lay_out(rt, replace(small, revision=spec.revision), _small_settings(settings, layout, target))
             _take_weights(model, whole)
         if layout.pp > 1:
+            held = {name for names in rt.gather(list(model.tensors())) for name in names}
+            if lost := [name for name in whole.first_probe.gradients if name not in held]:
+                return f"no stage holds {lost[0]}"
             with rt.together():  # Each stage alone first: in a pipeline, the others would wait for one that fails.
                 shape, has_documents = (2, target.length // layout.cp), settings.document_attention
                 trial = Trial(

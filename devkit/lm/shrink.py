@@ -100,7 +100,7 @@ def _trait(name: str, value: float, fields: Fields, target: Target) -> float:
     if (_LENGTHS.fullmatch(name) or name in ("n_positions", "max_seq_len")) and value > 0:
         return min(value, 8) if value < target.seq_len else min(max(value, target.length), 4 * target.length)
     if _EXPERTS.fullmatch(name):
-        unit = math.lcm(target.ep * target.tp, 2 * (fields.get("n_group") or 1))
+        unit = math.lcm(target.ep * target.tp, 2 * (fields.get("n_group") or fields.get("num_group") or 1))
         return min(value, -(-4 // unit) * unit)
     if _CHOSEN.fullmatch(name):
         return min(value, 2)

@@ -66,6 +66,8 @@ def _read_value(text: str) -> Any:
 def _rebuilt(config: Any, changes: dict[str, Any]) -> Any:
     original = {key: value for key, value in config.to_dict().items() if key not in _NOT_ARCHITECTURE}
     fields, nested = _independent_fields(type(config), original), dict[str, dict[str, Any]]()
+    if "n_routed_experts" in original and "router_aux_loss_coef" not in original:
+        original.setdefault("aux_loss_alpha", 0.0)  # DeepSeek's own configs have it, and transformers' leave it out.
     given = set()
     for key, value in changes.items():
         name, _, inner = _full_name(config, original, key).partition(".")
@@ -152,6 +154,10 @@ def _check_sizes(config: Any) -> None:
     heads, kv_heads = sizes.get("num_attention_heads", 1), sizes.get("num_key_value_heads", 1)
     if heads % kv_heads:
         raise ValueError(f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})")
+    experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)
+    chosen = getattr(config, "num_experts_per_tok", None)
+    if isinstance(experts, int) and isinstance(chosen, int) and experts > 1 and not 1 <= chosen <= experts:
+        raise ValueError(f"num_experts_per_tok must be from 1 to the number of experts ({experts}), not {chosen}")
     if "head_dim" not in sizes and sizes.get("hidden_size", 0) % heads:
         raise ValueError(f"hidden_size ({config.hidden_size}) must be a multiple of num_attention_heads ({heads})")
     if getattr(config, "rope_parameters", None) and sizes.get("head_dim", 0) % 2:

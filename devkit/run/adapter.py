@@ -30,7 +30,8 @@ def lora_record(checkpoint: Checkpoint) -> dict[str, Any] | None:
 def save_adapter(checkpoint: Checkpoint, trained: Mapping[str, torch.Tensor], folder: Path, base: str | None) -> None:
     """`base` is where the base model is now, if not where the run found it."""
     record = checkpoint.manifest["model"]["lora"]
-    config = Adapters(**record["adapters"]).peft_config(lasting_name(base or record["base"]))
+    source = _checked_base(checkpoint, lasting_name(base)) if base else lasting_name(record["base"])
+    config = Adapters(**record["adapters"]).peft_config(source)
     config.inference_mode = True
     config.save_pretrained(folder)
     # An embedding that was trained whole goes under its own name, as peft saves one that was resized.
