@@ -13,6 +13,7 @@ from unittest import mock
 import harness
 import torch
 import torch.nn.functional as F
+from huggingface_hub.errors import StrictDataclassClassValidationError
 from transformers import AutoConfig
 
 import devkit
@@ -57,12 +58,19 @@ FIELDS = {
 }
 
 
-def small_config(family, **changes):
-    """The family's default config, with a layer of each kind and at a minute width. `changes` are made first."""
-    config = AutoConfig.for_model(family, **copy.deepcopy(FIELDS.get(family, {})) | changes)
+def _default_config(family, **changes):
+    try:
+        config = AutoConfig.for_model(family, **copy.deepcopy(FIELDS.get(family, {})) | changes)
+    except StrictDataclassClassValidationError as error:
+        raise devkit.Refusal(f"transformers rejects its own default config: {error}") from error
     if getattr(config, "is_decoder", None) is False and not config.is_encoder_decoder:
         config.is_decoder = True
-    config = change_config(config, devkit.Settings(model=family))
+    return change_config(config, devkit.Settings(model=family))
+
+
+def small_config(family, **changes):
+    """The family's default config, with a layer of each kind and at a minute width. `changes` are made first."""
+    config = _default_config(family, **changes)
     fields = config.to_dict()
     text = config.get_text_config(decoder=True)
     _keep_few_layers(fields if text is config else fields["text_config"], text)
@@ -212,7 +220,7 @@ def prove(rt, config, **fields):
 def _without_a_reference(rt, family, layout):
     """No small model of the family runs in transformers, so it must be refused at its full size."""
     try:
-        prove(rt, AutoConfig.for_model(family), seq_len=SEQ_LEN, **layout)
+        prove(rt, _default_config(family), seq_len=SEQ_LEN, **layout)
     except devkit.Refusal as refusal:
         return Verdict(refusal=str(refusal))
     return Verdict(where="It is accepted, and nothing here checks it.")

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import random
+from collections import Counter
 from dataclasses import replace
 from unittest import mock
 
@@ -61,36 +62,9 @@ def test_the_traits_match_on_four_ranks_and_beside_other_axes():
 
 # Each has code of its own in transformers. The sweep has many more, but some of those are copies of one another.
 DENSE = [
-    "llama",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "gpt2",
-    "gemma",
-    "gemma2",
-    "gemma3_text",
-    "olmo",
-    "olmo2",
-    "olmo3",
-    "phi",
-    "phi3",
-    "smollm3",
-    "granite",
-    "cohere",
-    "cohere2",
-    "gpt_neox",
-    "stablelm",
-    "starcoder2",
-    "glm",
-    "glm4",
-    "exaone4",
-    "apertus",
-    "arcee",
-    "ernie4_5",
-    "hunyuan_v1_dense",
-    "nemotron",
-    "seed_oss",
-    "opt",
+    *("llama", "mistral", "qwen2", "qwen3", "gpt2", "gemma", "gemma2", "gemma3_text", "olmo", "olmo2", "olmo3", "phi"),
+    *("phi3", "smollm3", "granite", "cohere", "cohere2", "gpt_neox", "stablelm", "starcoder2", "glm", "glm4", "opt"),
+    *("exaone4", "apertus", "arcee", "ernie4_5", "hunyuan_v1_dense", "nemotron", "seed_oss"),
 ]
 
 
@@ -101,14 +75,8 @@ def test_every_causal_architecture_matches_or_is_refused():
         cases = [(family, {}, list(LAYOUTS.values())) for family in some]
         found |= zip(some, families.sweep(cases, timeout=1800), strict=True)
     for column, layout in enumerate(LAYOUTS):
-        verdicts = [each[column] for each in found.values()]
-        print(
-            layout,
-            sum(each.matches for each in verdicts),
-            "match,",
-            sum(bool(each.refusal) for each in verdicts),
-            "refused",
-        )
+        kinds = ("refused" if each[column].refusal else each[column].matches for each in found.values())
+        print(layout, Counter(kinds))
     print("Under tp, cp and pp:", [name for name, each in found.items() if all(one.matches for one in each[:3])])
     beyond = {name: each for name, verdicts in found.items() for each in verdicts if not (each.matches or each.refusal)}
     print("Beyond the tolerance:", beyond)

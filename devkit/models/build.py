@@ -28,6 +28,10 @@ def _construct(config: Any, trust_remote_code: bool) -> Any:
         return auto_class(config).from_config(
             copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code
         )
+    except ImportError as error:
+        raise Refusal(
+            f"This {config.model_type} model needs another package: {' '.join(str(error).split())}"
+        ) from error
     except (KeyError, TypeError, RuntimeError) as error:
         raise Refusal(
             f"transformers cannot build this {config.model_type} model: {error!r}. Check the values in its config "
