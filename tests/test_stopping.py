@@ -1,6 +1,7 @@
 """Signals, time limits, and ranks that fail, die or freeze."""
 
 import os
+import re
 import signal
 import sys
 import time
@@ -53,12 +54,12 @@ def test_a_signal_saves_and_exits_with_0(tmp_path, number, target):
 
 
 def _in_a_terminal(nohup, argv):
-    """A window that closes when it has shown the third step. The kernel then sends SIGHUP to the session's leader."""
+    """A window that closes when it has shown a step. The kernel then sends SIGHUP to the session's leader."""
     window, tty = os.openpty()
     if os.fork() == 0:
         os.close(tty)
         shown = b""
-        while b" 3/" not in shown:
+        while not re.search(rb"\| [1-9]\d*/", shown):  # The bar skips steps that come quickly.
             shown += os.read(window, 4096)
         os._exit(0)
     os.close(window)

@@ -3,9 +3,10 @@
 import bisect
 import json
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from tokenizers import Encoding, Tokenizer
 
@@ -97,7 +98,8 @@ class ChatTokenizer:
 
     def token_span(self, encoding: Encoding, span: Span) -> Span:
         """The tokens that have any of these characters."""
-        tokens, chars = range(len(encoding)), encoding.token_to_chars
+        tokens = range(len(encoding))
+        chars = cast(Callable[[int], Span], encoding.token_to_chars)  # None is only for a post-processor's tokens.
         first = bisect.bisect_right(tokens, span[0], key=lambda token: chars(token)[1])
         stop = bisect.bisect_left(tokens, span[1], key=lambda token: chars(token)[0])
         # A header's last token may swallow the white space after it.

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -29,7 +28,7 @@ class ExpertContext:
     same_tokens: DeviceMesh | None = None  # the tensor-parallel ranks, where they all arrive with the same tokens
 
 
-def take_over(experts: Sequence[nn.Module], context: ExpertContext) -> None:
+def take_over(experts: Sequence[Any], context: ExpertContext) -> None:
     """A subclass, because given a `forward` of its own, each block would be compiled anew."""
     for module in experts:
         module.__class__ = _with_our_forward(module.__class__)

@@ -74,7 +74,9 @@ def _rebuilt(config: Any, fields: Fields) -> Any:
 def _shrink(config: Any, target: Target, *, narrows: bool) -> Fields:
     fields = {name: value for name, value in config.to_dict().items() if name not in _NOT_ARCHITECTURE}
     text = config.get_text_config(decoder=True)
-    parts = {name: part for name in config.sub_configs if hasattr(part := getattr(config, name, None), "to_dict")}
+    parts = {
+        name: getattr(config, name) for name in config.sub_configs if hasattr(getattr(config, name, None), "to_dict")
+    }
     for name in parts:
         del fields[name]
     if narrows:
