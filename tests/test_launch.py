@@ -5,6 +5,7 @@ import ipaddress
 import os
 import sys
 import threading
+import weakref
 
 import harness
 import psutil
@@ -228,3 +229,19 @@ def test_the_watchdog_reads_the_threads_frames_with_the_collector_off(monkeypatc
     monkeypatch.setattr(sys, "_current_frames", lambda: seen.append(gc.isenabled()) or frames())
     assert "test_launch.py" in pulse.place_of(threading.get_ident())
     assert seen == [False] and gc.isenabled()
+
+
+@pytest.mark.parametrize("look", [pulse.place_of, pulse.instructions_of, pulse.is_in_collective])
+def test_a_look_at_the_main_thread_keeps_none_of_its_tensors_alive(look):
+    def work():
+        tensor = torch.zeros(1)
+        watchdog = threading.Thread(target=look, args=(threading.get_ident(),))
+        watchdog.start()
+        watchdog.join()
+        return weakref.ref(tensor)
+
+    gc.disable()
+    try:
+        assert work()() is None
+    finally:
+        gc.enable()

@@ -69,8 +69,12 @@ def place_of(thread_id: int) -> str:
 def instructions_of(thread_id: int) -> list[tuple[int, int]]:
     """Where exactly the thread is, and those of torch's own that run a backward pass. A compiler at work moves it."""
     others = {thread.ident for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread)}
-    frames = _current_frames().items()
-    return sorted((id(frame.f_code), frame.f_lasti) for own, frame in frames if own == thread_id or own not in others)
+    # The frames include this one. In a local they would form a cycle, and keep the other threads' tensors alive.
+    return sorted(
+        (id(frame.f_code), frame.f_lasti)
+        for own, frame in _current_frames().items()
+        if own == thread_id or own not in others
+    )
 
 
 def is_in_collective(thread_id: int) -> bool:
