@@ -150,7 +150,7 @@ class Reference:
     def rounding(self, has_documents):
         """How far this very computation is from itself in float64, as a `Verdict` measures it."""
         exact = Reference(self.config)
-        exact.model.double()
+        exact.model.double().set_experts_implementation("eager")  # The grouped multiply has no float64.
         ours, wanted = self.result(has_documents)[1], exact.result(has_documents)[1]
         return max(_gap(ours[name] - wanted[name], name, wanted) for name in wanted)
 

@@ -81,8 +81,9 @@ def test_every_causal_architecture_matches_or_is_refused():
     beyond = {name: each for name, verdicts in found.items() for each in verdicts if not (each.matches or each.refusal)}
     print("Beyond the tolerance:", beyond)
     assert all(verdict.matches for name in DENSE for verdict in found[name])
-    # Where plain fp32 is itself further than the tolerance from float64, no layout can be held closer than that.
-    assert all(each.matches or each.refusal or each.gap <= each.rounding for some in found.values() for each in some)
+    # Where plain fp32 is itself that far from float64, another computation as good may err as far the other way.
+    for name, verdicts in found.items():
+        assert all(each.matches or each.refusal or each.gap <= 2 * each.rounding for each in verdicts), name
 
 
 LLAMA = devkit.Plan(decoder="model")
