@@ -36,7 +36,10 @@ def _split_block(block: nn.Module, plan: Plan, mesh: DeviceMesh, residual: Place
     for name in plan.columns:
         styles[name] = ColwiseParallel(input_layouts=Replicate() if "." in name else residual)
     if styles:
+        frozen = [name for name, weight in block.named_parameters() if not weight.requires_grad]
         parallelize_module(block, mesh, styles, src_data_rank=None)  # Every rank has made the same weights.
+        for name in frozen:  # torch 2.8 thaws the weights that it cuts.
+            block.get_parameter(name).requires_grad_(False)
     for name in plan.columns:
         column: Any = block.get_submodule(name)
         if region := region_of(name, regions):
