@@ -21,6 +21,7 @@ done
 requirements() {
     case $1 in
         2.8) echo "torch==2.8.*" "intel-extension-for-pytorch==2.8.*" "torchao==0.13.*" ;;
+        2.11) echo "torch==2.11.*" "transformers==5.20.*" ;; # The oldest transformers that pyproject.toml allows.
         newest) echo "torch" ;;
         *) echo "torch==$1.*" ;;
     esac
