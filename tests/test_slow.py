@@ -52,7 +52,7 @@ def test_lora_teaches_facts_that_plain_transformers_then_tells(tmp_path):
     data = harness.ROOT / "examples/chats.jsonl"
     turns = [json.loads(line)["messages"] for line in data.read_text().splitlines()]
     argv = ["finetune", "--backend", "cpu", "--precision", "fp32", "--model", f"{SMOLLM2}-Instruct", "--data", data]
-    shape = ("--lora-rank", 16, "--steps", 25, "--threads", 2)
+    shape = ("--lora-rank", 16, "--steps", 40, "--threads", 2)
     result = harness.run_cli([*argv, *shape, "--out", tmp_path / "run"], timeout=600)
     assert result.returncode == 0, result.output
     print(result.output)
