@@ -259,9 +259,13 @@ def _train(rt, argv, extras):
         # Eager code would give the right numbers too.
         assert not model.details["speed"]["declined"], model.details["speed"]
         if model.details["speed"]["compile"]:
-            assert counters["stats"]["unique_graphs"] and not counters["unimplemented"], counters
+            # Under --ep the exchange stays in eager code by design, which cuts each block's graph in pieces.
+            breaks = [
+                cause for cause in counters["unimplemented"] if settings.ep == 1 or "_mix_over_ranks" not in cause
+            ]
+            assert counters["stats"]["unique_graphs"] and not breaks, counters
             # All blocks share their graphs: 4 at most. Embeddings, the final norm and the loss have the others.
-            assert settings.cp > 1 or counters["stats"]["unique_graphs"] <= 10, counters
+            assert settings.cp > 1 or settings.ep > 1 or counters["stats"]["unique_graphs"] <= 10, counters
         return [*snapshots, {name: _part(weight) for name, weight in weights.items()}]
 
 
