@@ -75,6 +75,8 @@ FAMILIES = {
     "phi": ("phi", _SHAPE),
     "bert": ("bert", {**_SHAPE, "is_decoder": True, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}),
     "mixtral": ("mixtral", {**_GROUPED, "num_local_experts": 4, "router_aux_loss_coef": 0.0}),
+    # Each token takes both experts, so that rounding changes no choice.
+    "unrouted-mixtral": ("mixtral", {**_GROUPED, "num_local_experts": 2, "router_aux_loss_coef": 0.0}),
     # Two of its blocks share weights.
     "zamba2": ("zamba2", {**_SHAPE, **_MAMBA, "layers_block_type": ["hybrid", "linear_attention", "hybrid"]}),
     # It adds fp32 positions to its embeddings, whatever the weights' format.

@@ -24,7 +24,7 @@ from devkit.models.adapters import import_peft
 
 RANK, ALPHA = 3, 5  # No axis divides the rank.
 LORA = ("--pretrained", "--lora-rank", str(RANK), "--lora-alpha", str(ALPHA))
-_ATTENTION_ONLY = {"mixtral": ["q_proj", "k_proj", "v_proj", "o_proj"]}
+_ATTENTION_ONLY = {name: ["q_proj", "k_proj", "v_proj", "o_proj"] for name in ("mixtral", "unrouted-mixtral")}
 
 
 def planted(name, shape):

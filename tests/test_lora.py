@@ -32,7 +32,7 @@ MORE_LAUNCHES = {
             "gpt2 --dp-mode fsdp --deferred-init --precision bf16",
             "llama --pp 2 --precision bf16",
             "qwen2 --tp 2 --precision bf16",
-            "mixtral --precision bf16",
+            "unrouted-mixtral --precision bf16",
             "qwen2 --precision fp16",
             "llama --dp-mode fsdp --precision fp16",
             "qwen3 --tp 2 --sequence-parallel --activation-checkpointing selective",
