@@ -141,6 +141,11 @@ class Backend:
         work: Any = dist.all_reduce(gradients, async_op=True)
         return work.get_future().then(lambda done: done.value()[0])
 
+    def broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        """Give every rank's contiguous tensor the values that it has on rank `source`."""
+        if tensor.numel():  # Not every collective takes booleans.
+            dist.broadcast(tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor, source)
+
     # The active device
 
     def device_name(self) -> str:

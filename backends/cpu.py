@@ -88,6 +88,12 @@ class CpuBackend(Backend):
             self._shared_sum.finish()
         return done
 
+    def broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        if self._shared_sum is None:
+            super().broadcast(tensor, source)
+        else:
+            self._shared_sum.broadcast(tensor, source)
+
     @functools.cached_property
     def _shared_sum(self) -> SharedSum | None:
         return SharedSum.connect() if dist.get_backend() == "gloo" and dist.get_world_size() > 1 else None

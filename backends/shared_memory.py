@@ -1,4 +1,4 @@
-"""Sums over the ranks of one Linux host through shared memory. gloo would send every byte through TCP, twice."""
+"""Sums and broadcasts among the ranks of one Linux host in shared memory. gloo would send every byte through TCP."""
 
 import mmap
 import os
@@ -58,6 +58,17 @@ class SharedSum:
             self._sum(pieces)
         for tensor, done in pending:
             done.set_result(tensor)
+
+    def broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        # Through the slots, because a slower rank may still be reading the last sum's result.
+        area, is_source = self._slots.view(-1).view(torch.uint8), dist.get_rank() == source
+        for piece in tensor.view(-1).view(torch.uint8).split(len(area)):
+            if is_source:
+                area[: len(piece)].copy_(piece)
+            _wait_for_all()
+            if not is_source:
+                piece.copy_(area[: len(piece)])
+            _wait_for_all()
 
     def _sum(self, pieces: list[torch.Tensor]) -> None:
         rank, ranks, sizes = dist.get_rank(), len(self._slots), list(map(len, pieces))

@@ -75,6 +75,27 @@ def test_buckets_are_summed_through_shared_memory_or_else_gloo(can_share):
         assert shares == can_share and all(torch.equal(total, torch.arange(len(total)) * 111.0) for total in sums)
 
 
+def _to_broadcast():
+    values = torch.arange(150.0)
+    return [values.view(10, 15), values.bfloat16()[:7], values > 9, values.long(), values[3].clone(), values[:0]]
+
+
+def _broadcast_between_sums(rt, can_share):
+    found = []
+    for index, tensor in enumerate(_to_broadcast()):
+        sums, _ = _sum_buckets(rt, can_share)
+        found.append((sums, tensor.clone() if rt.rank == index % 3 else torch.zeros_like(tensor)))
+        rt.backend.broadcast(found[-1][1], index % 3)
+    return found
+
+
+@pytest.mark.parametrize("can_share", [True, False])
+def test_any_tensor_is_broadcast_through_shared_memory_or_else_gloo(can_share):
+    for found in harness.run_ranks(_broadcast_between_sums, 3, can_share):
+        torch.testing.assert_close([tensor for _, tensor in found], _to_broadcast(), rtol=0, atol=0)
+        assert all(torch.equal(total, torch.arange(len(total)) * 111.0) for sums, _ in found for total in sums)
+
+
 @pytest.mark.parametrize(
     ("features", "precision"), [("avx2 avx512f", "fp32"), ("avx2 avx512_bf16", "bf16"), ("asimd bf16", "bf16")]
 )
