@@ -1,6 +1,7 @@
 """A seed gives the weights that it gave in release 0.1, however many ranks and threads share the drawing."""
 
 import hashlib
+import weakref
 
 import harness
 import layouts
@@ -108,3 +109,26 @@ def test_ranks_share_the_drawing_and_get_the_same_weights():
     for found in by_rank:
         assert found["drawn"] and found["incomplete"] and found["incomplete"] == by_rank[0]["incomplete"]
         assert all(torch.equal(tensor, layouts.first_weights("llama")[name]) for name, tensor in found["stage"].items())
+
+
+def _most_blocks_held(rt):
+    fresh.SHARED_FROM, start, memory, held = 0, fresh._start, [], []
+    torch.set_num_threads(1)
+
+    def start_and_watch(template, unit, pool):
+        finish = start(template, unit, pool)
+        memory.append([weakref.ref(tensor.untyped_storage()) for tensor in finish().values() if tensor.dim() == 2])
+        held.append(sum(all(storage() is not None for storage in unit) for unit in memory))
+        return finish
+
+    fresh._start, config = start_and_watch, layouts.config_of("llama")
+    config.num_hidden_layers = 11
+    for _ in fresh.fresh_weights(empty_model(config), 0, rt=rt):
+        pass
+    return len(held), max(held)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_thread_draws_one_block_ahead_of_the_one_that_is_read(ranks):
+    drawn, held = zip(*harness.run_ranks(_most_blocks_held, ranks), strict=True)
+    assert sum(drawn) == 12 and set(held) == {2}

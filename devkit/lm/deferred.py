@@ -1,4 +1,4 @@
-"""Gives weights to a model that was sharded on the meta device. No rank holds more than its share and one block."""
+"""Gives weights to a model that was sharded on the meta device. No rank holds more than its share and a few blocks."""
 
 from collections.abc import Mapping
 

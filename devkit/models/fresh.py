@@ -1,12 +1,13 @@
 """Fresh weights that depend on the seed alone. Each block has a seed of its own, so ranks and cores share the work."""
 
+from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from devkit.core.seeds import derive_seed
@@ -18,6 +19,7 @@ from devkit.runtime.ties import tied_names
 SHARED_FROM = 2**24  # weights. Every rank draws a smaller model by itself, in a tenth of a second.
 
 Weights = Iterator[tuple[str, torch.Tensor]]
+Finish = Callable[[], dict[str, torch.Tensor]]  # waits for a unit's tensors
 
 
 class IncompleteInitialisation(Exception):
@@ -51,9 +53,8 @@ def fresh_weights(
             with rt.job.cpu_collectives.watchdog.resumed():  # A broken link often shows here first.
                 yield from _draw_together(rt, template, units, pool)
         else:
-            started = [_start(template, unit, pool) for unit in units if any(map(wanted, unit.tensors))]
-            while started:
-                yield from started.pop(0)().items()
+            for finish in _started(template, [unit for unit in units if any(map(wanted, unit.tensors))], pool):
+                yield from _handed_over(finish())
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -97,26 +98,26 @@ def _draw_together(rt: Runtime, template: Any, units: list[_Unit], pool: ThreadP
         owner = work.index(min(work))
         work[owner] += unit.size
         schedule.append((work[owner], owner, unit))
-    own = [_start(template, unit, pool) for _, owner, unit in schedule if owner == rt.rank]
+    own = _started(template, [unit for _, owner, unit in schedule if owner == rt.rank], pool)
     for _, owner, unit in sorted(schedule, key=lambda entry: entry[:2]):
         drawn, unset = {}, None
         try:
-            drawn = own.pop(0)() if owner == rt.rank else {}
+            drawn = next(own)() if owner == rt.rank else {}
         except IncompleteInitialisation as error:
             unset = str(error)
         if rt.sum(int(unset is not None)):
             raise IncompleteInitialisation(rt.gather(unset)[owner])
         for name, empty in unit.tensors.items():
             if owner == rt.rank:
-                _broadcast(drawn[name].to(rt.device).contiguous(), owner)
+                rt.backend.broadcast(drawn[name].to(rt.device).contiguous(), owner)
                 yield name, drawn.pop(name)
-            else:  # Zeros, because on a CPU all threads then share the cost of touching new memory.
-                yield name, _broadcast(torch.zeros(empty.shape, dtype=empty.dtype, device=rt.device), owner)
+            else:
+                yield name, _received(rt, empty, owner)
 
 
-def _broadcast(tensor: torch.Tensor, owner: int) -> torch.Tensor:
-    if tensor.numel():  # Not every collective takes booleans.
-        dist.broadcast(tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor, owner)
+def _received(rt: Runtime, empty: torch.Tensor, owner: int) -> torch.Tensor:
+    tensor = torch.empty(empty.shape, dtype=empty.dtype, device=rt.device)
+    rt.backend.broadcast(tensor, owner)
     return tensor
 
 
@@ -127,7 +128,25 @@ def _slots(modules: dict[str, nn.Module]) -> Iterator[tuple[str, dict[str, Any],
             yield from ((f"{name}.{key}".lstrip("."), table, key) for key, value in table.items() if value is not None)
 
 
-def _start(template: Any, unit: _Unit, pool: ThreadPoolExecutor) -> Callable[[], dict[str, torch.Tensor]]:
+def _started(template: Any, units: list[_Unit], pool: ThreadPoolExecutor) -> Iterator[Finish]:
+    """Starts the first units at once, and one more as each is taken, so that later ones reuse the earlier's memory."""
+    waiting = iter(units)
+    started = deque(_start(template, unit, pool) for unit in islice(waiting, torch.get_num_threads()))
+
+    def in_turn() -> Iterator[Finish]:
+        while started:
+            started.extend(_start(template, unit, pool) for unit in islice(waiting, 1))
+            yield started.popleft()
+
+    return in_turn()
+
+
+def _handed_over(tensors: dict[str, torch.Tensor]) -> Weights:
+    for name in list(tensors):
+        yield name, tensors.pop(name)
+
+
+def _start(template: Any, unit: _Unit, pool: ThreadPoolExecutor) -> Finish:
     """Run the architecture's initialiser on one unit, and leave its draws to the pool. The result waits for them."""
     slots = list(_slots(unit.modules))
     empties = [table[key] for _, table, key in slots]
