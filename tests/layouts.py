@@ -266,8 +266,9 @@ def _train(rt, argv, extras):
                 cause for cause in counters["unimplemented"] if settings.ep == 1 or "_mix_over_ranks" not in cause
             ]
             assert counters["stats"]["unique_graphs"] and not breaks, counters
-            # All blocks share their graphs: 4 at most. Embeddings, the final norm and the loss have the others.
-            assert settings.cp > 1 or settings.ep > 1 or counters["stats"]["unique_graphs"] <= 10, counters
+            # All blocks share their graphs: 4 at most for each piece. Embeddings, the final norm and the loss have 6.
+            pieces = 1 if settings.ep == 1 else 3
+            assert settings.cp > 1 or counters["stats"]["unique_graphs"] <= 4 * pieces + 6, counters
         return [*snapshots, {name: _part(weight) for name, weight in weights.items()}]
 
 
