@@ -48,8 +48,8 @@ def _touch_memory(size: int) -> None:
 
 def _time_stage(rt: devkit.Runtime, stage: str, settings: devkit.Settings, result: Path) -> None:
     spec = resolve_model(settings, raw_tokens=True)
-    weight_bytes = 4 * count_parameters(template_of(spec))
-    _touch_memory(weight_bytes + weight_bytes // rt.world_size)
+    models = {"draw": 1, "build": rt.world_size + 0.5, "prepare": 2.5}[stage]  # about what all ranks will hold
+    _touch_memory(int(4 * count_parameters(template_of(spec)) * models / rt.world_size))
     rt.barrier()
     start = time.perf_counter()
     STAGES[stage](rt, spec, settings)

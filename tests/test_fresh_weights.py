@@ -2,6 +2,7 @@
 
 import hashlib
 import weakref
+from collections import deque
 
 import harness
 import layouts
@@ -111,24 +112,47 @@ def test_ranks_share_the_drawing_and_get_the_same_weights():
         assert all(torch.equal(tensor, layouts.first_weights("llama")[name]) for name, tensor in found["stage"].items())
 
 
-def _most_blocks_held(rt):
+def _replace_tensors(rt):
+    fresh.SHARED_FROM, initialise = 0, LlamaPreTrainedModel._init_weights
+
+    def initialise_and_replace(model, module):
+        initialise(model, module)
+        if hasattr(module, "inv_freq"):
+            module.inv_freq = torch.arange(len(module.inv_freq), dtype=torch.float64) / 3
+        if hasattr(module, "variance_epsilon"):
+            module.weight = torch.nn.Parameter(torch.arange(5.0))
+
+    LlamaPreTrainedModel._init_weights = initialise_and_replace
+    return [dict(fresh.fresh_weights(empty_model(layouts.config_of("llama")), 0, rt=each)) for each in (rt, None)]
+
+
+def test_a_tensor_that_the_initialiser_replaces_reaches_every_rank():
+    for shared, alone in harness.run_ranks(_replace_tensors, 2):
+        assert alone["model.rotary_emb.inv_freq"].dtype == torch.float64 and len(alone["model.norm.weight"]) == 5
+        torch.testing.assert_close(shared, alone, rtol=0, atol=0)
+
+
+def _most_blocks_held(rt, threads, room, keeps_all):
     fresh.SHARED_FROM, start, memory, held = 0, fresh._start, [], []
-    torch.set_num_threads(1)
+    fresh._MOST_AHEAD = room or fresh._MOST_AHEAD
+    torch.set_num_threads(threads)
 
     def start_and_watch(template, unit, pool):
         finish = start(template, unit, pool)
         memory.append([weakref.ref(tensor.untyped_storage()) for tensor in finish().values() if tensor.dim() == 2])
-        held.append(sum(all(storage() is not None for storage in unit) for unit in memory))
+        held.append(sum(any(storage() is not None for storage in unit) for unit in memory))
         return finish
 
     fresh._start, config = start_and_watch, layouts.config_of("llama")
     config.num_hidden_layers = 11
-    for _ in fresh.fresh_weights(empty_model(config), 0, rt=rt):
-        pass
+    deque(fresh.fresh_weights(empty_model(config), 0, rt=rt, keeps_all=keeps_all), maxlen=0)
     return len(held), max(held)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_thread_draws_one_block_ahead_of_the_one_that_is_read(ranks):
-    drawn, held = zip(*harness.run_ranks(_most_blocks_held, ranks), strict=True)
-    assert sum(drawn) == 12 and set(held) == {2}
+@pytest.mark.parametrize(
+    ("ranks", "threads", "room", "keeps_all", "most"),
+    [(1, 3, None, False, 4), (2, 1, None, False, 2), (1, 3, 1, False, 2), (1, 1, None, True, 12)],
+)
+def test_each_thread_draws_one_block_ahead_if_there_is_room(ranks, threads, room, keeps_all, most):
+    drawn, held = zip(*harness.run_ranks(_most_blocks_held, ranks, threads, room, keeps_all), strict=True)
+    assert sum(drawn) == 12 and set(held) == {most}

@@ -84,6 +84,8 @@ def _broadcast_between_sums(rt, can_share):
     found = []
     for index, tensor in enumerate(_to_broadcast()):
         sums, _ = _sum_buckets(rt, can_share)
+        if can_share:
+            torch.distributed.broadcast = None
         found.append((sums, tensor.clone() if rt.rank == index % 3 else torch.zeros_like(tensor)))
         rt.backend.broadcast(found[-1][1], index % 3)
     return found

@@ -195,7 +195,7 @@ class Settings:
     ep: int = _ranks(1, "data-parallel ranks that share out a mixture's experts")
     loss_parallel: bool = _layout(True, "keep the logits sharded under --tp")
     sequence_parallel: bool = _layout(False, "shard the norms and residuals by position under --tp")
-    deferred_init: bool = _layout(False, "make the weights after sharding, so no rank holds them all")
+    deferred_init: bool = _layout(False, "make the weights after sharding, so a rank holds only a few blocks whole")
 
     out: str | None = _run(
         None,

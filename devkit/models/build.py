@@ -76,9 +76,9 @@ def _with_frozen_parts(model: Any, spec: ModelSpec) -> Any:
 
 
 def _fresh_model(spec: ModelSpec, seed: int, rt: Runtime | None) -> Any:
-    model = empty_model(spec.config, spec.trust_remote_code)
+    template, model = (empty_model(spec.config, spec.trust_remote_code) for _ in range(2))
     try:
-        return _filled(model, fresh_weights(empty_model(spec.config, spec.trust_remote_code), seed, rt=rt))
+        return _filled(model, fresh_weights(template, seed, rt=rt, keeps_all=True))
     except IncompleteInitialisation:
         # Its constructor does part of the work, so it has to run whole. The result still depends on the seed alone.
         torch.default_generator.manual_seed(derive_seed(seed, "model"))

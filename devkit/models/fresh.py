@@ -17,6 +17,7 @@ from devkit.runtime.runtime import Runtime
 from devkit.runtime.ties import tied_names
 
 SHARED_FROM = 2**24  # weights. Every rank draws a smaller model by itself, in a tenth of a second.
+_MOST_AHEAD = 2**30  # weights: 4 GiB of host memory
 
 Weights = Iterator[tuple[str, torch.Tensor]]
 Finish = Callable[[], dict[str, torch.Tensor]]  # waits for a unit's tensors
@@ -40,20 +41,26 @@ class _Unit:
 
 
 def fresh_weights(
-    template: Any, seed: int, wanted: Callable[[str], bool] = lambda name: True, rt: Runtime | None = None
+    template: Any,
+    seed: int,
+    wanted: Callable[[str], bool] = lambda name: True,
+    rt: Runtime | None = None,
+    *,
+    keeps_all: bool = False,
 ) -> Weights:
     """Initialise a model on the meta device, which is used up, and yield its tensors, a tied one under its first name.
 
     With `rt`, every rank must read them all. Each draws its share, in host memory, and gets the rest on its device.
+    Only a few blocks are drawn ahead of the caller, unless it `keeps_all` and so has no memory to save.
     """
     units = sorted(_find_units(template, seed), key=lambda unit: -unit.size)
-    pool = ThreadPoolExecutor(torch.get_num_threads())
+    pool, ahead = ThreadPoolExecutor(torch.get_num_threads()), len(units) if keeps_all else _blocks_ahead(units)
     try:
         if rt is not None and rt.world_size > 1 and sum(unit.size for unit in units) >= SHARED_FROM:
             with rt.job.cpu_collectives.watchdog.resumed():  # A broken link often shows here first.
-                yield from _draw_together(rt, template, units, pool)
+                yield from _draw_together(rt, template, units, pool, ahead)
         else:
-            for finish in _started(template, [unit for unit in units if any(map(wanted, unit.tensors))], pool):
+            for finish in _started(template, [unit for unit in units if any(map(wanted, unit.tensors))], pool, ahead):
                 yield from _handed_over(finish())
     finally:
         pool.shutdown(cancel_futures=True)
@@ -91,28 +98,42 @@ def _find_units(template: Any, seed: int) -> Iterator[_Unit]:
         yield _Unit(members, derive_seed(seed, "weights", unit_name), tensors)
 
 
-def _draw_together(rt: Runtime, template: Any, units: list[_Unit], pool: ThreadPoolExecutor) -> Weights:
+def _blocks_ahead(units: list[_Unit]) -> int:
+    """One for each thread, as far as they fit."""
+    block = max(units[len(units) // 2].size, 1)
+    return max(min(torch.get_num_threads(), _MOST_AHEAD // block), 1)
+
+
+def _draw_together(rt: Runtime, template: Any, units: list[_Unit], pool: ThreadPoolExecutor, ahead: int) -> Weights:
     """The largest unit goes to the rank with the least work so far. Units are passed on as they are due to be ready."""
     work, schedule = [0] * min(rt.world_size, len(units)), []
     for unit in units:
         owner = work.index(min(work))
         work[owner] += unit.size
         schedule.append((work[owner], owner, unit))
-    own = _started(template, [unit for _, owner, unit in schedule if owner == rt.rank], pool)
+    own = _started(template, [unit for _, owner, unit in schedule if owner == rt.rank], pool, ahead)
     for _, owner, unit in sorted(schedule, key=lambda entry: entry[:2]):
         drawn, unset = {}, None
         try:
             drawn = next(own)() if owner == rt.rank else {}
         except IncompleteInitialisation as error:
             unset = str(error)
-        if rt.sum(int(unset is not None)):
-            raise IncompleteInitialisation(rt.gather(unset)[owner])
-        for name, empty in unit.tensors.items():
+        # An initialiser may put a tensor of another shape or dtype in a slot, and a broadcast would not notice.
+        replaced = {name: new.to("meta") for name, new in drawn.items() if not _is_like(new, unit.tensors[name])}
+        if rt.sum(int(unset is not None or bool(replaced))):
+            unset, replaced = rt.gather((unset, replaced))[owner]
+        if unset is not None:
+            raise IncompleteInitialisation(unset)
+        for name, empty in (unit.tensors | replaced).items():
             if owner == rt.rank:
                 rt.backend.broadcast(drawn[name].to(rt.device).contiguous(), owner)
                 yield name, drawn.pop(name)
             else:
                 yield name, _received(rt, empty, owner)
+
+
+def _is_like(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and first.dtype == second.dtype
 
 
 def _received(rt: Runtime, empty: torch.Tensor, owner: int) -> torch.Tensor:
@@ -128,10 +149,10 @@ def _slots(modules: dict[str, nn.Module]) -> Iterator[tuple[str, dict[str, Any],
             yield from ((f"{name}.{key}".lstrip("."), table, key) for key, value in table.items() if value is not None)
 
 
-def _started(template: Any, units: list[_Unit], pool: ThreadPoolExecutor) -> Iterator[Finish]:
-    """Starts the first units at once, and one more as each is taken, so that later ones reuse the earlier's memory."""
+def _started(template: Any, units: list[_Unit], pool: ThreadPoolExecutor, ahead: int) -> Iterator[Finish]:
+    """Starts `ahead` units at once, and one more as each is taken, so that later ones reuse the earlier's memory."""
     waiting = iter(units)
-    started = deque(_start(template, unit, pool) for unit in islice(waiting, torch.get_num_threads()))
+    started = deque(_start(template, unit, pool) for unit in islice(waiting, ahead))
 
     def in_turn() -> Iterator[Finish]:
         while started:
