@@ -8,6 +8,7 @@ import pickle
 import random
 import shutil
 import signal
+import socket
 import struct
 import subprocess
 import sys
@@ -293,7 +294,7 @@ def test_a_killed_tokenisation_leaves_nothing_that_passes_for_complete(text, tmp
 
 def _be_a_slow_host(log, rank):
     """Each rank gets every flock, as on hosts whose filesystem does not share them."""
-    fcntl.flock = lambda *_: None
+    fcntl.flock, socket.gethostname = lambda *_: None, lambda: f"host{rank}"
     _disturb_tokenising(partial(_be_slow, log), rank)
 
 

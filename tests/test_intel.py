@@ -3,6 +3,7 @@
 import operator
 import os
 import re
+import socket
 import threading
 import time
 from functools import partial
@@ -16,6 +17,7 @@ import torch
 from simulated import collective
 from simulated.plug_in import write_package
 
+import devkit
 from backends.base import Placement
 from backends.cpu import CpuBackend
 from backends.xpu import XpuBackend
@@ -84,7 +86,7 @@ def test_a_job_whose_ranks_all_wait_in_one_collective_ends_and_names_the_step(tm
 
 
 def _hang_while_the_weights_are_shared(rank):
-    fresh.SHARED_FROM, fresh._broadcast = 0, lambda tensor, owner: threading.Event().wait()
+    fresh.SHARED_FROM, LegacyBackend.broadcast = 0, lambda *args: threading.Event().wait()
 
 
 def test_so_does_one_whose_first_collective_hangs(tmp_path):
@@ -147,6 +149,28 @@ def test_auroras_process_launcher_is_corrected_aloud(monkeypatch, capsys, launch
     rank._correct_environment(XpuBackend().corrected_environment(placement, "xccl"), placement)
     assert os.environ["CCL_PROCESS_LAUNCHER"] == expected
     assert ("CCL_PROCESS_LAUNCHER=pmix cannot work" in capsys.readouterr().err) == (launcher != "pals")
+
+
+def _print_process_launcher(rt):
+    os.write(1, f"{os.environ['CCL_PROCESS_LAUNCHER']}\n".encode())  # One write keeps the line whole.
+
+
+def _launch_with_oneccls_environment(**options):
+    CpuBackend.environment = lambda self, placement, _: XpuBackend().environment(placement, "xccl")
+    CpuBackend.corrected_environment = lambda self, placement, _: XpuBackend().corrected_environment(placement, "xccl")
+    devkit.launch(_print_process_launcher, backend="cpu", **options)
+
+
+@pytest.mark.parametrize(("launcher", "expected"), [("spawn", ["none", "none"]), ("torchrun", ["torchrun"])])
+def test_a_whole_job_gets_the_corrected_launcher_and_is_told_once(launcher, expected):
+    env, options = {"CCL_PROCESS_LAUNCHER": "pmix"}, {"spawn": 2}
+    if launcher == "torchrun":
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1]}
+        env, options = env | {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}, {}
+    result = harness.start_call(_launch_with_oneccls_environment, env=env, **options).wait()
+    assert result.stdout.split() == expected, result.output
+    assert result.stderr.count("CCL_PROCESS_LAUNCHER=pmix cannot work") == 1
 
 
 def test_a_lone_process_uses_no_mpi_and_a_launcher_of_none_gets_its_local_rank(monkeypatch):
