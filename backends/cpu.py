@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import platform
 import resource
 import sys
@@ -43,6 +44,16 @@ def _keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def _stop_threads_preempting() -> None:
+    """Woken on a busy core, gloo's socket thread displaces the thread whose lock it needs, and spins for a time slice.
+
+    Under Linux's batch policy a thread that wakes awaits its turn. Threads that are started later inherit it.
+    """
+    with suppress(OSError, AttributeError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:  # Any other was chosen by the user.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 @functools.cache
 def _prefers_onednn() -> bool:
     """Decided by the processor and not by a timing, so that a resumed run rounds as before."""
@@ -78,6 +89,8 @@ class CpuBackend(Backend):
 
     def activate(self, placement: Placement) -> None:
         _keep_freed_memory()
+        if placement.world_size > 1:
+            _stop_threads_preempting()
 
     def start_sum(self, gradients: torch.Tensor, *, last: bool) -> torch.futures.Future[torch.Tensor]:
         if self._shared_sum is None:

@@ -1,5 +1,6 @@
 """Sums and broadcasts among the ranks of one Linux host in shared memory. gloo would send every byte through TCP."""
 
+import itertools
 import mmap
 import os
 import uuid
@@ -14,15 +15,17 @@ _AREA_VALUES = 2**22  # over all ranks. It stays in the cache, and adds little t
 class SharedSum:
     """Every rank makes one with `connect`, and adds tensors of the same sizes in the same order."""
 
-    def __init__(self, area: torch.Tensor) -> None:
-        self._slots, self._result = area[:-1], area[-1]
+    def __init__(self, slots: torch.Tensor, rest: torch.Tensor) -> None:
+        self._slots, self._result = slots, rest[0]
+        self._round_values = len(self._result)
         self._pending: list[tuple[torch.Tensor, torch.futures.Future[torch.Tensor]]] = []
 
-    @classmethod
-    def connect(cls) -> "SharedSum | None":
+    @staticmethod
+    def connect() -> "SharedSum | None":
         """None unless every rank can map rank 0's memory."""
         ranks, name, area = dist.get_world_size(), f"devkit-{uuid.uuid4().hex}", None
-        size = _AREA_VALUES // ranks * (ranks + 1) * torch.float32.itemsize
+        kind, rows = (_PairSum, 4) if ranks == 2 else (SharedSum, ranks + 1)
+        size = _AREA_VALUES // ranks * rows * torch.float32.itemsize
         own = None
         # A file with no name is freed however the job ends, and is not limited by a container's /dev/shm.
         with suppress(OSError, AttributeError):
@@ -34,11 +37,11 @@ class SharedSum:
         with suppress(OSError, ValueError):
             if name in os.readlink(path):  # On another host that path is some other process's file.
                 with open(path, "r+b") as file:
-                    area = torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.float32).view(ranks + 1, -1)
+                    area = torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.float32).view(rows, -1)
         dist.all_reduce(failures := torch.tensor([int(area is None)]))
         if own is not None:
             os.close(own)
-        return None if area is None or failures.item() else cls(area)
+        return None if area is None or failures.item() else kind(area[:ranks], area[ranks:])
 
     def add(self, tensor: torch.Tensor) -> torch.futures.Future[torch.Tensor]:
         """The tensor is summed in place by `finish`."""
@@ -49,8 +52,8 @@ class SharedSum:
         pending, self._pending = self._pending, []
         # Small pieces share a round, since waiting for the other ranks costs more than adding them.
         pieces: list[torch.Tensor] = []
-        for piece in (piece for tensor, _ in pending for piece in tensor.view(-1).split(len(self._result))):
-            if sum(map(len, pieces)) + len(piece) > len(self._result):
+        for piece in (piece for tensor, _ in pending for piece in tensor.view(-1).split(self._round_values)):
+            if sum(map(len, pieces)) + len(piece) > self._round_values:
                 self._sum(pieces)
                 pieces = []
             pieces.append(piece)
@@ -82,6 +85,24 @@ class SharedSum:
         _wait_for_all()
         for piece, result in zip(pieces, self._result[:count].split(sizes), strict=True):
             piece.copy_(result)
+
+
+class _PairSum(SharedSum):
+    """Each of two ranks adds the other's values to its own. That takes one wait a round, and less copying."""
+
+    def __init__(self, slots: torch.Tensor, rest: torch.Tensor) -> None:
+        super().__init__(slots, rest)
+        # Rounds take turns between two pairs of slots, because the slower rank may still be reading the last one's.
+        turns = rest.view(2, 2, -1)
+        self._turns, self._round_values = itertools.cycle(turns), turns.size(-1)
+
+    def _sum(self, pieces: list[torch.Tensor]) -> None:
+        rank, sizes = dist.get_rank(), list(map(len, pieces))
+        slots = next(self._turns)[:, : sum(sizes)]
+        torch.cat(pieces, out=slots[rank])
+        _wait_for_all()
+        for piece, others in zip(pieces, slots[1 - rank].split(sizes), strict=True):
+            piece.add_(others)
 
 
 def _wait_for_all() -> None:

@@ -1,6 +1,9 @@
 """The API for a loop of your own, against plain PyTorch."""
 
 import copy
+import os
+import time
+from pathlib import Path
 
 import harness
 import pytest
@@ -9,6 +12,7 @@ import torch.nn.functional as F
 from torch.utils.data import TensorDataset
 
 from backends import cpu, shared_memory
+from backends.base import Placement
 
 
 def _problem():
@@ -60,19 +64,23 @@ def test_one_ranks_nan_ends_the_job():
 
 def _sum_buckets(rt, can_share):
     shared_memory._AREA_VALUES = 60
-    if not can_share and rt.rank == 2:
+    if not can_share and rt.rank == rt.world_size - 1:
         shared_memory.os.readlink = lambda path: "another host's file"
     sums = []
-    for sizes in ((1, 7, 20, 47, 3), (5,)):  # A round holds 20 values.
+    for sizes in ((1, 7, 20, 47, 3), (5,)):  # A round holds 20 values, or 15 for two ranks.
         started = [rt.backend.start_sum(torch.arange(n) * 10.0**rt.rank, last=n == sizes[-1]) for n in sizes]
         sums += [future.wait() for future in started]
     return sums, rt.backend._shared_sum is not None
 
 
-@pytest.mark.parametrize("can_share", [True, False])
-def test_buckets_are_summed_through_shared_memory_or_else_gloo(can_share):
-    for sums, shares in harness.run_ranks(_sum_buckets, 3, can_share):
-        assert shares == can_share and all(torch.equal(total, torch.arange(len(total)) * 111.0) for total in sums)
+def _are_right(sums, ranks):
+    return all(torch.equal(total, torch.arange(len(total)) * float("1" * ranks)) for total in sums)
+
+
+@pytest.mark.parametrize(("ranks", "can_share"), [(2, True), (3, True), (3, False)])
+def test_buckets_are_summed_through_shared_memory_or_else_gloo(ranks, can_share):
+    for sums, shares in harness.run_ranks(_sum_buckets, ranks, can_share):
+        assert shares == can_share and _are_right(sums, ranks)
 
 
 def _to_broadcast():
@@ -81,21 +89,44 @@ def _to_broadcast():
 
 
 def _broadcast_between_sums(rt, can_share):
+    if rt.rank == 1:  # It reads each round late, when the others have gone on to write the next.
+        wait = shared_memory._wait_for_all
+        shared_memory._wait_for_all = lambda: (wait(), time.sleep(0.005))
     found = []
     for index, tensor in enumerate(_to_broadcast()):
+        source = index % rt.world_size
         sums, _ = _sum_buckets(rt, can_share)
         if can_share:
             torch.distributed.broadcast = None
-        found.append((sums, tensor.clone() if rt.rank == index % 3 else torch.zeros_like(tensor)))
-        rt.backend.broadcast(found[-1][1], index % 3)
+        found.append((sums, tensor.clone() if rt.rank == source else torch.zeros_like(tensor)))
+        rt.backend.broadcast(found[-1][1], source)
     return found
 
 
-@pytest.mark.parametrize("can_share", [True, False])
-def test_any_tensor_is_broadcast_through_shared_memory_or_else_gloo(can_share):
-    for found in harness.run_ranks(_broadcast_between_sums, 3, can_share):
+@pytest.mark.parametrize(("ranks", "can_share"), [(2, True), (3, True), (3, False)])
+def test_any_tensor_is_broadcast_through_shared_memory_or_else_gloo(ranks, can_share):
+    for found in harness.run_ranks(_broadcast_between_sums, ranks, can_share):
         torch.testing.assert_close([tensor for _, tensor in found], _to_broadcast(), rtol=0, atol=0)
-        assert all(torch.equal(total, torch.arange(len(total)) * 111.0) for sums, _ in found for total in sums)
+        assert all(_are_right(sums, ranks) for sums, _ in found)
+
+
+def _policies_of_gloos_threads(rt):
+    threads = [task for task in Path("/proc/self/task").iterdir() if "gloo" in (task / "comm").read_text()]
+    return {os.sched_getscheduler(int(thread.name)) for thread in threads}
+
+
+def test_gloos_threads_run_under_the_batch_policy():
+    assert harness.run_ranks(_policies_of_gloos_threads, 2) == [{os.SCHED_BATCH}] * 2
+
+
+@pytest.mark.parametrize(("ranks", "policy"), [(1, os.SCHED_OTHER), (2, os.SCHED_IDLE)])
+def test_a_lone_ranks_policy_and_the_users_own_are_kept(monkeypatch, ranks, policy):
+    changes = []
+    monkeypatch.setattr(cpu, "_keep_freed_memory", lambda: None)
+    monkeypatch.setattr(os, "sched_getscheduler", lambda pid: policy)
+    monkeypatch.setattr(os, "sched_setscheduler", lambda *args: changes.append(args))
+    cpu.CpuBackend().activate(Placement(world_size=ranks, local_size=ranks))
+    assert not changes
 
 
 @pytest.mark.parametrize(
