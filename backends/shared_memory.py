@@ -1,6 +1,5 @@
 """Sums and broadcasts among the ranks of one Linux host in shared memory. gloo would send every byte through TCP."""
 
-import itertools
 import mmap
 import os
 import uuid
@@ -93,14 +92,15 @@ class _PairSum(SharedSum):
     def __init__(self, slots: torch.Tensor, rest: torch.Tensor) -> None:
         super().__init__(slots, rest)
         # Rounds take turns between two pairs of slots, because the slower rank may still be reading the last one's.
-        turns = rest.view(2, 2, -1)
-        self._turns, self._round_values = itertools.cycle(turns), turns.size(-1)
+        self._next, self._last = rest.view(2, 2, -1)
+        self._round_values = self._next.size(1)
 
     def _sum(self, pieces: list[torch.Tensor]) -> None:
         rank, sizes = dist.get_rank(), list(map(len, pieces))
-        slots = next(self._turns)[:, : sum(sizes)]
+        slots = self._next[:, : sum(sizes)]
         torch.cat(pieces, out=slots[rank])
         _wait_for_all()
+        self._next, self._last = self._last, self._next
         for piece, others in zip(pieces, slots[1 - rank].split(sizes), strict=True):
             piece.add_(others)
 

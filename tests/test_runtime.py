@@ -119,11 +119,11 @@ def test_gloos_threads_run_under_the_batch_policy():
     assert harness.run_ranks(_policies_of_gloos_threads, 2) == [{os.SCHED_BATCH}] * 2
 
 
-@pytest.mark.parametrize(("ranks", "policy"), [(1, os.SCHED_OTHER), (2, os.SCHED_IDLE)])
+@pytest.mark.parametrize(("ranks", "policy"), [(1, "SCHED_OTHER"), (2, "SCHED_IDLE")])
 def test_a_lone_ranks_policy_and_the_users_own_are_kept(monkeypatch, ranks, policy):
     changes = []
     monkeypatch.setattr(cpu, "_keep_freed_memory", lambda: None)
-    monkeypatch.setattr(os, "sched_getscheduler", lambda pid: policy)
+    monkeypatch.setattr(os, "sched_getscheduler", lambda pid: getattr(os, policy))
     monkeypatch.setattr(os, "sched_setscheduler", lambda *args: changes.append(args))
     cpu.CpuBackend().activate(Placement(world_size=ranks, local_size=ranks))
     assert not changes
