@@ -2,8 +2,8 @@
 
 import copy
 import os
+import threading
 import time
-from pathlib import Path
 
 import harness
 import pytest
@@ -110,13 +110,14 @@ def test_any_tensor_is_broadcast_through_shared_memory_or_else_gloo(ranks, can_s
         assert all(_are_right(sums, ranks) for sums, _ in found)
 
 
-def _policies_of_gloos_threads(rt):
-    threads = [task for task in Path("/proc/self/task").iterdir() if "gloo" in (task / "comm").read_text()]
-    return {os.sched_getscheduler(int(thread.name)) for thread in threads}
+def _count_native_batch_threads(rt):
+    native = set(map(int, os.listdir("/proc/self/task"))) - {thread.native_id for thread in threading.enumerate()}
+    return sum(os.sched_getscheduler(thread) == os.SCHED_BATCH for thread in native)
 
 
 def test_gloos_threads_run_under_the_batch_policy():
-    assert harness.run_ranks(_policies_of_gloos_threads, 2) == [{os.SCHED_BATCH}] * 2
+    """Two groups have a socket thread and two workers each. They are counted, since torch 2.8 does not name them."""
+    assert min(harness.run_ranks(_count_native_batch_threads, 2)) >= 6
 
 
 @pytest.mark.parametrize(("ranks", "policy"), [(1, "SCHED_OTHER"), (2, "SCHED_IDLE")])
