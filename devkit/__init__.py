@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from devkit.core.imports import collector_paused
-from devkit.core.moved import answer_old_imports
 
 if TYPE_CHECKING:
     from backends.base import Backend, Diagnosis, Placement, Support
@@ -79,6 +78,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
-
-
-answer_old_imports()

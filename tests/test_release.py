@@ -69,21 +69,3 @@ def test_its_own_loop_still_learns():
 def test_a_command_keeps_its_default_out(monkeypatch, flags, ranks, name):
     monkeypatch.chdir(RELEASE / "configs")
     assert run_folder(replace(devkit.parse_settings(flags.split()), out=None), ranks).name == name
-
-
-def test_public_names_are_still_found_in_their_old_modules():
-    homes = {
-        "settings": "Settings",
-        "errors": "Refusal",
-        "flags": "parse_settings",
-        "optimizer": "set_learning_rate",
-        "recipe": "launch_recipe",
-        "run": "Run",
-        "runtime": "Runtime",
-        "launchers.launch": "launch",
-        "parallel.plans": "register_plan",
-        "parallel.prepare": "prepare_model",
-        "doctor.conformance": "check_conformance",
-    }
-    for module, name in homes.items():
-        assert getattr(importlib.import_module(f"devkit.{module}"), name) is getattr(devkit, name)

@@ -99,10 +99,6 @@ def is_built_in(plan: Plan) -> bool:
     return any(plan is written for written in _WRITTEN.values())
 
 
-def planned_model_types() -> list[str]:
-    return sorted(_PLANS)
-
-
 def check_plan(model: Any, plan: Plan) -> None:
     names = {name for name, _ in model.named_modules()}
     outside = (plan.blocks, plan.final_norm, plan.decoder or "", *plan.first_stage, *plan.last_stage)
