@@ -27,13 +27,13 @@ import psutil
 
 import devkit
 from devkit.config.flags import Parser
-from devkit.launchers.channel import LOOPBACK, Channel
-from devkit.launchers.tree import Tree
+from devkit.launchers.gloo_tree import Tree
+from devkit.launchers.store import LOOPBACK, Channel
 
 FILE_LIMIT = 256
 MODEL = ("hidden_size=16", "intermediate_size=32", "num_hidden_layers=2", "vocab_size=67")
 PLAIN_STEP, SAVED_STEP, STALLED_STEP = 3, 4, 5
-_PRELOAD = ("devkit.run.run", "devkit.lm.prepare", "torch._dynamo", "transformers.models.llama.modeling_llama")
+_PRELOAD = ("devkit.run.run", "devkit.lm.build.prepare", "torch._dynamo", "transformers.models.llama.modeling_llama")
 _TCP_BYTES = struct.Struct("120xQQ")  # bytes_acked and bytes_received of Linux's tcp_info
 
 

@@ -19,9 +19,9 @@ from measure import spread
 from devkit.config.flags import Parser
 from devkit.config.settings import Settings
 from devkit.core.quiet import silence_libraries
-from devkit.data.locate import locate
+from devkit.data.sources.locate import locate
 from devkit.launchers.cores import allowed_cpus
-from devkit.models.spec import resolve_model
+from devkit.models.config.spec import resolve_model
 
 DOCUMENT_CHARACTERS = 2000
 

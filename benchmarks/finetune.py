@@ -17,9 +17,9 @@ from measure import RECIPE, on_ranks, spread, take_device
 from workloads import Task
 
 from devkit.core.errors import Failure
-from devkit.data.rows import IGNORE
+from devkit.data.formats.conversation import IGNORE
 from devkit.loop.report.metrics import read_metrics
-from devkit.models.adapters import import_peft
+from devkit.models.weights.adapters import import_peft
 
 CONTENDERS = ("devkit", "trl-packed", "trl-padded")
 # The contenders fill their batches differently, so their losses agree only as far as two samples of the data do.

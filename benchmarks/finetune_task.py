@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from workloads import BETAS, CLIP_NORM, LR, SEED, WEIGHT_DECAY, WORKLOADS, Task, Workload
 
-from devkit.data.rows import IGNORE
+from devkit.data.formats.conversation import IGNORE
 
 CONVERSATIONS, ANSWER_SHARE = 2000, 0.6
 TYPICAL_LENGTH, LENGTH_SPREAD, SHORTEST = 150, 0.6, 24  # of a log-normal law, in tokens
@@ -57,7 +57,7 @@ def trl_trainer(task: Task, packing: bool, is_cpu: bool) -> Any:
     from peft import LoraConfig
     from trl import SFTConfig, SFTTrainer
 
-    from devkit.models.tokenizer import bytes_tokenizer
+    from devkit.models.config.tokenizer import bytes_tokenizer
 
     work: Any = task.workload
     data = conversations(work)

@@ -18,10 +18,10 @@ import numpy as np
 import devkit
 from devkit.core.quiet import silence_libraries
 from devkit.data.batches import Feed
-from devkit.data.rows import Windows
-from devkit.models.spec import ModelSpec, resolve_config
-from devkit.run.anatomy import dissect
-from devkit.run.choices import choose_shape
+from devkit.data.sampling.rows import Windows
+from devkit.models.config.spec import ModelSpec, resolve_config
+from devkit.run.batch_shape import choose_shape
+from devkit.run.memory.model_profile import dissect
 from devkit.run.schedule import choose_schedule
 from devkit.tools.plan.search import Cluster, estimate
 

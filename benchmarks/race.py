@@ -123,7 +123,7 @@ class _Runner:
 def _serve(pipe: Connection, folder: Path) -> None:
     for stream in (1, 2):
         os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_APPEND), stream)
-    for module in ("devkit.run.run", "devkit.lm.prepare", "transformers.models.llama.modeling_llama"):
+    for module in ("devkit.run.run", "devkit.lm.build.prepare", "transformers.models.llama.modeling_llama"):
         import_module(module)
     gc.freeze()
     entry = pipe.recv()

@@ -20,7 +20,7 @@ import devkit
 from backends.base import Backend, Placement
 from backends.registry import select_backend
 from devkit.config.settings import Settings
-from devkit.models.spec import resolve_config
+from devkit.models.config.spec import resolve_config
 
 LR, BETAS, WEIGHT_DECAY, CLIP_NORM = 3e-4, (0.9, 0.95), 0.1, 1.0
 Measure = Callable[..., None]  # takes the backend, a function that makes a step, and perhaps a remark for the report

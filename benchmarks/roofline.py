@@ -25,8 +25,9 @@ from backends.attention import flash_attention
 from backends.cpu import CpuBackend
 from backends.peaks import cuda_peak
 from devkit.data.batches import Batch
-from devkit.lm import loss, prepare, tuning
-from devkit.lm.passes import Passes
+from devkit.lm.build import optimize, prepare
+from devkit.lm.engine.step import Passes
+from devkit.lm.loss import chunked as loss
 from devkit.runtime import fp8
 
 WORKLOAD = "--model llama3.2-1b --batch-size 16 --seq-len 2048 --precision bf16"
@@ -135,8 +136,8 @@ def count_step(rt: devkit.Runtime, settings: devkit.Settings) -> Step:
     with ExitStack() as patches:
         patches.enter_context(mock.patch.object(prepare, "fill_weights", _leave_unwritten))
         # The start-up check compares numbers, and there are none. Without it, every fast path is taken.
-        patches.enter_context(mock.patch.object(tuning, "Trial", return_value=None))
-        patches.enter_context(mock.patch.object(tuning, "Passes", _passes_with_unwritten_gradients))
+        patches.enter_context(mock.patch.object(optimize, "Trial", return_value=None))
+        patches.enter_context(mock.patch.object(optimize, "Passes", _passes_with_unwritten_gradients))
         if settings.fp8 != "off":  # Preparing runs a few tokens for real, which in FP8 takes a CPU many minutes.
             layer = fp8._import_float8().float8_linear.Float8Linear
             patches.enter_context(mock.patch.object(layer, "forward", torch.nn.Linear.forward))

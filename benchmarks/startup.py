@@ -13,11 +13,11 @@ from pathlib import Path
 
 import devkit
 from devkit.config.flags import Parser
-from devkit.lm.prepare import prepare_model
-from devkit.models.build import template_of, whole_model
-from devkit.models.fresh import fresh_weights
-from devkit.models.size import count_parameters
-from devkit.models.spec import ModelSpec, resolve_model
+from devkit.lm.build.prepare import prepare_model
+from devkit.models.config.size import count_parameters
+from devkit.models.config.spec import ModelSpec, resolve_model
+from devkit.models.weights.build import template_of, whole_model
+from devkit.models.weights.init import fresh_weights
 
 
 def _draw(rt: devkit.Runtime, spec: ModelSpec, settings: devkit.Settings) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from devkit.data.rows import Windows
-from devkit.data.sampler import step_indices
-from devkit.models.presets import PRESETS
+from devkit.data.sampling.rows import Windows
+from devkit.data.sampling.sampler import step_indices
+from devkit.models.config.presets import PRESETS
 
 LR, BETAS, WEIGHT_DECAY, CLIP_NORM, SEED = 3e-4, (0.9, 0.95), 0.1, 1.0, 0
 

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from devkit.config.policy import setting
     from devkit.config.settings import Settings
     from devkit.core.errors import Failure, Refusal
-    from devkit.lm.plans import Plan, register_plan
-    from devkit.lm.prepare import prepare_model
+    from devkit.lm.build.prepare import prepare_model
+    from devkit.lm.plans.plan import Plan, register_plan
     from devkit.loop.loop import Loop
     from devkit.loop.run_folder import RunFolder
     from devkit.optim.optimizer import build_optimizer
@@ -58,8 +58,8 @@ _HOMES = {
     "devkit.loop.run_folder": ("RunFolder",),
     "devkit.optim.optimizer": ("build_optimizer",),
     "devkit.optim.schedule": ("set_learning_rate",),
-    "devkit.lm.plans": ("Plan", "register_plan"),
-    "devkit.lm.prepare": ("prepare_model",),
+    "devkit.lm.plans.plan": ("Plan", "register_plan"),
+    "devkit.lm.build.prepare": ("prepare_model",),
     "devkit.run.recipe": ("launch_recipe",),
     "devkit.run.run": ("Run",),
     "devkit.runtime.runtime": ("Runtime",),

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from devkit.data.show import show_examples
-from devkit.models.tokenizer import byte_vocabulary
+from devkit.models.config.tokenizer import byte_vocabulary
 
 # It has no generation markers, and writes a system turn where there is none.
 CHATML = (

@@ -6,8 +6,8 @@ import numpy as np
 
 from devkit.config.settings import Settings
 from devkit.data.corpus import load_corpus
-from devkit.models.spec import ModelSpec
-from devkit.models.tokenizer import bytes_tokenizer
+from devkit.models.config.spec import ModelSpec
+from devkit.models.config.tokenizer import bytes_tokenizer
 
 END = 256
 _bytes_tokenizer = functools.cache(bytes_tokenizer)

@@ -20,11 +20,11 @@ import devkit
 from devkit.config.layout import Layout
 from devkit.core.shards import local, local_region
 from devkit.data.batches import Batch
-from devkit.lm import prepare
-from devkit.lm.plans import from_transformers
-from devkit.lm.shrink import Target, shrunken_configs
-from devkit.models.architecture import auto_class, change_config
-from devkit.models.spec import ModelSpec
+from devkit.lm.build import prepare
+from devkit.lm.plans.plan import from_transformers
+from devkit.lm.verify.tiny_config import Target, shrunken_configs
+from devkit.models.config.architecture import auto_class, change_config
+from devkit.models.config.spec import ModelSpec
 
 TOLERANCE, SEQ_LEN, LAYERS = 1e-5, 16, 2
 LAYOUTS = {

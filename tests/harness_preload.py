@@ -35,14 +35,16 @@ for name in (*_LIBRARIES, *_OWN):
         if not name.endswith("__main__"):
             importlib.import_module(name)
 with suppress(Exception):
-    importlib.import_module("devkit.models.adapters").import_peft()
+    importlib.import_module("devkit.models.weights.adapters").import_peft()
 with suppress(Exception):
     importlib.import_module("devkit.runtime.fp8")._import_float8()
 # Each job would build this table of transformers' again, which takes longer than its training.
 with suppress(Exception):
     importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
 with suppress(Exception):
-    importlib.import_module("devkit.run.sample")._QUICK_TOKENS = 8  # A run's closing sample takes as long again.
+    importlib.import_module(
+        "devkit.run.inference.sample"
+    )._QUICK_TOKENS = 8  # A run's closing sample takes as long again.
 gc.freeze()
 gc.set_threshold(harness.YOUNG_OBJECTS)
 gc.enable()

@@ -24,12 +24,12 @@ from devkit.config.layout import Layout
 from devkit.core.shards import local, local_region
 from devkit.core.shards import plain as unwrapped
 from devkit.data.batches import Batch
-from devkit.data.sampler import step_indices
-from devkit.lm import attention_plain
-from devkit.lm.gpt2 import to_transformers
+from devkit.data.sampling.sampler import step_indices
+from devkit.lm.attention import sdpa
+from devkit.lm.plans.gpt2 import to_transformers
 from devkit.loop.report.metrics import read_metrics
-from devkit.models.build import whole_model
-from devkit.models.spec import ModelSpec
+from devkit.models.config.spec import ModelSpec
+from devkit.models.weights.build import whole_model
 
 STEPS, BATCH, SEQ_LEN, LR, CLIP_NORM, END = 3, 8, 16, 1e-4, 0.25, 256
 TOLERANCE = 1e-5
@@ -276,7 +276,7 @@ def _train_all(rt, commands):
     from devkit.run import run
 
     run.print_sample = lambda *args: None
-    attention_plain._MASKED_QUERIES = 7  # so that a sliding window crosses several stretches of a short row
+    sdpa._MASKED_QUERIES = 7  # so that a sliding window crosses several stretches of a short row
     results = []
     for argv, extras in commands:
         with contextlib.redirect_stdout(io.StringIO()):

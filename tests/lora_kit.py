@@ -18,9 +18,9 @@ from transformers import AutoModelForCausalLM
 
 import devkit
 from devkit.core.shards import local, local_region
-from devkit.data.sampler import step_indices
+from devkit.data.sampling.sampler import step_indices
 from devkit.loop.report.metrics import read_metrics
-from devkit.models.adapters import import_peft
+from devkit.models.weights.adapters import import_peft
 
 RANK, ALPHA = 3, 5  # No axis divides the rank.
 LORA = ("--pretrained", "--lora-rank", str(RANK), "--lora-alpha", str(ALPHA))

@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from devkit.config.settings import Settings
-from devkit.lm.deferred import fill_weights
-from devkit.models.build import template_of, whole_model
-from devkit.models.spec import resolve_model
-from devkit.models.tokenizer import bytes_tokenizer
+from devkit.lm.build.meta_init import fill_weights
+from devkit.models.config.spec import resolve_model
+from devkit.models.config.tokenizer import bytes_tokenizer
+from devkit.models.weights.build import template_of, whole_model
 from devkit.runtime.ties import named_tensors, ties_kept
 
 _TEXT = {"vocab_size": 264, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}

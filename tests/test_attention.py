@@ -12,8 +12,9 @@ from simulated.kernels import install_flash_attention
 
 from backends.attention import flash_attention, flex_attention
 from backends.cpu import CpuBackend
-from devkit.lm import attention, attention_plain
-from devkit.lm.attention_plain import plain_attention
+from devkit.lm.attention import interface as attention
+from devkit.lm.attention import sdpa
+from devkit.lm.attention.sdpa import plain_attention
 
 #        queries, keys, window: more keys than queries is a later rank of context parallelism
 SHAPES = [
@@ -53,7 +54,7 @@ def results(attend, queries, keys, window, dtype=torch.float32, device="cpu", wi
 
 @pytest.fixture(autouse=True)
 def _short_stretches(monkeypatch):
-    monkeypatch.setattr(attention_plain, "_MASKED_QUERIES", 16)
+    monkeypatch.setattr(sdpa, "_MASKED_QUERIES", 16)
     install_flash_attention()
 
 
@@ -152,7 +153,7 @@ def test_the_devices_own_kernel_follows_the_formula(name):
 @pytest.mark.parametrize(("cap", "has_sinks"), [(1.5, False), (None, True)])
 @pytest.mark.parametrize(("queries", "keys", "window"), SHAPES)
 def test_capped_scores_and_sinks_follow_the_formula(monkeypatch, queries, keys, window, cap, has_sinks):
-    monkeypatch.setattr(attention_plain, "_MASKED_QUERIES", 28)
+    monkeypatch.setattr(sdpa, "_MASKED_QUERIES", 28)
     sinks = torch.tensor([-1.0, 0.0, 1.0, 3.0]) if has_sinks else None
 
     def formula(query, key, value, *, window, dropout, scale):
@@ -163,6 +164,6 @@ def test_capped_scores_and_sinks_follow_the_formula(monkeypatch, queries, keys, 
         powers = powers * ((behind >= 0) & (behind < (window or keys)))
         return powers / (powers.sum(3, keepdim=True) + (sinks.double().exp().view(4, 1, 1) if has_sinks else 0)) @ value
 
-    ours = functools.partial(attention_plain.attention_by_scores, documents=None, cap=cap, sinks=sinks)
+    ours = functools.partial(sdpa.attention_by_scores, documents=None, cap=cap, sinks=sinks)
     found, wanted = results(ours, queries, keys, window), results(formula, queries, keys, window, torch.float64)
     torch.testing.assert_close(found, wanted, rtol=0, atol=1e-5, check_dtype=False)

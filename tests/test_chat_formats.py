@@ -18,8 +18,8 @@ from data_kit import corpus, packed, stream
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
-from devkit.data import cache
 from devkit.data.corpus import is_tokenised
+from devkit.data.store import cache
 
 PAIRS = [("Why?\n\nSo", 'It is, "é".'), ("007", "NA"), ("Sum", "42")]
 EXPECTED = [by_hand(tokenizer(), turns(*pair)) for pair in PAIRS]

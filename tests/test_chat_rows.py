@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from devkit.core.errors import Refusal
-from devkit.data.packing import pack
+from devkit.data.sampling.packing import pack
 
 PACKED = {"document_attention": True}
 

@@ -15,7 +15,7 @@ from layouts import BATCH, CLIP_NORM, LR, STEPS
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from devkit.config.mix import parse_mix
-from devkit.data.sampler import step_indices
+from devkit.data.sampling.sampler import step_indices
 from devkit.loop.report.metrics import read_metrics
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from devkit.core.errors import Refusal
-from devkit.data.chat_template import ChatTemplate
-from devkit.models.tokenizer import load_chat_template
+from devkit.data.tokenize.chat_template import ChatTemplate
+from devkit.models.config.tokenizer import load_chat_template
 
 PROMPT = "{% if add_generation_prompt %}<|im_start|>a\n{% endif %}"
 # Only the last answer keeps its reasoning, and always has a place for some.

@@ -21,8 +21,8 @@ from data_kit import END, corpus, packed, tokens
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
-from devkit.data import files
 from devkit.data.corpus import is_tokenised
+from devkit.data.formats import files
 
 DOCUMENTS = [
     "Plain, with a comma; and more.",

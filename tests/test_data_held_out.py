@@ -9,7 +9,7 @@ from data_kit import corpus, packed, sides, tokens
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
-from devkit.data.selection import validation_part
+from devkit.data.sources.splits import validation_part
 
 
 @pytest.fixture

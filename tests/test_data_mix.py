@@ -21,12 +21,12 @@ from devkit.config.mix import MixSource
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.data.batches import Feed
-from devkit.data.mixture import Mixture, interleave, mean_targets
-from devkit.data.overlap import make_marks
-from devkit.data.rows import Windows
-from devkit.lm.model import LanguageModel
+from devkit.data.leak_check import make_marks
+from devkit.data.sampling.mix import Mixture, interleave, mean_targets
+from devkit.data.sampling.rows import Windows
+from devkit.lm.engine.model import LanguageModel
 from devkit.loop.report.metrics import read_metrics
-from devkit.models.tokenizer import load_tokenizer
+from devkit.models.config.tokenizer import load_tokenizer
 from devkit.run.record import describe_leaks
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=30)

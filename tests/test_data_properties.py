@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 from backends.cpu import CpuBackend
 from devkit.config.settings import Settings
-from devkit.data import files
 from devkit.data.batches import Feed
-from devkit.data.files import DataFile
-from devkit.data.rows import Windows
-from devkit.data.sampler import step_indices
-from devkit.data.sources import read_file
+from devkit.data.formats import files
+from devkit.data.formats.files import DataFile
+from devkit.data.sampling.rows import Windows
+from devkit.data.sampling.sampler import step_indices
+from devkit.data.sources.files import read_file
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 _CHARACTERS = st.characters(codec="utf-8", exclude_characters="\r\0\ufeff\uffff") | st.sampled_from(',;\t"\n\\[]{} ')

@@ -29,9 +29,11 @@ from transformers import PreTrainedTokenizerFast
 
 from devkit.core import lease
 from devkit.core.errors import Failure, Refusal
-from devkit.data import cache, dataset_source, encode, raw_tokens
-from devkit.data import stream as stream_module
-from devkit.data.cache_entry import Entry
+from devkit.data.sources import hf_dataset
+from devkit.data.store import cache, raw_tokens
+from devkit.data.store import stream as stream_module
+from devkit.data.store.cache_entry import Entry
+from devkit.data.tokenize import encode
 
 WORDS = ["the", "cat", "sat", "unbelievably", "12345", "é", "漢字", "\n", "\n\n", "  ", ",", "it's"]
 TEXT_FLAGS = ("--model-set", "vocab_size=257", "--steps", 1)
@@ -163,7 +165,7 @@ def test_an_interrupted_tokenisation_keeps_its_finished_parts(tmp_path, monkeypa
     for number in range(3):
         write(tmp_path / "files", f"{number}.jsonl", jsonl(documents[2 * number : 2 * number + 2]))
     datasets.Dataset.from_dict({"text": documents}).save_to_disk(tmp_path / "dataset")
-    monkeypatch.setattr(dataset_source, "_PART_ROWS", 2)
+    monkeypatch.setattr(hf_dataset, "_PART_ROWS", 2)
     _count_parts(monkeypatch, fail_at=2)
     with pytest.raises(KeyboardInterrupt):
         corpus(tmp_path / kind)
@@ -193,7 +195,7 @@ def test_documents_get_the_bos_that_their_tokenizer_adds(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
 def test_spelled_special_tokens_are_warned_of_and_with_the_flag_end_documents(tmp_path, monkeypatch, name):
-    monkeypatch.setattr("devkit.data.files._CHUNK", 3)
+    monkeypatch.setattr("devkit.data.formats.files._CHUNK", 3)
     tokenizer, documents = tokenizer_with_bos(), ["x" * 4090, "one<turn>two\n", "three"]
     text = f"{documents[0]}</s>{documents[1]}</s> </s><s>{documents[2]}</s>\n"
     options = {"tokenizer": tokenizer, "vocab_size": 259}

@@ -88,7 +88,7 @@ def test_a_collective_that_hangs_is_caught():
 
 
 def _lose_a_gradient(rank):
-    from devkit.lm.pipeline import Pipeline
+    from devkit.lm.engine.pipeline import Pipeline
 
     Pipeline.sum_tied_gradient = lambda *args: None
 

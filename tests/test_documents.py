@@ -19,9 +19,9 @@ from backends.attention import flex_attention
 from backends.cpu import CpuBackend
 from devkit.config.settings import Settings
 from devkit.data.batches import Feed
-from devkit.data.sampler import step_indices
-from devkit.lm import attention_plain
-from devkit.models.tokenizer import bytes_tokenizer
+from devkit.data.sampling.sampler import step_indices
+from devkit.lm.attention import sdpa
+from devkit.models.config.tokenizer import bytes_tokenizer
 
 ON = "--document-attention"
 
@@ -71,19 +71,19 @@ def test_so_does_the_tuned_path(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_the_masks_and_flex_attention_agree_with_each_document_alone(monkeypatch):
-    monkeypatch.setattr(attention_plain, "_MASKED_QUERIES", 16)
+    monkeypatch.setattr(sdpa, "_MASKED_QUERIES", 16)
     query, key, value = torch.randn(3, 1, 2, 40, 16, generator=torch.Generator().manual_seed(0))
     lengths = [3, 1, 22, 14]
     documents = torch.cat([torch.arange(length) for length in lengths]).int().unsqueeze(0)
     pieces = zip(*(tensor.split(lengths, 2) for tensor in (query, key, value)), strict=True)
     expected = torch.cat([F.scaled_dot_product_attention(*piece, is_causal=True) for piece in pieces], 2)
-    for kernel in (attention_plain.plain_attention, flex_attention):
+    for kernel in (sdpa.plain_attention, flex_attention):
         found = kernel(query[:, :, 20:], key, value, window=None, dropout=0.0, scale=None, documents=documents)
         torch.testing.assert_close(found, expected[:, :, 20:], rtol=0, atol=1e-6)
 
 
 def test_what_the_backward_pass_keeps_grows_linearly(monkeypatch):
-    monkeypatch.setattr(attention_plain, "_MASKED_QUERIES", 64)
+    monkeypatch.setattr(sdpa, "_MASKED_QUERIES", 64)
 
     def kept(length):
         tensor, storages = torch.randn(1, 1, length, 4, requires_grad=True), {}
@@ -93,7 +93,7 @@ def test_what_the_backward_pass_keeps_grows_linearly(monkeypatch):
             return saved
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
-            output = attention_plain.plain_attention(
+            output = sdpa.plain_attention(
                 tensor, tensor, tensor, window=None, dropout=0.0, scale=None, documents=torch.arange(length)[None]
             )
         output.sum().backward()

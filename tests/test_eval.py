@@ -10,8 +10,8 @@ import torch
 from simulated.plug_in import simulated_backends  # noqa: F401
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from devkit.lm.amp.grad_buckets import GradientBuckets
 from devkit.loop.report.metrics import read_metrics
-from devkit.runtime.buckets import GradientBuckets
 
 TEXT = "So: Ünïcode, then plain words; and 漢字 as well. " * 5 + "The end."
 

@@ -9,8 +9,8 @@ import pytest
 
 import devkit
 from devkit.loop.report.metrics import read_metrics
-from devkit.models.spec import ModelSpec, max_positions, resolve_config
-from devkit.run.choices import choose_shape
+from devkit.models.config.spec import ModelSpec, max_positions, resolve_config
+from devkit.run.batch_shape import choose_shape
 
 FOLDER = harness.ROOT / "examples" / "configs"
 LLAMA = (

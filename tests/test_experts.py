@@ -21,10 +21,10 @@ import devkit
 from devkit.config.layout import Layout
 from devkit.config.settings import Settings
 from devkit.core.shards import local, whole
-from devkit.lm import expert_products
-from devkit.lm.constraints import check_layout
-from devkit.models import experts
-from devkit.models.spec import ModelSpec, resolve_model
+from devkit.lm.build.constraints import check_layout
+from devkit.lm.moe import grouped_mm
+from devkit.models.config import moe as experts
+from devkit.models.config.spec import ModelSpec, resolve_model
 
 WEIGHT = 0.5
 FOUR = ("balanced-mixtral", "qwen3_moe", "olmoe", "deepseek_v3")
@@ -115,7 +115,7 @@ def _one_step(rt, family, fields):
     all_experts = {"num_experts_per_tok": 8}  # so that rounding changes no choice
     model = layouts.prepared(rt, family, config=all_experts, **fields)
     optimizer = devkit.build_optimizer(model, Settings(lr=1e-3, min_lr=0, warmup_steps=0, steps=1))
-    with mock.patch("devkit.lm.experts.grouped_linear", wraps=expert_products.grouped_linear) as product:
+    with mock.patch("devkit.lm.moe.experts.grouped_linear", wraps=grouped_mm.grouped_linear) as product:
         model.forward_backward(layouts.small_batch(rt))
     formats = {call.args[0].dtype for call in product.call_args_list}
     weights = {name: weight for name, weight in model.tensors().items() if ".experts." in name}
@@ -151,9 +151,9 @@ def test_experts_multiply_in_the_runs_precision_and_a_rank_holds_its_share():
 def test_the_grouped_kernel_is_held_to_the_loop(monkeypatch):
     backend, kernel = devkit.Backend(), torch._grouped_mm
     backend.device = torch.device("cpu")
-    assert expert_products.kernel_problem(backend, torch.bfloat16) is None
+    assert grouped_mm.kernel_problem(backend, torch.bfloat16) is None
     monkeypatch.setattr(torch, "_grouped_mm", lambda left, right, ends: kernel(left, right, ends // 8 * 8).nan_to_num())
-    assert "product is off" in expert_products.kernel_problem(backend, torch.bfloat16)
+    assert "product is off" in grouped_mm.kernel_problem(backend, torch.bfloat16)
 
 
 def test_a_run_moves_between_sizes_of_ep(tmp_path):

@@ -18,11 +18,12 @@ from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import devkit
-from devkit.lm import plans, proof
-from devkit.lm.constraints import check_layout, documents_problem
-from devkit.lm.derive import choose_plan
-from devkit.lm.shrink import Target, shrunken_configs
-from devkit.models.spec import ModelSpec
+from devkit.lm.build.constraints import check_layout, documents_problem
+from devkit.lm.plans import plan as plans
+from devkit.lm.plans.derive import choose_plan
+from devkit.lm.verify import plan_parity
+from devkit.lm.verify.tiny_config import Target, shrunken_configs
+from devkit.models.config.spec import ModelSpec
 
 TP, CP, PP, DOCUMENTS = LAYOUTS.values()
 SP = TP | {"sequence_parallel": True}
@@ -124,7 +125,7 @@ def _mistakes(rt):
     assert ("plan: the registered plan for granite" in output.getvalue()) == rt.is_main
 
     # Where no copy can be made, a plan of the user's is trusted, with a warning, and a derived one is not.
-    with mock.patch.object(proof, "Miniature", side_effect=proof.CannotShrink("it is odd")):
+    with mock.patch.object(plan_parity, "Miniature", side_effect=plan_parity.CannotShrink("it is odd")):
         with contextlib.redirect_stdout(io.StringIO()) as output:
             assert step(rt, reference, **PP).matches
         assert ("warning: The registered plan" in output.getvalue()) == rt.is_main
@@ -138,7 +139,7 @@ def test_a_plan_with_a_mistake_is_refused_and_a_sound_one_leaves_no_trace():
 
 def test_no_plan_is_derived_for_a_run_that_needs_none():
     config = small_config("olmo2")
-    with mock.patch("devkit.lm.derive.empty_model", side_effect=AssertionError("It built the model.")):
+    with mock.patch("devkit.lm.plans.derive.empty_model", side_effect=AssertionError("It built the model.")):
         settings = devkit.Settings(dp_mode="fsdp", seq_len=16, batch_size=4)
         check_layout(settings, config, 4)
         assert choose_plan(config, settings) is None

@@ -170,7 +170,7 @@ def test_a_full_disk_is_called_one(tmp_path):
 
 
 def _poison(what, rank):
-    from devkit.lm.network import Network
+    from devkit.lm.engine.network import Network
 
     run = Network._run
 

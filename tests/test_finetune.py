@@ -21,12 +21,12 @@ from devkit.core.errors import Refusal
 from devkit.loop.checkpoint.manifest import read_checkpoint
 from devkit.loop.checkpoint.storage import TensorReader
 from devkit.loop.report.metrics import read_metrics
-from devkit.models.adapters import choose_adapters, import_peft
-from devkit.models.build import empty_model, initial_model, template_of
-from devkit.models.spec import resolve_model
-from devkit.models.tokenizer import bytes_tokenizer
-from devkit.run.chat import Chat
-from devkit.run.memory import count_with_lora
+from devkit.models.config.spec import resolve_model
+from devkit.models.config.tokenizer import bytes_tokenizer
+from devkit.models.weights.adapters import choose_adapters, import_peft
+from devkit.models.weights.build import empty_model, initial_model, template_of
+from devkit.run.inference.chat import Chat
+from devkit.run.memory.preflight import count_with_lora
 
 TEMPLATE = (
     "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor %}"

@@ -12,8 +12,8 @@ from torch.distributed.run import get_args_parser
 import devkit
 from devkit.commands import COMMANDS
 from devkit.config.flags import build_parser
-from devkit.lm.constraints import check_layout
-from devkit.models.spec import resolve_config
+from devkit.lm.build.constraints import check_layout
+from devkit.models.config.spec import resolve_config
 from devkit.optim.schedule import learning_rate
 
 FLAGS = list(build_parser()._option_string_actions)

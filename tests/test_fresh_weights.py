@@ -12,11 +12,11 @@ from transformers import LlamaPreTrainedModel
 
 from devkit.config.settings import Settings
 from devkit.core.seeds import derive_seed
-from devkit.lm.deferred import fill_weights
-from devkit.models import fresh
-from devkit.models.build import empty_model, whole_model
-from devkit.models.postponed import PostponedWrites
-from devkit.models.spec import ModelSpec
+from devkit.lm.build.meta_init import fill_weights
+from devkit.models.config.spec import ModelSpec
+from devkit.models.weights import init
+from devkit.models.weights.build import empty_model, whole_model
+from devkit.models.weights.lazy_init import PostponedWrites
 
 # `digest` of what release 0.1 built from seed 7.
 RELEASED = {
@@ -82,9 +82,9 @@ def test_postponed_draws_give_what_immediate_ones_do():
 
 
 def _share_the_drawing(rt):
-    fresh.SHARED_FROM, start, drawn = 0, fresh._start, []
+    init.SHARED_FROM, start, drawn = 0, init._start, []
     torch.set_num_threads(2)
-    fresh._start = lambda template, unit, pool: drawn.append(unit.seed) or start(template, unit, pool)
+    init._start = lambda template, unit, pool: drawn.append(unit.seed) or start(template, unit, pool)
     found = {"llama": built("llama", rt), "drawn": drawn.copy()}
     found |= {family: built(family, rt) for family in ("gpt2", "zamba2")}
     shapes = empty_model(layouts.config_of("llama")).model.layers[rt.rank].state_dict(prefix=f"model.layers.{rt.rank}.")
@@ -93,8 +93,8 @@ def _share_the_drawing(rt):
     found["incomplete"] = None
     LlamaPreTrainedModel._init_weights = lambda model, module: None
     try:
-        list(fresh.fresh_weights(empty_model(layouts.config_of("llama")), 0, rt=rt))
-    except fresh.IncompleteInitialisation as unset:
+        list(init.fresh_weights(empty_model(layouts.config_of("llama")), 0, rt=rt))
+    except init.IncompleteInitialisation as unset:
         found["incomplete"] = str(unset)
     return found
 
@@ -113,7 +113,7 @@ def test_ranks_share_the_drawing_and_get_the_same_weights():
 
 
 def _replace_tensors(rt):
-    fresh.SHARED_FROM, initialise = 0, LlamaPreTrainedModel._init_weights
+    init.SHARED_FROM, initialise = 0, LlamaPreTrainedModel._init_weights
 
     def initialise_and_replace(model, module):
         initialise(model, module)
@@ -123,7 +123,7 @@ def _replace_tensors(rt):
             module.weight = torch.nn.Parameter(torch.arange(5.0))
 
     LlamaPreTrainedModel._init_weights = initialise_and_replace
-    return [dict(fresh.fresh_weights(empty_model(layouts.config_of("llama")), 0, rt=each)) for each in (rt, None)]
+    return [dict(init.fresh_weights(empty_model(layouts.config_of("llama")), 0, rt=each)) for each in (rt, None)]
 
 
 def test_a_tensor_that_the_initialiser_replaces_reaches_every_rank():
@@ -133,8 +133,8 @@ def test_a_tensor_that_the_initialiser_replaces_reaches_every_rank():
 
 
 def _most_blocks_held(rt, threads, room, keeps_all):
-    fresh.SHARED_FROM, start, memory, held = 0, fresh._start, [], []
-    fresh._MOST_AHEAD = room or fresh._MOST_AHEAD
+    init.SHARED_FROM, start, memory, held = 0, init._start, [], []
+    init._MOST_AHEAD = room or init._MOST_AHEAD
     torch.set_num_threads(threads)
 
     def start_and_watch(template, unit, pool):
@@ -143,9 +143,9 @@ def _most_blocks_held(rt, threads, room, keeps_all):
         held.append(sum(any(storage() is not None for storage in unit) for unit in memory))
         return finish
 
-    fresh._start, config = start_and_watch, layouts.config_of("llama")
+    init._start, config = start_and_watch, layouts.config_of("llama")
     config.num_hidden_layers = 11
-    deque(fresh.fresh_weights(empty_model(config), 0, rt=rt, keeps_all=keeps_all), maxlen=0)
+    deque(init.fresh_weights(empty_model(config), 0, rt=rt, keeps_all=keeps_all), maxlen=0)
     return len(held), max(held)
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from backends.registry import load_backend
-from devkit.lm.loss import HeadLoss, summed_loss
+from devkit.lm.loss.chunked import HeadLoss, summed_loss
 
 pytestmark = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cuda", "xpu")]

@@ -10,7 +10,7 @@ import harness
 import model_kit
 import torch
 
-from devkit.models.tokenizer import bytes_tokenizer
+from devkit.models.config.tokenizer import bytes_tokenizer
 
 _COMMIT = "c" * 40
 
@@ -46,7 +46,7 @@ _SCRIPT = """
 import os, sys, torch, devkit
 from huggingface_hub import constants
 from devkit.models import once
-from devkit.models.build import whole_model
+from devkit.models.weights.build import whole_model
 
 def main(rt, folder):
     constants.HF_HUB_CACHE, once.CHUNK_BYTES = f"{folder}/host-{rt.rank // 2}", 10_000
@@ -56,7 +56,7 @@ def main(rt, folder):
     torch.save((spec.weights_digest, spec.tokenizer.get_vocab(), weights), f"{folder}/result-{rt.rank}")
 
 if __name__ == "__main__":
-    slow = ["devkit.models.once", "devkit.models.build", "transformers.models.llama.modeling_llama"]
+    slow = ["devkit.models.weights.hub_broadcast", "devkit.models.weights.build", "transformers.models.llama.modeling_llama"]
     devkit.launch(main, sys.argv[1], backend="cpu", spawn=4, preload=slow)
 """
 

@@ -22,7 +22,7 @@ from backends.base import Placement
 from backends.cpu import CpuBackend
 from backends.xpu import XpuBackend
 from devkit.launchers import rank
-from devkit.models import fresh
+from devkit.models.weights import init
 
 
 class LegacyBackend(CpuBackend):
@@ -86,7 +86,7 @@ def test_a_job_whose_ranks_all_wait_in_one_collective_ends_and_names_the_step(tm
 
 
 def _hang_while_the_weights_are_shared(rank):
-    fresh.SHARED_FROM, LegacyBackend.broadcast = 0, lambda *args: threading.Event().wait()
+    init.SHARED_FROM, LegacyBackend.broadcast = 0, lambda *args: threading.Event().wait()
 
 
 def test_so_does_one_whose_first_collective_hangs(tmp_path):

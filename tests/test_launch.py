@@ -14,7 +14,7 @@ import torch
 
 import devkit
 from backends.cpu import CpuBackend
-from devkit.launchers import cores, pulse, slurm
+from devkit.launchers import cores, heartbeat, slurm
 from devkit.launchers.placement import find_placement
 
 
@@ -227,11 +227,11 @@ def test_the_watchdog_reads_the_threads_frames_with_the_collector_off(monkeypatc
     """A collection inside that call deadlocks some releases of Python 3.11, and no watchdog is left to say so."""
     frames, seen = sys._current_frames, []
     monkeypatch.setattr(sys, "_current_frames", lambda: seen.append(gc.isenabled()) or frames())
-    assert "test_launch.py" in pulse.place_of(threading.get_ident())
+    assert "test_launch.py" in heartbeat.place_of(threading.get_ident())
     assert seen == [False] and gc.isenabled()
 
 
-@pytest.mark.parametrize("look", [pulse.place_of, pulse.instructions_of, pulse.is_in_collective])
+@pytest.mark.parametrize("look", [heartbeat.place_of, heartbeat.instructions_of, heartbeat.is_in_collective])
 def test_a_look_at_the_main_thread_keeps_none_of_its_tensors_alive(look):
     def work():
         tensor = torch.zeros(1)

@@ -291,7 +291,7 @@ def test_the_hand_written_gpt_learns_and_imports_no_language_library(tmp_path):
     result = harness.run_command([sys.executable, "-X", "importtime", script, *flags, "--data", script])
     assert result.returncode == 0 and "checkpoint export" in result.stdout, result.stdout + result.stderr[-3000:]
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "devkit.loop.upkeep" in imported and not imported & {"transformers", "datasets"}
+    assert "devkit.loop.step_end" in imported and not imported & {"transformers", "datasets"}
     assert series(tmp_path / "run", "val_loss")[-1] < series(tmp_path / "run", "loss")[0] - 1
 
 

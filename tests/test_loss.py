@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import devkit
 from backends import onednn
 from backends.cpu import CpuBackend
-from devkit.lm.loss import HeadLoss, check_custom_loss, summed_loss
+from devkit.lm.loss.chunked import HeadLoss, check_custom_loss, summed_loss
 
 
 class SmallChunks(CpuBackend):

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from devkit.loop.checkpoint.manifest import verify
-from devkit.models.tokenizer import bytes_tokenizer
-from devkit.run.export import export, export_is_whole
+from devkit.models.config.tokenizer import bytes_tokenizer
+from devkit.run.export.hf import export, export_is_whole
 
 
 def command(folder, model, *flags):

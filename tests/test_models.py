@@ -16,11 +16,11 @@ from transformers import AutoConfig, AutoTokenizer
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
-from devkit.lm.deferred import fill_weights
-from devkit.models.build import empty_model, whole_model
-from devkit.models.size import count_parameters, flops_per_token
-from devkit.models.spec import ModelSpec, resolve_config, resolve_model
-from devkit.models.tokenizer import bytes_tokenizer
+from devkit.lm.build.meta_init import fill_weights
+from devkit.models.config.size import count_parameters, flops_per_token
+from devkit.models.config.spec import ModelSpec, resolve_config, resolve_model
+from devkit.models.config.tokenizer import bytes_tokenizer
+from devkit.models.weights.build import empty_model, whole_model
 
 
 @pytest.mark.parametrize(

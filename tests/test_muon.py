@@ -10,7 +10,7 @@ import torch
 from layouts import BATCH, CLIP_NORM, STEPS
 from simulated.plug_in import needs_device, simulated_backends  # noqa: F401
 
-from devkit.data.sampler import step_indices
+from devkit.data.sampling.sampler import step_indices
 from devkit.optim import orthogonalise
 from devkit.optim.muon import Muon
 

@@ -15,9 +15,9 @@ from backends.xpu import XpuBackend
 from devkit.commands import main
 from devkit.config.layout import Layout
 from devkit.config.settings import Settings
-from devkit.models.spec import resolve_config
-from devkit.run.anatomy import dissect
-from devkit.run.estimate import estimate_memory, unfused_attention
+from devkit.models.config.spec import resolve_config
+from devkit.run.memory.estimate import estimate_memory, unfused_attention
+from devkit.run.memory.model_profile import dissect
 
 
 def plan(capsys, flags):

@@ -10,10 +10,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
-from devkit.models.spec import resolve_model
-from devkit.models.tokenizer import bytes_tokenizer
-from devkit.models.weight_files import WeightFiles
-from devkit.run.export import model_files
+from devkit.models.config.spec import resolve_model
+from devkit.models.config.tokenizer import bytes_tokenizer
+from devkit.models.weights.weight_files import WeightFiles
+from devkit.run.export.hf import model_files
 
 _FP8 = {"quant_method": "fp8", "weight_block_size": [24, 24]}  # The last blocks are partial.
 _INT8 = {"quant_method": "compressed-tensors", "format": "int-quantized"}

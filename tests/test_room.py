@@ -8,8 +8,8 @@ import torch
 from backends.base import Placement
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
-from devkit.models.spec import resolve_model
-from devkit.run import memory
+from devkit.models.config.spec import resolve_model
+from devkit.run.memory import preflight
 
 GIB = 2**30
 
@@ -17,12 +17,12 @@ GIB = 2**30
 @pytest.fixture
 def check(monkeypatch):
     """Of llama3.2-1b, whose weights take 4.6 GiB, and its state 18.4 GiB. Returns what was said."""
-    monkeypatch.setattr(memory, "count_weights", lambda spec: (1_235_814_400,) * 2)
-    monkeypatch.setattr(memory.psutil, "swap_memory", lambda: SimpleNamespace(total=0))
+    monkeypatch.setattr(preflight, "count_weights", lambda spec: (1_235_814_400,) * 2)
+    monkeypatch.setattr(preflight.psutil, "swap_memory", lambda: SimpleNamespace(total=0))
     spec = resolve_model(Settings(model="llama3.2-1b"), raw_tokens=True)
 
     def check(ranks=1, gpus=None, gpu=None, host=1000, shares_device=False, trains_all=True, **flags):
-        monkeypatch.setattr(memory, "total_bytes", lambda: host * GIB)
+        monkeypatch.setattr(preflight, "total_bytes", lambda: host * GIB)
         said = []
         rt = SimpleNamespace(
             job=SimpleNamespace(placement=Placement(world_size=ranks, local_size=ranks, shares_device=shares_device)),
@@ -32,7 +32,7 @@ def check(monkeypatch):
             print=said.append,
         )
         try:
-            memory.require_room(rt, spec, Settings(**flags), trains_all=trains_all)
+            preflight.require_room(rt, spec, Settings(**flags), trains_all=trains_all)
         except Refusal as refusal:
             return f"error: {refusal}"
         return "".join(said)
@@ -68,4 +68,4 @@ def test_only_what_is_certain_counts(check):
 def test_thousands_of_layers_are_counted_without_building_them():
     spec = resolve_model(Settings(model_set=("num_hidden_layers=10000",)))
     block = 128 * (128 + 64 + 64 + 128) + 3 * 128 * 384 + 2 * 128
-    assert memory.count_weights(spec) == (10_000 * block + 257 * 128 + 128,) * 2
+    assert preflight.count_weights(spec) == (10_000 * block + 257 * 128 + 128,) * 2

@@ -99,7 +99,7 @@ def _fail_to_read_step_6(rank):
 
 
 def _fail_in_the_model_on_one_rank(rank):
-    from devkit.lm.model import LanguageModel
+    from devkit.lm.engine.model import LanguageModel
 
     if rank == 1:
         LanguageModel.validation_loss = lambda *args: 1 / 0

@@ -13,9 +13,9 @@ import torch
 import devkit
 from backends.cpu import CpuBackend
 from devkit.core.errors import Failure
-from devkit.launchers.blame import find_stragglers
-from devkit.launchers.channel import LOOPBACK, Address, Channel, serve
-from devkit.launchers.pulse import Pulse
+from devkit.launchers.hang_diagnosis import find_stragglers
+from devkit.launchers.heartbeat import Pulse
+from devkit.launchers.store import LOOPBACK, Address, Channel, serve
 from devkit.loop.checkpoint.staging import Staging, block_sizes
 from devkit.loop.checkpoint.storage import Piece
 

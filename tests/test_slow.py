@@ -11,8 +11,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from devkit.data.sampler import step_indices
-from devkit.models.adapters import import_peft
+from devkit.data.sampling.sampler import step_indices
+from devkit.models.weights.adapters import import_peft
 
 pytestmark = pytest.mark.slow
 

@@ -19,9 +19,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import devkit
 from backends.cpu import CpuBackend
 from devkit.config.policy import as_stored
-from devkit.models.spec import ModelSpec, resolve_model
-from devkit.run.choices import choose_shape
-from devkit.runtime import buckets
+from devkit.lm.amp import grad_buckets
+from devkit.models.config.spec import ModelSpec, resolve_model
+from devkit.run.batch_shape import choose_shape
 
 pytestmark = pytest.mark.usefixtures("simulated_backends")
 EAGER = {"compile": False, "graphs": False}
@@ -85,7 +85,7 @@ def test_a_step_casts_no_weight_twice_and_selective_checkpointing_repeats_no_pro
 
 
 def _overlap(rt):
-    buckets._BUCKET_VALUES = 1000
+    grad_buckets._BUCKET_VALUES = 1000
     model, events, start_sum = prepared(rt, "mistral", **EAGER), [], rt.backend.start_sum
     model.module.model.layers[0].register_full_backward_pre_hook(lambda *_: events.append("first block"))
     rt.backend.start_sum = lambda values, last: events.append("sum") or start_sum(values, last=last)

@@ -15,8 +15,8 @@ from checkpoint_kit import run_json, saved_steps, train
 
 from devkit.commands import main
 from devkit.core.errors import Refusal
+from devkit.launchers.exit_reason import Verdict, note
 from devkit.launchers.stopping import Stopper, parse_time_limit
-from devkit.launchers.verdict import Verdict, note
 
 ENDLESS = ("--steps", 10**6, "--save-every", 0, "--eval-every", 0)
 

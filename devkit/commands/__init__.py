@@ -1,4 +1,7 @@
-"""The `devkit` command. Each subcommand is a module with `main(argv)`, imported only when it is called."""
+"""The `devkit` command. Each subcommand is a module with `main(argv)`, imported only when it is called.
+
+May import `tools` and the layers below it.
+"""
 
 import gc
 import sys

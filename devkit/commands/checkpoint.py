@@ -104,7 +104,7 @@ def _export(flags: argparse.Namespace) -> int:
         raise Refusal(f"{out.parent} cannot be made: {durable.explain(error)}. Give another place.") from None
     # These import torch, so a refusal comes first. A loop of your own needs no transformers.
     if "transformers" in checkpoint.manifest["versions"] and flags.name in (None, "model"):
-        from devkit.run.export import export, export_adapter
+        from devkit.run.export.hf import export, export_adapter
 
         if flags.adapter:
             export_adapter(checkpoint, out.absolute(), flags.base)

@@ -21,7 +21,7 @@ from devkit.core.errors import Refusal, printable
 from devkit.core.quiet import silence_libraries
 
 if TYPE_CHECKING:
-    from devkit.run.find_model import FoundModel
+    from devkit.run.export.find_model import FoundModel
     from devkit.runtime.runtime import Runtime
 
 _LAUNCH = ("backend", "collective", "spawn", "share_device", "threads", "timeout", "precision")
@@ -86,7 +86,7 @@ def _settings(flags: Namespace, found: "FoundModel", model: str) -> Settings:
 @contextmanager
 def _loadable(rt: "Runtime", found: "FoundModel", trust_remote_code: bool) -> Iterator[str]:
     """A checkpoint is exported once on each host, for as long as it is needed."""
-    from devkit.run.export import export
+    from devkit.run.export.hf import export
 
     if found.checkpoint is None:
         yield str(found.name)
@@ -105,9 +105,9 @@ def _loadable(rt: "Runtime", found: "FoundModel", trust_remote_code: bool) -> It
 
 
 def _measure(rt: "Runtime", flags: Namespace) -> None:
-    from devkit.run.evaluation import evaluate
-    from devkit.run.find_model import find_model
-    from devkit.run.tasks import run_tasks
+    from devkit.run.eval.harness import run_tasks
+    from devkit.run.eval.perplexity import evaluate
+    from devkit.run.export.find_model import find_model
 
     silence_libraries()
     with rt.suspend_watchdog():
@@ -148,4 +148,4 @@ def main(argv: Sequence[str] | None = None) -> None:
     asked = checked(**_given(flags))
     from devkit.runtime.launch import launch
 
-    launch(_measure, flags, preload=["devkit.run.evaluation"], **{name: getattr(asked, name) for name in _LAUNCH})
+    launch(_measure, flags, preload=["devkit.run.eval.perplexity"], **{name: getattr(asked, name) for name in _LAUNCH})

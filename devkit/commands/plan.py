@@ -60,10 +60,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     silence_libraries()
     from backends.registry import load_backend
-    from devkit.models.spec import max_positions, resolve_config
-    from devkit.run.anatomy import dissect
-    from devkit.run.choices import MEMORY_SHARE, choose_seq_len
-    from devkit.run.estimate import unfused_attention
+    from devkit.models.config.spec import max_positions, resolve_config
+    from devkit.run.batch_shape import MEMORY_SHARE, choose_seq_len
+    from devkit.run.memory.estimate import unfused_attention
+    from devkit.run.memory.model_profile import dissect
     from devkit.runtime.precision import DTYPES
     from devkit.tools.plan.search import Cluster, search
 

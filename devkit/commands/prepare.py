@@ -26,10 +26,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings = parse_settings(argv, prog="devkit prepare", description=_DESCRIPTION, settings_class=_Flags)
     silence_libraries()
     from devkit.data.corpus import is_tokenised, load_corpus
-    from devkit.data.mixture import mean_targets
+    from devkit.data.sampling.mix import mean_targets
     from devkit.data.show import show_examples
-    from devkit.models.spec import resolve_model
-    from devkit.run.choices import choose_seq_len
+    from devkit.models.config.spec import resolve_model
+    from devkit.run.batch_shape import choose_seq_len
     from devkit.run.conversations import ConversationChoices
 
     spec = resolve_model(settings, raw_tokens=is_tokenised(settings))

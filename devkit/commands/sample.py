@@ -41,8 +41,8 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
 
 def _find_weights(flags: Namespace, scratch: Path) -> tuple[Path, dict[str, Any]]:
     """A transformers folder, and the settings that trained it where they are known."""
-    from devkit.run.export import export
-    from devkit.run.find_model import find_model
+    from devkit.run.export.find_model import find_model
+    from devkit.run.export.hf import export
 
     found = find_model(flags.path)
     if found.checkpoint is None:
@@ -56,8 +56,8 @@ def _load(flags: Namespace, folder: Path) -> tuple[Any, Any]:
     """The model on its device, and the tokenizer."""
     from backends.base import Placement
     from backends.registry import select_backend
-    from devkit.models.tokenizer import load_tokenizer
-    from devkit.run.sample import has_tokenizer, load_model
+    from devkit.models.config.tokenizer import load_tokenizer
+    from devkit.run.inference.sample import has_tokenizer, load_model
 
     backend = select_backend(flags.backend)
     if not flags.tokenizer and not has_tokenizer(folder):
@@ -71,8 +71,8 @@ def _load(flags: Namespace, folder: Path) -> tuple[Any, Any]:
 
 
 def _generate(flags: Namespace, folder: Path, settings: dict[str, Any]) -> None:
-    from devkit.run.chat import Chat
-    from devkit.run.sample import context_length, continue_text, prompt_ids
+    from devkit.run.inference.chat import Chat
+    from devkit.run.inference.sample import context_length, continue_text, prompt_ids
 
     model, tokenizer = _load(flags, folder)
     context = context_length(model, settings.get("seq_len"), settings.get("pretrained", False))

@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise Refusal(f"--out {given.out} exists already. Give a new or empty folder.")
     silence_libraries()
-    from devkit.data.bpe import train_tokenizer
+    from devkit.data.tokenize.bpe import train_tokenizer
 
     staged = durable.partial_path(out)
     try:

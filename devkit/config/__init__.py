@@ -1,1 +1,4 @@
-"""What was asked for: settings, their flags, and the arithmetic of a layout."""
+"""What the user asked for: settings, their flags, and the arithmetic of a layout.
+
+May import `core`.
+"""

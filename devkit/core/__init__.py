@@ -1,1 +1,4 @@
-"""What every layer needs: errors, seeds, shards and durable writes."""
+"""What every layer needs: errors, messages, seeds, shards, durable writes and locks.
+
+May import no other layer.
+"""

@@ -1,1 +1,4 @@
-"""From files to tokens to batches."""
+"""From files to tokens to batches.
+
+May import `models` and the layers below it.
+"""

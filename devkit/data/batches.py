@@ -13,8 +13,9 @@ import torch
 
 from devkit.config.layout import Layout
 from devkit.config.settings import Settings
-from devkit.data.rows import IGNORE, Rows
-from devkit.data.special import start_tokens
+from devkit.data.formats.conversation import IGNORE
+from devkit.data.sampling.rows import Rows
+from devkit.data.tokenize.special import start_tokens
 from devkit.runtime.runtime import Runtime
 
 _READ_AHEAD_TOKENS = 2**15  # Small batches are read several at a time: each hand-over between threads costs a wait.

@@ -12,20 +12,20 @@ from devkit.config.mix import MixSource
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal, printable
 from devkit.data import legacy
-from devkit.data.columns import Note
-from devkit.data.conversation import Labelled, Reading
-from devkit.data.conversation_rows import Conversations
-from devkit.data.encode import end_of_text
-from devkit.data.files import DataFile
+from devkit.data.formats.columns import Note
+from devkit.data.formats.conversation import Labelled, Reading
+from devkit.data.formats.files import DataFile
 from devkit.data.holdout import Divided, all_rows, divide, warn_of_copies
-from devkit.data.mixture import Mixture
-from devkit.data.names import format_of, is_about_the_data, is_metadata
-from devkit.data.notes import note_mixed_kinds
-from devkit.data.rows import Rows
-from devkit.data.selection import Selection, select
-from devkit.data.sources import read_file
-from devkit.data.stream import Loader, Stream
-from devkit.models.spec import ModelSpec
+from devkit.data.sampling.conversation_rows import Conversations
+from devkit.data.sampling.mix import Mixture
+from devkit.data.sampling.rows import Rows
+from devkit.data.sources.files import read_file
+from devkit.data.sources.names import format_of, is_about_the_data, is_metadata
+from devkit.data.sources.notes import note_mixed_kinds
+from devkit.data.sources.splits import Selection, select
+from devkit.data.store.stream import Loader, Stream
+from devkit.data.tokenize.encode import end_of_text
+from devkit.models.config.spec import ModelSpec
 
 RULES = 3  # Raised when the same files and flags come to give other tokens. A run keeps the rules that it began with.
 _TEXT_ONLY_RULES = 2  # These, and those before them, knew no conversations and no labels.

@@ -10,12 +10,12 @@ import xxhash
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
-from devkit.data.columns import Note
-from devkit.data.conversation_rows import Answers, Conversations
-from devkit.data.notes import count
-from devkit.data.rows import Rows
-from devkit.data.stream import Stream
-from devkit.data.tokens import BLOCK, TokenFile
+from devkit.data.formats.columns import Note
+from devkit.data.sampling.conversation_rows import Answers, Conversations
+from devkit.data.sampling.rows import Rows
+from devkit.data.sources.notes import count
+from devkit.data.store.stream import Stream
+from devkit.data.store.tokens import BLOCK, TokenFile
 
 DEFAULT_VAL_FRACTION = 0.01
 

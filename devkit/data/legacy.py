@@ -16,15 +16,15 @@ from typing import Any
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Failure
-from devkit.data import listing
-from devkit.data.cache_entry import Entry, read_manifest
-from devkit.data.encode import tokenizer_identity
-from devkit.data.locate import Location, as_dataset, locate
-from devkit.data.names import HELD_OUT, format_of, split_name, uncompressed
-from devkit.data.paths import DataPath
-from devkit.data.selection import Selection, Sides, names_of
-from devkit.data.stream import Loader, Stream
-from devkit.models.hub import cache_folder
+from devkit.data.sources import listing
+from devkit.data.sources.locate import Location, as_dataset, locate
+from devkit.data.sources.names import HELD_OUT, format_of, split_name, uncompressed
+from devkit.data.sources.paths import DataPath
+from devkit.data.sources.splits import Selection, Sides, names_of
+from devkit.data.store.cache_entry import Entry, read_manifest
+from devkit.data.store.stream import Loader, Stream
+from devkit.data.tokenize.encode import tokenizer_identity
+from devkit.models.config.hub import cache_folder
 
 RULES = 1
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from devkit.core.errors import printable
-from devkit.data.conversation_rows import Conversations
 from devkit.data.corpus import Corpus
-from devkit.data.mixture import Mixture
-from devkit.data.notes import count
-from devkit.data.rows import IGNORE, Rows
+from devkit.data.formats.conversation import IGNORE
+from devkit.data.sampling.conversation_rows import Conversations
+from devkit.data.sampling.mix import Mixture
+from devkit.data.sampling.rows import Rows
+from devkit.data.sources.notes import count
 
 OPEN, CLOSE = "[[", "]]"
 

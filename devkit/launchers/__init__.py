@@ -1,1 +1,4 @@
-"""Finding, watching and stopping the ranks of a job."""
+"""Finding, watching and stopping the ranks of a job.
+
+May import `config` and the layers below it.
+"""

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from devkit.core.errors import Failure
-from devkit.launchers.channel import poll
-from devkit.launchers.tree import Tree
-from devkit.launchers.verdict import Verdict
+from devkit.launchers.exit_reason import Verdict
+from devkit.launchers.gloo_tree import Tree
+from devkit.launchers.store import poll
 from devkit.launchers.watchdog import Watchdog
 
 T = TypeVar("T")

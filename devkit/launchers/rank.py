@@ -13,14 +13,14 @@ from backends.base import Backend, Placement
 from backends.registry import passed_over, select_backend
 from devkit.core.errors import Refusal
 from devkit.launchers import cores
-from devkit.launchers.channel import Channel
 from devkit.launchers.cpu_collectives import CpuCollectives
+from devkit.launchers.exit_reason import note
 from devkit.launchers.job import Job
 from devkit.launchers.limits import raise_file_limit
 from devkit.launchers.placement import launcher_numbers_local_ranks
-from devkit.launchers.roster import find_neighbours, first_rank_on_device
 from devkit.launchers.signals import STOP_SIGNALS, handlers_restored
-from devkit.launchers.verdict import note
+from devkit.launchers.store import Channel
+from devkit.launchers.topology import find_neighbours, first_rank_on_device
 from devkit.launchers.watchdog import Watchdog
 
 _COLLECTIVES_WITH_TIMEOUTS = ("gloo", "nccl")

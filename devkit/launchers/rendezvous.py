@@ -20,8 +20,8 @@ import torch.distributed as dist
 
 from backends.base import Placement
 from devkit.core.errors import Failure, Refusal
-from devkit.launchers.channel import LOOPBACK, Address, Channel, poll, serve
 from devkit.launchers.placement import first_host
+from devkit.launchers.store import LOOPBACK, Address, Channel, poll, serve
 
 # Each is the same on all ranks of a launch. Together they differ between any two launches.
 _LAUNCH_VARIABLES = {

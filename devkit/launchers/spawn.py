@@ -20,10 +20,10 @@ import torch.multiprocessing
 from backends.base import Placement
 from devkit.core.errors import Refusal
 from devkit.core.imports import collector_paused
-from devkit.launchers.channel import LOOPBACK, Address, Channel, StoreLost, serve
+from devkit.launchers.exit_reason import INTERRUPTED, MEMORY_ADVICE, Verdict, exit_now, kill_tree
 from devkit.launchers.rank import Request, run_rank
 from devkit.launchers.signals import RELAYED_SIGINT, STOP_SIGNALS, listening
-from devkit.launchers.verdict import INTERRUPTED, MEMORY_ADVICE, Verdict, exit_now, kill_tree
+from devkit.launchers.store import LOOPBACK, Address, Channel, StoreLost, serve
 
 _LEAVE_SECONDS = 8.0  # for ranks to read a verdict and clean up, before they are killed
 

@@ -11,10 +11,10 @@ from contextlib import ExitStack
 
 from devkit.core.errors import Failure, Refusal
 from devkit.launchers import slurm
+from devkit.launchers.exit_reason import INTERRUPTED, Verdict, note
 from devkit.launchers.job import Job
 from devkit.launchers.signals import RELAYED_SIGINT, disregard, listening
 from devkit.launchers.terminal import tolerant_output
-from devkit.launchers.verdict import INTERRUPTED, Verdict, note
 
 TIME_LIMIT = "the time limit"
 # When ranks have different reasons, the later one here wins.

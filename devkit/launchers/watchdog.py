@@ -14,10 +14,10 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from backends.base import Placement
-from devkit.launchers import blame, pulse, signals
-from devkit.launchers.channel import Channel, StoreLost, poll
-from devkit.launchers.pulse import Pulse
-from devkit.launchers.verdict import IF_KILLED, Verdict, exit_now, kill_tree, note
+from devkit.launchers import hang_diagnosis, heartbeat, signals
+from devkit.launchers.exit_reason import IF_KILLED, Verdict, exit_now, kill_tree, note
+from devkit.launchers.heartbeat import Pulse
+from devkit.launchers.store import Channel, StoreLost, poll
 
 _STORE_ERRORS = (StoreLost, dist.DistError)
 _LOST_CONTACT = re.compile(r"Connection (closed|reset)|Broken pipe|Timed out|gloo/transport|Dist\w+Error|StoreLost")
@@ -143,19 +143,19 @@ class Watchdog:
 
     def _watch_through(self, channel: Channel | None) -> None:
         assert channel
-        rank, process = self.placement.rank, pulse.own_process()
+        rank, process = self.placement.rank, heartbeat.own_process()
         neighbour = (rank + 1) % self.placement.world_size
         silence, stall, standstill = self._stopwatch(), self._stopwatch(), self._stopwatch()
         complaints = 0
         while not self._closed.is_set():
             self._beats += 1
-            place, collectives = pulse.place_of(self._main_thread), pulse.collectives_started()
+            place, collectives = heartbeat.place_of(self._main_thread), heartbeat.collectives_started()
             collectives["cpu"] = self.cpu_calls
-            is_in_collective = pulse.is_in_collective(self._main_thread)
+            is_in_collective = heartbeat.is_in_collective(self._main_thread)
             is_watched = not self._patience or self._vigilance or (is_in_collective and not self.collective_times_out)
             position = (place, collectives, self.step) if is_watched else None
             is_waiting = stall.unchanged_for(position) > self._limit
-            is_still = standstill.unchanged_for(pulse.instructions_of(self._main_thread)) > self._limit
+            is_still = standstill.unchanged_for(heartbeat.instructions_of(self._main_thread)) > self._limit
             may_be_collective = not self.collective_times_out or is_in_collective
             is_stuck = is_waiting and is_still and may_be_collective
             own = Pulse(self._beats, process, place, collectives, self.step, is_waiting, is_stuck)
@@ -165,11 +165,11 @@ class Watchdog:
 
             verdict, theirs = Verdict.read(channel), Pulse.read(channel, neighbour)
             if not verdict and silence.unchanged_for(theirs) > self._limit and theirs:
-                verdict = blame.blame_silent({neighbour: theirs})
+                verdict = hang_diagnosis.blame_silent({neighbour: theirs})
             if not verdict and rank == 0 and (count := channel.count("complaints")) > complaints:
                 complaints, pulses = count, Pulse.read_all(channel)
                 waiting = [other for other, posted in pulses.items() if posted.is_waiting]
-                verdict = blame.blame_stall(pulses, waiting, self.placement.world_size)
+                verdict = hang_diagnosis.blame_stall(pulses, waiting, self.placement.world_size)
             if verdict:
                 self._end(channel, verdict, _UNWIND_SECONDS)
             self._closed.wait(self._interval)
@@ -192,7 +192,7 @@ class Watchdog:
         """The first rank to ask holds the roll call, and the others wait for its verdict."""
         seconds = _ROLL_CALL_SECONDS + 2 * self._interval
         if channel.count("roll calls", 1) == 1:
-            return blame.roll_call(channel, seconds, timed_out)
+            return hang_diagnosis.roll_call(channel, seconds, timed_out)
         poll(lambda: Verdict.read(channel), 2 * seconds, channel.longest_pause)
         return None
 

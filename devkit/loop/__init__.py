@@ -1,1 +1,4 @@
-"""Everything around a training loop, for any model: checkpoints, resuming, reporting and stopping."""
+"""Everything around a training loop, for any model: checkpoints, resuming, reporting and stopping.
+
+May import `optim` and the layers below it.
+"""

@@ -17,12 +17,12 @@ from devkit.loop.batches import Source, as_source, read_together
 from devkit.loop.checkpoint.parts import Parts
 from devkit.loop.checkpoint.state import TrainingState
 from devkit.loop.description import describe_job, describe_models, describe_start
+from devkit.loop.optimizer_hooks import OptimizerWatch
 from devkit.loop.report.numbers import check_numbers
 from devkit.loop.report.reporter import Reporter, StepReport, Workload, check_settings
 from devkit.loop.run_folder import RunFolder
 from devkit.loop.shared_errors import SharedError, SharedErrors
-from devkit.loop.updates import OptimizerWatch
-from devkit.loop.upkeep import Upkeep
+from devkit.loop.step_end import Upkeep
 from devkit.loop.validation import Validate, Validation
 from devkit.runtime.loader import Part
 from devkit.runtime.runtime import Runtime

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from devkit.core.errors import Failure, Refusal, printable
-from devkit.launchers.channel import poll
-from devkit.launchers.verdict import summarise
+from devkit.launchers.exit_reason import summarise
+from devkit.launchers.store import poll
 from devkit.runtime.runtime import Runtime
 
 _MEETING_SECONDS = 20.0  # how long a rank with an error waits for the others, which may be stuck in a collective

@@ -1,4 +1,7 @@
-"""Presets, specs, weights and tokenizers."""
+"""A transformers model before it is laid out: its config, its tokenizer and its weights.
+
+May import `loop` and the layers below it.
+"""
 
 import sys
 

@@ -1,1 +1,4 @@
-"""Optimizers, their parameter groups and learning-rate schedules."""
+"""Optimizers, their parameter groups and learning-rate schedules.
+
+May import `runtime` and the layers below it.
+"""

@@ -1,1 +1,4 @@
-"""A language-model job: its choices, its record, its recipe and its exported model."""
+"""A language-model job: its resolved settings, its record and its recipe.
+
+May import `lm` and the layers below it.
+"""

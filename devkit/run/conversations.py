@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from devkit.config.settings import Settings
-from devkit.data.columns import Note
-from devkit.lm.constraints import documents_problem
-from devkit.models.spec import ModelSpec
+from devkit.data.formats.columns import Note
+from devkit.lm.build.constraints import documents_problem
+from devkit.models.config.spec import ModelSpec
 
 LONGEST_DEFAULT_ROW = 2048
 _ROW_MULTIPLE = 64  # which suits --cp, FP8 and the kernels' tiles

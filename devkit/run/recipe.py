@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 Train = Callable[["Runtime", Any], None]  # It is given an instance of the recipe's `settings_class`.
 
-_SLOW_IMPORTS = ("devkit.run.run", "devkit.lm.prepare", "transformers.models.llama.modeling_llama")
+_SLOW_IMPORTS = ("devkit.run.run", "devkit.lm.build.prepare", "transformers.models.llama.modeling_llama")
 
 
 def launch_recipe(
@@ -71,6 +71,6 @@ def _run(rt: "Runtime", train: Train, settings: Settings) -> None:
     rt.print(rt.describe())
     if settings.against is None:
         return train(rt, settings)
-    from devkit.run.against import train_both_ways
+    from devkit.run.fp8_baseline import train_both_ways
 
     train_both_ways(rt, train, settings)

@@ -12,13 +12,13 @@ from devkit.config.policy import as_stored, policies
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal, printable
 from devkit.data.corpus import Corpus
-from devkit.data.overlap import find_marked, make_marks
-from devkit.data.rows import Rows
+from devkit.data.leak_check import find_marked, make_marks
+from devkit.data.sampling.rows import Rows
 from devkit.loop.checkpoint.folder import MODEL
 from devkit.loop.checkpoint.manifest import Checkpoint
 from devkit.loop.description import changed_settings, installed
-from devkit.models.spec import ModelSpec
-from devkit.run.export import CONFIG_FILE
+from devkit.models.config.spec import ModelSpec
+from devkit.run.export.hf import CONFIG_FILE
 from devkit.run.schedule import Origin
 
 _SHAPES_BATCHES = ("seq_len", "batch_size", "packing")  # --new-data frees them.

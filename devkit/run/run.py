@@ -12,24 +12,24 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.data.batches import Batch, Feed
 from devkit.data.corpus import is_tokenised, load_corpus
-from devkit.data.mixture import mean_targets
+from devkit.data.sampling.mix import mean_targets
 from devkit.loop.checkpoint.folder import MODEL, checkpoint_path, run_folder
 from devkit.loop.checkpoint.manifest import read_checkpoint
 from devkit.loop.loop import Loop
 from devkit.loop.run_folder import RunFolder
-from devkit.models.once import resolve_model_once
+from devkit.models.weights.hub_broadcast import resolve_model_once
 from devkit.optim.schedule import remember_peak_rates
 from devkit.run import record
-from devkit.run.choices import choose_shape, describe_choices
+from devkit.run.batch_shape import choose_shape, describe_choices
 from devkit.run.conversations import ConversationChoices
-from devkit.run.export import export_run, model_files, run_export_is_whole
-from devkit.run.memory import require_room
-from devkit.run.sample import print_sample
+from devkit.run.export.hf import export_run, model_files, run_export_is_whole
+from devkit.run.inference.sample import print_sample
+from devkit.run.memory.preflight import require_room
 from devkit.run.schedule import Origin, choose_schedule, describe_jump
 from devkit.runtime.runtime import Runtime
 
 if TYPE_CHECKING:
-    from devkit.lm.model import LanguageModel
+    from devkit.lm.engine.model import LanguageModel
 
 _LOOP_SETTINGS = "steps save_every keep log_every eval_every on_nonfinite on_spike tracker profile_steps peak_tflops"
 

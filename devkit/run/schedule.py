@@ -10,7 +10,7 @@ from devkit.core.errors import Refusal
 from devkit.optim.schedule import learning_rate
 
 if TYPE_CHECKING:
-    from devkit.models.spec import ModelSpec
+    from devkit.models.config.spec import ModelSpec
 
 STEPS = 1000
 KEEP = 3

@@ -14,13 +14,13 @@ from backends.base import Placement
 from backends.registry import select_backend
 from devkit.config.settings import LARGEST_SEED, MOST_SECONDS, MOST_SPAWNED
 from devkit.core.errors import Failure, Refusal
-from devkit.launchers.channel import StoreLost
+from devkit.launchers.exit_reason import Verdict
 from devkit.launchers.limits import raise_file_limit, require_files_for_store
 from devkit.launchers.placement import find_placement, torchrun_agent
 from devkit.launchers.rank import Request, check_device_count, check_may_share, run_rank
 from devkit.launchers.rendezvous import meet
 from devkit.launchers.spawn import spawn_ranks
-from devkit.launchers.verdict import Verdict
+from devkit.launchers.store import StoreLost
 from devkit.launchers.watchdog import Watchdog
 from devkit.runtime.runtime import Runtime
 

@@ -1,1 +1,4 @@
-"""What the doctor, plan, compare and plot commands do."""
+"""What the doctor, plan, compare and plot commands do.
+
+May import `run` and the layers below it.
+"""

@@ -1,1 +1,4 @@
-"""A run's folder, and the checkpoints in it."""
+"""A run's folder, and the checkpoints in it.
+
+May import the lower layers.
+"""

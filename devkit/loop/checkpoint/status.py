@@ -7,7 +7,7 @@ from typing import Any
 
 from devkit.core import durable
 from devkit.core.errors import Failure
-from devkit.launchers.verdict import Verdict
+from devkit.launchers.exit_reason import Verdict
 from devkit.loop.checkpoint.folder import RUN_FILE, write_run
 from devkit.runtime.runtime import Runtime
 

@@ -12,7 +12,7 @@ import torch
 
 from devkit.core import durable
 from devkit.core.errors import Failure
-from devkit.launchers.channel import StoreLost
+from devkit.launchers.store import StoreLost
 from devkit.loop.checkpoint.folder import checkpoint_path, list_checkpoints, prune
 from devkit.loop.checkpoint.manifest import describe_file, write_manifest
 from devkit.loop.checkpoint.staging import Staging

@@ -1,1 +1,4 @@
-"""Log lines, metrics, trackers and profiles."""
+"""Log lines, metrics, trackers and profiles.
+
+May import the lower layers.
+"""

@@ -1,1 +1,4 @@
-"""Checks of a machine and of a backend: `devkit doctor` for users, `devkit.check_conformance` for backend authors."""
+"""Checks of a machine and of a backend: `devkit doctor` for users, `check_conformance` for backend authors.
+
+May import the lower layers.
+"""

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from devkit.core.errors import Refusal, did_you_mean
-from devkit.launchers.channel import name_ranks, poll
+from devkit.launchers.store import name_ranks, poll
 from devkit.tools.doctor.check import Check, Outcome, Probe
 
 if TYPE_CHECKING:

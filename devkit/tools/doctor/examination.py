@@ -21,8 +21,8 @@ from typing import Any
 import psutil
 
 from backends.base import Placement
+from devkit.launchers.exit_reason import kill_tree
 from devkit.launchers.signals import listening
-from devkit.launchers.verdict import kill_tree
 from devkit.runtime.launch import launch
 from devkit.runtime.runtime import Runtime
 from devkit.tools.doctor.check import Check

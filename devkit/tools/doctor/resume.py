@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from devkit.config.settings import Settings
-from devkit.lm.prepare import prepare_model
+from devkit.lm.build.prepare import prepare_model
 from devkit.optim.optimizer import build_optimizer
 from devkit.run.run import Run
 from devkit.runtime.runtime import Runtime

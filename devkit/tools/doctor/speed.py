@@ -8,7 +8,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from devkit.launchers.channel import name_ranks
+from devkit.launchers.store import name_ranks
 from devkit.runtime.runtime import Runtime
 from devkit.tools.doctor.check import Outcome, Probe
 from devkit.tools.doctor.collectives import send_and_receive

@@ -14,13 +14,13 @@ from transformers import AutoConfig
 
 from devkit.config.settings import Settings
 from devkit.data.batches import Feed
-from devkit.data.rows import Windows
-from devkit.data.sampler import step_indices
-from devkit.lm.prepare import prepare_model
-from devkit.models.build import whole_model
-from devkit.models.spec import ModelSpec
+from devkit.data.sampling.rows import Windows
+from devkit.data.sampling.sampler import step_indices
+from devkit.lm.build.prepare import prepare_model
+from devkit.models.config.spec import ModelSpec
+from devkit.models.weights.build import whole_model
 from devkit.optim.optimizer import build_optimizer
-from devkit.run.choices import choose_shape
+from devkit.run.batch_shape import choose_shape
 from devkit.runtime.runtime import Runtime
 from devkit.tools.doctor.check import Outcome, Probe
 

@@ -1,1 +1,4 @@
-"""Estimates what each layout of a model needs, with no accelerator."""
+"""`devkit plan`: what each layout of a model needs, estimated with no accelerator.
+
+May import the lower layers.
+"""

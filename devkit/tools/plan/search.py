@@ -9,10 +9,10 @@ from typing import Any
 from backends.base import Backend
 from devkit.config.layout import Layout, batch_problem, divisors
 from devkit.config.settings import Settings
-from devkit.lm.constraints import model_problem
-from devkit.run.anatomy import Anatomy
-from devkit.run.choices import MEMORY_SHARE, MICRO_BATCH_TOKENS, MOST_MICRO_BATCH_TOKENS
-from devkit.run.estimate import FP32, Memory, estimate_memory, held_experts, stage_parameters
+from devkit.lm.build.constraints import model_problem
+from devkit.run.batch_shape import MEMORY_SHARE, MICRO_BATCH_TOKENS, MOST_MICRO_BATCH_TOKENS
+from devkit.run.memory.estimate import FP32, Memory, estimate_memory, held_experts, stage_parameters
+from devkit.run.memory.model_profile import Anatomy
 
 # A recent GPU cluster, in FLOP and bytes a second. Only their ratios matter, and only for the order of the list.
 _COMPUTE, _WITHIN_NODE, _BETWEEN_NODES = 400e12, 200e9, 25e9

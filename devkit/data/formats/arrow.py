@@ -1,0 +1,155 @@
+"""Documents from Parquet, Arrow and the tables of the datasets library."""
+
+import io
+import itertools
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from devkit.core.errors import Refusal
+from devkit.data.formats import files
+from devkit.data.formats.chat_schemas import holds_conversations, read_row, useful_columns
+from devkit.data.formats.columns import IDS, MASK, Document, Note, choose_column, note_labels, token_row, wants_ids
+from devkit.data.formats.conversation import Reading
+from devkit.data.formats.files import DataFile
+
+BATCH_ROWS = 256
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.null())
+
+
+@dataclass(frozen=True)
+class Table:
+    place: str
+    schema: pa.Schema
+    batches: Callable[[list[str]], Iterable[Any]]  # from its first row, with at least these columns
+    rows_before: int = 0
+
+
+def read_parquet(file: DataFile, column: str | None, note: Note) -> Iterator[Document]:
+    with _seekable(file) as stream:
+        # Without a buffer size, pyarrow holds a whole row group, which may be the whole file.
+        table = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+
+        def batches(columns: list[str]) -> Iterable[Any]:
+            return table.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
+
+        yield from read_table(Table(file.name, table.schema_arrow, batches), column, file.reading, note)
+
+
+def read_arrow(file: DataFile, column: str | None, note: Note) -> Iterator[Document]:
+    with _seekable(file) as stream:
+        has_footer = stream.read(6) == b"ARROW1"
+
+        def from_the_start() -> Any:
+            stream.seek(0)
+            return pa.ipc.open_file(stream) if has_footer else pa.ipc.open_stream(stream)
+
+        def batches(columns: list[str]) -> Iterable[Any]:
+            reader = from_the_start()
+            return map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
+
+        yield from read_table(Table(file.name, from_the_start().schema, batches), column, file.reading, note)
+
+
+def read_table(table: Table, wanted: str | None, reading: Reading, note: Note) -> Iterator[Document]:
+    names = table.schema.names
+    if reading != "text only" and (columns := useful_columns(names, wanted)):
+        records = _records(table, columns)
+        sample = list(itertools.islice(records, BATCH_ROWS))
+        if holds_conversations(sample, names, wanted, reading, table.place, note):
+            for row, record in enumerate(itertools.chain(sample, records), table.rows_before + 1):
+                yield read_row(record, wanted, f"{table.place}, row {row}", note)
+            return
+    columns = _columns_to_read(table.schema, wanted, table.place, note)
+    yield from _documents(table.batches(columns), columns, table.place, table.rows_before)
+
+
+def _records(table: Table, columns: list[str]) -> Iterator[dict[str, Any]]:
+    kinds = [table.schema.field(name).type for name in columns]
+    for batch in table.batches(columns):
+        for name in columns:
+            batch.column(name).validate(full=True)
+        for start in range(0, len(batch), BATCH_ROWS):
+            cells = [batch.column(name).slice(start, BATCH_ROWS).to_pylist() for name in columns]
+            for row in zip(*cells, strict=True):
+                yield dict(zip(columns, map(_as_in_json, row, kinds), strict=True))
+
+
+def _as_in_json(value: Any, kind: Any) -> Any:
+    """A struct has the fields of every row, and nulls for those that this row lacks."""
+    if isinstance(value, bytes):
+        value = value.decode()
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, dict):
+        return {key: _as_in_json(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and pa.types.is_map(kind):
+        return {key: _as_in_json(item, kind.item_type) for key, item in value}
+    if isinstance(value, list) and not pa.types.is_integer(kind.value_type):
+        return [_as_in_json(item, kind.value_type) for item in value]
+    return value
+
+
+def _columns_to_read(schema: pa.Schema, wanted: str | None, place: str, note: Note) -> list[str]:
+    """The column of text, or else that of token ids and any mask that marks their padding."""
+    if wants_ids(schema.names, wanted) and _holds_ids(schema.field(IDS).type):
+        wanted = IDS
+    field = schema.field(choose_column(schema.names, wanted, place))
+    if _holds_ids(field.type):
+        note_labels(schema.names, place, note)
+        return [field.name, MASK] if field.name != MASK and MASK in schema.names else [field.name]
+    if (field.type.value_type if pa.types.is_dictionary(field.type) else field.type) not in _TEXT_TYPES:
+        raise Refusal(
+            f"{place}: column {field.name!r} holds {field.type}, not text. The columns are: "
+            f"{', '.join(map(repr, schema.names))}. Name one that holds text with --text-column."
+        )
+    return [field.name]
+
+
+def _documents(batches: Iterable[Any], columns: list[str], place: str, row: int) -> Iterator[Document]:
+    """`row` counts the rows before these batches."""
+    for batch in batches:
+        cells, *masks = (batch.column(name) for name in columns)
+        for column in (cells, *masks):
+            column.validate(full=True)  # damaged offsets would otherwise be followed
+        if _holds_ids(cells.type):
+            for index, ids in enumerate(map(_as_array, cells)):
+                row += 1
+                mask = _as_array(masks[0][index]) if masks else None
+                yield None if ids is None else token_row(ids, mask, f"{place}, row {row}")
+            continue
+        for start in range(0, len(cells), BATCH_ROWS):
+            for text in cells.slice(start, BATCH_ROWS).cast(pa.large_string()).to_pylist():
+                row += 1
+                if text and len(text) > files.RECORD_LIMIT:
+                    raise files.record_too_long(f"{place}, row {row}")
+                yield text
+
+
+def _holds_ids(kind: pa.DataType) -> bool:
+    is_list = isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    return is_list and pa.types.is_integer(kind.value_type)
+
+
+def _as_array(cell: Any) -> np.ndarray | None:
+    return cell.values.to_numpy(zero_copy_only=False) if cell.is_valid else None
+
+
+@contextmanager
+def _seekable(file: DataFile) -> Iterator[Any]:
+    with file.open() as stream:
+        if isinstance(stream, io.BufferedReader):
+            yield stream
+            return
+        with tempfile.TemporaryFile() as unpacked:
+            shutil.copyfileobj(stream, unpacked)
+            unpacked.seek(0)
+            yield unpacked

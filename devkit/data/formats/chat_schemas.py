@@ -1,0 +1,263 @@
+"""Which tables hold conversations, and the conversation in each row. It is the same for every kind of file."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from devkit.data.formats.columns import IDS, MASK, Note, matching_columns, token_row
+from devkit.data.formats.conversation import IGNORE, REASONING_KEYS, Conversation, Labelled, Message, Reading, bad_row
+from devkit.data.formats.json_scanner import Number
+from devkit.data.formats.messages import (
+    decoded,
+    first_role,
+    is_message,
+    read_messages,
+    read_tools,
+    text_of,
+    with_numbers,
+)
+
+Record = dict[str, Any]
+Shape = Literal["labels", "messages", "pair", "alpaca"]
+
+_LISTS = ("messages", "conversations", "conversation")
+_LABELS = ("labels", "completion_mask", "assistant_masks")
+_COMPLETIONS, _OUTPUTS, _INPUTS = ("completion", "response"), ("output", "response"), ("input", "context")
+_SYSTEMS, _TOOLS = ("system", "system_prompt"), ("tools", "functions")
+_BESIDE = (*_SYSTEMS, *_TOOLS, "chat_template_kwargs")
+_TEXTS = (*_LISTS, *_COMPLETIONS, *_OUTPUTS, *_INPUTS, "prompt", "instruction", "history")
+_KNOWN = {*_TEXTS, *_BESIDE, *_LABELS, IDS, MASK}
+_OPENING_ROLES = ("system", "developer", "user")
+
+
+def _plain(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _first(names: Iterable[str], choices: Sequence[str]) -> str | None:
+    return next((choice for choice in choices if choice in names), None)
+
+
+def shape_of(names: Iterable[str]) -> Shape | None:
+    """What a row with these columns would be."""
+    found = set(map(_plain, names))
+    if IDS in found and _first(found, _LABELS):
+        return "labels"
+    if _first(found, _LISTS):
+        return "messages"
+    if "instruction" in found and _first(found, _OUTPUTS):
+        return "alpaca"
+    if "prompt" in found and _first(found, _COMPLETIONS):
+        return "pair"
+    return None
+
+
+def useful_columns(names: Sequence[str], wanted: str | None) -> list[str]:
+    """Those that a conversation could be read from."""
+    if wanted is None and shape_of(names) is None:
+        return []
+    return [name for name in names if _plain(name) in _KNOWN or (wanted and _plain(name) == _plain(wanted))]
+
+
+def _cells(record: Any, wanted: str | None) -> Record:
+    """Without nulls. --text-column may name the list of messages, and a dot in it leads into an inner object."""
+    if isinstance(record, list) and wanted is None and _are_messages(record):
+        return {"messages": record}
+    if not isinstance(record, dict):
+        return {}
+    cells = {_plain(name): cell for name, cell in record.items() if cell is not None}
+    if wanted is None:
+        return cells
+    outer, _, inner = _plain(wanted).partition(".")
+    if _plain(wanted) not in cells:
+        return _cells(cells[outer], inner) if inner and isinstance(cells.get(outer), dict) else {}
+    beside, cell = {name: cells[name] for name in _BESIDE if name in cells}, cells[_plain(wanted)]
+    if "prompt" in cells and isinstance(cell, list) and first_role(cell) == "assistant":  # as in preference data
+        return beside | {"prompt": cells["prompt"], "completion": cell}
+    return beside | {"messages": cell}
+
+
+def _are_messages(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return first_role(cell) is not None
+    if not isinstance(cell, list) or not cell:
+        return False
+    return any(map(is_message, cell)) or (isinstance(cell[0], str) and _are_messages("[" + cell[0]))
+
+
+def is_conversation(record: Any, wanted: str | None) -> bool:
+    cells = _cells(record, wanted)
+    if wanted is not None:  # A string in the column that was named is text, whatever it spells.
+        return "completion" in cells or (isinstance(cells.get("messages"), list) and _are_messages(cells["messages"]))
+    shape = _shape_of_row(cells)
+    if shape == "labels":  # A classifier's data has one label for each row.
+        marks = cells[_first(cells, _LABELS) or ""]
+        return isinstance(marks, list) or str(marks).lstrip().startswith("[")
+    if shape == "messages":
+        cell = cells[_first(cells, _LISTS) or ""]
+        return _are_messages(cell) or (isinstance(cell, list) and any(isinstance(item, dict) for item in cell))
+    return shape is not None
+
+
+def _shape_of_row(cells: Record) -> Shape | None:
+    """A CSV file has no nulls, so there the columns of another shape are empty strings."""
+    return shape_of(name for name, cell in cells.items() if not _is_blank(cell)) or shape_of(cells)
+
+
+def _is_blank(cell: Any) -> bool:
+    return not (cell.strip() if isinstance(cell, str) else cell) and cell != 0
+
+
+def holds_conversations(
+    sample: Sequence[Any], names: Sequence[str], wanted: str | None, reading: Reading, place: str, note: Note
+) -> bool:
+    """Decides by a table's first rows. `names` are all its columns."""
+    if reading == "text only":
+        return False
+    if wanted is not None and sample:
+        note_spelled_messages(_cells(sample[0], wanted).get("messages"), wanted, place, note)
+    if wanted is not None or not matching_columns(names, None):
+        return any(is_conversation(record, wanted) for record in sample)
+    if 2 * sum(is_conversation(record, None) for record in sample) <= len(sample):
+        return False
+    if reading == "text first":
+        note(f"{place}: the column 'text' is read. To read the conversations beside it, give a --chat-template.")
+        return False
+    note(f"{place}: its conversations are read. To read the column 'text' beside them, pass --text-column text.")
+    return True
+
+
+def note_spelled_messages(cell: Any, wanted: str, place: str, note: Note) -> None:
+    if isinstance(cell, str) and first_role(cell) in (*_OPENING_ROLES, "assistant"):
+        note(
+            f"warning: {place}: {wanted!r} spells messages in a string, which --text-column trains on as plain text. "
+            "To read conversations, call the column 'messages' and drop that flag."
+        )
+
+
+def read_row(record: Any, wanted: str | None, place: str, note: Note) -> Conversation | Labelled | None:
+    """None for an empty row, and for a header that comes again, as in joined CSV files."""
+    cells = _cells(record, wanted)
+    values = record.values() if isinstance(record, dict) else [record]
+    if all(map(_is_blank, values)) or (isinstance(record, dict) and all(_is_name(*each) for each in record.items())):
+        return None
+    shape = _shape_of_row(cells)
+    if shape is None:
+        filled = [name for name, cell in record.items() if cell is not None] if isinstance(record, dict) else []
+        found = ", ".join(repr(name[:40]) for name in filled) or "none of them"
+        needs = repr(wanted) if wanted else "'messages', 'prompt' with 'completion', or 'instruction' with 'output'"
+        raise bad_row(place, f"a conversation needs {needs}, and this row has {found}")
+    if shape == "labels":
+        return _labelled(cells, place)
+    row = _Row(cells, place, note)
+    chat = row.pair() if shape == "pair" else row.alpaca() if shape == "alpaca" else row.messages(wanted)
+    row.note_unread()
+    return chat
+
+
+def _is_name(name: str, cell: Any) -> bool:
+    return isinstance(cell, str) and _plain(cell.lstrip("\ufeff")) == _plain(name)
+
+
+class _Row:
+    """Reads a conversation from the cells that are not blank, and knows which it has used."""
+
+    def __init__(self, cells: Record, place: str, note: Note) -> None:
+        self._cells = {name: cell for name, cell in cells.items() if not _is_blank(cell)}
+        self._place, self._note, self._read = place, note, list[str]()
+
+    def messages(self, label: str | None) -> Conversation | None:
+        column, cell = self._take(*_LISTS)
+        return None if cell is None else self._conversation(*read_messages(cell, label or column, self._place))
+
+    def pair(self) -> Conversation | None:
+        """Answers inside the prompt are context, and are not trained on."""
+        prompt, _, is_plain_prompt = self._side(("prompt",), _OPENING_ROLES, "user")
+        completion, answers, is_plain = self._side(_COMPLETIONS, ("assistant",), "assistant")
+        answers = [len(prompt) + index for index in answers]
+        return self._conversation([*prompt, *completion], answers, is_plain_prompt and is_plain)
+
+    def alpaca(self) -> Conversation | None:
+        history = decoded(self._take("history")[1], "'history'", self._place) or []
+        if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
+            raise bad_row(self._place, "'history' is not a list of [question, answer] pairs")
+        texts = [text_of(each, "'history'", self._place) for turn in history for each in turn]
+        texts += ["\n\n".join(filter(None, (self._text("instruction"), self._text(*_INPUTS)))), self._text(*_OUTPUTS)]
+        messages = [{"role": "assistant" if index % 2 else "user", "content": each} for index, each in enumerate(texts)]
+        return self._conversation(messages, list(range(1, len(messages), 2)))
+
+    def note_unread(self) -> None:
+        for name in self._cells:
+            if name in _KNOWN and name not in self._read:
+                read = " and ".join(repr(each) for each in self._read if each in _TEXTS)
+                self._note(f"The column {name!r} is left out of conversations that are read from {read}.")
+
+    def _take(self, *choices: str) -> tuple[str, Any]:
+        if (column := _first(self._cells, choices)) is None:
+            return choices[0], None
+        self._read.append(column)
+        return column, self._cells[column]
+
+    def _text(self, *choices: str) -> str:
+        column, cell = self._take(*choices)
+        return "" if cell is None else text_of(cell, repr(column), self._place)
+
+    def _side(self, choices: Sequence[str], openers: Sequence[str], role: str) -> tuple[list[Message], list[int], bool]:
+        """A string is text, such as an answer in JSON, unless it spells messages that begin as this side would."""
+        column, cell = self._take(*choices)
+        cell = [cell] if is_message(cell) else cell
+        if first_role(cell) in openers if isinstance(cell, str) else _are_messages(cell):
+            return *read_messages(cell, column, self._place), False
+        return [{"role": role, "content": "" if cell is None else text_of(cell, repr(column), self._place)}], [0], True
+
+    def _conversation(self, messages: list[Message], answers: list[int], is_plain: bool = False) -> Conversation | None:
+        if not messages:
+            return None
+        place, has_system = self._place, messages[0]["role"] == "system"
+        system = "" if has_system and messages[0]["content"].strip() else self._text(*_SYSTEMS)
+        if system and has_system:
+            messages[0]["content"] = system
+        elif system:
+            messages, answers = [{"role": "system", "content": system}, *messages], [index + 1 for index in answers]
+        said = [index for index in answers if not _says_nothing(messages[index])]
+        if said != answers:
+            self._note("warning: Some answers are empty, and are not trained on.")
+        options = with_numbers(decoded(self._take("chat_template_kwargs")[1], "'chat_template_kwargs'", place)) or {}
+        if not isinstance(options, dict):
+            raise bad_row(place, "'chat_template_kwargs' is not an object")
+        tools = read_tools(self._take(*_TOOLS)[1], place)
+        return Conversation(place, messages, said, tools, options, is_plain and not system)
+
+
+def _says_nothing(answer: Message) -> bool:
+    return all(_is_blank(answer.get(key)) for key in ("content", "tool_calls", *REASONING_KEYS))
+
+
+def _labelled(cells: Record, place: str) -> Labelled | None:
+    ids = _integers(cells, IDS, place)
+    columns = {name: _integers(cells, name, place) for name in (*_LABELS, MASK) if name in cells}
+    for name, column in columns.items():
+        if len(column) != len(ids):
+            raise bad_row(place, f"{IDS!r} has {len(ids)} values, but {name!r} has {len(column)}")
+    is_kept = columns.pop(MASK, np.ones_like(ids)) != 0
+    is_trained = is_kept.copy()
+    for name, column in columns.items():
+        is_trained &= column != (IGNORE if name == "labels" else 0)
+    if "labels" in columns and len(wrong := np.flatnonzero(is_trained & (columns["labels"] != ids))):
+        raise bad_row(
+            place,
+            f"label {wrong[0] + 1} is {columns['labels'][wrong[0]]} where the token is {ids[wrong[0]]}. Each label "
+            f"must be {IGNORE} or its own token, and not shifted",
+        )
+    return Labelled(place, token_row(ids, is_kept, place), is_trained[is_kept]) if is_kept.any() else None
+
+
+def _integers(cells: Record, column: str, place: str) -> np.ndarray:
+    items = decoded(cells[column], repr(column), place) or []
+    try:
+        if isinstance(items, list) and set(map(type, items)) <= {int, bool, Number}:
+            return np.fromiter(map(int, items), np.int64)
+    except (ValueError, OverflowError):
+        pass
+    raise bad_row(place, f"{column!r} is not a list of whole numbers")

@@ -1,0 +1,43 @@
+"""The rows of data in which only some tokens are trained on."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from devkit.core.errors import Refusal
+
+IGNORE = -100  # the label of a token that is not trained on, which cross-entropy skips
+
+
+Message = dict[str, Any]
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # as templates know them
+# What a table is taken for. The first is for runs that began before conversations were read.
+Reading = Literal["text only", "text first", "conversations first"]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    place: str  # its file and line
+    messages: list[Message]  # as transformers' templates take them, each with a role and with text as its content
+    answers: list[int]  # the messages that the loss falls on
+    tools: list[dict[str, Any]] | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # variables for the template, such as enable_thinking
+    is_plain_pair: bool = False  # a prompt and its completion as two strings, which can do without a template
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """A row that is tokenised already."""
+
+    place: str
+    ids: np.ndarray
+    is_trained: np.ndarray
+
+
+def bad_row(place: str, problem: str) -> Refusal:
+    return Refusal(f"{place}: {problem}. Repair or remove the row.")
+
+
+def text_and_conversations(place: str) -> Refusal:
+    return Refusal(f"{place} has both conversations and plain documents. Give each kind on its own, through --mix.")

@@ -1,0 +1,177 @@
+"""A Hub dataset, a local clone of one, or a save_to_disk folder."""
+
+import hashlib
+import itertools
+import json
+import os
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from devkit.core.errors import Refusal
+from devkit.data.formats.columns import Document, Note
+from devkit.data.formats.conversation import Reading
+from devkit.data.formats.files import HEAD, refuse_lfs_pointer
+from devkit.data.sources.files import Part, Source, parse_split, splits_named
+from devkit.data.sources.locate import Location
+from devkit.data.sources.names import HELD_OUT, split_name
+from devkit.data.sources.paths import DataPath
+from devkit.models.config.hub import is_unreachable
+
+_PART_ROWS = 1 << 18
+# pandas would read "NA" as missing and "007" as 7.
+_CSV_AS_TEXT = {"keep_default_na": False, "converters": dict.fromkeys(range(1000), str)}
+
+
+class DatasetSource(Source):
+    """`split` None means the split to validate on: a held-out one, or else the only one, but none of `trained`."""
+
+    def __init__(
+        self,
+        location: Location,
+        config: str | None,
+        split: str | None,
+        column: str | None,
+        trained: Collection[str] = (),
+        legacy: bool = False,
+        reading: Reading = "text only",
+    ) -> None:
+        self.name, self.location, self.reading = location.name, location, reading
+        self.config, self.split, self.column, self.trained, self.legacy = config, split, column, trained, legacy
+        self._path = self.name if location.kind == "hub" else os.path.abspath(os.path.expanduser(self.name))
+        self._rows = self._read = 0
+        # A Hub dataset goes by its name alone, so that a later commit there does not change a run's data.
+        stamps = json.dumps([file.stamp() for file in location.files] or self.name)
+        self._version = hashlib.sha256(stamps.encode()).hexdigest()
+
+    def identity(self) -> Any:
+        return self._as_read([self._version, self.config, self.split, self.column, sorted(self.trained), self.legacy])
+
+    def parts(self) -> Iterator[Part]:
+        if self.legacy:  # Its digest is that of all the tokens together.
+            return iter([self.whole()])
+        return (self._part(start, start + _PART_ROWS) for start in itertools.count(0, _PART_ROWS))
+
+    def whole(self) -> Part:
+        return self._part(0, sys.maxsize)
+
+    def _part(self, start: int, stop: int) -> Part:
+        documents = partial(self._documents, start, stop)
+        return Part(self.name, [self.identity(), start, stop], documents, lambda: self._read == self._rows)
+
+    def share_read(self) -> float:
+        return self._read / max(1, self._rows)
+
+    def files(self) -> list[DataPath]:
+        """The local files that the split is read from."""
+        by_split = self._files_by_split()
+        chosen = splits_named(self.split) if self.split else [self._split_to_validate_on(by_split)]
+        return [file for name, files in by_split.items() if name in chosen or "all" in chosen for file in files]
+
+    def _files_by_split(self) -> dict[str, list[DataPath]]:
+        if self.location.kind == "repository":
+            with self._explained():
+                listed = self._builder.config.data_files
+            return {str(name): [DataPath(Path(file)) for file in files] for name, files in listed.items()}
+        found: dict[str, list[DataPath]] = {}
+        for file in self.location.files:
+            if file.name.endswith(".arrow"):
+                is_only_split = os.path.abspath(file.path.parent) == self._path
+                found.setdefault("train" if is_only_split else file.path.parent.name, []).append(file)
+        return found
+
+    def _documents(self, start: int, stop: int, note: Note) -> Iterator[Document]:
+        from devkit.data.formats import arrow
+
+        self._rows, self._read, before = sum(map(len, self._tables)), start, 0
+        for table in self._tables:
+            rows = range(max(0, start - before), min(len(table), stop - before))
+            before += len(table)
+            if rows:
+                batches = partial(_batches, table.select(rows), arrow.BATCH_ROWS)
+                found = arrow.Table(self.name, table.features.arrow_schema, batches, rows.start)
+                for document in arrow.read_table(found, self.column, self.reading, note):
+                    self._read += 1
+                    yield document
+
+    @cached_property
+    def _builder(self) -> Any:
+        import datasets
+
+        return datasets.load_dataset_builder(self._path, self.config)
+
+    @cached_property
+    def _tables(self) -> list[Any]:
+        splits = self._load()
+        if self.split is None:
+            return [splits[self._split_to_validate_on(splits)]]
+        if self.split == "all" and "all" not in splits:
+            return list(splits.values())
+        instruction = parse_split(self.split)
+        try:
+            parts = instruction.to_absolute({name: len(rows) for name, rows in splits.items()})
+        except ValueError as error:
+            raise Refusal(
+                f"{self.name} has no split {self.split!r}. Give --split one of: {', '.join(splits)}."
+            ) from error
+        return [splits[part.splitname].select(range(part.from_, part.to)) for part in parts if part.to > part.from_]
+
+    def _load(self) -> dict[str, Any]:
+        import datasets
+
+        if not sys.stderr.isatty():
+            datasets.disable_progress_bars()
+        for file in itertools.chain.from_iterable(self._files_by_split().values()):
+            if not self.legacy and file.path.is_file() and file.size < HEAD:
+                refuse_lfs_pointer(str(file), file.path.read_bytes())
+        with self._explained():
+            if self.location.kind == "saved":
+                loaded = datasets.load_from_disk(self._path)
+                return loaded if isinstance(loaded, dict) else {"train": loaded}
+            return datasets.load_dataset(
+                self._path, self.config, **(_CSV_AS_TEXT if self._builder.name == "csv" else {})
+            )
+
+    def _split_to_validate_on(self, splits: Collection[str]) -> str:
+        held_out = [name for kind in HELD_OUT for name in splits if split_name(name) == kind]
+        if not held_out and len(splits) > 1:
+            raise Refusal(f"{self.name} has no validation split, only {', '.join(splits)}. Use --val-fraction.")
+        for name in held_out or splits:
+            if name not in self.trained and "all" not in self.trained:
+                return name
+        raise Refusal(
+            f"--val-data {self.name} has no split but those that are trained on ({', '.join(splits)}). Drop "
+            "--val-data to hold out the end of the data, or name other data."
+        )
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # datasets passes on the errors of every library below it
+            raise Refusal(self._explain(error)) from error
+
+    def _explain(self, error: Exception) -> str:
+        detail = " ".join(str(error.__cause__ if "generating the dataset" in str(error) else error).split())[:600]
+        if "Config name is missing" in detail or detail.startswith("BuilderConfig"):
+            return f"{self.name} needs one of its configurations as --data-config. {detail.split('Example of')[0]}"
+        if self.location.kind != "hub":
+            return f"{self.name} cannot be loaded as a dataset: {detail.rstrip('.')}. Save or download it again."
+        if "gated" in detail:
+            return f"The dataset {self.name} is gated. Accept its terms on the Hub, then run `hf auth login`."
+        if is_unreachable(error):
+            return (
+                f"{self.name} is not a local path, and the Hub cannot be reached. Check the path, or run "
+                "`devkit prepare` with the same flags on a machine that has a network and shares DEVKIT_CACHE."
+            )
+        return (
+            f"{self.name} is not a local path, and cannot be loaded from the Hub: {detail.rstrip('.')}. "
+            "Check the name; for a private dataset, run `hf auth login`."
+        )
+
+
+def _batches(table: Any, rows: int, columns: list[str]) -> Iterator[Any]:
+    return table.select_columns(columns).with_format("arrow").iter(rows)

@@ -1,0 +1,85 @@
+"""The files that a folder or a pattern holds, without those that runs have written there."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Collection
+from functools import cache
+from pathlib import Path
+
+from devkit.core.errors import Refusal
+from devkit.data.sources.names import is_hidden
+from devkit.models.config.hub import cache_folder
+
+_WILDCARD = re.compile(r"[*?[]")
+_DEFAULT_OUT = re.compile(r".*/runs/[^/]+-[0-9a-f]{8}")
+_WRITTEN_BY_A_RUN = re.compile(
+    r"run\.json|metrics\.(jsonl|csv)|wandb(\.json)?|checkpoints|model|adapter|tensorboard|profile|against-\w+"
+)
+
+Skips = Callable[[Path, Collection[str]], bool]  # given a folder and the names in it
+
+
+def is_pattern(name: str) -> bool:
+    return bool(_WILDCARD.search(name)) and not os.path.exists(os.path.expanduser(name))
+
+
+def base_of(pattern: Path) -> Path:
+    """The folder in which a pattern's wildcards begin."""
+    return next(folder for folder in pattern.parents if not _WILDCARD.search(str(folder)))
+
+
+def matches(pattern: Path) -> list[Path]:
+    return sorted(Path(match) for match in glob.glob(str(pattern), recursive=True) if not os.path.isdir(match))
+
+
+def walk(folder: Path, skips: Skips) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        raise Refusal(f"{error.filename} cannot be listed: {error.strerror}. Check its permissions.") from error
+
+    found: list[Path] = []
+    visited = set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in visited or skips(Path(parent), [*folders, *names]):
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not is_hidden(name))
+        found += (Path(parent, name) for name in names if not is_hidden(name))
+    return sorted(found)
+
+
+def files_in(base: Path, out: str | None, pattern: Path | None = None) -> tuple[list[Path], list[Path]]:
+    """What lies under `base` or matches `pattern`, and the folders left out for being those of runs or of the cache.
+
+    The files must be the same before a run has written anything as at its resume.
+    """
+    own = {_real(cache_folder()), _real(out) if out else ""}
+    outputs = []
+
+    def is_output(folder: Path, names: Collection[str]) -> bool:
+        is_run = "run.json" in names and any(name in names for name in ("metrics.jsonl", "checkpoints", ".lock"))
+        if folder != base and (is_run or _real(folder) in own or _DEFAULT_OUT.fullmatch(_real(folder))):
+            outputs.append(folder)
+            return True
+        return False
+
+    @cache
+    def lies_in_output(folder: Path) -> bool:
+        if folder in (base, folder.parent):
+            return False
+        return is_output(folder, os.listdir(folder)) or lies_in_output(folder.parent)
+
+    found = [path for path in matches(pattern) if not lies_in_output(path.parent)] if pattern else walk(base, is_output)
+    if _real(base) in own or ((base / "run.json").exists() and (base / "checkpoints").exists()):
+        found = [path for path in found if not is_written_by_a_run(path, base)]
+    return found, outputs
+
+
+def is_written_by_a_run(path: Path, out: Path) -> bool:
+    return path.is_relative_to(out) and bool(_WRITTEN_BY_A_RUN.fullmatch(path.relative_to(out).parts[0]))
+
+
+def _real(path: str | Path) -> str:
+    return os.path.realpath(os.path.expanduser(path))

@@ -1,0 +1,76 @@
+"""Where a data file lies: on disk, or inside a zip archive."""
+
+import io
+import os
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from devkit.data.formats.files import DataFile, unopenable
+from devkit.data.sources.names import format_of, is_hidden
+
+
+@dataclass(frozen=True)
+class DataPath:
+    path: Path
+    members: tuple[str, ...] = ()  # the way to it through an archive, and through archives inside that
+    member_size: int = field(default=0, compare=False)
+
+    def __str__(self) -> str:
+        return "/".join([str(self.path), *self.members])
+
+    @property
+    def name(self) -> str:
+        return self.members[-1].rpartition("/")[2] if self.members else self.path.name
+
+    @property
+    def size(self) -> int:
+        return self.member_size if self.members else self._status.st_size
+
+    @cached_property
+    def real(self) -> tuple[str, ...]:
+        """The same for every path that leads to this file."""
+        return os.path.realpath(self.path), *self.members
+
+    def stamp(self) -> list[Any]:
+        """The change time catches an edit that kept the size and put the modification time back."""
+        status = self._status
+        return [self.path.name, *self.real, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+    def open(self) -> IO[bytes]:
+        if not self.members:
+            return self.path.open("rb")
+        return _archive(DataPath(self.path, self.members[:-1]), self._status.st_ctime_ns).open(self.members[-1])
+
+    def unpacked(self) -> Iterator["DataPath"]:
+        """The files in a zip archive, or else this file itself."""
+        if format_of(self.name) != "zip":
+            yield self
+            return
+        listed = _archive(self, self._status.st_ctime_ns).infolist()
+        for member in sorted(listed, key=lambda each: PurePosixPath(each.filename)):
+            if not member.is_dir() and not any(map(is_hidden, PurePosixPath(member.filename).parts)):
+                yield from DataPath(self.path, (*self.members, member.filename), member.file_size).unpacked()
+
+    @cached_property
+    def _status(self) -> os.stat_result:
+        try:
+            return self.path.stat()
+        except OSError as error:
+            raise unopenable(self.path, error) from error
+
+
+@lru_cache(maxsize=4)
+def _archive(place: DataPath, version: int) -> zipfile.ZipFile:
+    """Kept open, because its list of members would otherwise be read again for each of them."""
+    with DataFile(str(place), place.open).open() as stream:
+        if not place.members and isinstance(stream, io.BufferedReader):
+            return zipfile.ZipFile(place.path)
+        copy = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the archive
+        shutil.copyfileobj(stream, copy)
+        return zipfile.ZipFile(copy)

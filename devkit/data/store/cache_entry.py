@@ -1,0 +1,162 @@
+"""One entry of the token cache: the tokens of one part of a source. It is a folder that appears in one rename.
+
+tokens.bin      the documents' tokens, little-endian
+checks.bin      a uint64 XXH3 checksum for each 4,096 tokens
+bounds.bin      int64 offsets: document i is tokens bounds[i] up to bounds[i + 1]
+answers.bin     for conversations, int64 offsets in pairs: the tokens from the first up to the second are trained on
+manifest.json   the fields of Manifest, and a checksum of them
+damaged         put there by a reader that found damage, so that the next one makes the entry again
+"""
+
+import json
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from devkit.core.errors import Failure
+from devkit.data.store.tokens import BLOCK, TokenFile, checksums
+from devkit.data.tokenize.encode import Batch
+
+FORMAT = 3
+
+
+@dataclass(kw_only=True)
+class Manifest:
+    format: int = FORMAT
+    source: str
+    dtype: str = "<u2"
+    tokens: int = 0
+    documents: int = 0
+    skipped: int = 0
+    largest_id: int = 0
+    digest: str = ""  # of tokens.bin
+    bounds_digest: str = ""
+    is_text: bool = True  # If so, each plain document ends with an end-of-text token that was added to it.
+    answers: int | None = None  # None unless the documents are conversations
+    answers_digest: str = ""
+    spelled: str | None = None  # a special token whose spelling was read as ordinary text
+    ends_source: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+def write_tokens(folder: Path, source: str, batches: Iterable[Batch], report: Callable[[int], None]) -> Manifest:
+    manifest, digest, bounds_digest = Manifest(source=source), xxhash.xxh3_128(), xxhash.xxh3_128(bytes(8))
+    answers_digest = xxhash.xxh3_128()
+    unchecked = np.empty(0, np.uint8)  # the start of a block that is not full yet
+    with (
+        (folder / "tokens.bin").open("wb") as tokens,
+        (folder / "checks.bin").open("wb") as checks,
+        (folder / "bounds.bin").open("wb") as bounds,
+        (folder / "answers.bin").open("wb") as answers,
+    ):
+        bounds.write(bytes(8))
+        for batch in batches:
+            ends = batch.ends + manifest.tokens
+            tokens.write(batch.tokens.data)
+            digest.update(batch.tokens.data)
+            bounds.write(ends.data)
+            bounds_digest.update(ends.data)
+            if batch.answers is not None:
+                edges = batch.answers + manifest.tokens
+                answers.write(edges.data)
+                answers_digest.update(edges.data)
+                manifest.answers = (manifest.answers or 0) + len(edges) // 2
+            # Only what fills the open block is copied.
+            head, rest = np.split(batch.tokens, [BLOCK - len(unchecked)])
+            unchecked = np.concatenate([unchecked, head], dtype=head.dtype)
+            if len(unchecked) == BLOCK:
+                checks.write(checksums(unchecked).data)
+                full, unchecked = np.split(rest, [len(rest) // BLOCK * BLOCK])
+                checks.write(checksums(full).data)
+            _count(batch, manifest)
+            report(len(batch.tokens))
+        checks.write(checksums(unchecked).data)
+    manifest.digest, manifest.bounds_digest = digest.hexdigest(), bounds_digest.hexdigest()
+    manifest.answers_digest = answers_digest.hexdigest()
+    return manifest
+
+
+def _count(batch: Batch, manifest: Manifest) -> None:
+    manifest.dtype, manifest.is_text = batch.tokens.dtype.str, batch.is_text
+    manifest.tokens += len(batch.tokens)
+    manifest.documents += len(batch.ends)
+    manifest.skipped += batch.skipped
+    manifest.largest_id = max(manifest.largest_id, int(batch.tokens.max(initial=0)))
+    manifest.spelled = manifest.spelled or batch.spelled
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    fields = asdict(manifest)
+    (folder / "manifest.json").write_text(json.dumps(fields | {"checksum": _checksum(fields)}, indent=2) + "\n")
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """None unless the entry is whole: a scratch disk's clean-up may have removed or cut a file."""
+    try:
+        fields = json.loads((folder / "manifest.json").read_bytes())
+        stored = fields.pop("checksum", None)
+        manifest = Manifest(**fields)
+        sizes = {
+            "tokens.bin": manifest.tokens * np.dtype(manifest.dtype).itemsize,
+            "bounds.bin": (manifest.documents + 1) * 8,
+        }
+        if manifest.format > 1:  # which had no checksums, but the digest of all its tokens
+            sizes["checks.bin"] = -(-manifest.tokens // BLOCK) * 8
+        if manifest.answers is not None:
+            sizes["answers.bin"] = manifest.answers * 16
+        is_whole = all((folder / name).stat().st_size == size for name, size in sizes.items())
+        is_whole = is_whole and not (folder / "damaged").exists()
+    except (OSError, ValueError, TypeError, AttributeError):
+        return None
+    return manifest if is_whole and (manifest.format == 1 or stored == _checksum(fields)) else None
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(fields, sort_keys=True).encode())
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    manifest: Manifest
+    name: str  # of its part of the data
+
+    def open(self, in_full: bool) -> TokenFile:
+        """`in_full` says that all of it will be read, so that its checksums are best read at once."""
+        file = TokenFile(self.folder / "tokens.bin", np.dtype(self.manifest.dtype), name=self.name)
+        folder, inode = self.folder, file.status.st_ino
+        file.on_change = lambda: _mark_damaged(folder, inode)
+        if self.manifest.format > 1:
+            checks = TokenFile(folder / "checks.bin", np.dtype("<u8"))
+            checks.on_change = file.on_change
+            file.checks = checks[:] if in_full else checks
+        return file
+
+    def bounds(self, file: TokenFile) -> np.ndarray:
+        bounds = np.fromfile(self.folder / "bounds.bin", "<i8")
+        if self.manifest.format > 1:
+            is_sound = xxhash.xxh3_128_hexdigest(bounds.data) == self.manifest.bounds_digest
+        else:
+            is_sound = bounds[0] == 0 and bounds[-1] == len(file) and bool((np.diff(bounds) > 0).all())
+        if not is_sound:
+            raise Failure(f"{self.folder / 'bounds.bin'} is damaged. {file.on_change()}")
+        return bounds
+
+    def answers(self, file: TokenFile) -> np.ndarray:
+        edges = np.fromfile(self.folder / "answers.bin", "<i8")
+        if xxhash.xxh3_128_hexdigest(edges.data) != self.manifest.answers_digest:
+            raise Failure(f"{self.folder / 'answers.bin'} is damaged. {file.on_change()}")
+        return edges
+
+
+def _mark_damaged(folder: Path, inode: int) -> str:
+    with suppress(OSError):
+        if os.stat(folder / "tokens.bin").st_ino == inode:  # Otherwise another process has made it again already.
+            (folder / "damaged").touch()
+    return "It is part of the token cache: run the command again, and it is made anew."

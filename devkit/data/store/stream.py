@@ -1,0 +1,201 @@
+"""From a selection of data to its tokens, open and checked."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import xxhash
+
+from devkit.config.settings import Settings
+from devkit.core.errors import Failure, Refusal
+from devkit.data.formats.columns import Note
+from devkit.data.formats.conversation import Reading, text_and_conversations
+from devkit.data.sampling.rows import Documents, Rows, Windows
+from devkit.data.sources.notes import count
+from devkit.data.sources.splits import Selection
+from devkit.data.store.cache import MOST_NOTES, cached_tokens
+from devkit.data.store.cache_entry import Entry
+from devkit.data.store.raw_tokens import open_raw_tokens
+from devkit.data.store.tokens import TokenFile, TokenFiles, beyond_embedding
+from devkit.data.tokenize.chat_encode import ChatEncoder
+from devkit.data.tokenize.encode import Encoder
+from devkit.models.config.spec import ModelSpec
+
+_CHECKED_AT_THE_START = 1 << 27  # tokens. Of a larger cache, each block is checked when it is read.
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Tokenised data. It is counted in tokens when packed, and in documents when not. Conversations are documents."""
+
+    name: str
+    tokens: TokenFiles
+    digest: str
+    length: int
+    bounds: np.ndarray | None = None
+    documents: int | None = None
+    answers: np.ndarray | None = None  # of conversations: where each starts and ends in the tokens
+
+    def rows(self, seq_len: int, start: int, stop: int) -> Rows:
+        if self.bounds is None:
+            return Windows(self.tokens, seq_len, start, stop)
+        return Documents(self.tokens, seq_len, self.bounds[start : stop + 1])
+
+
+def join(streams: Sequence[Stream]) -> Stream:
+    if len(streams) == 1:
+        return streams[0]
+    last, name = streams[-1], " + ".join(each.name for each in streams)
+    if len({each.answers is None for each in streams}) > 1:
+        raise text_and_conversations(name)
+    tokens = TokenFiles([file for each in streams for file in each.tokens.files], last.tokens.vocab_size)
+    bounds = _join_bounds([each.bounds for each in streams if each.bounds is not None])
+    length = len(tokens) - len(last.tokens) + last.length if bounds is None else len(bounds) - 1
+    documents = sum(each.documents or 0 for each in streams) if all(each.documents for each in streams) else None
+    answers = _join_answers([(each.answers, len(each.tokens)) for each in streams if each.answers is not None])
+    return Stream(name, tokens, _join_digests([each.digest for each in streams]), length, bounds, documents, answers)
+
+
+def _join_answers(parts: Sequence[tuple[np.ndarray, int]]) -> np.ndarray | None:
+    """Each part comes with the number of its tokens."""
+    offsets = np.cumsum([0, *(tokens for _, tokens in parts)])
+    joined = [edges + offset for (edges, _), offset in zip(parts, offsets, strict=False)]
+    return np.concatenate(joined) if joined else None
+
+
+def _join_bounds(parts: Sequence[np.ndarray]) -> np.ndarray | None:
+    if len(parts) <= 1:
+        return parts[0] if parts else None
+    offsets = np.cumsum([0, *(bounds[-1] for bounds in parts[:-1])])
+    return np.concatenate([parts[0][:1], *(bounds[1:] + offset for bounds, offset in zip(parts, offsets, strict=True))])
+
+
+def _join_digests(digests: Sequence[str]) -> str:
+    return digests[0] if len(digests) == 1 else hashlib.sha256(" ".join(digests).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Loader:
+    settings: Settings
+    spec: ModelSpec
+    say: Note
+    check_all: bool = False  # whether even a large file of tokens is read to its end
+    adds_start: bool = True
+    reads_conversations: bool = True
+
+    def load(self, selections: Sequence[Selection]) -> Stream:
+        return join([self._raw(each) if each.location.kind == "tokens" else self._cached(each) for each in selections])
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self.spec.tokenizer, self.settings.special_tokens, self.adds_start)
+
+    @cached_property
+    def chats(self) -> ChatEncoder:
+        return ChatEncoder(self._encoder)
+
+    @property
+    def _reading(self) -> Reading:
+        if not self.reads_conversations:
+            return "text only"
+        return "conversations first" if self.chats.has_template else "text first"
+
+    def _raw(self, selection: Selection) -> Stream:
+        name, split = selection.location.name, selection.split or ""
+        if not self.settings.packing:
+            raise Refusal(f"{name} holds raw tokens, which have no documents to pad. Drop --no-packing.")
+        if "[" in split:
+            raise Refusal(f"--split {split!r} counts documents, which raw tokens do not have. Drop the slice.")
+        paths, width = [file.path for file in selection.files()], self.settings.token_dtype
+        tokens, digest = open_raw_tokens(paths, width, self.spec.vocab_size, self.check_all, selection.legacy)
+        return Stream(str(paths[0]) if len(paths) == 1 else name, tokens, digest, len(tokens))
+
+    def _cached(self, selection: Selection) -> Stream:
+        name = selection.location.name
+        for _ in range(_ATTEMPTS):
+            source = selection.source(self.settings.encoding, self._reading)
+            entries = cached_tokens(source, self._encoder, self.chats, self.say)
+            try:
+                return self.open_entries(name, entries)
+            except (Failure, OSError) as error:  # Another process may have found the damage, and removed the entry.
+                problem = error
+                self.say(f"The token cache of {name} is damaged.")
+        raise Refusal(f"The token cache of {name} stays unreadable ({problem}). Set DEVKIT_CACHE to another disk.")
+
+    def open_entries(self, name: str, entries: Sequence[Entry]) -> Stream:
+        """Raises a Failure if they are damaged."""
+        filled = [entry for entry in entries if entry.manifest.documents]
+        is_small = sum(entry.manifest.tokens for entry in filled) <= _CHECKED_AT_THE_START
+        files = [entry.open(in_full=is_small) for entry in filled]
+        digest = _join_digests([entry.manifest.digest for entry in filled])
+        if is_small or self.check_all:
+            whole = _verify(filled, files)
+            digest = whole if is_small else digest  # That of the whole does not depend on how it is cut into files.
+        bounds = None
+        pairs = list(zip(filled, files, strict=True))
+        chats = [(entry.answers(file), len(file)) for entry, file in pairs if entry.manifest.answers is not None]
+        if 0 < len(chats) < len(filled):
+            raise text_and_conversations(name)
+        if chats or not self.settings.packing:
+            bounds = _join_bounds([entry.bounds(file) for entry, file in pairs])
+        self._review(name, entries)
+        tokens, documents = TokenFiles(files, self.spec.vocab_size), sum(each.manifest.documents for each in filled)
+        if chats:
+            return Stream(name, tokens, digest, documents, bounds, documents, _join_answers(chats))
+        if bounds is None:  # The end-of-text token goes between documents, so not after the last.
+            length = len(tokens) - 1 if filled[-1].manifest.is_text else len(tokens)
+            return Stream(name, tokens, digest, length, None, documents)
+        if documents == 1 and len(tokens) - 1 > (self.settings.seq_len or 0):
+            raise Refusal(
+                f"{name} is one document of {len(tokens) - 1:,} tokens, and --no-packing would keep only the first "
+                f"{self.settings.seq_len}. Drop --no-packing, or give a file or a JSON line for each document."
+            )
+        return Stream(name, tokens, digest, documents, bounds, documents)
+
+    def _review(self, name: str, entries: Sequence[Entry]) -> None:
+        """Says, at every start, what was noticed while the data was read."""
+        manifests = [entry.manifest for entry in entries]
+        notes = list(dict.fromkeys(note for each in manifests for note in each.notes))
+        for note in notes[:MOST_NOTES]:
+            self.say(note)
+        if len(notes) > MOST_NOTES:
+            self.say(f"There are more such notes on {name}.")
+        documents, skipped = sum(each.documents for each in manifests), sum(each.skipped for each in manifests)
+        if not documents:
+            reason = f"all {skipped:,} of its documents are empty or null" if skipped else "it has no documents"
+            raise Refusal(f"{name} holds no text: {reason}. Check --data, --split and --text-column.")
+        for entry in entries:
+            if entry.manifest.largest_id >= self.spec.vocab_size:
+                place = f"With this tokenizer, {entry.name}" if entry.manifest.is_text else entry.name
+                raise Refusal(beyond_embedding(place, entry.manifest.largest_id, self.spec.vocab_size))
+        if spelling := next((entry for entry in entries if entry.manifest.spelled), None):
+            self.say(
+                f"warning: {spelling.name} spells out the special token {spelling.manifest.spelled}, which is read as "
+                "ordinary text. Pass --special-tokens to read it as that token."
+            )
+        if not all(each.is_text or each.answers is not None for each in manifests):
+            self.say(f"{name} holds token ids. They are trained on as they are, with nothing put between the rows.")
+        if skipped > documents:
+            self.say(f"warning: most rows of {name} are empty or null. If they have text elsewhere, see --text-column.")
+        if skipped:
+            self.say(f"{name}: skipped {count(skipped, 'empty or null document')}.")
+
+
+def _verify(entries: Sequence[Entry], files: Sequence[TokenFile]) -> str:
+    """The digest of all their tokens. Every damaged entry is found and marked, before the Failure is raised."""
+    digest, failure = xxhash.xxh3_128(), None
+    for entry, file in zip(entries, files, strict=True):
+        is_unchecked = file.checks is None  # as in format 1, whose only entry has all the tokens
+        try:
+            for tokens in file.learn() if is_unchecked else file.scan():
+                digest.update(tokens.data)
+            if is_unchecked and digest.hexdigest() != entry.manifest.digest:
+                raise Failure(f"{file.path} is damaged. {file.on_change()}")
+        except Failure as error:
+            failure = error
+    if failure:
+        raise failure
+    return digest.hexdigest()

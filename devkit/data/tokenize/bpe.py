@@ -1,0 +1,114 @@
+"""Training a byte-level BPE tokenizer on the text that a run would train on."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
+
+from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
+from devkit.data.formats.columns import Note
+from devkit.data.formats.conversation import Conversation, Labelled
+from devkit.data.sources.files import Part
+from devkit.data.sources.hf_dataset import DatasetSource
+from devkit.data.sources.splits import Selection, select
+from devkit.models.config.tokenizer import END_OF_TEXT
+
+_LONGEST_TOKEN = 64  # bytes
+# Words with the space or mark before them, up to three digits, runs of marks, and white space. No word is longer than
+# 128 characters, because the trainer's time grows as the square of that.
+_WORDS = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]{1,128}|\p{N}{1,3}| ?[^\s\p{L}\p{N}]{1,128}[\r\n]{0,8}"
+    r"|\s{0,127}[\r\n]|\s{1,128}(?!\S)|\s"
+)
+
+
+def train_tokenizer(settings: Settings, vocab_size: int, special: Sequence[str], characters: float, say: Note) -> Any:
+    """Reads at most so many `characters`: of each source its share, and of each of its files an equal part."""
+    spellings = list(dict.fromkeys([END_OF_TEXT, *special]))
+    if vocab_size < 256 + len(spellings):
+        least = 256 + len(spellings)
+        raise Refusal(f"--vocab-size {vocab_size} has no room for the bytes and special tokens. Give {least} or more.")
+    sources, _ = select(settings, say)
+    weights = [source.weight for source in settings.mix] or [1.0]
+    sample = _Sample(settings.encoding, spellings, say)
+    texts = (
+        text
+        for sides, weight in zip(sources, weights, strict=True)
+        for text in sample.of(sides.train, characters * weight / sum(weights))
+    )
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_WORDS), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=spellings,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        max_token_length=_LONGEST_TOKEN,
+        show_progress=False,
+    )
+    backend.train_from_iterator(texts, trainer)
+    if not sample.characters:
+        raise Refusal("The data holds no text. Check --data, --split and --text-column.")
+    say(f"Learned {backend.get_vocab_size():,} tokens from {sample.characters:,} characters.")
+    if backend.get_vocab_size() < vocab_size:
+        say(f"warning: That is fewer than --vocab-size {vocab_size}, because the text has no more pairs to merge.")
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token=END_OF_TEXT,
+        eos_token=END_OF_TEXT,
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
+class _Sample:
+    def __init__(self, encoding: str | None, spellings: Sequence[str], say: Note) -> None:
+        self._encoding, self._spellings, self._say = encoding, spellings, say
+        self._notes: set[str] = set()
+        self.characters = 0
+
+    def of(self, selections: Sequence[Selection], budget: float) -> Iterator[str]:
+        """What a short file leaves of its part goes to those after it."""
+        parts: list[Part] = []
+        for selection in selections:
+            if selection.location.kind == "tokens":
+                raise _no_text(selection.location.name)
+            source = selection.source(self._encoding, "text first")
+            parts += [source.whole()] if isinstance(source, DatasetSource) else source.parts()
+        end = self.characters + budget
+        for index, part in enumerate(parts):
+            limit = self.characters + (end - self.characters) / (len(parts) - index)
+            for text in self._texts(part.documents(self._note), part.name):
+                if self.characters >= limit:
+                    break
+                self.characters += len(text)
+                yield text
+
+    def _texts(self, documents: Iterator[Any], name: str) -> Iterator[str]:
+        for document in documents:
+            if isinstance(document, np.ndarray | Labelled):
+                raise _no_text(name)
+            if isinstance(document, Conversation):
+                document = [message["content"] for message in document.messages]
+            for text in [document] if isinstance(document, str) else document or ():
+                texts = [text]
+                for spelling in self._spellings:  # It has a token already, so its letters are no evidence.
+                    texts = list(itertools.chain.from_iterable(each.split(spelling) for each in texts))
+                yield from texts
+
+    def _note(self, line: str) -> None:
+        if line not in self._notes and len(self._notes) < 10:
+            self._notes.add(line)
+            self._say(line)
+
+
+def _no_text(name: str) -> Refusal:
+    return Refusal(f"{name} holds token ids, and a tokenizer is trained on text. Give --data the text.")

@@ -1,0 +1,115 @@
+"""Turns conversations into tokens, with the spans of them that are trained on."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from devkit.core.errors import Refusal
+from devkit.data.formats.columns import Document, Note
+from devkit.data.formats.conversation import Conversation, Labelled, text_and_conversations
+from devkit.data.tokenize.chat_template import DATE, ChatTemplate
+from devkit.data.tokenize.chat_tokens import ChatTokenizer, Span
+from devkit.data.tokenize.encode import Batch, Encoder
+
+_BATCH = 1 << 19  # characters or ids
+
+
+class _Rendered(NamedTuple):
+    text: str
+    answers: list[Span]
+
+
+class ChatEncoder:
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder, self._tokenizer = encoder, encoder.tokenizer
+        self.has_template = bool(getattr(self._tokenizer, "chat_template", None))
+
+    @cached_property
+    def identity(self) -> str:
+        """What conversations' tokens depend on, besides the tokenizer's own rules."""
+        known = [getattr(self._tokenizer, name, None) for name in ("chat_template", "special_tokens_map")]
+        return hashlib.sha256(json.dumps(known, sort_keys=True, default=str).encode()).hexdigest()
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self._tokenizer, self._encoder.special_tokens)
+
+    @cached_property
+    def _tokens(self) -> ChatTokenizer:
+        if self.has_template:
+            return self.template.tokens
+        return ChatTokenizer(self._tokenizer, "", self._encoder.special_tokens)
+
+    def encode(self, documents: Iterable[Document], name: str, note: Note) -> Iterator[Batch]:
+        """One batch is tokenised, on all cores, while the next is rendered."""
+        with ThreadPoolExecutor(1, "tokenise") as pool:
+            pending = None
+            for rows in self._batched(documents, name, note):
+                upcoming = pool.submit(self._encode_batch, rows)
+                if pending:
+                    yield pending.result()
+                pending = upcoming
+            if pending:
+                yield pending.result()
+
+    def _batched(
+        self, documents: Iterable[Document], name: str, note: Note
+    ) -> Iterator[list[_Rendered | Labelled | None]]:
+        rows: list[_Rendered | Labelled | None] = []
+        size = 0
+        for document in documents:
+            if isinstance(document, Conversation):
+                rows.append(rendered := self._render(document, note))
+                size += len(rendered.text)
+            elif document is None or isinstance(document, Labelled):
+                rows.append(document)
+                size += 1 if document is None else len(document.ids)
+            else:
+                raise text_and_conversations(name)
+            if size >= _BATCH:
+                yield rows
+                rows, size = [], 0
+        yield rows
+
+    def _render(self, chat: Conversation, note: Note) -> _Rendered:
+        if self._tokenizer is None:
+            raise Refusal(f"{chat.place} is a conversation, among rows of token ids. Give a --tokenizer to render it.")
+        if self.has_template or not chat.is_plain_pair:
+            if self.template.writes_date:
+                note(f"The chat template writes today's date. In training that is always {DATE:%-d %B %Y}.")
+            return _Rendered(*self.template.render(chat, note))
+        note("With no chat template, each completion directly follows its prompt, and ends with the end-of-text token.")
+        prompt, completion = (message["content"] for message in self._tokens.protect(chat, note).messages)
+        *start, end = self._tokenizer.convert_ids_to_tokens([*self._encoder.start, int(self._encoder.ending[0])])
+        if not prompt.startswith("".join(start)):
+            prompt = "".join(start) + prompt
+        return _Rendered(text := prompt + completion + end, [(len(prompt), len(text))])
+
+    def _encode_batch(self, rows: list[_Rendered | Labelled | None]) -> Batch:
+        texts = [row.text for row in rows if isinstance(row, _Rendered)]
+        encodings = iter(self._tokens.encode(texts) if texts else ())
+        parts: list[Any] = []
+        answers: list[int] = []
+        ends, length = [], 0
+        for row in rows:
+            if row is None:
+                continue
+            if isinstance(row, Labelled):
+                ids, edges = row.ids, np.flatnonzero(np.diff(row.is_trained, prepend=False, append=False)).tolist()
+            else:
+                encoding = next(encodings)
+                ids = np.array(encoding.ids, "<u4")
+                edges = [edge for span in row.answers for edge in self._tokens.token_span(encoding, span)]
+            parts.append(ids)
+            answers += [length + edge for edge in edges]
+            length += len(ids)
+            ends.append(length)
+        tokens = np.concatenate([np.empty(0, "<u4"), *parts], dtype="<u4", casting="unsafe")
+        # Two answers in a row may share a token.
+        edges_in_order = np.maximum.accumulate(np.array(answers, "<i8"))
+        return Batch(tokens, np.array(ends, "<i8"), len(rows) - len(ends), None, bool(texts), edges_in_order)

@@ -1,0 +1,138 @@
+"""Tokenises rendered conversations, so that only the template can write a control token."""
+
+import bisect
+import json
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, cast
+
+from tokenizers import Encoding, Tokenizer
+
+from devkit.core.errors import Refusal
+from devkit.data.formats.columns import Note
+from devkit.data.formats.conversation import Conversation
+
+Span = tuple[int, int]
+# A noncharacter that breaks up a spelled token. The normaliser removes it, after the added tokens have been matched.
+_BREAK = "\ufdd0"
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_REASONING = re.compile(r"(\s*<think>)(.*?)(</think>)(.*)", re.DOTALL)
+
+
+class ChatTokenizer:
+    """Control tokens are the special ones, and the other added tokens that the template spells."""
+
+    def __init__(self, tokenizer: Any, template: str, special_tokens: bool) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise Refusal("Conversations need a tokenizer with a tokenizer.json. Choose another with --tokenizer.")
+        self._tokenizer, self.protects = tokenizer, not special_tokens
+        self._ids = {
+            token.content: number
+            for number, token in tokenizer.added_tokens_decoder.items()
+            if token.content.strip() and (token.special or token.content in template or _is_role(token.content))
+        }
+        self._pattern = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)")
+
+    def has_token(self, text: str) -> bool:
+        return bool(self._pattern.search(text))
+
+    def token_at(self, text: str, place: int) -> str:
+        """The control token that begins there, if one does."""
+        return match[0] if (match := self._pattern.match(text, place)) else ""
+
+    def final_id(self, text: str) -> int | None:
+        """Of the control token that the text ends with."""
+        ends = [match[0] for match in self._pattern.finditer(text) if match.end() == len(text)]
+        return self._ids[ends[0]] if ends else None
+
+    def through_end_of_turn(self, text: str, other: str) -> str:
+        """The start of what follows an answer: up to the EOS if `other` has it too, or else the first control token."""
+        eos = self._tokenizer.eos_token
+        if eos and eos in text and eos in other:
+            return text[: text.index(eos) + len(eos)]
+        first = self._pattern.search(text)
+        return text[: first.end()] if first else ""
+
+    def protect(self, chat: Conversation, note: Note) -> Conversation:
+        """The conversation with every control token that it spells broken up."""
+
+        def broken(match: re.Match[str]) -> str:
+            note(
+                f"warning: A message spells out the token {match[0]}, which is read as ordinary text. Pass "
+                "--special-tokens to read it as that token."
+            )
+            return match[0][0] + _BREAK + protected(match[0][1:])
+
+        def protected(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {protected(key): protected(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return [protected(item) for item in value]
+            if not isinstance(value, str):
+                return value
+            if not value.isascii() and _SURROGATE.search(value):
+                note("The data has halves of surrogate pairs, which are not characters. Each is read as U+FFFD.")
+                value = _SURROGATE.sub("\ufffd", value)
+            return self._pattern.sub(broken, value) if self.protects else value
+
+        messages = []
+        for message in chat.messages:
+            # An answer that begins with its reasoning in these tags means the tags. Templates look for them there.
+            parts = _REASONING.fullmatch(message["content"]) if message["role"] == "assistant" else None
+            if parts:
+                content = parts[1] + protected(parts[2]) + parts[3] + protected(parts[4])
+                messages.append(protected(message | {"content": ""}) | {"content": content})
+            else:
+                messages.append(protected(message))
+        return replace(chat, messages=messages, tools=protected(chat.tools), options=protected(chat.options))
+
+    def encode(self, texts: list[str]) -> list[Encoding]:
+        """Adds no token: a template writes its own BOS."""
+        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
+        for index, text in enumerate(texts):
+            if _BREAK in text:
+                encodings[index] = self._mending_backend.encode(text, add_special_tokens=False)
+        return encodings
+
+    def token_span(self, encoding: Encoding, span: Span) -> Span:
+        """The tokens that have any of these characters."""
+        tokens = range(len(encoding))
+        chars = cast(Callable[[int], Span], encoding.token_to_chars)  # None is only for a post-processor's tokens.
+        first = bisect.bisect_right(tokens, span[0], key=lambda token: chars(token)[1])
+        stop = bisect.bisect_left(tokens, span[1], key=lambda token: chars(token)[0])
+        # A header's last token may swallow the white space after it.
+        if first < stop and chars(first)[0] < span[0] and encoding.ids[first] in self._ids.values():
+            first += 1
+        return first, stop
+
+    def _rules(self) -> dict[str, Any]:
+        # A post-processor may trim the tokens' offsets.
+        unused = dict.fromkeys(["truncation", "padding", "post_processor"])
+        return json.loads(self._tokenizer.backend_tokenizer.to_str()) | unused
+
+    @cached_property
+    def _backend(self) -> Tokenizer:
+        return Tokenizer.from_str(json.dumps(self._rules()))
+
+    @cached_property
+    def _mending_backend(self) -> Tokenizer:
+        rules = self._rules()
+        steps = [{"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}]
+        if rules["normalizer"]:
+            steps.append(rules["normalizer"])
+        rules["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        for token in rules["added_tokens"]:
+            if token["content"] in self._ids:
+                token["normalized"] = False
+        if rules["model"]["type"] == "Unigram":  # Its control tokens are also pieces, which text could match.
+            for piece in rules["model"]["vocab"]:
+                if piece[0] in self._ids:
+                    piece[1] = -1e9
+        return Tokenizer.from_str(json.dumps(rules))
+
+
+def _is_role(spelling: str) -> bool:
+    """A template may put such a token together from the role's name."""
+    return spelling in ("<|system|>", "<|user|>", "<|assistant|>", "<|tool|>")

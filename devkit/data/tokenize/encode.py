@@ -1,0 +1,258 @@
+"""Turning documents of any size into tokens, on all cores and in bounded memory."""
+
+import hashlib
+import itertools
+import json
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from devkit.core.errors import Refusal
+from devkit.data.formats.columns import PlainDocument
+from devkit.data.tokenize.special import Spellings, split_at, start_tokens
+from devkit.models.config.tokenizer import is_bytes_tokenizer
+
+_PIECE = 16_384  # characters. A longer document is cut, so that all cores can work on it.
+_CONTEXT = 128  # characters on each side of a cut that are looked at
+_BATCH_PER_CORE = 1 << 17  # characters
+_BATCH_OF_IDS = 1 << 20
+# Where to cut, best first: where a word meets a space, where a word ends, anywhere.
+_CUTS = [re.compile(pattern) for pattern in (r"(?<=\w)\s", r"(?<=\w)\W", r"(?s).")]
+
+Encode = Callable[[list[str]], list[np.ndarray]]
+
+
+class Batch(NamedTuple):
+    tokens: np.ndarray  # each document of text is followed by the end-of-text token
+    ends: np.ndarray  # the offsets in `tokens` at which documents end
+    skipped: int  # empty or null documents
+    spelled: str | None = None  # a special token whose spelling was read as ordinary text
+    is_text: bool = True  # and not ids that came as they are
+    answers: np.ndarray | None = None  # of conversations: the offsets in `tokens` at which each answer starts and ends
+
+
+class _Piece(NamedTuple):
+    text: str
+    context_tokens: int  # the first tokens, which repeat the end of the piece before
+    is_first: bool
+    is_last: bool
+
+
+class Encoder:
+    """A tokenizer and the way it is used. Data that is all token ids needs none."""
+
+    def __init__(self, tokenizer: Any, special_tokens: bool = False, adds_start: bool = True) -> None:
+        self.tokenizer, self.special_tokens = tokenizer, special_tokens
+        self._adds_start = adds_start and tokenizer is not None
+
+    @cached_property
+    def identity(self) -> Any:
+        if self.tokenizer is None:
+            return None
+        return [tokenizer_identity(self.tokenizer), self.special_tokens, self.start]
+
+    @cached_property
+    def start(self) -> list[int]:
+        return start_tokens(self.tokenizer) if self._adds_start else []
+
+    @cached_property
+    def ending(self) -> np.ndarray:
+        return np.array([end_of_text(self.tokenizer)], token_dtype(self.tokenizer))
+
+    @cached_property
+    def spellings(self) -> Spellings:
+        return Spellings(self.tokenizer)
+
+    @cached_property
+    def encode(self) -> Encode:
+        """Adds no special token."""
+        tokenizer, dtype = self.tokenizer, self.ending.dtype
+        if is_bytes_tokenizer(tokenizer):
+            return _encode_bytes
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            options = {"add_special_tokens": False, "split_special_tokens": not self.special_tokens, "verbose": False}
+            return lambda texts: [np.array(ids, dtype) for ids in tokenizer(texts, **options)["input_ids"]]
+        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        if rules["model"]["type"] == "Unigram":  # its special tokens are also pieces, which text could match
+            special = {token["content"] for token in rules["added_tokens"] if token["special"]}
+            for entry in rules["model"]["vocab"]:
+                if entry[0] in special and not self.special_tokens:
+                    entry[0] = "\uffff" + entry[0]
+        backend = Tokenizer.from_str(json.dumps(rules))
+        backend.encode_special_tokens = not self.special_tokens
+        return lambda texts: [
+            np.array(e.ids, dtype) for e in backend.encode_batch_fast(texts, add_special_tokens=False)
+        ]
+
+
+def _encode_bytes(texts: list[str]) -> list[np.ndarray]:
+    return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+
+def token_dtype(tokenizer: Any) -> np.dtype:
+    return np.dtype("<u2" if max(tokenizer.get_vocab().values()) < 1 << 16 else "<u4")
+
+
+def tokenizer_identity(tokenizer: Any) -> str:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = (
+        backend.to_str() if backend else json.dumps([type(tokenizer).__name__, sorted(tokenizer.get_vocab().items())])
+    )
+    return hashlib.sha256(f"{end_of_text(tokenizer)} {rules}".encode()).hexdigest()
+
+
+def end_of_text(tokenizer: Any) -> int:
+    for token in (tokenizer.eos_token_id, tokenizer.sep_token_id):
+        if token is not None:
+            return token
+    raise Refusal(
+        "The tokenizer has no end-of-text token to put between documents. "
+        "Set eos_token in its tokenizer_config.json, or choose another --tokenizer."
+    )
+
+
+def encode_documents(documents: Iterator[PlainDocument], encoder: Encoder) -> Iterator[Batch]:
+    nulls = 0
+    for first in documents:
+        if first is not None:
+            every = itertools.chain(itertools.repeat(None, nulls), [first], documents)
+            yield from _gather_ids(every) if isinstance(first, np.ndarray) else _encode_text(every, encoder)
+            return
+        nulls += 1
+    yield Batch(np.empty(0, "<u2"), np.empty(0, "<i8"), nulls)
+
+
+def _gather_ids(documents: Iterable[PlainDocument]) -> Iterator[Batch]:
+    """Nothing is added to them: rows may be whole documents, or windows that were cut from a stream."""
+    rows: list[np.ndarray] = []
+    size = skipped = 0
+
+    def batch() -> Batch:
+        tokens = np.concatenate([np.empty(0, "<u4"), *rows], dtype="<u4", casting="unsafe")
+        return Batch(tokens, np.cumsum([len(row) for row in rows], dtype="<i8"), skipped, is_text=False)
+
+    for document in documents:
+        if document is not None and not isinstance(document, np.ndarray):
+            raise _text_and_ids()
+        if document is None or not len(document):
+            skipped += 1
+            continue
+        rows.append(document)
+        size += len(document)
+        if size >= _BATCH_OF_IDS:
+            yield batch()
+            rows, size, skipped = [], 0, 0
+    yield batch()
+
+
+def _text_and_ids() -> Refusal:
+    return Refusal("Some rows of the data hold text and others token ids. Give each kind on its own, through --mix.")
+
+
+def _encode_text(documents: Iterable[PlainDocument], encoder: Encoder) -> Iterator[Batch]:
+    """The tokenizer spreads a batch over the cores. With two batches under way, it never waits for Python."""
+    if encoder.tokenizer is None:
+        raise _text_and_ids()
+    encode = encoder.encode
+    if encoder.special_tokens:
+        documents = split_at(encoder.tokenizer.convert_ids_to_tokens(int(encoder.ending[0])), documents)
+    pieces = itertools.chain.from_iterable(_pieces(document, encode) for document in documents)
+    with ThreadPoolExecutor(2, "tokenise") as pool:
+        pending: deque[Future[Batch]] = deque()
+        for batch in _batched(pieces):
+            pending.append(pool.submit(_encode_batch, batch, encoder))
+            if len(pending) > 2:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def _pieces(document: PlainDocument, encode: Encode) -> Iterable[_Piece]:
+    """Cuts depend on the text alone, not on the chunks that it came in, so every format gives the same tokens."""
+    if isinstance(document, np.ndarray):
+        raise _text_and_ids()
+    if document is None or isinstance(document, str):
+        text = "" if not document or document.isspace() else document
+        if "\r" in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        return [_Piece(text, 0, True, True)] if len(text) <= _PIECE + _CONTEXT else _cut([text], encode)
+    return _cut(_unless_blank(document), encode)
+
+
+def _unless_blank(chunks: Iterator[str]) -> Iterator[str]:
+    """White space at the start is held back, until it is known that the document is not empty."""
+    held: list[str] = []
+    for chunk in chunks:
+        if chunk and not chunk.isspace():
+            yield from itertools.chain(held, [chunk], chunks)
+            return
+        held.append(held[-1] if held and held[-1] == chunk else chunk)  # equal chunks take no more memory
+
+
+def _cut(chunks: Iterable[str], encode: Encode) -> Iterator[_Piece]:
+    text, start, context_tokens, is_first = "", 0, 0, True
+    for chunk in chunks:
+        text, start = text[start:] + chunk, 0
+        while len(text) - start > _PIECE + _CONTEXT:
+            cut, next_context_tokens = _find_cut(text, start + _PIECE, encode)
+            yield _Piece(text[start:cut], context_tokens, is_first, False)
+            # The next piece starts with some context, so a tokenizer that marks a text's start does not mark the cut.
+            start, context_tokens, is_first = cut - _CONTEXT, next_context_tokens, False
+    yield _Piece(text[start:], context_tokens, is_first, True)
+
+
+def _find_cut(text: str, latest: int, encode: Encode) -> tuple[int, int]:
+    """A position that no token spans, and the number of tokens in the context before it."""
+    if encode is _encode_bytes:
+        return latest, len(text[latest - _CONTEXT : latest].encode())
+    has_no_word = text[latest - _PIECE // 4 - 1 : latest].isspace()
+    for pattern in _CUTS[-1:] if has_no_word else _CUTS:
+        for match in itertools.islice(pattern.finditer(text, latest - _PIECE // 4, latest), 32):
+            cut = match.start()
+            (before,) = encode([text[cut - _CONTEXT : cut]])
+            (around,) = encode([text[cut - _CONTEXT : cut + _CONTEXT]])
+            if around.tobytes().startswith(before.tobytes()):
+                return cut, len(before)
+    raise Refusal(f"The tokenizer cannot break up the text {text[latest - 40 : latest]!r}. Choose another --tokenizer.")
+
+
+def _batched(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece.text) + 32  # empty rows take memory too
+        if size >= _BATCH_PER_CORE * cores:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _encode_batch(pieces: list[_Piece], encoder: Encoder) -> Batch:
+    texts, ending = [piece.text for piece in pieces], encoder.ending
+    start = np.array(encoder.start, ending.dtype)
+    parts, ends, length, skipped = [ending[:0]], [], 0, 0
+    for piece, tokens in zip(pieces, encoder.encode(texts), strict=True):
+        if not piece.is_first:
+            tokens = tokens[piece.context_tokens :]
+        elif piece.is_last and not len(tokens):
+            skipped += 1
+            continue
+        elif encoder.start and not (encoder.special_tokens and encoder.spellings.begins(piece.text, encoder.start[0])):
+            parts.append(start)
+            length += len(start)
+        parts.append(tokens)
+        length += len(tokens)
+        if piece.is_last:
+            parts.append(ending)
+            length += 1
+            ends.append(length)
+    spelled = None if encoder.special_tokens else encoder.spellings.find("\n".join(texts))
+    return Batch(np.concatenate(parts, dtype=ending.dtype), np.array(ends, "<i8"), skipped, spelled)

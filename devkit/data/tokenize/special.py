@@ -1,0 +1,85 @@
+"""Special tokens: those that a tokenizer puts before a text, and those that a text spells out."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from devkit.data.formats.columns import PlainDocument
+
+
+def start_tokens(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before every text, such as Llama's BOS. Having a bos_token does not mean that it does."""
+
+    def ids(add_special_tokens: bool) -> list[int]:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            return tokenizer.encode("a", add_special_tokens=add_special_tokens)
+        # Calling the tokenizer itself would reset its padding and truncation, which are part of the cache's key.
+        encoding = tokenizer.backend_tokenizer.encode("a", add_special_tokens=add_special_tokens)
+        return list(itertools.compress(encoding.ids, encoding.attention_mask))
+
+    whole, plain = ids(True), ids(False)
+    return next((whole[:at] for at in range(len(whole)) if whole[at : at + len(plain)] == plain), [])
+
+
+class Spellings:
+    def __init__(self, tokenizer: Any) -> None:
+        added = tokenizer.added_tokens_decoder.items()
+        self._of = {number: token.content for number, token in added if token.special and token.content.strip()}
+        # A tokenizer may have a thousand of them. Grouped by how they begin, they are found as fast as one is.
+        groups = itertools.groupby(sorted(self._of.values()), key=lambda spelling: spelling[:2])
+        self._groups = [list(group) for _, group in groups]
+        self._patterns = [re.compile("|".join(map(re.escape, group))) for group in self._groups]
+
+    def find(self, text: str) -> str | None:
+        for group, pattern in zip(self._groups, self._patterns, strict=True):
+            is_possible = len(group) > 1 or group[0] in text  # A plain search is several times faster.
+            if is_possible and (found := pattern.search(text)):
+                return found[0]
+        return None
+
+    def begins(self, text: str, token: int) -> bool:
+        return token in self._of and text.lstrip().startswith(self._of[token])
+
+
+def split_at(separator: str, documents: Iterable[PlainDocument]) -> Iterator[PlainDocument]:
+    """Each spelled end-of-text token ends a document. The white space between two, or after the last, is none."""
+    for document in documents:
+        if isinstance(document, str):
+            yield from [text for text in document.split(separator) if text.strip()] or [""]
+        elif document is None or isinstance(document, np.ndarray):
+            yield document
+        else:
+            yield from _split_chunks(separator, document)
+
+
+def _split_chunks(separator: str, chunks: Iterator[str]) -> Iterator[PlainDocument]:
+    is_empty = True
+    for _, group in itertools.groupby(_numbered(separator, chunks), key=itemgetter(0)):
+        texts = map(itemgetter(1), group)
+        blank: list[str] = []
+        for text in texts:
+            if text.strip():
+                is_empty = False
+                yield itertools.chain(blank, [text], texts)
+                break
+            blank.append(text)
+    if is_empty:
+        yield None
+
+
+def _numbered(separator: str, chunks: Iterator[str]) -> Iterator[tuple[int, str]]:
+    """Pieces of text, each with the number of separators before it."""
+    number, rest = 0, ""
+    for chunk in chunks:
+        *finished, rest = (rest + chunk).split(separator)
+        for text in finished:
+            yield number, text
+            number += 1
+        settled = max(0, len(rest) - len(separator))  # What follows may be the start of a separator.
+        yield number, rest[:settled]
+        rest = rest[settled:]
+    yield number, rest

@@ -1,0 +1,115 @@
+"""Why a job ends early: one message and one exit status, however many ranks meet the trouble."""
+
+import errno
+import os
+import re
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import NoReturn
+
+import psutil
+import torch
+
+from devkit.core.errors import Failure, Refusal, printable
+from devkit.launchers.store import Channel
+
+INTERRUPTED = 128 + signal.SIGINT
+MEMORY_ADVICE = (
+    "Lower --micro-batch-size or --seq-len, add --activation-checkpointing, or shard the model over more devices with "
+    "--dp-mode fsdp --deferred-init. `devkit plan` finds a layout that fits."
+)
+IF_KILLED = f"If its host's log shows that the kernel killed it, memory ran out. {MEMORY_ADVICE}"
+# The CPU's allocator, C++, and the libraries that allocate on a device behind torch's back.
+_OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator: |bad_alloc|out of memory|OUT_OF_(DEVICE|HOST)_MEMORY|ALLOC_FAILED")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: int
+    cause: str
+    details: str = ""  # a traceback
+    silent_ranks: list[int] = field(default_factory=list)  # dead or frozen, so they will not leave by themselves
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> "Verdict":
+        if isinstance(error, Refusal):
+            return cls(2, str(error))
+        if isinstance(error, Failure):
+            return cls(1, f"rank {rank} failed: {error}")
+        if isinstance(error, KeyboardInterrupt):
+            return cls(INTERRUPTED, f"rank {rank} was stopped by Ctrl-C.")
+        if shortage := _memory_error_behind(error):
+            said = str(shortage).strip().partition("\n")[0].rstrip(".") or type(shortage).__name__
+            return cls(1, f"rank {rank} ran out of memory ({said}). {MEMORY_ADVICE}")
+        return cls(1, f"rank {rank} failed: {summarise(error)}", "".join(traceback.format_exception(error)))
+
+    def show(self) -> None:
+        flush_output()
+        with suppress(OSError, ValueError):
+            sys.stderr.write(printable(f"{self.details}error: {self.cause}\n"))
+        flush_output()
+
+    def post(self, channel: Channel, show: bool) -> None:
+        """Make this the job's verdict, unless it has one. Print first: a launcher kills all once one rank exits."""
+        if channel.count("verdicts", 1) == 1:
+            if show:
+                self.show()
+            channel.write("verdict", asdict(self))
+
+    @classmethod
+    def read(cls, channel: Channel) -> "Verdict | None":
+        posted = channel.read("verdict")
+        return cls(**posted) if posted else None
+
+
+def summarise(error: BaseException) -> str:
+    """An unexpected error in one line."""
+    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+
+
+def _memory_error_behind(error: BaseException | None) -> BaseException | None:
+    """A pipeline stage, for one, wraps whatever its layers raise."""
+    while error is not None:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError):
+            return error
+        if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+            return error
+        if isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)):
+            return error
+        error = error.__cause__
+    return None
+
+
+def note(text: str) -> None:
+    with suppress(OSError, ValueError):
+        sys.stderr.write(printable(f"note: {text}\n"))
+        sys.stderr.flush()
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+
+
+def kill_descendants(process: psutil.Process) -> None:
+    with suppress(psutil.Error):
+        for descendant in process.children(recursive=True):
+            with suppress(psutil.Error):
+                descendant.kill()
+
+
+def kill_tree(process: psutil.Process) -> None:
+    kill_descendants(process)
+    with suppress(psutil.Error):
+        process.kill()
+
+
+def exit_now(status: int) -> NoReturn:
+    """Python's own shutdown would wait for threads that are stuck in a collective."""
+    flush_output()
+    kill_descendants(psutil.Process())
+    os._exit(status)

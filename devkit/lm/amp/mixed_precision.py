@@ -1,0 +1,199 @@
+"""Mixed precision: fp32 weights cast once a step, activations in the compute format, gradients summed in fp32.
+
+No gradient of a weight is ever held in fp16. A sum over some rank's or some micro-batch's tokens could overflow where
+the sum over another share of them does not, and the layout would then decide which steps are skipped.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from backends.base import Backend
+from devkit.config.layout import Layout
+from devkit.core.shards import local, local_region
+from devkit.lm.amp.grad_buckets import GradientBuckets
+from devkit.lm.amp.linear import Projection, Switch, use_backend
+from devkit.lm.plans.plan import Plan
+from devkit.runtime.blocks import find_blocks
+
+
+def weight_dtype(dtype: torch.dtype, layout: Layout) -> torch.dtype:
+    """The format in which layers find their weights. FSDP makes a weight's gradient in the format that it gathers."""
+    return torch.bfloat16 if layout.shards > 1 and dtype == torch.bfloat16 else torch.float32
+
+
+def narrow_the_stream(model: nn.Module, first_block: nn.Module) -> None:
+    """Embeddings are added up in fp32. From the first block on, the residual stream is in the compute format."""
+    first_block.register_forward_pre_hook(_narrow_input, prepend=True)
+    for module in model.modules():
+        if type(module) in (nn.LayerNorm, nn.RMSNorm):
+            module.register_forward_pre_hook(_match_the_weight)
+
+
+def narrow_the_output(norm: nn.Module) -> None:
+    """Inside `forward`, the cast is compiled with the norm."""
+    vars(norm)["forward"] = functools.partial(_narrow_output, norm.forward)
+
+
+def _narrowed(hidden: torch.Tensor) -> torch.Tensor:
+    device_type = hidden.device.type
+    return hidden.to(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else hidden
+
+
+def _narrow_input(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    return (_narrowed(args[0]), *args[1:]) if args else None
+
+
+def _match_the_weight(norm: Any, args: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...] | None:
+    """As CUDA's autocast does. Given 16-bit input, the CPU's kernel would sum the weight's gradient in 16 bits."""
+    return (args[0].to(norm.weight.dtype),) if args and getattr(norm, "weight", None) is not None else None
+
+
+def _narrow_output(forward: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    return _narrowed(forward(*args, **kwargs))
+
+
+class MixedPrecision:
+    """Takes over a model's plain linear layers. Their names, and their fp32 weights, stay as they are."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        model: nn.Module,
+        groups: Sequence[Sequence[nn.Module]],
+        dtype: torch.dtype,
+        *,
+        chunked_head: nn.Linear | None,
+        is_sharded: bool,
+    ) -> None:
+        """Each of `groups` holds layers that read one input. The loss multiplies by `chunked_head` itself."""
+        use_backend(backend)
+        self.switch = Switch(dtype)
+        self._is_sharded = is_sharded
+        owners = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+        alone = {layer: None for layer in model.modules() if is_plain(layer, nn.Linear) and layer is not chunked_head}
+        self._projections = []
+        for group in groups:
+            layers: list[Any] = [layer for layer in group if layer in alone]
+            is_unshared = all(owners[id(layer.weight)] == 1 for layer in layers)
+            # Joining them would make a second copy of weights that need no cast.
+            is_ready = all(layer.weight.dtype == dtype and not layer.weight.requires_grad for layer in layers)
+            if is_unshared and not is_ready and len({(layer.in_features, layer.bias is None) for layer in layers}) == 1:
+                self._projections.append(Projection(layers, self.switch))
+                alone = {layer: None for layer in alone if layer not in layers}
+        self._projections += [Projection([layer], self.switch) for layer in alone]  # type: ignore[list-item]
+        for projection in self._projections:
+            projection.take_over()
+        self.head = None
+        if chunked_head is not None and not is_sharded:
+            self.head = Projection([chunked_head], self.switch)
+            self._projections.append(self.head)
+        self._weights: dict[Projection, list[Any]] = {
+            projection: [layer.weight for layer in projection.layers] for projection in self._projections
+        }
+
+    def is_intact(self) -> bool:
+        """False once a layer computes its weight, as after pruning or a parametrisation, or has been given another."""
+        return self._is_sharded or all(
+            layer._parameters.get("weight") is weight
+            for projection, weights in self._weights.items()
+            for layer, weight in zip(projection.layers, weights, strict=True)
+        )
+
+    def joined_weights(self) -> list[list[nn.Parameter]]:
+        """Those whose gradients one matrix multiply makes."""
+        return [weights for weights in self._weights.values() if all(weight.requires_grad for weight in weights)]
+
+    def write_to(self, buckets: GradientBuckets) -> None:
+        for projection, weights in self._weights.items():
+            is_trained = all(weight.requires_grad for weight in weights)
+            projection.total = buckets.matrix(weights[0]) if is_trained else None
+
+    @torch.no_grad()
+    def cast_weights(self) -> None:
+        """Before every step and every validation: anything may have changed the weights since the last."""
+        if self._is_sharded:
+            return
+        copies, sources = [], []
+        for projection in self._projections:
+            weights = [local(layer.weight).detach() for layer in projection.layers]
+            if len(weights) == 1 and weights[0].dtype == self.switch.dtype:
+                projection.matrix = weights[0]
+                continue
+            heights = [len(weight) for weight in weights]
+            if projection.matrix is None:
+                projection.matrix = weights[0].new_empty(sum(heights), weights[0].size(1), dtype=self.switch.dtype)
+            copies += projection.matrix.split(heights)
+            sources += weights
+        if copies:
+            torch._foreach_copy_(copies, sources)
+
+    def free_copies(self) -> None:
+        for projection in self._projections:
+            projection.matrix = None
+
+    def scatter_gradient(self, embedding: nn.Embedding) -> None:
+        """Autograd would make a gradient for the whole table in each micro-batch, and then add it."""
+        vars(embedding)["forward"] = functools.partial(_embed, embedding, embedding.forward, self.switch)
+
+
+def is_plain(layer: nn.Module, kind: type) -> bool:
+    """Whether a layer computes what torch's own does, from weights that this rank holds."""
+    return type(layer) is kind and "forward" not in vars(layer) and "weight" in layer._parameters
+
+
+def lookup_tables(model: nn.Module) -> list[nn.Embedding]:
+    """The embeddings outside the blocks that do no more than look rows up."""
+    inside = {module for block in find_blocks(model).values() for module in block.modules()}
+    tables: list[Any] = [layer for layer in model.modules() if is_plain(layer, nn.Embedding) and layer not in inside]
+    return [table for table in tables if not (table.max_norm or table.scale_grad_by_freq or table.sparse)]
+
+
+def shared_inputs(blocks: Sequence[nn.Module], plan: Plan | None) -> list[list[nn.Module]]:
+    if plan is None:
+        return []
+    by_parent: dict[tuple[nn.Module, str], list[nn.Module]] = {}
+    for block in blocks:
+        for name in plan.within(block).columns:
+            by_parent.setdefault((block, name.rpartition(".")[0] or name), []).append(block.get_submodule(name))
+    return list(by_parent.values())
+
+
+def _embed(
+    embedding: nn.Embedding, look_up: Callable[[torch.Tensor], torch.Tensor], switch: Switch, input: torch.Tensor
+) -> torch.Tensor:
+    if switch.is_on and torch.is_grad_enabled() and embedding.weight.requires_grad:
+        return _ScatteredGradient.apply(embedding, look_up, input, embedding.weight)
+    return look_up(input)
+
+
+class _ScatteredGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        embedding: nn.Embedding,
+        look_up: Callable[[torch.Tensor], torch.Tensor],
+        indices: torch.Tensor,
+        weight: torch.Tensor,
+    ) -> torch.Tensor:
+        ctx.embedding = embedding
+        ctx.save_for_backward(indices)
+        return look_up(indices).detach()  # Some models add to it in place, which autograd forbids for a view.
+
+    @staticmethod
+    def backward(ctx: Any, errors: torch.Tensor) -> tuple[None, ...]:
+        weight, padding = ctx.embedding.weight, ctx.embedding.padding_idx
+        total, indices = local(weight.grad), ctx.saved_tensors[0].flatten()
+        errors = errors.reshape(len(indices), -1)
+        if padding is not None:
+            errors = errors.masked_fill((indices == padding).unsqueeze(1), 0)
+        if len(total) != len(weight):  # This rank holds a part of the vocabulary.
+            indices = indices - local_region(weight)[0].start
+            errors = errors.masked_fill(((indices < 0) | (indices >= len(total))).unsqueeze(1), 0)
+            indices = indices.clamp(0, len(total) - 1)
+        total.index_add_(0, indices, errors)
+        return None, None, None, None

@@ -1,0 +1,149 @@
+"""Whether a language model can be cut as a layout asks."""
+
+import math
+from typing import Any
+
+import torch
+
+from backends.cpu import CpuBackend
+from devkit.config.layout import Layout, LayoutRefusal, batch_problem, candidate_layouts, nearest_layout
+from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
+from devkit.core.seeds import host_generators_kept
+from devkit.lm.attention.interface import AttentionContext, as_mask, can_share_attention, use_shared_attention
+from devkit.lm.parallel.tensor import vocabulary_problem
+from devkit.lm.plans.derive import survey
+from devkit.lm.plans.plan import find_plan, is_built_in
+from devkit.lm.plans.tp_shapes import cutting_problem, division_problem
+from devkit.lm.verify.tiny_config import Target
+from devkit.lm.verify.tiny_model import CannotShrink, Miniature
+from devkit.models.config.moe import expert_problem
+from devkit.models.config.spec import max_positions
+from devkit.runtime.compiling import summarise
+
+_OWN_ATTENTION = "its layers do not call transformers' attention interface"
+
+
+def model_problem(settings: Settings, config: Any) -> str | None:
+    """Why this model and sequence length cannot be cut as the settings say, if they cannot."""
+    if problem := expert_problem(config, settings.ep):
+        return problem
+    tp, cp, pp, seq_len = settings.tp, settings.cp, settings.pp, settings.seq_len or 0
+    if tp * cp * pp == 1:
+        return None
+    text = config.get_text_config(decoder=True)
+    if problem := _written_problem(config, tp) if _is_written(config) else _surveyed_problem(settings, config):
+        return problem
+    if (tp - 1) * math.ceil(text.vocab_size / tp) >= text.vocab_size:
+        return f"--tp {tp} leaves a rank with none of the vocabulary's {text.vocab_size} tokens"
+    if pp > text.num_hidden_layers:
+        return f"--pp {pp} needs a layer for each stage, but the model has {text.num_hidden_layers}"
+    cuts, flags = (
+        (cp * tp, f"--cp {cp} x --tp {tp} with --sequence-parallel")
+        if settings.sequence_parallel
+        else (cp, f"--cp {cp}")
+    )
+    if seq_len % cuts:
+        return f"{flags} does not divide --seq-len {seq_len} ({seq_len} / {cuts} = {seq_len / cuts:.4g})"
+    rope = getattr(text, "rope_parameters", None) or {}
+    if cp > 1 and rope.get("rope_type") == "longrope" and seq_len > rope.get("original_max_position_embeddings", 0):
+        return f"--cp {cp} cannot cut a sequence whose rotary frequencies depend on its length (longrope)"
+    return None
+
+
+def _is_written(config: Any) -> bool:
+    plan = find_plan(config)
+    return plan is not None and is_built_in(plan)
+
+
+def _written_problem(config: Any, tp: int) -> str | None:
+    """The config says all, so no model is built."""
+    heads = config.num_attention_heads
+    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    counts = {
+        "attention heads": heads,
+        "features of keys": (getattr(config, "num_key_value_heads", None) or heads) * head_width,
+        "MLP features": getattr(config, "intermediate_size", None) or getattr(config, "n_inner", None) or 0,
+    }
+    return division_problem(counts, tp)
+
+
+def _surveyed_problem(settings: Settings, config: Any) -> str | None:
+    found = survey(config, settings.trust_remote_code)
+    if found.plan is None:
+        return (
+            f"--tp, --cp and --pp need a plan, and none can be derived for {config.model_type}: {found.obstacle}. "
+            "devkit.register_plan adds one"
+        )
+    if settings.cp > 1 and not can_share_attention(found.model):
+        return f"--cp cannot cut the sequences of {config.model_type}: {_OWN_ATTENTION}"
+    if settings.tp == 1:
+        return None
+    if settings.tp not in found.cutting_problems:
+        blocks = found.model.get_submodule(found.plan.blocks)
+        found.cutting_problems[settings.tp] = cutting_problem(blocks, found.plan, settings.tp)
+    return found.cutting_problems[settings.tp] or vocabulary_problem(found.model)
+
+
+def documents_problem(config: Any, trust_remote_code: bool = False, seq_len: int | None = None) -> str | None:
+    """Why the model cannot have --document-attention, if it cannot. It needs no other rank.
+
+    For a family without a written plan, a shrunken copy runs packed rows, and then each document alone.
+    """
+    if _is_written(config):
+        return None
+    if obstacle := _documents_obstacle(config, trust_remote_code):
+        return obstacle
+    target, cpu = Target(seq_len=seq_len or max_positions(config) or 2**31), CpuBackend()
+    with host_generators_kept(), torch.enable_grad():
+        try:
+            whole = Miniature(
+                config, target, torch.device("cpu"), has_documents=True, trust_remote_code=trust_remote_code
+            )
+        except CannotShrink as error:
+            return f"no small copy of it runs, on which that could be checked ({error})"
+    probe = whole.first_probe
+    assert probe.documents is not None
+    use_shared_attention(whole.model, AttentionContext(backend=cpu, groups_heads=False))
+    packed = {"position_ids": probe.documents, "attention_mask": as_mask(probe.documents)}
+    try:
+        with torch.no_grad():
+            logits = whole.model(input_ids=probe.tokens, use_cache=False, **packed).logits
+    except Exception as error:
+        return f"given the documents' bounds, it raises {summarise(error)}".split(". ")[0]
+    # Most tokens, not all: rounding can tip a router's choice.
+    gaps = (logits - probe.logits).norm(dim=-1) / probe.logits.norm(dim=-1)
+    if not (gaps <= 1e-4).sum() >= gaps.numel() - 2:
+        return "a packed document gets other logits than it does alone"
+    return None
+
+
+def _documents_obstacle(config: Any, trust_remote_code: bool) -> str | None:
+    if _is_written(config):
+        return None
+    found = survey(config, trust_remote_code)
+    return found.obstacle or (None if can_share_attention(found.model) else _OWN_ATTENTION)
+
+
+def check_layout(settings: Settings, config: Any, world_size: int) -> Layout:
+    """The layout, or a refusal with the arithmetic and settings that would work."""
+    if settings.document_attention and (obstacle := _documents_obstacle(config, settings.trust_remote_code)):
+        raise Refusal(f"--document-attention cannot serve {config.model_type}: {obstacle}. Use --no-packing.")
+
+    def workable() -> list[Settings]:
+        return [other for other in candidate_layouts(settings, world_size) if not model_problem(other, config)]
+
+    try:
+        layout = Layout.of(settings, world_size)
+    except LayoutRefusal as refusal:
+        # Its advice knew the ranks alone. This advice suits the model too.
+        raise Refusal(f"{refusal.cause}, or use {nearest_layout(settings, workable())}.") from None
+    if problem := model_problem(settings, config):
+        whole = [other for other in workable() if not batch_problem(other, other.dp or 1)]
+        raise Refusal(f"{problem}. Use {nearest_layout(settings, whole or workable())}.")
+    if problem := batch_problem(settings, layout.dp):
+        unit = layout.dp * (settings.micro_batch_size or 1)
+        below = (settings.batch_size or 0) // unit
+        sizes = sorted({max(count, layout.pp) * unit for count in (below, below + 1)})
+        raise LayoutRefusal("batch_size", problem, f". Use --batch-size {' or '.join(map(str, sizes))}.")
+    return layout

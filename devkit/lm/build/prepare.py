@@ -1,0 +1,319 @@
+"""Turns a model's description into a model laid out over the ranks."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
+from devkit.core.fingerprint import combine_samples, sample_weight
+from devkit.core.quiet import silence_libraries
+from devkit.core.seeds import random_state_kept
+from devkit.core.shards import shard_count
+from devkit.lm.amp.mixed_precision import lookup_tables, weight_dtype
+from devkit.lm.attention.interface import AttentionContext, use_shared_attention
+from devkit.lm.build.choose_loss import choose_loss
+from devkit.lm.build.constraints import check_layout
+from devkit.lm.build.meta_init import fill_weights
+from devkit.lm.build.optimize import tune
+from devkit.lm.build.transform import Transform, apply_transform
+from devkit.lm.engine.guard import refuse_direct_calls
+from devkit.lm.engine.model import GradientSum, LanguageModel
+from devkit.lm.engine.network import Network
+from devkit.lm.engine.pipeline import Pipeline, keep_stage
+from devkit.lm.lora.adapters import Lora
+from devkit.lm.loss.chunked import RowLoss
+from devkit.lm.moe.balance import find_load_balancing
+from devkit.lm.moe.expert_parallel import ExpertLayout, count_experts, lay_out_experts, sum_over_replicas
+from devkit.lm.parallel import tensor
+from devkit.lm.parallel.meshes import Meshes, create_meshes
+from devkit.lm.plans.derive import choose_plan
+from devkit.lm.plans.plan import Plan, check_plan, rebuild_layers
+from devkit.lm.verify.plan_parity import prove_plan
+from devkit.models.config.moe import find_experts
+from devkit.models.config.size import count_parameters, flops_per_token
+from devkit.models.config.spec import ModelSpec
+from devkit.models.weights.build import initial_model
+from devkit.runtime import data_parallel
+from devkit.runtime.blocks import find_blocks
+from devkit.runtime.fp8 import convert_to_fp8
+from devkit.runtime.runtime import Runtime
+from devkit.runtime.ties import named_tensors, tied_names, ties_kept
+from devkit.runtime.update import declare_copies
+
+Samples = dict[str, list[float]]
+
+
+def prepare_model(
+    rt: Runtime,
+    spec: ModelSpec,
+    settings: Settings,
+    *,
+    loss: RowLoss | None = None,
+    transform: Transform | None = None,
+    trains: bool = True,
+) -> LanguageModel:
+    """Build the model and lay it out as the filled-in settings say. Build the optimizer afterwards.
+
+    `loss(logits, targets)` replaces the cross-entropy in training. It gets some rows' fp32 logits over the whole
+    vocabulary, and returns one value for each row. `transform(model)` changes the whole transformers model in place,
+    on every rank, before FP8 and any sharding: it may freeze weights, change them or add some. With `trains=False` the
+    model is only for `validation_loss`, and no memory is taken for gradients.
+    """
+    if not (settings.seq_len and settings.batch_size and settings.micro_batch_size):
+        raise ValueError("The batch is not filled in. Pass `run.settings`, not the settings that Run was given.")
+    silence_libraries()
+    layout = check_layout(settings, spec.config, rt.world_size)
+    if layout.pp > 1 and (obstacle := rt.backend.pipeline_obstacle(rt.job.collective)):
+        raise Refusal(f"--pp {layout.pp} cannot run here: {obstacle.rstrip('.')}. Use --dp-mode fsdp or --tp instead.")
+    meshes, plan = create_meshes(rt, layout), choose_plan(spec.config, settings)
+    lay_out = functools.partial(_lay_out, meshes=meshes, plan=plan)
+    if plan is not None:
+        prove_plan(rt, spec, settings, plan, lay_out)
+    return lay_out(rt, spec, settings, loss=loss, transform=transform, trains=trains)
+
+
+def _lay_out(
+    rt: Runtime,
+    spec: ModelSpec,
+    settings: Settings,
+    *,
+    meshes: Meshes,
+    plan: Plan | None,
+    loss: RowLoss | None = None,
+    transform: Transform | None = None,
+    trains: bool = True,
+) -> LanguageModel:
+    assert settings.seq_len
+    layout = meshes.layout
+    with random_state_kept(rt.backend):
+        lora = Lora(spec, settings) if settings.lora_rank else None
+        model = _build(rt, spec, settings, plan)
+        details: dict[str, Any] = {"type": spec.config.model_type, "fp8": None}
+        if transform is not None:
+            details["transform"] = {"changed": apply_transform(rt, model, transform, settings, plan)}
+
+        # What must be read from the whole model, before this rank is left with its part.
+        details["parameters"], flops = count_parameters(model), flops_per_token(model, settings.seq_len)
+        first_names = {name: group[0] for group in tied_names(model) for name in group}
+        samples, tables = _sample_weights(model), lookup_tables(model)
+
+        attention = _share_attention(rt, model, meshes, settings) if plan else None
+        if settings.fp8 != "off":
+            details["fp8"] = _convert_to_fp8(rt, model, meshes, plan, settings.fp8)
+        network = Network(rt, model, plan, stream=(settings.seed, meshes.at.pp, meshes.at.dp, meshes.at.cp))
+        network.balance, experts = find_load_balancing(rt, model, spec, settings, meshes), count_experts(model, layout)
+        blocks = _keep_own_stage(rt, network, meshes, plan)
+        network.experts = lay_out_experts(rt, model, meshes, experts, settings.sequence_parallel)
+        unsplit = _split_tensors(rt, model, blocks, meshes, plan, settings.sequence_parallel)
+        if lora is not None:
+            unsplit += lora.attach(rt, model, unsplit)
+            details["lora"], flops = lora.record, flops + lora.flops_change
+        _shard(rt, network, blocks, meshes)
+        samples = _place_weights(rt, network, spec, settings, first_names) or samples
+        if lora is not None:
+            lora.initialise()
+        details["fingerprint"] = _fingerprint(rt, samples)
+        details["loss"] = choose_loss(rt, network, meshes, settings, spec.vocab_size, loss)
+        refuse_direct_calls(network, layout)
+        passes, details["speed"] = tune(
+            rt,
+            network,
+            blocks,
+            meshes,
+            settings,
+            attention=attention,
+            tables=tables,
+            vocabulary=spec.vocab_size,
+            flops_per_token=flops,
+            has_user_code=loss is not None or transform is not None,
+            trains=trains,
+        )
+
+    stored = {first_names.get(name, name) for name in model.state_dict()}
+    if lora is not None:  # The frozen weights are in the base model's files.
+        stored = {first_names.get(name, name) for name, weight in model.named_parameters() if weight.requires_grad}
+    tensors = {name: value for name, value in _by_first_name(model, first_names).items() if name in stored}
+    pipeline = _create_pipeline(rt, network, meshes, settings)
+    sums = _sum_unsplit(unsplit, meshes) + _sum_experts(network.experts)
+    return LanguageModel(
+        module=model,
+        parameter_count=details["parameters"],
+        flops_per_token=flops,
+        details=details,
+        expert_ranks=network.experts.ranks,
+        _rt=rt,
+        _meshes=meshes,
+        _passes=passes,
+        _tensors=tensors,
+        _pipeline=pipeline,
+        _sums=sums + _join_stages(rt, pipeline, meshes, tensors, first_names),
+    )
+
+
+def _build(rt: Runtime, spec: ModelSpec, settings: Settings, plan: Plan | None) -> Any:
+    with rt.suspend_watchdog():  # Weights may have to be downloaded.
+        model = initial_model(rt, spec, settings)
+    rebuild_layers(model)
+    # Right-padded rows need no mask, and looking for padding would make the host wait for the device.
+    for module in model.modules():
+        if hasattr(module, "warn_if_padding_and_no_attention_mask"):
+            module.warn_if_padding_and_no_attention_mask = lambda *args: None
+    if plan is not None:
+        check_plan(model, plan)
+    return model
+
+
+def _sample_weights(model: nn.Module) -> Samples:
+    return {
+        name: sample_weight(weight)
+        for name, weight in model.named_parameters()
+        if weight.dim() >= 2 and weight.requires_grad and not weight.is_meta
+    }
+
+
+def _fingerprint(rt: Runtime, samples: Samples) -> list[float]:
+    """Through rank 0, because every rank's samples to every rank would grow as the square."""
+    by_rank = rt.job.cpu_collectives.gather_to_main(samples)
+    return rt.broadcast(combine_samples(by_rank or []))
+
+
+def _by_first_name(model: nn.Module, first_names: Mapping[str, str]) -> dict[str, torch.Tensor]:
+    """A last stage knows a tied weight as the head's. It goes by the embedding's name everywhere."""
+    return {first_names.get(name, name): value for name, value in named_tensors(model).items()}
+
+
+def _share_attention(rt: Runtime, model: Any, meshes: Meshes, settings: Settings) -> AttentionContext:
+    context = AttentionContext(
+        backend=rt.backend,
+        groups_heads=rt.backend.attends_grouped_heads(rt.dtype),
+        cp_group=meshes.cp,
+        cp_size=meshes.layout.cp,
+        cp_rank=meshes.at.cp,
+        dropout_branch=meshes.at.tp if meshes.tp is not None and not settings.sequence_parallel else None,
+    )
+    use_shared_attention(model, context)
+    return context
+
+
+def _convert_to_fp8(rt: Runtime, model: Any, meshes: Meshes, plan: Plan | None, scaling: str) -> dict[str, Any]:
+    def shape_on_a_rank(name: str, shape: torch.Size) -> tuple[int, ...]:
+        if plan is not None and name.endswith(plan.columns):
+            return shape[0] // meshes.layout.tp, shape[1]
+        if plan is not None and name.endswith(plan.rows):
+            return shape[0], shape[1] // meshes.layout.tp
+        return tuple(shape)
+
+    if find_experts(model):
+        rt.print(f"note: FP8 is for linear layers. The experts multiply in {rt.precision}.")
+    head = model.get_output_embeddings()
+    return convert_to_fp8(
+        rt.job, model, scaling, shards=meshes.layout.shards, head=head, shape_on_a_rank=shape_on_a_rank
+    )
+
+
+def _keep_own_stage(rt: Runtime, network: Network, meshes: Meshes, plan: Plan | None) -> list[nn.Module]:
+    """Returns this rank's blocks."""
+    if plan is None:
+        return list(find_blocks(network.model).values())
+    blocks = list(network.model.get_submodule(plan.blocks))
+    kept = meshes.layout.stage_blocks(meshes.at.pp, len(blocks))
+    if meshes.pp is not None:
+        keep_stage(network, plan, kept, weight_dtype(rt.dtype, meshes.layout))
+        if network.balance is not None:
+            network.balance.keep_stage(network.model)
+        if not all(rt.gather(any(weight.requires_grad for weight in network.parameters()))):
+            raise Refusal("A stage of --pp has only frozen weights. Use --dp-mode fsdp, or leave some trainable.")
+    return blocks[kept.start : kept.stop]
+
+
+def _split_tensors(
+    rt: Runtime, model: Any, blocks: Sequence[nn.Module], meshes: Meshes, plan: Plan | None, by_position: bool
+) -> list[tuple[nn.Module, str]]:
+    """Returns the weights that stay whole, but whose gradient each rank makes only a part of."""
+    if plan is None or meshes.tp is None:
+        return []
+    tensor.split_blocks(blocks, plan, meshes.tp, by_position)
+    tensor.split_vocabulary(model, meshes.tp)
+    if by_position:
+        tensor.split_positions(blocks, meshes.tp, rt.backend)
+    return tensor.needs_grad_allreduce(blocks, plan, by_position)
+
+
+def _shard(rt: Runtime, network: Network, blocks: Sequence[nn.Module], meshes: Meshes) -> None:
+    if meshes.fsdp is None:
+        return
+    dtype, experts = weight_dtype(rt.dtype, meshes.layout), network.experts
+    regather = meshes.layout.pp == 1  # A pipeline would gather the weights again for every micro-batch.
+    ignored = [] if network.balance is None else network.balance.bias_weights()
+    if experts.fsdp is None:
+        ignored += experts.split_weights()
+    else:
+        for module in experts.modules:
+            data_parallel.shard_module(module, experts.fsdp, dtype, regather)
+    data_parallel.shard(network, blocks, meshes.fsdp, dtype, regather, ignored)
+
+
+def _place_weights(
+    rt: Runtime, network: Network, spec: ModelSpec, settings: Settings, first_names: Mapping[str, str]
+) -> Samples | None:
+    """Returns samples of the weights if they are only made now."""
+    with ties_kept(network.model):
+        if settings.deferred_init:
+            network.to_empty(device=rt.device)
+        else:
+            network.to(rt.device)
+    if not settings.deferred_init:
+        return None
+    with rt.suspend_watchdog():
+        return fill_weights(_by_first_name(network.model, first_names), spec, settings, rt)
+
+
+def _create_pipeline(rt: Runtime, network: Network, meshes: Meshes, settings: Settings) -> Pipeline | None:
+    if meshes.pp is None:
+        return None
+    assert settings.batch_size and settings.micro_batch_size and settings.seq_len
+    shape = (settings.micro_batch_size, settings.seq_len // settings.cp, network.width)
+    micro_batches = settings.batch_size // meshes.layout.dp // settings.micro_batch_size
+    return Pipeline(network, meshes.pp, torch.empty(shape, dtype=rt.dtype, device=rt.device), micro_batches)
+
+
+def _sum_unsplit(unsplit: Sequence[tuple[nn.Module, str]], meshes: Meshes) -> list[GradientSum]:
+    if not unsplit or meshes.tp is None:
+        return []
+    weights = [getattr(module, key) for module, key in unsplit]
+    run = functools.partial(data_parallel.sum_gradients, weights, meshes.tp.get_group())
+    return [GradientSum(weights, meshes.layout.tp, run)]
+
+
+def _sum_experts(experts: ExpertLayout) -> list[GradientSum]:
+    if experts.replicas is None:
+        return []
+    weights = experts.split_weights()
+    run = functools.partial(sum_over_replicas, weights, experts.replicas)
+    return [GradientSum(weights, experts.replicas.size(), run)]
+
+
+def _join_stages(
+    rt: Runtime,
+    pipeline: Pipeline | None,
+    meshes: Meshes,
+    tensors: Mapping[str, torch.Tensor],
+    first_names: Mapping[str, str],
+) -> list[GradientSum]:
+    """Has the gradient norm count each weight once. Returns the sums of the weights that two stages hold."""
+    sums: list[GradientSum] = []
+    if pipeline is None:
+        return sums
+    holders = rt.gather([name for name in tensors if name in first_names])
+    for name, weight in tensors.items():
+        stages = sum(name in names for names in holders) * meshes.layout.pp // rt.world_size or 1
+        if stages > 1 and not (stages == 2 and name in holders[0] and name in holders[-1]):
+            raise Refusal(f"--pp cannot share {name} between these stages. Use --dp-mode fsdp or --tp instead.")
+        declare_copies(weight, stages * rt.world_size // meshes.layout.pp // shard_count(weight))
+        if stages == 2:
+            sums.append(GradientSum([weight], stages, functools.partial(pipeline.sum_tied_gradient, weight)))
+    return sums

@@ -1,0 +1,108 @@
+"""A user's change to the model before it is laid out, and the refusal of one that would not be trained rightly."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
+from devkit.core.fingerprint import sample_weight
+from devkit.core.seeds import derive_seed
+from devkit.lm.amp.mixed_precision import is_plain
+from devkit.lm.plans.plan import Plan
+from devkit.runtime.runtime import Runtime
+from devkit.runtime.ties import named_tensors
+
+Transform = Callable[[Any], object]
+
+
+def apply_transform(rt: Runtime, model: Any, transform: Transform, settings: Settings, plan: Plan | None) -> list[str]:
+    """Returns the names of the stored tensors that it has added, removed, untied or reshaped."""
+    if settings.lora_rank:
+        raise Refusal(
+            "Under --lora-rank a checkpoint holds only the adapters, so the changes of this recipe's transform would "
+            "be lost. Drop --lora-rank, or save the transformed model and give --model its folder."
+        )
+    if settings.deferred_init:
+        raise Refusal("A transform needs the weights, which --deferred-init makes later. Use --no-deferred-init.")
+    before = _stored_shapes(model)
+    rt.backend.seed(derive_seed(settings.seed, "transform"))
+    with rt.suspend_watchdog():
+        result = transform(model)
+    if isinstance(result, nn.Module) and result is not model:
+        raise Refusal(
+            f"The transform returned a {type(result).__name__}, which would not be used. Change the model in place, "
+            "and return None."
+        )
+    after = _stored_shapes(model)
+    changed = sorted(name for name in before.keys() | after.keys() if before.get(name) != after.get(name))
+    _check_weights(rt, model)
+    if plan is not None and settings.tp > 1:
+        _check_tensor_parallel(model, plan, changed)
+    if settings.cp > 1 and (filters := [name for name in changed if len(after.get(name, ())) > 2]):
+        raise Refusal(
+            f"The transform adds {filters[0]}, which may mix positions that --cp gives to different ranks. "
+            "Use --cp 1, with --dp-mode fsdp to save memory."
+        )
+    return changed
+
+
+def _stored_shapes(model: nn.Module) -> dict[str, torch.Size]:
+    stored = model.state_dict().keys()
+    return {name: tensor.shape for name, tensor in named_tensors(model).items() if name in stored}
+
+
+def _check_weights(rt: Runtime, model: nn.Module) -> None:
+    weights = dict(model.named_parameters())
+    if not any(weight.requires_grad for weight in weights.values()):
+        raise Refusal("The transform has frozen every weight, so there is nothing to train. Leave some trainable.")
+    for name, weight in weights.items():
+        if weight.dtype != torch.float32 or weight.is_meta:
+            raise Refusal(
+                f"The transform has made {name} a {weight.dtype} tensor on {weight.device}. Make it an fp32 tensor on "
+                "the CPU: --precision chooses the format of the arithmetic."
+            )
+    own = {
+        name: (weight.shape, weight.requires_grad, sample_weight(weight.detach().cpu()) if weight.numel() else [])
+        for name, weight in weights.items()
+    }
+    first = rt.broadcast(own)
+    unequal = [name for name in sorted(own.keys() | first.keys()) if not _agree(own.get(name), first.get(name))]
+    for rank, names in enumerate(rt.gather(unequal[:1])):
+        if names:
+            raise Refusal(
+                f"After the transform, {names[0]} differs between rank 0 and rank {rank}. Do the same on every rank, "
+                "and draw random numbers from torch's generator, which is seeded for it."
+            )
+
+
+def _agree(own: Any, other: Any) -> bool:
+    if own is None or other is None or own[:2] != other[:2]:
+        return False
+    return torch.allclose(torch.tensor(own[2]), torch.tensor(other[2]), rtol=1e-4, atol=1e-5, equal_nan=True)
+
+
+def _can_be_cut(layer: nn.Module, kind: type) -> bool:
+    """An embedding may be a family's own subclass, such as Gemma's scaled one."""
+    return isinstance(layer, kind) and is_plain(layer, type(layer) if kind is nn.Embedding else kind)
+
+
+def _check_tensor_parallel(model: Any, plan: Plan, changed: list[str]) -> None:
+    """Among the layers that --tp cuts, a new weight may see all features or some, and nothing tells which."""
+    names = {module: name for name, module in model.named_modules()}
+    cut = {names[model.get_input_embeddings()]: nn.Embedding, names[model.get_output_embeddings()]: nn.Linear}
+    regions = list(cut)
+    for index, block in enumerate(model.get_submodule(plan.blocks)):
+        for name in (*plan.within(block).columns, *plan.within(block).rows):
+            cut[f"{plan.blocks}.{index}.{name}"] = nn.Linear
+            regions.append(f"{plan.blocks}.{index}.{name.rpartition('.')[0] or name}")
+    modules, inside = dict(model.named_modules()), tuple(f"{region}." for region in regions)
+    touched = [name for name, kind in cut.items() if name not in modules or not _can_be_cut(modules[name], kind)]
+    touched += [name for name in changed if name.startswith(inside) and name.rpartition(".")[0] not in cut]
+    if touched:
+        raise Refusal(
+            f"The transform changes {touched[0]}, among the layers that --tp cuts. Use --tp 1, with --dp-mode fsdp or "
+            "--pp to save memory."
+        )

@@ -1,0 +1,71 @@
+"""--graphs: one micro-batch's forward and backward pass, recorded once and replayed without Python."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from backends.base import Backend
+from devkit.config.layout import Layout
+from devkit.config.settings import Settings
+from devkit.lm.engine.network import MicroBatch, Network
+
+# What Python and the launches cost the host for one block, forward and backward: a generous round figure.
+_HOST_SECONDS_A_BLOCK = 1e-3
+_SHARE_OF_PEAK, _UNKNOWN_PEAK_TFLOPS = 0.5, 100.0
+
+
+def graph_obstacle(backend: Backend, settings: Settings, layout: Layout, network: Network) -> str | None:
+    """Why this run's micro-batch cannot be recorded, if it cannot."""
+    if obstacle := backend.graph_obstacle():
+        return obstacle
+    if layout.shards * layout.tp * layout.cp * layout.pp > 1:
+        return "with FSDP, --tp, --cp or --pp, ranks talk to each other in the middle of a pass"
+    if settings.activation_checkpointing:
+        return "--activation-checkpointing restores the random state in the middle of a pass"
+    if network.balance is not None:
+        return "the host must learn how many tokens each of a mixture's experts gets"
+    if not network.is_planned:
+        return "an architecture without a plan may decide on the host what each pass does"
+    return None
+
+
+def launches_dominate(backend: Backend, precision: str, flops: float, blocks: int) -> bool:
+    """Whether the device would finish a micro-batch of so many FLOPs before the host has launched it."""
+    speed = (backend.peak_tflops(precision) or _UNKNOWN_PEAK_TFLOPS) * 1e12 * _SHARE_OF_PEAK
+    return flops / speed < blocks * _HOST_SECONDS_A_BLOCK
+
+
+class Graph:
+    def __init__(
+        self, backend: Backend, network: Network, run: Callable[[MicroBatch], torch.Tensor], example: MicroBatch
+    ) -> None:
+        """`run` adds to gradients that must already exist. Recording runs it, so clear them afterwards."""
+        self._network = network
+        self._static = static = replace(example.map_rows(torch.clone), index=None)
+        self._replay = backend.capture(lambda: run(static))
+        self._modules = list(network.modules())
+        self._recorded = self._circumstances()
+
+    def is_current(self, micro_batch: MicroBatch) -> bool:
+        """A replay knows nothing of a hook added since, of a weight moved or frozen, or of another shape."""
+        is_alike = micro_batch.tokens.shape == self._static.tokens.shape
+        is_alike = is_alike and (micro_batch.documents is None) == (self._static.documents is None)
+        return is_alike and self._circumstances() == self._recorded
+
+    def replay(self, micro_batch: MicroBatch) -> torch.Tensor:
+        for name in ("tokens", "targets", "positions", "documents"):
+            if (static := getattr(self._static, name)) is not None:
+                static.copy_(getattr(micro_batch, name))
+        self._network.seed_dropout(micro_batch)
+        return self._replay().clone()
+
+    def _circumstances(self) -> list[Hashable]:
+        facts: list[Hashable] = []
+        for module in self._modules:
+            hooks = len(module._forward_hooks), len(module._forward_pre_hooks), len(module._backward_hooks)
+            facts.append((module.training, hooks, getattr(module, "p", None), *map(id, module._modules.values())))
+            tensors: Any = (*module._parameters.values(), *module._buffers.values())
+            facts += [(t.data_ptr(), t.requires_grad, len(t._backward_hooks or ())) for t in tensors if t is not None]
+        return facts

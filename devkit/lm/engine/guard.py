@@ -1,0 +1,43 @@
+"""Refuses a call of `model.module` that goes round the layout, and would give wrong numbers in silence."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from devkit.config.layout import Layout
+from devkit.core.errors import Refusal
+from devkit.lm.engine.network import Network
+
+_ADVICE = (
+    "Train with model.forward_backward(batch), and give a loss of your own to prepare_model(loss=). For a forward "
+    "pass of your own, lay the model out with rt.prepare instead."
+)
+
+
+def refuse_direct_calls(network: Network, layout: Layout) -> None:
+    """On one rank the model is whole and has no replicas, so anything may be done with it."""
+
+    def refuse_forward(module: nn.Module, args: Any) -> None:
+        if not network.is_running:
+            raise Refusal(f"model.module cannot be called under {layout}: a rank holds only a part. {_ADVICE}")
+
+    def watch_output(module: nn.Module, args: Any, output: Any) -> None:
+        if not network.is_running:
+            for tensor in tree_leaves(output):
+                if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
+                    tensor.register_hook(_refuse_backward)
+
+    for module in {network.model, network.model.base_model}:
+        if layout.shards * layout.cp * layout.pp * layout.ep > 1:
+            module.register_forward_pre_hook(refuse_forward)
+        elif layout.dp * layout.tp > 1:
+            module.register_forward_hook(watch_output)
+
+
+def _refuse_backward(gradient: torch.Tensor) -> None:
+    raise Refusal(
+        "A backward pass through model.module(...) is not summed over the ranks, so their weights would drift apart. "
+        + _ADVICE
+    )

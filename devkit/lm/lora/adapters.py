@@ -1,0 +1,116 @@
+"""LoRA on a model that is laid out already.
+
+peft makes the adapters, on transformers' own model. Its layers would wrap ours, and so hide them from tensor
+parallelism, FP8 and mixed precision. Instead each layer stays as it is, and a hook adds its adapter's product.
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
+from devkit.core.seeds import derive_seed
+from devkit.core.shards import local, local_region, shard_count
+from devkit.lm.lora.linear import Factor, add_adapter_to
+from devkit.lm.plans.plan import from_transformers
+from devkit.models.config.hub import lasting_name
+from devkit.models.config.size import flops_per_token
+from devkit.models.config.spec import ModelSpec
+from devkit.models.weights.adapters import PEFT_NAME, choose_adapters, count_adapter_weights, vocabulary_weights
+from devkit.models.weights.build import template_of
+from devkit.runtime.runtime import Runtime
+
+Slot = tuple[nn.Module, str]  # a weight, by the module that holds it: FSDP replaces the weight itself
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((".lora_A.weight", ".lora_B.weight"))
+
+
+class Lora:
+    """A run's adapters. `attach` comes after tensor parallelism and before FSDP, and `initialise` after both."""
+
+    def __init__(self, spec: ModelSpec, settings: Settings) -> None:
+        template = template_of(spec)
+        self._adapters = choose_adapters(template, settings)
+        self._spec, self._seed = spec, settings.seed
+        self._may_overwrite = settings.activation_checkpointing != "selective"
+        count = count_adapter_weights(template, settings)
+        # A frozen matrix takes two of a trained one's three products.
+        self.flops_change = 6 * count - flops_per_token(template, 0) / 3
+        self._trained = count + sum(each.numel() for each in vocabulary_weights(template) if spec.grown_from)
+        self._has_experts = any(each.dim() == 3 and "expert" in name for name, each in template.named_parameters())
+        self._layers = self._adapters.peft_layers(template)
+        self._attached: dict[str, Any] = {}
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """For run.json and the checkpoints, with all that an export needs to read the base model again."""
+        spec = self._spec
+        return {
+            "adapters": asdict(self._adapters),
+            "trained_parameters": self._trained,
+            "base": lasting_name(str(spec.source)),
+            "quantisation": spec.quantisation,
+            "grown_from": spec.grown_from,
+        }
+
+    def attach(self, rt: Runtime, model: Any, summed: Sequence[Slot]) -> list[Slot]:
+        """Freeze the model, and adapt the layers that this rank holds.
+
+        `summed` are the weights of whose gradient each tensor-parallel rank makes a part. Returns such adapters.
+        """
+        model.requires_grad_(False)
+        for weight in vocabulary_weights(model) if self._spec.grown_from else ():
+            weight.requires_grad_(True)
+        modules, partial_layers, slots = dict(model.named_modules()), {module for module, _ in summed}, []
+        self._attached = {name: modules[name] for name in self._layers if name in modules}
+        if not all(rt.gather(bool(self._attached))):
+            raise Refusal("A stage of --pp has no layer to adapt. Name some of every block in --lora-targets.")
+        for name, owner in self._attached.items():
+            peft_layer, device = self._layers[name], next(owner.parameters()).device
+            owner.add_module("lora_A", Factor(peft_layer.lora_A[PEFT_NAME].weight.shape, device))
+            owner.add_module("lora_B", Factor(peft_layer.lora_B[PEFT_NAME].weight.shape, device))
+            parts = {modules[part]: rows for part, rows in self._parts(name).items()}
+            for layer, rows in parts.items():
+                add_adapter_to(
+                    layer, owner.lora_A, owner.lora_B, rows, peft_layer.scaling[PEFT_NAME], self._may_overwrite
+                )
+            if any(shard_count(layer.weight) > 1 or layer in partial_layers for layer in parts):
+                slots += [(owner.lora_A, "weight"), (owner.lora_B, "weight")]
+        rt.print(self._describe())
+        return slots
+
+    @torch.no_grad()
+    def initialise(self) -> None:
+        """peft's first values. Each layer has a seed of its own, and a rank keeps its part of the whole."""
+        for name, owner in self._attached.items():
+            peft_layer = self._layers[name]
+            made = [factor[PEFT_NAME].to_empty(device="cpu") for factor in (peft_layer.lora_A, peft_layer.lora_B)]
+            torch.default_generator.manual_seed(derive_seed(self._seed, "lora", name))
+            peft_layer.reset_lora_parameters(PEFT_NAME, True)
+            for factor, first in zip((owner.lora_A, owner.lora_B), made, strict=True):
+                local(factor.weight).copy_(first.weight[local_region(factor.weight)])
+                first.to_empty(device="meta")
+
+    def _parts(self, name: str) -> dict[str, list[int]]:
+        """Our layers for one of transformers', each with its output features. GPT-2's qkv is three of ours."""
+        peft_layer = self._layers[name]
+        numbers = torch.arange(peft_layer.out_features).unsqueeze(1)
+        weight = numbers.T if peft_layer.fan_in_fan_out else numbers
+        parts = from_transformers(self._spec.config, {f"{name}.weight": weight})
+        return {part.removesuffix(".weight"): rows.flatten().tolist() for part, rows in parts.items()}
+
+    def _describe(self) -> str:
+        adapters, kinds = self._adapters, dict.fromkeys(name.rpartition(".")[2] for name in self._layers)
+        text = (
+            f"lora: rank {adapters.rank}, alpha {adapters.alpha:g}, on {len(self._layers)} layers "
+            f"({', '.join(kinds)}); {self._trained:,} parameters are trained"
+        )
+        if self._spec.grown_from:
+            text += ", with the whole embedding and head, because they have new tokens to learn"
+        return text + ("; the experts and their routers stay frozen" if self._has_experts else "")

@@ -1,0 +1,77 @@
+"""A user's own loss, on a chunk of rows at a time, with autograd to find its gradient."""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from devkit.core.errors import Refusal
+from devkit.data.formats.conversation import IGNORE
+from devkit.lm.loss.base import Chunk, Head, RowLoss, add_gradients, scaled_and_capped
+
+
+def check_custom_loss(custom: RowLoss, vocabulary: int, device: torch.device) -> None:
+    """Try the loss on a few rows, to refuse before training one that could not be trained as it is meant."""
+    logits = torch.linspace(-1, 1, 3 * vocabulary, device=device).view(3, vocabulary)
+    targets = torch.arange(3, device=device) % vocabulary
+    with torch.enable_grad():
+        if row_losses(logits.clone(), targets, custom=custom).requires_grad:
+            raise Refusal(
+                "The loss uses trainable tensors besides its logits, and they would get no gradient from it. "
+                "Detach them, or make them part of the model."
+            )
+        if not row_losses(logits.requires_grad_().clone(), targets, custom=custom).requires_grad:
+            raise Refusal(
+                "The loss has no gradient for its logits, so nothing would train. Compute it from them with "
+                "differentiable torch operations, without detach(), item() or no_grad()."
+            )
+
+
+def row_losses(
+    logits: torch.Tensor, targets: torch.Tensor, *, z_loss: float = 0.0, custom: RowLoss | None = None
+) -> torch.Tensor:
+    """One loss for each row of fp32 logits, and 0 where the target is ignored."""
+    is_ignored = targets == IGNORE
+    # Leaving those rows out would make the host wait for the device. They get a real token, and then count for nothing.
+    targets = targets.masked_fill(is_ignored, 0)
+    if custom is None:
+        losses = F.cross_entropy(logits, targets, reduction="none")
+    else:
+        # A copy where the z-loss needs them too, because the user's function may write to its logits.
+        losses = custom(logits.clone() if z_loss else logits, targets)
+    if not isinstance(losses, torch.Tensor) or losses.shape != targets.shape:
+        found = f"shape {tuple(losses.shape)}" if isinstance(losses, torch.Tensor) else f"a {type(losses).__name__}"
+        raise Refusal(
+            f"The loss must return one value for each row: shape {tuple(targets.shape)} for logits of shape "
+            f'{tuple(logits.shape)}, but it returned {found}. Pass reduction="none", and take no mean or sum over the '
+            "rows: devkit averages them over the whole batch."
+        )
+    if z_loss:
+        losses = losses + z_loss * logits.logsumexp(1).square()
+    return losses.float().masked_fill(is_ignored, 0)
+
+
+def custom_losses(head: Head, chunk: Chunk) -> torch.Tensor:
+    """Each row's loss. Adds the rows' gradients to the chunk's."""
+    logits = head.backend.matmul(chunk.hidden, chunk.weight.T).float()
+    if chunk.bias is not None:
+        logits.add_(chunk.bias)
+    if head.group is not None:
+        logits = _whole_rows(head, logits)
+    with torch.set_grad_enabled(chunk.gradients is not None):
+        final = scaled_and_capped(logits.requires_grad_(), head.scale, head.cap)
+        losses = row_losses(final, chunk.targets.squeeze(1), z_loss=head.z_loss, custom=head.custom)
+    if chunk.gradients is not None:
+        (errors,) = torch.autograd.grad(losses, logits, chunk.gradients.grad_scale.expand_as(losses))
+        own = errors.narrow(1, head.first_token, len(chunk.weight))
+        # A loss may well be infinite for the token that stood in for an ignored target, and 0 x inf is NaN.
+        add_gradients(head, chunk, own.masked_fill(chunk.targets == IGNORE, 0))
+    return losses.detach().unsqueeze(1)
+
+
+def _whole_rows(head: Head, logits: torch.Tensor) -> torch.Tensor:
+    """Every rank's part of the vocabulary, side by side. Each then computes the same loss, and keeps its own errors."""
+    assert head.part_size is not None and head.vocabulary is not None
+    own = F.pad(logits, (0, head.part_size - logits.size(1)))  # The last part may be the shorter.
+    parts = [torch.empty_like(own) for _ in range(dist.get_world_size(head.group))]
+    dist.all_gather(parts, own, group=head.group)
+    return torch.cat(parts, 1)[:, : head.vocabulary]

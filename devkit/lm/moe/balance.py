@@ -1,0 +1,197 @@
+"""Keeps a mixture's experts equally busy, in two ways that depend neither on the layout nor on the micro-batch.
+
+A loss (Switch Transformer, arXiv 2101.03961, equations 4 to 6) is taken within each sequence and each layer. A router's
+bias (arXiv 2408.15664) moves after each step, by the whole step's counts over all ranks.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
+from devkit.data.formats.conversation import IGNORE
+from devkit.lm.moe.routers import SparseLayer, find_sparse_layers
+from devkit.lm.parallel.meshes import Meshes
+from devkit.models.config.moe import experts_per_token, has_deepseek_loss
+from devkit.models.config.spec import ModelSpec
+from devkit.runtime.runtime import Runtime
+
+
+class LoadBalancing:
+    """Adds gradients only: the loss that a run logs stays that of the language. Only positions with a target count."""
+
+    def __init__(
+        self,
+        rt: Runtime,
+        meshes: Meshes,
+        layers: Sequence[SparseLayer],
+        config: Any,
+        *,
+        weight: float,
+        bias_rate: float,
+        sequence_parallel: bool,
+    ) -> None:
+        """`layers` are those of the whole model."""
+        self._rt, self._chosen, self._bias_rate = rt, experts_per_token(config), bias_rate
+        self._sizes = [layer.size for layer in layers]
+        self._layers = dict(enumerate(layers))  # this stage's
+        learning = sum(layer.router is not None for layer in layers)  # Some layers route by a hash of the token.
+        self._weight, self._normalises_sigmoids = weight / max(learning, 1), False
+        if weight and has_deepseek_loss(config):  # Each layer adds its own term, whose fractions sum to 1.
+            self._weight = weight / self._chosen
+            usual = "softmax" if layers[0].bias is None else "sigmoid"
+            self._normalises_sigmoids = (
+                getattr(config.get_text_config(decoder=True), "scoring_func", usual) == "sigmoid"
+            )
+        self._by_position = meshes.tp if sequence_parallel else None
+        self._copies = 1 if sequence_parallel else meshes.layout.tp  # the ranks whose routers see the same token
+        groups = (meshes.cp, None if self._by_position is None else self._by_position.get_group())
+        self._sequence_groups = [group for group in groups if group is not None]
+        self._counts = torch.zeros(sum(self._sizes), dtype=torch.long, device=rt.device)
+        self._term = torch.zeros((), device=rt.device)
+
+    def keep_stage(self, model: nn.Module) -> None:
+        """Forget the layers that another pipeline stage runs, so that their weights are freed."""
+        held = set(model.modules())
+        self._layers = {index: layer for index, layer in self._layers.items() if layer.modules[0] in held}
+
+    def bias_weights(self) -> list[nn.Parameter]:
+        """Some families declare the bias a frozen weight. It must stay whole and in fp32, like a buffer."""
+        return [layer.bias for layer in self._layers.values() if isinstance(layer.bias, nn.Parameter)]
+
+    def begin_step(self) -> None:
+        self._counts.zero_()
+        self._term.zero_()
+
+    def attach(self, output: torch.Tensor, targets: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor:
+        """Call it after each forward pass in training, with the summed loss or with what a stage passes on.
+
+        `gradient` is the one that the summed loss will get, which a stage before the last must be told.
+        """
+        kept = targets != IGNORE
+        if self._by_position is not None:
+            kept = kept.chunk(self._by_position.size(), 1)[self._by_position.get_local_rank()]
+        routed, probabilities, totals = [], [], self._counts.split(self._sizes)
+        for index, layer in self._layers.items():
+            logits, chosen = self._take_routing(layer, kept)
+            if chosen is None:
+                continue
+            each_choice = kept.unsqueeze(-1).expand_as(chosen).flatten(1).long()
+            counts = each_choice.new_zeros(len(kept), layer.size).scatter_add_(1, chosen.flatten(1), each_choice)
+            totals[index].add_(counts.sum(0))
+            if self._weight and logits is not None:
+                routed.append(counts)
+                probabilities.append((self._probabilities(logits) * kept.unsqueeze(-1)).sum(1) * layer.size)
+        if not routed:
+            return output
+        term = self._summed_term(torch.cat(routed, 1), torch.cat(probabilities, 1), kept)
+        self._term.add_(term.detach())
+        return _WithTerm.apply(output, term, gradient)
+
+    def _take_routing(self, layer: SparseLayer, kept: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """The last pass's logits and chosen experts, each as [row, position, expert or choice]."""
+        logits, chosen = layer.take_routing()
+        if any(each is not None and each.shape[:-1].numel() != kept.numel() for each in (logits, chosen)):
+            if not (self._weight or self._bias_rate):
+                return None, None
+            raise Refusal(
+                "The experts cannot be balanced, because their router does not see each position once. Use "
+                "--model-set output_router_logits=false --router-bias-rate 0."
+            )
+        if chosen is None and logits is not None:
+            chosen = logits.detach().topk(self._chosen).indices
+        logits, chosen = (None if each is None else each.reshape(*kept.shape, -1) for each in (logits, chosen))
+        return logits, chosen
+
+    def _probabilities(self, logits: torch.Tensor) -> torch.Tensor:
+        if not self._normalises_sigmoids:
+            return logits.float().softmax(-1)
+        scores = logits.float().sigmoid()
+        return scores / scores.sum(-1, keepdim=True)
+
+    def _summed_term(self, routed: torch.Tensor, probabilities: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
+        """Each sequence counts as often as it has targets, as it does in the language's loss."""
+        counts = torch.cat([routed, kept.sum(1, keepdim=True)], 1)
+        for group in self._sequence_groups:
+            dist.all_reduce(counts, group=group)
+        return self._weight * (counts[:, :-1] / counts[:, -1:].clamp(min=1) * probabilities).sum()
+
+    @torch.no_grad()
+    def finish_step(self, loss: torch.Tensor, targets: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Move the biases, and return the step's numbers. It takes this rank's loss and the count of all targets."""
+        by_layer = (self._rt.sum(self._counts) // self._copies).split(self._sizes)
+        # Through the sum every rank learns of a loss that is not finite, whose routing means nothing.
+        term = self._rt.sum(self._term + 0 * loss) / self._copies / targets
+        for index, layer in self._layers.items():
+            if self._bias_rate and layer.bias is not None and _is_trained(layer):
+                below_mean = (by_layer[index].sum() - by_layer[index] * layer.size).sign()
+                layer.bias.add_((below_mean * term.isfinite()).view_as(layer.bias), alpha=self._bias_rate)
+        numbers = {"balance_loss": term} if self._weight else {}
+        shares = [counts.max() / counts.sum().clamp(min=1) for counts in by_layer]
+        return numbers | {"busiest_expert_share": torch.stack(shares).max()}
+
+
+def _is_trained(layer: SparseLayer) -> bool:
+    """A frozen layer keeps its bias too: an adapter could not carry the change."""
+    weights = itertools.chain.from_iterable(module.parameters(recurse=False) for module in layer.modules)
+    return any(weight.requires_grad for weight in weights)
+
+
+class _WithTerm(torch.autograd.Function):
+    """Passes a value on. The term gets the gradient that is given, or else the value's."""
+
+    @staticmethod
+    def forward(ctx: Any, value: torch.Tensor, term: torch.Tensor, gradient: torch.Tensor | None) -> Any:
+        ctx.gradient = None if gradient is None else gradient.clone()
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return gradient, gradient if ctx.gradient is None else ctx.gradient, None
+
+
+def find_load_balancing(
+    rt: Runtime, model: Any, spec: ModelSpec, settings: Settings, meshes: Meshes
+) -> LoadBalancing | None:
+    """Call it on the whole model, before its blocks are compiled. None for a model without sparse layers."""
+    layers = find_sparse_layers(model)
+    weight = spec.balance_weight if any(layer.router is not None for layer in layers) else 0.0
+    # A run that was stored before biases moved goes on without that.
+    has_bias = spec.is_current and any(layer.bias is not None and _is_trained(layer) for layer in layers)
+    bias_rate = settings.router_bias_rate if has_bias and not settings.lora_rank else 0.0
+    if spec.is_current and (layers or spec.balance_weight):
+        rt.print(_describe(weight, bias_rate, has_weight=bool(spec.balance_weight)))
+    if not layers:
+        return None
+    for layer in layers:
+        layer.record(logits=bool(weight))
+    return LoadBalancing(
+        rt,
+        meshes,
+        layers,
+        spec.config,
+        weight=weight,
+        bias_rate=bias_rate,
+        sequence_parallel=settings.sequence_parallel,
+    )
+
+
+def _describe(weight: float, bias_rate: float, *, has_weight: bool) -> str:
+    ways = []
+    if weight:
+        ways.append(f"within each sequence, by a loss of weight {weight:g}")
+    if bias_rate:
+        ways.append(f"over each step, by moving the routers' biases by {bias_rate:g}")
+    if ways:
+        return f"note: The experts' load is balanced {', and '.join(ways)}."
+    if has_weight:
+        return "warning: The experts' load is not balanced, because no layer of the model declares a router."
+    return (
+        "warning: The experts' load is not balanced: no bias moves, and the router's loss has no weight or is turned "
+        "off. Where the config has such a field, --model-set router_aux_loss_coef=0.01 gives it a weight."
+    )

@@ -1,0 +1,171 @@
+"""A mixture's experts, in the run's precision, with each token sent to the rank that holds its expert.
+
+The router and any shared experts stay as transformers wrote them, and so do the weights' names.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from devkit.lm.moe.grouped_mm import grouped_linear
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertContext:
+    """How the ranks share one layer of experts' work."""
+
+    kernel: bool = False  # whether torch's grouped matrix multiply serves
+    is_split: bool = False  # whether the weights are DTensors
+    holders: dist.ProcessGroup | None = None  # the ranks that each have other experts
+    same_tokens: DeviceMesh | None = None  # the tensor-parallel ranks, where they all arrive with the same tokens
+
+
+def take_over(experts: Sequence[Any], context: ExpertContext) -> None:
+    """A subclass, because given a `forward` of its own, each block would be compiled anew."""
+    for module in experts:
+        module.__class__ = _with_our_forward(module.__class__)
+        vars(module).update(devkit_experts=context, devkit_casts={})
+
+
+@functools.cache
+def _with_our_forward(kind: Any) -> type:
+    return type(kind.__name__, (kind,), {"forward": _forward})
+
+
+@contextmanager
+def weights_cast(experts: Sequence[Any], dtype: torch.dtype) -> Iterator[None]:
+    """Around a step's passes, which then share one copy of each weight in the compute format."""
+    for module in experts:
+        matrices = {name: _own(getattr(module, name).detach()) for name in _matrix_names(module)}
+        module.devkit_casts = {name: each.to(dtype) for name, each in matrices.items() if each.dtype != dtype}
+    try:
+        yield
+    finally:
+        for module in experts:
+            module.devkit_casts = {}
+
+
+def _matrix_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def _forward(module: Any, hidden: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+    """`hidden` is [token, feature]. `chosen` and `shares` are [token, choice]: the experts, and the weight of each."""
+    device_type = hidden.device.type
+    tokens = hidden.to(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else hidden
+    mix = _mix_over_ranks if module.devkit_experts.is_split else _mix
+    return mix(module, tokens, chosen, shares).to(hidden.dtype)
+
+
+@torch.compiler.disable(reason="the host must learn how many tokens go to each rank's experts")
+def _mix_over_ranks(module: Any, tokens: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+    mesh = module.devkit_experts.same_tokens
+    if mesh is None:
+        return _mix(module, tokens, chosen, shares)
+    own = _mix(module, *(_own_rows(each, mesh) for each in (tokens, chosen, shares))).to(tokens.dtype)
+    everyones = DTensor.from_local(own, mesh, [Shard(0)], run_check=False).redistribute(mesh, [Replicate()])
+    return everyones.to_local()[: len(tokens)]
+
+
+def _own_rows(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
+    """A row that only fills the last rank's part has no share in any expert."""
+    filled = F.pad(tensor, (0, 0, 0, -len(tensor) % mesh.size()))
+    return DTensor.from_local(filled, mesh, [Replicate()], run_check=False).redistribute(mesh, [Shard(0)]).to_local()
+
+
+def _mix(module: Any, tokens: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+    experts = chosen.flatten()
+    counts = experts.new_zeros(module.down_proj.size(0)).scatter_add(0, experts, torch.ones_like(experts))
+    order, inverse = _sorting(experts)
+    rows = _Reorder.apply(tokens, order, inverse, chosen.size(1))
+    holders = module.devkit_experts.holders
+    rows = _apply(module, rows, counts) if holders is None else _apply_at_holders(module, rows, counts, holders)
+    by_choice = _Reorder.apply(rows, inverse, order, 1).unflatten(0, chosen.shape)
+    return (by_choice * shares.unsqueeze(-1)).sum(1)
+
+
+def _apply_at_holders(module: Any, rows: torch.Tensor, counts: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """Every rank takes every step, whether or not it has rows: the others wait for it, forward and backward."""
+    arriving = torch.empty_like(counts)
+    dist.all_to_all_single(arriving, counts, group=group)
+    by_rank = torch.stack([counts, arriving]).view(2, group.size(), -1)
+    sent, received = by_rank.sum(2).tolist()
+    rows = _Exchange.apply(rows, sent, received, group)
+    # They come sorted by sender first, and by expert within that.
+    experts = torch.arange(by_rank.size(2), device=rows.device).repeat(group.size())
+    order, inverse = _sorting(experts.repeat_interleave(arriving, output_size=len(rows)))
+    rows = _apply(module, _Reorder.apply(rows, order, inverse, 1), by_rank[1].sum(0))
+    return _Exchange.apply(_Reorder.apply(rows, inverse, order, 1), received, sent, group)
+
+
+def _apply(module: Any, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+    """This rank's experts, on rows that are sorted by expert."""
+    up, down = _matrix_names(module)
+    inner = _project(module, up, rows, counts)
+    inner = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
+    return _project(module, down, inner.to(rows.dtype), counts)
+
+
+def _project(module: Any, name: str, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+    weight, cast = _own(getattr(module, name)), module.devkit_casts.get(name)
+    if module.is_transposed:
+        weight, cast = weight.mT, None if cast is None else cast.mT
+    products = grouped_linear(rows, weight, cast, counts, module.devkit_experts.kernel)
+    if not module.has_bias:
+        return products
+    bias = _own(getattr(module, f"{name}_bias")).float()  # so that its gradient is summed in fp32
+    return products + bias.repeat_interleave(counts, 0, output_size=len(rows)).to(rows.dtype)
+
+
+def _own(weight: torch.Tensor) -> torch.Tensor:
+    return weight.to_local() if isinstance(weight, DTensor) else weight
+
+
+def _sorting(experts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The order that sorts them, and the order that undoes it."""
+    order = experts.argsort(stable=True)
+    return order, torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=order.device))
+
+
+class _Reorder(torch.autograd.Function):
+    """`copies` of each row, in another order. Autograd's own gradient would add with atomics, which do not repeat."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, order: torch.Tensor, inverse: torch.Tensor, copies: int) -> torch.Tensor:
+        ctx.save_for_backward(inverse)
+        ctx.copies = copies
+        return rows.index_select(0, order // copies)
+
+    @staticmethod
+    def backward(ctx: Any, errors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        errors = errors.index_select(0, ctx.saved_tensors[0])
+        if ctx.copies > 1:
+            errors = errors.unflatten(0, (-1, ctx.copies)).sum(1)
+        return errors, None, None, None
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: torch.Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup
+    ) -> torch.Tensor:
+        ctx.way_back = received, sent, group
+        return _all_to_all(rows, sent, received, group)
+
+    @staticmethod
+    def backward(ctx: Any, errors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return _all_to_all(errors, *ctx.way_back), None, None, None
+
+
+def _all_to_all(rows: torch.Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> torch.Tensor:
+    arrived = rows.new_empty(sum(received), rows.size(1))
+    dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group)
+    return arrived

@@ -1,0 +1,4 @@
+"""Device meshes and tensor parallelism.
+
+May import `plans` and the lower layers.
+"""

@@ -1,0 +1,96 @@
+"""Finds out what a model does after its head, by feeding it logits of our choosing. No architecture is assumed."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from devkit.core.errors import Refusal
+from devkit.core.shards import local
+from devkit.lm.engine.network import MicroBatch, Network, forward_replaced, summed_cross_entropy
+
+_SMALL, _HUGE = 2.0**-10, 2.0**24
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadReport:
+    obstacle: str | None = None  # why the chunked loss would not be the model's own
+    adds_loss_terms: bool = False
+    reads_decoder: bool = True  # whether the head gets exactly what the plan's decoder returns
+    scale: float = 1.0
+    cap: float | None = None
+
+
+@torch.no_grad()
+def probe_head(network: Network, micro_batch: MicroBatch) -> HeadReport:
+    """The micro-batch is a small one of at least two rows. The model must be in evaluation mode."""
+    head, tokens = network.model.get_output_embeddings(), micro_batch.tokens
+    if not _is_one_linear_layer(head):
+        _check_causal(network, network.call_model(micro_batch).logits)
+        return HeadReport(obstacle="its head is not one linear layer")
+    planted = torch.randn(*tokens.shape, head.out_features, generator=torch.Generator().manual_seed(0)) * 8
+    planted[0, -1, 0], planted[1, -1, 0] = _SMALL, _HUGE  # A shifted loss never reads the last position.
+    head_inputs = []
+
+    def plant(hidden: torch.Tensor) -> torch.Tensor:
+        head_inputs.append(hidden)
+        torch.set_grad_enabled(True)  # From here on, any weight that joins in marks the logits.
+        return planted.to(hidden.device, copy=True)
+
+    with forward_replaced(head, plant), torch.no_grad():
+        output = network.call_model(micro_batch, labels=tokens.clone())
+    if len(head_inputs) != 1 or head_inputs[0].shape[:-1] != tokens.shape or output.logits.shape != planted.shape:
+        return HeadReport(obstacle="its head does not map each position to its logits")
+    _check_causal(network, head_inputs[0])
+    logits = output.logits.detach().float().cpu()
+    if not _is_cross_entropy(output.loss, logits, tokens.cpu()):
+        return HeadReport(obstacle="its loss has terms beyond cross-entropy", adds_loss_terms=True)
+    scale = logits[0, -1, 0].item() / _SMALL
+    cap = logits[1, -1, 0].item() if logits[1, -1, 0] < scale * _HUGE / 2 else None
+    expected = planted * scale if cap is None else torch.tanh(planted * scale / cap) * cap
+    if output.logits.requires_grad or not torch.allclose(logits, expected, rtol=1e-5, atol=1e-6):
+        return HeadReport(obstacle="it changes its logits by more than a scale and a cap")
+    report = HeadReport(scale=scale, cap=cap)
+    if network.decoder is None:
+        return report
+    return replace(report, reads_decoder=_is_same(network.hidden_states(micro_batch), head_inputs[0]))
+
+
+def _is_one_linear_layer(head: nn.Module) -> bool:
+    if type(head) is not nn.Linear or head._forward_hooks or head._forward_pre_hooks:
+        return False
+    return "forward" not in vars(head) or local(head.weight) is not head.weight  # --tp gives it a `forward`.
+
+
+def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first.float(), second.float(), rtol=1e-4, atol=1e-6)
+
+
+def probe_tokens(rows: int, length: int, vocabulary: int, shared: int) -> torch.Tensor:
+    """Rows that agree in their first `shared` tokens, and differ afterwards."""
+    tokens = torch.randint(vocabulary, (rows, length), generator=torch.Generator().manual_seed(0))
+    tokens[:, :shared] = tokens[0, :shared].clone()
+    return tokens
+
+
+def _is_cross_entropy(loss: Any, logits: torch.Tensor, tokens: torch.Tensor) -> bool:
+    """Most models shift their labels. Some expect them shifted, and some have no loss."""
+    if loss is None:
+        return True
+    means = (
+        summed_cross_entropy(logits[:, :-1], tokens[:, 1:]) / tokens[:, 1:].numel(),
+        summed_cross_entropy(logits, tokens) / tokens.numel(),
+    )
+    return any(torch.isclose(loss.detach().float().cpu(), mean, rtol=2e-6, atol=0) for mean in means)
+
+
+def _check_causal(network: Network, outputs: torch.Tensor) -> None:
+    if network.is_planned:  # Its attention is ours.
+        return
+    first, second = outputs[:2, 0].detach().float().cpu()
+    if (first - second).abs().median() > 1e-5 * first.abs().median():
+        raise Refusal(
+            f"This {network.model.config.model_type} model reads later tokens, so it would learn to copy its targets. "
+            "Use a causal model, or --model-set is_decoder=true if the architecture has that field."
+        )

@@ -1,0 +1,227 @@
+"""Before a derived or registered plan trains, a shrunken copy of the model takes a step under it, and whole."""
+
+import math
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from devkit.config.layout import Layout
+from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
+from devkit.core.seeds import host_generators_kept, random_state_kept
+from devkit.core.shards import local, local_region
+from devkit.data.batches import Batch
+from devkit.lm.engine.model import LanguageModel
+from devkit.lm.plans.plan import Plan, find_plan, is_built_in
+from devkit.lm.verify.kernel_parity import Trial
+from devkit.lm.verify.tiny_config import Target
+from devkit.lm.verify.tiny_model import CannotShrink, Miniature, Probe
+from devkit.models.config.spec import ModelSpec
+from devkit.runtime.compiling import summarise
+from devkit.runtime.runtime import Runtime
+
+T = TypeVar("T")
+LayOut = Callable[[Runtime, ModelSpec, Settings], LanguageModel]
+
+# Of each gradient's norm. fp32's rounding through a hundred layers stays far below, and a mistake far above.
+_TOLERANCE = 1e-3
+_TOLERANCE_IN_TF32 = 3e-2
+_FLOOR = 0.01  # A gradient smaller than this share of a typical one, such as a key's bias, is judged as if that large.
+# Rounding can tip a router's choice or a ReLU, on some tokens. A mistake shows on all.
+_ATTEMPTS = 3
+
+
+def prove_plan(rt: Runtime, spec: ModelSpec, settings: Settings, plan: Plan, lay_out: LayOut) -> None:
+    """Call it on every rank. `lay_out` builds a model with this plan, on the run's own process groups."""
+    if is_built_in(plan):  # The tests hold these to plain PyTorch.
+        return
+    kind, is_derived = spec.config.model_type, find_plan(spec.config) is None
+    subject = f"{'derived' if is_derived else 'registered'} plan for {kind}"
+    with host_generators_kept(), random_state_kept(rt.backend), torch.enable_grad(), _without_tf32():
+        try:
+            problem = _find_problem(_Rehearsal(rt.job, precision="fp32"), spec, settings, lay_out)
+        except CannotShrink as error:
+            cause = f"The {subject} cannot be proved, because no small copy of the model runs ({error})."
+            if is_derived:
+                raise Refusal(f"{cause} {_advice(settings)}, or give it a plan with devkit.register_plan.") from None
+            rt.print(f"warning: {cause} Check it against one rank with `devkit compare`.")
+            return
+    under = " ".join(_flags(settings)) or "this layout"
+    if problem is not None:
+        fix = "or give it a plan with devkit.register_plan" if is_derived else "or correct the plan"
+        raise Refusal(f"The {subject} fails under {under}: {problem.rstrip('.')}. {_advice(settings)}, {fix}.")
+    rt.print(f"plan: the {subject} gives a shrunken copy the whole model's gradients under {under}")
+
+
+def _flags(settings: Settings) -> list[str]:
+    flags = [f"--{axis} {size}" for axis in ("tp", "cp", "pp") if (size := getattr(settings, axis)) > 1]
+    if settings.sequence_parallel and settings.tp > 1:
+        flags.append("--sequence-parallel")
+    if settings.document_attention:
+        flags.append("--document-attention")
+    return flags
+
+
+def _advice(settings: Settings) -> str:
+    flags = _flags(settings)
+    if flags == ["--document-attention"]:
+        return "Use --no-packing instead"
+    if len(flags) > 1:
+        return "Drop one of these flags, with --dp-mode fsdp to save memory"
+    return "Use --dp-mode fsdp instead" if flags else "Remove its register_plan call"
+
+
+@dataclass(frozen=True)
+class _Failure:
+    problem: str
+    kind: type[Exception]
+
+
+class _Abandoned(Exception):
+    """Some rank has met an error."""
+
+
+class _Rehearsal(Runtime):
+    """Prints nothing. A rank that fails says so in place of its next `gather`, so that no other waits for it."""
+
+    def print(self, *values: object, **options: Any) -> None:
+        pass
+
+    def gather(self, value: T) -> list[T]:
+        values = super().gather(value)
+        for each in values:
+            if isinstance(each, _Failure):
+                raise each.kind(each.problem) from None
+        return values
+
+    @contextmanager
+    def together(self, kind: type[Exception] = _Abandoned) -> Iterator[None]:
+        """An error on any rank is raised on all, as a `kind`."""
+        failure = None
+        try:
+            yield
+        except (_Abandoned, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            failure = _Failure(_describe(error), kind)
+        self.gather(failure)
+
+
+def _describe(error: Exception) -> str:
+    """With the name of the innermost layer that was running."""
+    if isinstance(error, Refusal | CannotShrink):
+        return str(error).split(". ")[0]  # without its advice
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    running = [module for frame in frames if isinstance(module := frame.f_locals.get("self"), nn.Module)]
+    model = next((module for module in running if hasattr(module, "config")), None)
+    model = getattr(running[0], "model", model) if running and not hasattr(running[0], "config") else model
+    names = {} if model is None else {module: name for name, module in model.named_modules()}
+    layer = next((names[module] for module in reversed(running) if names.get(module)), "the model")
+    return f"{layer} raises {summarise(error)}"
+
+
+def _find_problem(rt: _Rehearsal, spec: ModelSpec, settings: Settings, lay_out: LayOut) -> str | None:
+    target, layout = Target.of(settings), Layout.of(settings, rt.world_size)
+    with rt.together(CannotShrink):
+        whole = Miniature(
+            spec.config,
+            target,
+            rt.device,
+            has_documents=settings.document_attention,
+            trust_remote_code=spec.trust_remote_code,
+        )
+    first, second = whole.first_probe.logits[:, 0]
+    tolerance = _TOLERANCE_IN_TF32 if _rounds_products(rt.device) else _TOLERANCE
+    try:
+        with rt.together():
+            if (first - second).norm() > tolerance * first.norm():
+                raise Refusal("the model reads later tokens")
+            small = ModelSpec(whole.config, None, None, spec.trust_remote_code, target.vocabulary, None)
+            model = lay_out(rt, replace(small, revision=spec.revision), _small_settings(settings, layout, target))
+            _take_weights(model, whole)
+        if layout.pp > 1:
+            held = {name for names in rt.gather(list(model.tensors())) for name in names}
+            if lost := [name for name in whole.first_probe.gradients if name not in held]:
+                return f"no stage holds {lost[0]}"
+            with rt.together():  # Each stage alone first: in a pipeline, the others would wait for one that fails.
+                shape, has_documents = (2, target.length // layout.cp), settings.document_attention
+                trial = Trial(
+                    rt, model._passes, model._meshes, shape, target.ordinary_tokens, has_documents=has_documents
+                )
+                trial.read(dropout=False)
+        for attempt in range(_ATTEMPTS):
+            with rt.together():
+                probe = whole.probe(attempt) if attempt else whole.first_probe
+                own = _largest_gap(model, probe, layout, rt)
+            gap, what = max(rt.gather(own))
+            if gap <= tolerance:
+                return None
+    except _Abandoned as abandoned:
+        return f"in a shrunken copy, {abandoned}"
+    return f"in a shrunken copy, {what} is off by {gap:.2g} of the whole model's, where rounding explains {tolerance:g}"
+
+
+def _small_settings(settings: Settings, layout: Layout, target: Target) -> Settings:
+    """The run's layout, on the plain path. Each rank takes the same two rows, however many ranks there are."""
+    kept = ("dp", "dp_mode", "dp_shard", "tp", "cp", "pp", "ep", "loss_parallel", "sequence_parallel")
+    return Settings(
+        **{name: getattr(settings, name) for name in (*kept, "document_attention", "trust_remote_code")},
+        seq_len=target.length,
+        micro_batch_size=2,
+        batch_size=2 * layout.dp * layout.pp,
+        router_bias_rate=0.0,
+        precision="fp32",
+        compile=False,
+        graphs=False,
+    )
+
+
+@torch.no_grad()
+def _take_weights(model: LanguageModel, whole: Miniature) -> None:
+    weights = whole.weights()
+    for name, tensor in model.tensors().items():
+        local(tensor).copy_(weights[name][local_region(tensor)])
+
+
+def _largest_gap(model: LanguageModel, probe: Probe, layout: Layout, rt: Runtime) -> tuple[float, str]:
+    """Between this rank's gradients and the same parts of the whole model's."""
+    at = layout.coordinates(rt.rank)
+    inputs, targets = (
+        rows.chunk(layout.cp, 1)[at.cp].repeat(layout.pp, 1, 1) for rows in (probe.tokens, probe.targets)
+    )
+    documents = None if probe.documents is None else probe.documents.repeat(layout.pp, 1, 1)
+    model.module.eval().zero_grad()
+    share = model.forward_backward(Batch(step=1, inputs=inputs, targets=targets, tokens=0, documents=documents))
+    gaps = [(abs(rt.sum(share).item() / probe.loss - 1), "the loss")]
+    floor = _FLOOR * torch.stack([gradient.norm() for gradient in probe.gradients.values()]).median()
+    for name, weight in model.tensors().items():
+        if weight.grad is not None:
+            wanted = probe.gradients[name]
+            error = (local(weight.grad) - wanted[local_region(weight)]).norm()
+            gaps.append(((error / wanted.norm().clamp(min=floor + 1e-12)).item(), f"the gradient of {name}"))
+    return max((math.inf if math.isnan(gap) else gap, what) for gap, what in gaps)
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    before = "highest"
+    with suppress(RuntimeError):  # It raises once a program has used torch's newer switches, which then stay.
+        before = torch.get_float32_matmul_precision()
+    if before != "highest":
+        torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        if before != "highest":
+            torch.set_float32_matmul_precision(before)
+
+
+def _rounds_products(device: torch.device) -> bool:
+    """Whether fp32 matrices are still multiplied in fewer bits, as a driver's variable can demand."""
+    matrix = torch.full((64, 64), 1 + 2**-14, device=device)
+    return not torch.equal(matrix @ torch.eye(64, device=device), matrix)

@@ -1,0 +1,89 @@
+"""The tokenizer that --tokenizer names, and the template that --chat-template does."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from devkit.core.errors import Refusal
+from devkit.models.config import hub
+
+END_OF_TEXT = "<|endoftext|>"
+
+
+def load_tokenizer(
+    name: str, trust_remote_code: bool = False, alternative: str = "Or choose another with --tokenizer, such as bytes."
+) -> Any:
+    """`name` is "bytes", a Hub id or a folder."""
+    if name == "bytes":
+        return bytes_tokenizer()
+    name = os.path.expanduser(name)
+
+    def from_files(local_files_only: bool) -> Any:
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, trust_remote_code=trust_remote_code, local_files_only=local_files_only
+        )
+        # Given a config but no tokenizer files, transformers makes a tokenizer that turns all text into nothing.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+            raise ValueError("it has no vocabulary")
+        return tokenizer
+
+    return hub.load("tokenizer", name, from_files, alternative)
+
+
+def load_chat_template(name: str, trust_remote_code: bool = False) -> str | dict[str, str]:
+    """`name` is a Jinja file, a tokenizer_config.json, or the Hub id or folder of a tokenizer."""
+    path = Path(os.path.expanduser(name))
+    if os.path.isfile(path):
+        template = _template_in_file(path)
+    elif path.suffix.lower() in (".jinja", ".jinja2", ".j2", ".json", ".txt") or "{" in name:
+        raise Refusal(f"--chat-template {name[:200]} is not a file. Save the template in one, and give its path.")
+    elif (path / "chat_template.jinja").is_file() and not (path / "tokenizer_config.json").exists():
+        template = _template_in_file(path / "chat_template.jinja")
+    else:
+        template = load_tokenizer(name, trust_remote_code, "Or give --chat-template a Jinja file.").chat_template
+    if not template:
+        raise Refusal(f"--chat-template {name} has no chat template. Give a Jinja file, or an instruction-tuned model.")
+    return template
+
+
+def _template_in_file(path: Path) -> str | dict[str, str] | None:
+    try:
+        text = path.read_text(json.detect_encoding(path.read_bytes()))
+        template = json.loads(text).get("chat_template") if path.suffix.lower() == ".json" else text
+        return {each["name"]: each["template"] for each in template} if isinstance(template, list) else template
+    except (OSError, ValueError, AttributeError, KeyError, TypeError) as error:
+        raise Refusal(f"--chat-template {path} cannot be read: {error}. Give a Jinja file in UTF-8.") from error
+
+
+def is_bytes_tokenizer(tokenizer: Any) -> bool:
+    """Also true of one that was saved with a model and loaded again."""
+    if len(tokenizer) != 257 or not hasattr(tokenizer, "backend_tokenizer"):
+        return False
+    theirs, ours = (json.loads(each.backend_tokenizer.to_str()) for each in (tokenizer, bytes_tokenizer()))
+    return all(theirs[part] == ours[part] for part in ("normalizer", "pre_tokenizer", "model", "added_tokens"))
+
+
+def bytes_tokenizer() -> Any:
+    """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a text."""
+    backend = Tokenizer(models.BPE(vocab=byte_vocabulary(), merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens([END_OF_TEXT])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token=END_OF_TEXT,
+        eos_token=END_OF_TEXT,
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
+def byte_vocabulary() -> dict[str, int]:
+    """ByteLevel spells a visible byte as itself, and the others, in order, as the characters from 256 on."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    visible = {character: ord(character) for character in alphabet if ord(character) < 256}
+    others = (byte for byte in range(256) if chr(byte) not in visible)
+    return visible | dict(zip(alphabet[len(visible) :], others, strict=True))

@@ -1,0 +1,101 @@
+"""The tensors in a model's folder, under the names that they are stored by. Each is mapped only while it is held."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from safetensors import safe_open
+
+from devkit.core.errors import Refusal
+from devkit.models.config.hub import WEIGHT_FILES, weights_folder
+from devkit.models.config.quantised import block_shape, cannot_dequantise, spread
+
+_DIGESTED_VALUES = 2**20  # of a tensor, about
+
+
+def unreadable_weights(source: str, error: Exception) -> Refusal:
+    cause = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
+    return Refusal(f"The weights of {source} cannot be loaded: {cause}. Check them, or drop --pretrained.")
+
+
+class WeightFiles:
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.has_8_bit_weights = False
+        self._places: dict[str, Path | torch.Tensor] = {}
+        folder = Path(weights_folder(source))
+        try:
+            for file in list_weight_files(folder):
+                self._add(file)
+        except Exception as error:  # Each format's reader has errors of its own.
+            raise unreadable_weights(source, error) from error
+
+    def _add(self, file: Path) -> None:
+        if file.suffix == ".safetensors":
+            opened = safe_open(file, "pt")
+            keys = opened.keys()
+            self._places |= dict.fromkeys(keys, file)
+            narrow = [key for key in keys if opened.get_slice(key).get_dtype().startswith(("I8", "U8", "F8"))]
+        else:
+            from transformers.modeling_utils import load_state_dict
+
+            self._places |= (tensors := load_state_dict(file))
+            narrow = [key for key, tensor in tensors.items() if tensor.element_size() == 1]
+        self.has_8_bit_weights |= any(key.endswith("weight") for key in narrow)
+
+    def keys(self) -> list[str]:
+        """An MXFP4 weight, which is stored in two parts, is listed by its own name."""
+        return [
+            key.removesuffix("_blocks") if self._is_mxfp4(key.removesuffix("_blocks")) else key for key in self._places
+        ]
+
+    def _is_mxfp4(self, key: str) -> bool:
+        return f"{key}_blocks" in self._places and f"{key}_scales" in self._places
+
+    def read(self, key: str) -> torch.Tensor:
+        place = self._places[key]
+        return place if isinstance(place, torch.Tensor) else safe_open(place, "pt").get_tensor(key)
+
+    def read_dequantised(self, key: str, quantisation: Mapping[str, Any] | None) -> torch.Tensor:
+        if self._is_mxfp4(key):
+            from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+            return convert_moe_packed_tensors(self.read(f"{key}_blocks"), self.read(f"{key}_scales"))
+        tensor = self.read(key)
+        if tensor.element_size() > 1 or tensor.dtype == torch.bool:
+            return tensor
+        scale = next((self.read(name) for name in (f"{key}_scale_inv", f"{key}_scale") if name in self._places), None)
+        if scale is None and not (quantisation if tensor.is_floating_point() else key.endswith("weight")):
+            return tensor  # a buffer of bytes, or plain FP8 numbers
+        if scale is None or not scale.is_floating_point() or f"{key}_g_idx" in self._places:
+            raise cannot_dequantise(self.source, f"{key} is {tensor.dtype}, with no plain scale beside it")
+        block, values = block_shape(quantisation or {}), tensor.float()
+        try:
+            if f"{key}_zero_point" in self._places:
+                values -= spread(self.read(f"{key}_zero_point"), tensor.shape, block)
+            return values.mul_(spread(scale, tensor.shape, block))
+        except (ValueError, IndexError, RuntimeError) as error:
+            raise cannot_dequantise(self.source, f"the scales of {key} do not fit it ({error})") from error
+
+    def digest(self) -> str:
+        """The same for the same values, however they are cut into files. Of a large tensor it reads some rows."""
+        digest = xxhash.xxh3_128()
+        for key in sorted(self._places):
+            rows = torch.atleast_1d(self.read(key))
+            rows = rows[:: math.ceil(rows.numel() / _DIGESTED_VALUES) or 1]
+            digest.update(key.encode())
+            digest.update(rows.float().contiguous().flatten().numpy().data)
+        return digest.hexdigest()
+
+
+def list_weight_files(folder: Path) -> list[Path]:
+    first = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
+    if first is None:
+        raise ValueError(f"it has no {WEIGHT_FILES[0]} or {WEIGHT_FILES[2]}")
+    if first.suffix != ".json":
+        return [first]
+    return [folder / name for name in sorted(set(json.loads(first.read_bytes())["weight_map"].values()))]

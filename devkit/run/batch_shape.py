@@ -1,0 +1,141 @@
+"""Fills in the shape of a run's batches. `earlier` holds the settings of the checkpoint being resumed, which stand."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from devkit.config.layout import Layout, LayoutRefusal, divisors
+from devkit.config.settings import Settings, first_given
+from devkit.core.errors import Refusal
+from devkit.lm.build.constraints import check_layout
+from devkit.runtime.fp8 import FP8_MULTIPLE
+from devkit.runtime.runtime import Runtime
+
+if TYPE_CHECKING:
+    from devkit.models.config.spec import ModelSpec
+
+MICRO_BATCH_TOKENS = 8192  # on a CPU, and wherever the memory that a pass needs is not known
+MOST_MICRO_BATCH_TOKENS = 2**16  # Matrix multiplies are long past gaining from more.
+MEMORY_SHARE = 0.8  # The estimate leaves out fragmentation, kernels' workspaces and the collectives' buffers.
+
+
+def choose_seq_len(settings: Settings, max_positions: int | None, earlier: Mapping[str, Any]) -> int:
+    positions = max_positions or math.inf
+    usual_length = min(64 if settings.model in ("tiny", "tiny-moe") else 256, positions)
+    seq_len = first_given(settings.seq_len, earlier.get("seq_len"), usual_length)
+    if seq_len > positions:
+        raise Refusal(
+            f"--seq-len {seq_len} is longer than the model's {positions} positions. Use --seq-len {positions} or less, "
+            f"or for a model trained from scratch, --model-set max_position_embeddings={seq_len}."
+        )
+    return seq_len
+
+
+def choose_shape(
+    settings: Settings, spec: "ModelSpec", world_size: int, earlier: Mapping[str, Any], *, rt: Runtime | None = None
+) -> Settings:
+    """The sequence length, the batch and the micro-batch. Refuses a layout that cannot work.
+
+    Given `rt`, on every rank, the micro-batch follows the memory of an accelerator.
+    """
+    settings = _keep_speed_settings(settings, earlier)
+    seq_len = choose_seq_len(settings, spec.max_positions, earlier)
+    settings = replace(
+        settings, seq_len=seq_len, batch_size=first_given(settings.batch_size, earlier.get("batch_size"))
+    )
+    try:
+        layout = check_layout(settings, spec.config, world_size)
+    except LayoutRefusal as refusal:
+        if earlier and refusal.setting == "batch_size":
+            advice = "A resumed run keeps its batch size, so change the ranks or the layout."
+            raise Refusal(f"{refusal.cause}. {advice}") from None
+        raise
+    unit = layout.dp * (settings.micro_batch_size or 1)
+    batch_size = settings.batch_size or max(math.ceil(settings.usual_batch_size / unit), layout.pp) * unit
+    settings = replace(settings, batch_size=batch_size)
+    return replace(settings, micro_batch_size=_choose_micro_batch(settings, spec, layout, earlier, rt))
+
+
+def _keep_speed_settings(settings: Settings, earlier: Mapping[str, Any]) -> Settings:
+    """A run that had a fast path off, or was stored before that path existed, does not get it by default."""
+    off: dict[str, Any] = {
+        name: False
+        for name in ("compile", "graphs")
+        if earlier and getattr(settings, name) is None and earlier.get(name, False) is False
+    }
+    return replace(settings, **off)
+
+
+def _choose_micro_batch(
+    settings: Settings, spec: "ModelSpec", layout: Layout, earlier: Mapping[str, Any], rt: Runtime | None
+) -> int:
+    assert settings.batch_size and settings.seq_len
+    rows, row_tokens = settings.batch_size // layout.dp, settings.seq_len // layout.cp
+    sizes = _possible_micro_batches(settings, layout, rows, row_tokens)
+    fits = None
+    if rt is not None and len(sizes) > 1 and (rt.device.type != "cpu" or rt.backend.compiles_by_default):
+        # Dropout masks and rounding follow the micro-batch, so other memory must not change it in mid-run.
+        if earlier.get("micro_batch_size") in sizes and _has_same_layout(settings, earlier):
+            return earlier["micro_batch_size"]
+        fits = _memory_test(rt, settings, spec, layout)
+    most_tokens = MICRO_BATCH_TOKENS if fits is None else MOST_MICRO_BATCH_TOKENS
+    # A pipeline idles while it fills and drains, so it gets several micro-batches for each stage.
+    fewest = 1 if layout.pp == 1 else 2 * layout.pp
+    fitting = [size for size in sizes if size * row_tokens <= most_tokens and rows // size >= fewest]
+    return max(filter(fits, fitting), default=sizes[0])
+
+
+def _has_same_layout(settings: Settings, earlier: Mapping[str, Any]) -> bool:
+    """As far as a row's memory goes. A size that suited one layout may not fit under another."""
+    names = ("dp_mode", "tp", "cp", "pp", "ep", "activation_checkpointing")
+    return all(earlier.get(name, getattr(settings, name)) == getattr(settings, name) for name in names)
+
+
+def _memory_test(rt: Runtime, settings: Settings, spec: "ModelSpec", layout: Layout) -> Callable[[int], bool] | None:
+    """Whether a micro-batch of so many rows fits on the rank with the least memory. None if that is not known."""
+    from devkit.run.memory.estimate import estimate_memory
+    from devkit.run.memory.model_profile import (
+        dissect,  # It imports transformers' models, which `devkit prepare` does without.
+    )
+
+    # The total, and not what is free: the same command must make the same run.
+    total, placement, devices = rt.backend.total_memory(), rt.job.placement, rt.backend.device_count()
+    sharing = math.ceil(placement.local_size / (devices or 1)) if placement.shares_device or not devices else 1
+    memory = min(rt.gather((total or 0) // sharing))
+    if not memory:
+        return None
+    try:
+        anatomy = dissect(spec.config, settings.seq_len or 0, rt.dtype, spec.trust_remote_code)
+    except Refusal:
+        return None
+
+    def fits(size: int) -> bool:
+        peak = estimate_memory(anatomy, replace(settings, micro_batch_size=size), layout, rt.backend).peak
+        return all(rt.gather(peak <= MEMORY_SHARE * memory))
+
+    return fits
+
+
+def _possible_micro_batches(settings: Settings, layout: Layout, rows: int, row_tokens: int) -> list[int]:
+    sizes = [settings.micro_batch_size] if settings.micro_batch_size else divisors(rows)
+    sizes = [size for size in sizes if rows // size >= layout.pp]
+    if settings.fp8 != "off":
+        aligned = [size for size in sizes if size * row_tokens % FP8_MULTIPLE == 0]
+        if not aligned:
+            step = FP8_MULTIPLE * layout.cp
+            raise Refusal(
+                f"FP8 needs a multiple of {FP8_MULTIPLE} tokens in a micro-batch, but {sizes[-1]} x {row_tokens} is "
+                f"{sizes[-1] * row_tokens}. Use --seq-len {math.ceil(row_tokens * layout.cp / step) * step}."
+            )
+        return aligned
+    return sizes
+
+
+def describe_choices(settings: Settings, world_size: int) -> str:
+    layout = Layout.of(settings, world_size)
+    decay = "constant" if settings.schedule == "constant" else f"{settings.schedule} to {settings.min_lr:.3g}"
+    return (
+        f"{settings.steps} steps, batch size {settings.batch_size} x {settings.seq_len} tokens, micro-batch size "
+        f"{settings.micro_batch_size}, {layout}; lr {settings.lr:.3g} after {settings.warmup_steps} steps, {decay}"
+    )

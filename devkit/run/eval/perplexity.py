@@ -1,0 +1,157 @@
+"""A model's loss, perplexity and bits per byte on some data, with every token counted once on any number of ranks."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from devkit.config.settings import Settings
+from devkit.core.errors import Failure, Refusal
+from devkit.data.batches import Feed
+from devkit.data.corpus import find_end_of_text, is_tokenised, load_corpus, longest_conversation
+from devkit.data.formats.columns import Note
+from devkit.data.holdout import all_rows
+from devkit.data.leak_check import extent
+from devkit.data.sampling.conversation_rows import Conversations
+from devkit.data.sampling.rows import Rows, Windows
+from devkit.data.sources.splits import validation_part
+from devkit.data.store.stream import Loader
+from devkit.lm.build.prepare import prepare_model
+from devkit.models.config.spec import ModelSpec
+from devkit.models.weights.hub_broadcast import resolve_model_once
+from devkit.run.batch_shape import choose_seq_len, choose_shape
+from devkit.run.conversations import ConversationChoices
+from devkit.runtime.runtime import Runtime
+
+LONGEST_DEFAULT_WINDOW = 2048
+_DECODED_AT_ONCE, _CONTEXT = 2**16, 8
+
+
+class AllWindows(Windows):
+    """Training's windows, and then a shorter one for the tokens that are left."""
+
+    def __len__(self) -> int:
+        return max(0, math.ceil((self.stop - self.start - 1) / self.seq_len))
+
+    def _spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        starts = self.start + indices * self.seq_len
+        return starts, np.minimum(self.stop - 1 - starts, self.seq_len)
+
+
+@dataclass(frozen=True)
+class Score:
+    nats: float
+    tokens: int
+    bytes: int | None  # of the text, where a tokenizer can give it back
+
+    def as_json(self) -> dict[str, Any]:
+        loss = self.nats / self.tokens
+        return {
+            "loss": loss,
+            "perplexity": math.exp(loss) if loss < 700 else None,
+            "bits_per_byte": self.nats / math.log(2) / self.bytes if self.bytes else None,
+            "tokens": self.tokens,
+            "bytes": self.bytes,
+        }
+
+
+def evaluate(
+    rt: Runtime, settings: Settings, run: Mapping[str, Any] | None, most_tokens: int | None, say: Note
+) -> dict[str, Any]:
+    """All ranks call it together, and get the same answer.
+
+    With `run`, the record of a run whose data `settings` names, it measures on what that run holds out. With an empty
+    one, on what a new run would. With None, on the data itself.
+    """
+    spec = resolve_model_once(rt, settings, raw_tokens=is_tokenised(settings, run or None))
+    asked, longest = settings, min(spec.max_positions or LONGEST_DEFAULT_WINDOW, LONGEST_DEFAULT_WINDOW)
+    settings = choose_shape(replace(asked, seq_len=asked.seq_len or longest), spec, rt.world_size, {}, rt=rt)
+    with rt.suspend_watchdog():
+        if run is None:
+            sets = _given_data(settings, spec, asked.seq_len is None, say)
+        else:
+            sets = _held_out(settings, spec, run, say)
+    chats = [rows for rows in sets.values() if isinstance(rows, Conversations)]
+    if chats:
+        is_packed = asked.document_attention or any(rows.is_packed for rows in chats)
+        asked = replace(asked, seq_len=asked.seq_len or chats[0].seq_len, document_attention=is_packed)
+        settings = choose_shape(asked, spec, rt.world_size, {}, rt=rt)
+    seq_len = settings.seq_len
+    assert seq_len is not None
+    end_of_text = find_end_of_text(settings, spec) if len(chats) < len(sets) else None
+    feed = Feed(rt, replace(settings, eval_batches=0), end_of_text, spec.tokenizer)
+    model, scores = prepare_model(rt, spec, settings, trains=False), {}
+    for name, found in sets.items():
+        rows = _first_rows(found, seq_len, most_tokens)
+        if not len(rows):
+            lacks = "no answer within --seq-len" if isinstance(rows, Conversations) else "fewer than two tokens"
+            raise Refusal(f"{name} has {lacks}, so there is nothing to predict. Give more data.")
+        loss = model.validation_loss(feed.validation(rows))
+        if not math.isfinite(loss):
+            raise Failure(f"The loss on {name} is {loss}. Use --precision fp32, or an earlier checkpoint.")
+        targets = rows.count_targets(np.arange(len(rows)))
+        size = _count_bytes(rt, spec.tokenizer, rows) if spec.tokenizer is not None else None
+        scores[name] = Score(loss * targets, targets, size)
+    each = scores.values()
+    total = Score(sum(s.nats for s in each), sum(s.tokens for s in each), sum(s.bytes or 0 for s in each) or None)
+    sources = {name: score.as_json() for name, score in scores.items()}
+    return total.as_json() | {"seq_len": seq_len, "precision": rt.precision, "sources": sources}
+
+
+def _first_rows(found: Rows, seq_len: int, most_tokens: int | None) -> AllWindows | Conversations:
+    """Of conversations, those that begin within `most_tokens`."""
+    tokens, start, stop = extent(found)
+    if isinstance(found, Conversations):
+        bounds = found.bounds
+        if most_tokens is not None:
+            bounds = bounds[: np.searchsorted(bounds, start + most_tokens) + 1]
+        return Conversations(tokens, seq_len, bounds, found.answers, found.is_packed)
+    return AllWindows(tokens, seq_len, start, stop if most_tokens is None else min(stop, start + 1 + most_tokens))
+
+
+def _given_data(settings: Settings, spec: ModelSpec, chooses_seq_len: bool, say: Note) -> dict[str, Rows]:
+    stream = Loader(settings, spec, say).load(validation_part(settings, say))
+    if stream.answers is None:
+        return {stream.name: Windows(stream.tokens, 1, 0, stream.length)}
+    if chooses_seq_len:
+        settings = replace(settings, seq_len=choose_seq_len(replace(settings, seq_len=None), spec.max_positions, {}))
+    settings = ConversationChoices(spec, say, chooses_seq_len)(settings, longest_conversation([stream]))
+    return {stream.name: all_rows(stream, settings, say)}
+
+
+def _held_out(settings: Settings, spec: ModelSpec, run: Mapping[str, Any], say: Note) -> dict[str, Rows]:
+    # The run's own rows, since they decide whether its data was enough to hold any out, and are in its fingerprint.
+    stored = run.get("settings", {})
+    as_trained = {name: stored[name] for name in ("seq_len", "document_attention") if name in stored}
+    corpus = load_corpus(replace(settings, **as_trained), spec, say, earlier=run or None)
+    if run and corpus.fingerprint != run["data"]["fingerprint"]:
+        raise Refusal("The run's data has changed, so what it held out is not known any more. Give --data.")
+    sets = corpus.validations | ({} if corpus.validation is None else {"validation": corpus.validation})
+    if not sets:
+        raise Refusal("The run has no validation data. Give --data.")
+    return sets
+
+
+def _count_bytes(rt: Runtime, tokenizer: Any, rows: AllWindows | Conversations) -> int:
+    """The UTF-8 bytes of the tokens that are predicted. Special tokens have none."""
+    tokens, start, stop = extent(rows)
+
+    def size(first: int, last: int) -> int:
+        ids = tokens[first:last].tolist()
+        return len(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False).encode())
+
+    pieces: Iterable[tuple[int, int]]
+    if isinstance(rows, Conversations):
+        pieces = rows.answer_spans(np.arange(rt.rank, len(rows), rt.world_size))
+    else:
+        firsts = range(start + 1, stop, _DECODED_AT_ONCE)[rt.rank :: rt.world_size]
+        pieces = ((first, min(first + _DECODED_AT_ONCE, stop)) for first in firsts)
+    total = 0
+    with rt.suspend_watchdog():
+        for first, last in pieces:
+            # What a piece adds to the tokens before it. Alone, it could lose a leading space or part of a character.
+            context = max(start, first - _CONTEXT)
+            total += size(context, last) - size(context, first)
+    return rt.broadcast(sum(rt.job.cpu_collectives.gather_to_main(total) or ()))

@@ -1,0 +1,287 @@
+"""From a checkpoint of any layout to a transformers folder or one .pt file, in one process and with no network."""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from huggingface_hub import save_torch_state_dict
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from transformers import AutoConfig, GenerationConfig
+from transformers.utils import logging as transformers_logging
+
+from devkit.core import durable
+from devkit.core.errors import Failure, Refusal
+from devkit.lm.plans.plan import to_transformers
+from devkit.loop.checkpoint.folder import ADAPTER, MODEL
+from devkit.loop.checkpoint.manifest import Checkpoint
+from devkit.loop.checkpoint.state import WEIGHTS
+from devkit.loop.checkpoint.storage import TensorReader
+from devkit.models.config.hub import is_unknown_architecture, processor_files, weights_folder
+from devkit.models.config.multimodal import keeps_other_modalities
+from devkit.models.config.quantised import take_quantisation
+from devkit.models.config.spec import ModelSpec
+from devkit.models.config.vocabulary import SPECIAL_IDS
+from devkit.models.weights.build import empty_model
+from devkit.models.weights.init import Weights
+from devkit.run.export.adapter import adapter_is_whole, lora_record, merged_weights, save_adapter
+
+MODEL_FILES = "transformers"  # in a checkpoint: all of a transformers folder but the weights
+CONFIG_FILE = f"{MODEL_FILES}/config.json"
+TRANSFORMED = "transformed.safetensors"  # the weights of a model that its config no longer describes
+SHARD_BYTES = 2 * 10**9
+_WEIGHT_FILE = r"(transformed|model(-\d+-of-\d+)?)\.safetensors(\.index\.json)?"
+
+
+def model_files(spec: ModelSpec) -> dict[str, bytes]:
+    """The config, the tokenizer and any processor's settings, by their names in a checkpoint."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, MODEL_FILES)
+        spec.config.save_pretrained(folder)
+        if spec.tokenizer is not None:
+            spec.tokenizer.save_pretrained(folder)
+        _save_generation_config(spec, folder)
+        if spec.source is not None:
+            for file in processor_files(spec.source) if keeps_other_modalities(spec.config) else ():
+                shutil.copyfile(file, folder / file.name)
+        files = sorted(path for path in folder.rglob("*") if path.is_file())
+        return {path.relative_to(scratch).as_posix(): path.read_bytes() for path in files}
+
+
+def _save_generation_config(spec: ModelSpec, folder: Path) -> None:
+    """The pretrained model's own. After training on conversations, it stops at the end of a turn."""
+
+    def save(generation: Any) -> None:
+        if spec.stop_ids:
+            ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+            ends = [each for each in dict.fromkeys([*ends, *spec.stop_ids]) if each is not None]
+            generation.eos_token_id = ends if len(ends) > 1 else ends[0]
+            generation._from_model_config = False  # Otherwise transformers may take the config's ids again.
+        generation.save_pretrained(folder)
+
+    if spec.source is not None:
+        with suppress(OSError, ValueError):  # Many models have none, or one that transformers will not save.
+            generation = GenerationConfig.from_pretrained(weights_folder(spec.source))
+            vars(generation).update(spec.changed_ids)
+            return save(generation)
+    if spec.stop_ids:
+        text = spec.config.get_text_config(decoder=True)
+        save(GenerationConfig(**{name: getattr(text, name, None) for name in SPECIAL_IDS}))
+
+
+def export_run(checkpoint: Checkpoint, folder: Path, spec: ModelSpec) -> None:
+    """What a finished run leaves in its folder."""
+    if lora_record(checkpoint):
+        export_adapter(checkpoint, folder / ADAPTER, spec.source)
+    export(checkpoint, folder / MODEL, spec.trust_remote_code, spec.source)
+
+
+def run_export_is_whole(folder: Path, checkpoint: Checkpoint) -> bool:
+    adapter = folder / ADAPTER
+    if lora_record(checkpoint) and not (adapter_is_whole(adapter) and _has_files(adapter, checkpoint, CONFIG_FILE)):
+        return False
+    return export_is_whole(folder / MODEL, checkpoint)
+
+
+def export(checkpoint: Checkpoint, out: Path, trust_remote_code: bool = False, base: str | None = None) -> None:
+    """Write a verified checkpoint's weights to `out`. Adapters are merged into their model, which `base` may name."""
+    with _replacing(out, checkpoint) as staged:
+        config = None if _is_transformed(checkpoint) else _load_config(checkpoint, trust_remote_code)
+        weights = _read_weights(TensorReader(checkpoint), out.parent)
+        if lora_record(checkpoint):
+            if config is None:
+                raise Refusal(f"Only its recipe knows the model of {checkpoint.path}. Export it with --adapter.")
+            merged = merged_weights(checkpoint, weights, config, trust_remote_code, base)
+            is_large = 4 * checkpoint.manifest["model"]["parameters"] > SHARD_BYTES
+            weights = dict(_spill(merged, out.parent) if is_large else merged)
+        elif config is not None:
+            weights = to_transformers(config, weights)
+        model = None if config is None else _load_model(checkpoint, config, weights, trust_remote_code)
+        if out.suffix.lower() in (".pt", ".pth"):
+            with staged.open("wb") as file:
+                torch.save(weights if model is None else dict(model.state_dict()), file)
+        else:
+            _save_folder(model, weights, checkpoint, staged)
+
+
+def export_adapter(checkpoint: Checkpoint, out: Path, base: str | None = None) -> None:
+    """The folder that peft loads, with the tokenizer. A config.json would make transformers take it for a model."""
+    with _replacing(out, checkpoint) as staged:
+        staged.mkdir(parents=True)
+        save_adapter(checkpoint, _read_weights(TensorReader(checkpoint), out.parent), staged, base)
+        _copy_files(checkpoint, staged, CONFIG_FILE)
+
+
+@contextmanager
+def _replacing(out: Path, checkpoint: Checkpoint) -> Iterator[Path]:
+    """A place to write to, which replaces `out` only once all of it is on the disk."""
+    staged, replaced = durable.partial_path(out), durable.partial_path(out)
+    try:
+        yield staged
+        if out.is_dir():
+            _carry_over(out, staged)
+            out.rename(replaced)
+        durable.publish(staged, out)
+        durable.erase(replaced)
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise Failure(
+            f"{out} could not be written: {durable.explain(error)}. The weights are safe in {checkpoint.path}. "
+            "Make room, and run the same command again."
+        ) from None
+    finally:
+        durable.erase(staged)
+
+
+def export_is_whole(folder: Path, checkpoint: Checkpoint) -> bool:
+    """Whether no file of the checkpoint's export is missing or cut short. Of the weights it reads only the headers.
+
+    A file that the user has edited, such as the generation config, still counts as whole.
+    """
+    try:
+        shards = {TRANSFORMED if _is_transformed(checkpoint) else "model.safetensors"}
+        if (index := folder / "model.safetensors.index.json").exists():
+            shards = set(json.loads(index.read_bytes())["weight_map"].values())
+        # safetensors opens only a file that is as long as its header says.
+        return _has_files(folder, checkpoint) and all(safe_open(folder / shard, "pt").keys() for shard in shards)
+    except (OSError, ValueError, KeyError, SafetensorError):
+        return False
+
+
+def describe_transformed(folder: Path) -> str:
+    return (
+        f"The recipe's transform added or reshaped weights, so transformers cannot load {folder} by itself. Build the "
+        f"model from its config, apply the same transform, and load {TRANSFORMED} with safetensors.torch.load_model."
+    )
+
+
+def _is_transformed(checkpoint: Checkpoint) -> bool:
+    return bool((checkpoint.manifest["model"].get("transform") or {}).get("changed"))
+
+
+def _stored_files(checkpoint: Checkpoint, without: str | None) -> dict[Path, Path]:
+    """Each of `model_files` in the checkpoint, by its name in an export."""
+    names = [name for name in checkpoint.files if name.startswith(MODEL_FILES + "/") and name != without]
+    return {Path(name).relative_to(MODEL_FILES): checkpoint.path / name for name in names}
+
+
+def _copy_files(checkpoint: Checkpoint, folder: Path, without: str | None) -> None:
+    for name, original in _stored_files(checkpoint, without).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(original, folder / name)
+
+
+def _has_files(folder: Path, checkpoint: Checkpoint, without: str | None = None) -> bool:
+    try:
+        for name, original in _stored_files(checkpoint, without).items():
+            if name.suffix == ".json":
+                json.loads((folder / name).read_bytes())
+            elif _is_cut_short((folder / name).read_bytes(), original):
+                return False
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _is_cut_short(content: bytes, original: Path) -> bool:
+    return len(content) < original.stat().st_size and original.read_bytes().startswith(content)
+
+
+def _carry_over(old: Path, new: Path) -> None:
+    """What the user has added to an earlier export, such as a model card."""
+    for path in old.iterdir():
+        if not (new / path.name).exists() and not re.fullmatch(_WEIGHT_FILE, path.name):
+            copy: Any = shutil.copytree if path.is_dir() else shutil.copy2
+            copy(path, new / path.name)
+
+
+def _load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+    """None for a class that the recipe registered, and that this process does not know."""
+    try:
+        # Naming the attention keeps a config from asking for a kernel, which is code from the Hub.
+        options = {"trust_remote_code": trust_remote_code, "attn_implementation": "eager", "local_files_only": True}
+        config = AutoConfig.from_pretrained(checkpoint.path / MODEL_FILES, **options)
+    except ValueError as error:
+        if is_unknown_architecture(error):
+            return None
+        raise _untrusted(checkpoint, error) from None
+    take_quantisation(config)
+    return config
+
+
+def _untrusted(checkpoint: Checkpoint, error: ValueError) -> Exception:
+    if "trust_remote_code" not in str(error):
+        return error
+    return Refusal(f"The model in {checkpoint.path} has code of its own. To run it, add --trust-remote-code.")
+
+
+def _load_model(checkpoint: Checkpoint, config: Any, weights: dict[str, torch.Tensor], trust_remote_code: bool) -> Any:
+    try:
+        model = empty_model(config, trust_remote_code)
+    except ValueError as error:
+        raise _untrusted(checkpoint, error) from None
+    weights = dict(weights)
+    names: dict[torch.Tensor, list[str]] = {}  # A tied weight has several names, and is stored under one.
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        names.setdefault(tensor, []).append(name)
+    for tied in names.values():
+        if stored := next((name for name in tied if name in weights), None):
+            weights |= dict.fromkeys(tied, weights[stored])
+    if unmatched := sorted(weights.keys() ^ model.state_dict().keys()):
+        raise Refusal(
+            f"{checkpoint.path} and the model that its config describes differ in {unmatched[0]}. "
+            f"Export it with transformers {checkpoint.manifest['versions']['transformers']}, which trained it."
+        )
+    model.load_state_dict(weights, assign=True)
+    return model
+
+
+def _read_weights(reader: TensorReader, scratch: Path) -> dict[str, torch.Tensor]:
+    entries = {name: entry for name, entry in reader.entries.items() if name.startswith(WEIGHTS)}
+    large = sum(entry.size.numel() * entry.properties.dtype.itemsize for entry in entries.values()) > SHARD_BYTES
+    weights = ((name.removeprefix(WEIGHTS), reader.read(name)) for name in entries)
+    return dict(_spill(weights, scratch) if large else weights)
+
+
+def _spill(weights: Weights, scratch: Path) -> Weights:
+    """transformers wants all weights at once. Mapped from a nameless file, they stay out of the heap."""
+    with tempfile.TemporaryFile(dir=scratch) as file:
+        for name, tensor in weights:
+            if tensor.numel():
+                start = file.seek(-file.tell() % 64, 1)
+                file.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
+                file.flush()
+                end = file.tell()
+                mapped = torch.from_numpy(np.memmap(file, mode="r+", offset=start, shape=end - start))
+                tensor = mapped.view(tensor.dtype).view(tensor.shape)
+                file.seek(end)
+            yield name, tensor
+
+
+def _save_folder(model: Any, weights: dict[str, torch.Tensor], checkpoint: Checkpoint, folder: Path) -> None:
+    folder.mkdir(parents=True)
+    if model is not None:
+        with _no_progress_bars():
+            model.save_pretrained(folder, max_shard_size=SHARD_BYTES)
+    elif _is_transformed(checkpoint):  # Under the usual name, transformers would load a part of them in silence.
+        save_file(weights, folder / TRANSFORMED)
+    else:  # `from_pretrained` ties them again, in a process that knows the class.
+        save_torch_state_dict(weights, folder, max_shard_size=SHARD_BYTES)
+    _copy_files(checkpoint, folder, None if model is None else CONFIG_FILE)
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    shown = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            transformers_logging.enable_progress_bar()
