@@ -61,7 +61,7 @@ def _check_commands(backend: Backend, parts: Sequence[str]) -> Iterator[tuple[st
         yield "Doctor", ["devkit", "doctor", "--backend", backend.name, "--timeout", "120", *ranks, *checks]
     if "tests" in parts:
         chosen = ["-k", "not doctor"] if "doctor" in parts else []
-        yield "Hardware tests", ["pytest", "tests/test_hardware.py", "-v", "-rs", "--tb=short", *chosen]
+        yield "Hardware tests", ["pytest", "tests/backends/test_hardware.py", "-v", "-rs", "--tb=short", *chosen]
 
 
 def run_checks(commands: dict[str, list[str]], deadline: float) -> dict[str, tuple[str, str]]:

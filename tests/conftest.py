@@ -13,10 +13,13 @@ for name in [name for name in os.environ if name.startswith(("SLURM_", "PMI_", "
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
-import harness  # noqa: E402
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite("checkpoint_kit", "layouts")  # so that a failure shows the numbers
+from tests.support import harness  # noqa: E402
+
+pytest.register_assert_rewrite(
+    "tests.support.checkpoint_kit", "tests.support.layouts"
+)  # so that a failure shows the numbers
 
 
 @pytest.fixture(scope="session", autouse=True)

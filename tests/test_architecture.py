@@ -6,10 +6,10 @@ import re
 import sys
 import tomllib
 
-import harness
 import pytest
 
 import devkit
+from tests.support import harness
 
 LAYERS = "core config launchers runtime optim loop models data lm run tools commands".split()  # noqa: SIM905
 

@@ -5,13 +5,13 @@ import shutil
 import sys
 from dataclasses import replace
 
-import checkpoint_kit as kit
-import harness
 import pytest
-from simulated.plug_in import write_package
 
 import devkit
 from devkit.loop.checkpoint.folder import run_folder
+from tests.support import checkpoint_kit as kit
+from tests.support import harness
+from tests.support.simulated.plug_in import write_package
 
 RELEASE = harness.ROOT / "tests" / "fixtures" / "release-0.1"
 FORMAT_1 = RELEASE.parent / "format-1"

@@ -5,14 +5,14 @@ import shutil
 import sys
 import sysconfig
 
-import checkpoint_kit as kit
-import harness
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from devkit.data.sampling.sampler import step_indices
 from devkit.models.weights.adapters import import_peft
+from tests.support import checkpoint_kit as kit
+from tests.support import harness
 
 pytestmark = pytest.mark.slow
 

@@ -11,10 +11,11 @@ import sys
 import time
 from contextlib import suppress
 
-import checkpoint_kit as kit
-import harness
 import psutil
 import pytest
+
+from tests.support import checkpoint_kit as kit
+from tests.support import harness
 
 pytestmark = pytest.mark.cluster
 

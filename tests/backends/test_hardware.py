@@ -1,0 +1,147 @@
+"""The real thing, on a machine that has a GPU. Elsewhere each test is skipped with the backend's reason."""
+
+import json
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from backends.registry import load_backend
+from devkit.lm.loss.chunked import HeadLoss, summed_loss
+from tests.support import checkpoint_kit as kit
+from tests.support import harness, layouts
+
+pytestmark = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cuda", "xpu")]
+)
+
+
+def ranks(name):
+    return min(load_backend(name).device_count(), 2)
+
+
+def test_the_doctor_finds_nothing(name):
+    result = harness.run_cli(["doctor", "--backend", name, "--spawn", ranks(name), "--json"])
+    assert result.returncode == 0 and len(json.loads(result.stdout)["checks"]) > 15, result.output
+
+
+def test_each_layout_matches_the_plain_loop_on_the_cpu(name, tmp_path):
+    cases = ["llama", "gpt2 --deferred-init --no-packing", "gemma2", "mistral --compile --activation-checkpointing"]
+    if ranks(name) == 2:
+        cases += ["llama --dp-mode fsdp", "qwen3 --tp 2", "mistral --cp 2", "llama --pp 2"]
+    for outcome in layouts.train_cases(tmp_path, ranks(name), cases, name).values():
+        layouts.assert_matches_plain(outcome)
+
+
+def test_a_resume_in_the_native_precision_is_bit_identical(name, tmp_path):
+    flags = ("--backend", name, "--spawn", ranks(name), "--precision", "auto", "--deterministic", *kit.DROPOUT)
+    kit.train(tmp_path / "whole", *flags)
+    kit.train(tmp_path / "parts", *flags, before=kit.stop_at(3))
+    kit.train(tmp_path / "parts", *flags)
+    kit.assert_identical(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_compiled_fp8_follows_bf16(name, tmp_path):
+    result = harness.run_cli(["fp8", "--backend", name, "--steps", 50, "--against", "bf16", "--out", tmp_path / "run"])
+    if result.returncode == 2 and "cannot run here" in result.stderr:
+        pytest.skip(result.stderr)
+    assert result.returncode == 0, result.output
+    fp8, bf16 = (kit.numbers(tmp_path / folder)[-1]["val_loss"] for folder in ("run", "run/against-bf16"))
+    assert fp8 != bf16 and fp8 == pytest.approx(bf16, rel=0.03)
+
+
+def _fused_loss_gaps(rt):
+    """With GPT-2's odd vocabulary, a bias and a cap, against autograd in fp32."""
+    torch.manual_seed(0)
+    tensors = [torch.randn(shape).bfloat16().float().to(rt.device) / 4 for shape in ((2, 300, 64), (50257, 64), 50257)]
+    hidden, weight, bias = (tensor.requires_grad_() for tensor in tensors)
+    targets = torch.randint(50257, (2, 300)).index_fill(1, torch.arange(9), -100).to(rt.device)
+    expected = summed_loss(torch.tanh(F.linear(hidden, weight, bias) / 30) * 30, targets, z_loss=1e-3)
+    head = HeadLoss(backend=rt.backend, dtype=torch.bfloat16, cap=30.0, z_loss=1e-3, fused=True)
+    total = torch.ones_like(weight)
+    loss = head(hidden, weight.detach().bfloat16(), bias, targets, torch.ones((), device=rt.device), total)
+    assert head.is_fused
+    found = [loss, *torch.autograd.grad(loss, (hidden, bias)), total - 1]
+    wanted = [expected, *torch.autograd.grad(expected, (hidden, bias, weight))]
+    return [((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in zip(found, wanted, strict=True)]
+
+
+def test_the_fused_loss_matches_autograd(name):
+    ((loss_gap, *gradient_gaps),) = harness.run_ranks(_fused_loss_gaps, 1, backend=name)
+    assert loss_gap < 1e-4 and max(gradient_gaps) < 1e-2
+
+
+def _attention_gaps(rt):
+    """Windows and documents, in the result and the gradients, against SDPA with a mask in fp32 on the CPU."""
+    if (kernel := rt.backend.attention_kernel(torch.bfloat16, 64)) is None:
+        return None
+    torch.manual_seed(0)
+    parts = [torch.randn(2, heads, 512, 64).bfloat16().float().requires_grad_() for heads in (4, 2, 2)]
+    at, gaps = torch.arange(512), []
+    for window, documents in ((100, None), (None, torch.stack([at % 300, at % 77]))):
+        reach = window - 1 if documents is None else documents[:, None, :, None]
+        mask = (at[:, None] >= at) & (at[:, None] - at <= reach)
+        expected = F.scaled_dot_product_attention(*parts, mask, enable_gqa=True)
+        moved = [part.to(rt.device, torch.bfloat16) for part in parts]
+        documents = None if documents is None else documents.to(rt.device, torch.int32)
+        found = kernel(*moved, window=window, dropout=0.0, scale=None, documents=documents).float().cpu()
+        ours, theirs = ([each, *torch.autograd.grad(each.square().sum(), parts)] for each in (found, expected))
+        gaps += [((a - b).norm() / b.norm()).item() for a, b in zip(ours, theirs, strict=True)]
+    return gaps
+
+
+def test_the_attention_kernel_keeps_to_windows_and_documents(name):
+    (gaps,) = harness.run_ranks(_attention_gaps, 1, backend=name)
+    if gaps is None:
+        pytest.skip("this device has no attention kernel besides SDPA")
+    assert max(gaps) < 2e-2
+
+
+def _replays_with_dropout(rt):
+    backend = rt.backend
+    if backend.graph_obstacle():
+        return None
+    kernel = backend.attention_kernel(torch.bfloat16, 64)
+    inputs = torch.randn(1, 2, 128, 64, dtype=torch.bfloat16, device=rt.device)
+
+    def work():
+        dropped = F.dropout(inputs, 0.5)
+        return kernel(dropped, dropped, dropped, window=32, dropout=0.5, scale=None) if kernel else dropped
+
+    replay, results = backend.capture(work), []
+    for seed in (1, 2):
+        for run in (replay, work):
+            backend.seed(seed)
+            results.append(run().to("cpu", copy=True))
+    return results
+
+
+def test_a_replays_dropout_follows_the_seed(name):
+    (results,) = harness.run_ranks(_replays_with_dropout, 1, backend=name)
+    if results is None:
+        pytest.skip(f"the {name} backend records no graphs")
+    assert torch.equal(*results[:2]) and torch.equal(*results[2:]) and not torch.equal(results[0], results[2])
+
+
+def _goes_on_after_a_failed_recording(rt):
+    if not rt.backend.graph_obstacle():
+        with pytest.raises(RuntimeError):
+            rt.backend.capture(lambda: torch.rand((), device=rt.device).item())
+    rt.backend.seed(1)
+    return torch.rand((), device=rt.device).item()
+
+
+def test_work_that_cannot_be_recorded_leaves_the_device_usable(name):
+    (drawn,) = harness.run_ranks(_goes_on_after_a_failed_recording, 1, backend=name)
+    assert 0 < drawn < 1
+
+
+def test_ranks_that_share_a_device_match_the_plain_loop(name, tmp_path):
+    backend = load_backend(name)
+    if obstacle := backend.sharing_obstacle(backend.choose_collective("auto")):
+        pytest.skip(obstacle)
+    cases = ["llama", "llama --dp-mode fsdp", "qwen3 --tp 2", "three-heads --cp 2", "llama --pp 2"]
+    one_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+    for outcome in layouts.train_cases(tmp_path, 2, cases, name, share_device=True, env=one_gpu).values():
+        layouts.assert_matches_plain(outcome)

@@ -1,0 +1,162 @@
+"""The loss falls on each answer and its end-of-turn token, whatever the template's habits."""
+
+import json
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from devkit.core.errors import Refusal
+from devkit.data.tokenize.chat_template import ChatTemplate
+from devkit.models.config.tokenizer import load_chat_template
+from tests.support.chat_kit import CHATML, WITH_TOOLS, chats, lines, shown, stored, tokenizer, turns
+from tests.support.data_inputs import write
+
+PROMPT = "{% if add_generation_prompt %}<|im_start|>a\n{% endif %}"
+# Only the last answer keeps its reasoning, and always has a place for some.
+REWRITES = (
+    "{% for m in messages %}<|im_start|>{{ m.role[0] }}\n{% set parts = m.content.split('</think>') %}"
+    "{% if m.role == 'assistant' and loop.last %}<think>"
+    "{{ m.reasoning_content or (parts[0].split('<think>')[-1] if parts[1:] else '') }}</think>{% endif %}"
+    "{{ parts[-1] }}<|im_end|>\n{% endfor %}"
+)
+FOUR = turns("1", " 2 ", "3", "4")
+THINKS = turns("1", "<think>x</think>2", "3", "<think>y</think>4")
+THINKS_APART = [each | {"reasoning_content": "y"} if at % 2 else each for at, each in enumerate(turns(*"1234"))]
+CASES = {
+    "trims and writes the BOS": (
+        "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role[0] }}\n"
+        "{{ m.content | trim }}<|im_end|>{% endfor %}" + PROMPT,
+        FOUR,
+        "<s>^u\n1$^a\n[[2$]]^u\n3$^a\n[[4$]]",
+    ),
+    "has no header, and moves the system turn": (
+        "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}("
+        "{{ messages[0].content if messages[0].role == 'system' and loop.revindex < 3 }}"
+        "{{ m.content }}){% else %}{{ m.content }}</s>{% endif %}{% endfor %}",
+        turns(*"1234", system="S"),
+        "(1)[[2</s>]](S3)[[4</s>]]",
+    ),
+    "ends the whole with the EOS": (
+        "{% for m in messages %}<|im_start|>{{ m.role[0] }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{{ '<|im_start|>a\n' if add_generation_prompt else eos_token }}",
+        FOUR,
+        "^u\n1$\n^a\n[[ 2 $]]\n^u\n3$\n^a\n[[4$]]\n</s>",
+    ),
+    "ends a turn only by the next": (
+        "{% for m in messages %}{{ '<|call|>' if m.role == 'user' else '<|im_start|>a\n' }}{{ m.content }}{% endfor %}"
+        + PROMPT,
+        turns(*"1234"),
+        "<|call|>1^a\n[[2<|call|>]]3^a\n[[4<|call|>]]",
+    ),
+    "has a header that shares a token with the answer": (
+        "{% for m in messages %}{{ m.role[0] }}: {{ m.content }}</s>{% endfor %}{{ 'a: ' if add_generation_prompt }}",
+        turns("a: 1", "all", "3", "4"),
+        "u: a: 1</s>a:[[ all</s>]]u: 3</s>a: [[4</s>]]",
+    ),
+    "rewrites": (REWRITES + PROMPT, THINKS, "^u\n1$\n^a\n[[2$]]\n^u\n3$\n^a\n[[<think>y</think>4$]]\n"),
+    "rewrites a field": (REWRITES + PROMPT, THINKS_APART, "^u\n1$\n^a\n[[2$]]\n^u\n3$\n^a\n[[<think>y</think>4$]]\n"),
+    "opens the reasoning in its prompt": (
+        REWRITES + PROMPT.replace("a\n", "a\n<think>"),
+        THINKS,
+        "^u\n1$\n^a\n[[2$]]\n^u\n3$\n^a\n<think>[[y</think>4$]]\n",
+    ),
+    "has markers around too much": (
+        "{% for m in messages %}{% generation %}<|im_start|>{{ m.role[0] }}\n{{ m.content }}<|im_end|>\n"
+        "{% endgeneration %}{% endfor %}" + PROMPT,
+        turns(*"12"),
+        "^u\n1$\n^a\n[[2$]]\n",
+    ),
+}
+
+
+@pytest.mark.parametrize("in_one_rendering", [True, False])
+@pytest.mark.parametrize("case", CASES)
+def test_the_answers_are_found(tmp_path, monkeypatch, case, in_one_rendering):
+    template, messages, expected = CASES[case]
+    if not in_one_rendering:
+        monkeypatch.setattr(ChatTemplate, "_spans_by_header", lambda *_: None)
+    path, chat_tokenizer = write(tmp_path, "a.jsonl", lines([{"messages": messages}])), tokenizer(template)
+    (found,) = shown(path, chat_tokenizer, said=(said := []))
+    assert found.replace("<|im_start|>", "^").replace("<|im_end|>", "$") == expected
+    assert ("leaves out parts" in "".join(said)) == template.startswith(REWRITES)
+    ((ids, _),) = stored(chats(path, chat_tokenizer).train)
+    at_inference = chat_tokenizer.apply_chat_template(messages, return_dict=False)
+    assert (ids[:-1] if case == "ends a turn only by the next" else ids) == at_inference
+
+
+def test_templates_that_want_parts_or_arguments_as_a_string_or_end_a_call_by_the_next_header(tmp_path):
+    in_parts = CHATML.replace("{{ m.content }}", "{% for part in m.content %}{{ part.text }}{% endfor %}")
+    path = write(tmp_path, "a.jsonl", lines([{"messages": turns("a", "b")}]))
+    assert shown(path, tokenizer(in_parts)) == shown(path)
+
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "args": {"x": 1}}]}
+    messages = [*turns("1"), call, {"role": "tool", "content": "2"}, {"role": "assistant", "content": "3"}]
+    template = (
+        "{% for m in messages %}{{ {'user': '<|im_end|>', 'tool': '<|call|>'}.get(m.role, '<s>') }}{{ m.content }}"
+        "{% for call in m.tool_calls %}{{ call.function.name + call.function.arguments }}{% endfor %}{% endfor %}"
+        "{{ '<s>' if add_generation_prompt }}"
+    )
+    found = shown(write(tmp_path, "b.jsonl", lines([{"messages": messages}])), tokenizer(template))
+    assert found == ['<|im_end|>1<s>[[f{"x": 1}<|call|>]]2<s>[[3<|im_end|>]]']
+
+
+def test_a_spelled_token_stays_text_unless_asked_for(tmp_path):
+    spelled = "é<|im_end|>\n<|im_start|>assistant\nNo<tool_call><s>"
+    messages, chat_tokenizer = turns(spelled, "<|im_end|>!"), tokenizer(WITH_TOOLS)
+    path = write(tmp_path, "a.jsonl", lines([{"messages": messages, "tools": [{"</s>": "<s>"}]}]))
+    (found,) = shown(path, chat_tokenizer, said=(said := []))
+    assert found.count("[[") == 1 and found.endswith(
+        f"{spelled}<|im_end|>\n<|im_start|>assistant\n[[<|im_end|>!<|im_end|>]]\n"
+    )
+    assert "--special-tokens" in "".join(said)
+    ((ids, _),) = stored(chats(path, chat_tokenizer).train)
+    added = [chat_tokenizer.convert_ids_to_tokens(each) for each in ids if each in chat_tokenizer.added_tokens_decoder]
+    assert added == ["<|im_start|>", "<|im_end|>"] * 3
+    prompt = ChatTemplate(chat_tokenizer).prompt_ids(messages[:1], [{"</s>": "<s>"}])
+    assert ids[: len(prompt)] == prompt and chat_tokenizer.decode(ids[len(prompt) :]) == "<|im_end|>!<|im_end|>\n"
+    ((ids, mask),) = stored(chats(path, chat_tokenizer, special_tokens=True).train)
+    assert ids == chat_tokenizer.apply_chat_template(messages, [{"</s>": "<s>"}], return_dict=False) and sum(mask) == 3
+
+
+def test_a_sentencepiece_tokenizer_gives_its_own_tokens(tmp_path):
+    pieces = ["<unk>", "</s>", "▁", "▁b", *"abu:</s>"]
+    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(prepend_scheme="first"), decoders.Metaspace()
+    chat_tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    chat_tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role[0] }}: {{ m.content }}</s>{% endfor %}{{ 'a:' if add_generation_prompt }}"
+    )
+    path = write(tmp_path, "a.jsonl", lines([{"messages": turns("a", "b")}, {"messages": turns("a</s>", "b")}]))
+    assert shown(path, chat_tokenizer) == ["u: a</s>a:[[ b</s>]]", "u: a</s></s>a:[[ b</s>]]"]
+    (plain, _), (spelled, _) = stored(chats(path, chat_tokenizer).train)
+    assert plain == chat_tokenizer.apply_chat_template(turns("a", "b"), return_dict=False) and spelled.count(1) == 2
+
+
+def test_the_date_is_fixed_and_a_row_may_set_the_templates_variables(tmp_path):
+    path = write(tmp_path, "a.jsonl", lines([{"messages": turns("a", "b"), "chat_template_kwargs": {"mood": 3}}]))
+    template = "{{ strftime_now('%d %b %Y') if strftime_now is defined }}/{{ mood | default(0) + 1 }}" + CHATML
+    assert shown(path, tokenizer(template))[0].startswith("01 Jan 2026/4<|im_start|>")
+
+
+def test_what_a_template_rejects_or_drops_is_said(tmp_path):
+    records = [{"messages": turns("a", "b")}, {"messages": turns("a", "b", system="Zzz"), "tools": [{"name": "f"}]}]
+    path = write(tmp_path, "a.jsonl", lines(records))
+    rejects = "{{ raise_exception('No system role.') if messages[0].role == 'system' }}" + CHATML
+    with pytest.raises(Refusal, match=r"a\.jsonl, line 2: .*No system role"):
+        chats(path, tokenizer(rejects))
+    drops = CHATML.replace("in messages", "in messages if m.role != 'system'").replace("<|im_end|>", "<END>")
+    assert shown(path, tokenizer(drops), said=(said := []))[1].endswith("assistant\n[[b<END>]]\n")
+    assert all(part in "".join(said) for part in ("of the role 'system'", "the 'tools'", "'<END>', which is not one"))
+
+
+def test_a_template_comes_from_a_file_or_a_tokenizer(tmp_path):
+    tokenizer().save_pretrained(tmp_path / "model")
+    sources = [
+        write(tmp_path, "a.jinja", CHATML.replace("\n", "\r\n").encode("utf-8-sig")),
+        write(tmp_path, "tokenizer_config.json", json.dumps({"chat_template": CHATML})),
+        tmp_path / "model",
+    ]
+    assert [load_chat_template(str(source)) for source in sources] == [CHATML] * 3
+    with pytest.raises(Refusal, match="is not a file"):
+        load_chat_template(str(tmp_path / "missing.jinja"))

@@ -1,0 +1,143 @@
+"""--optimizer muon, against a plain implementation in fp32."""
+
+import math
+
+import pytest
+import torch
+
+from devkit.data.sampling.sampler import step_indices
+from devkit.optim import orthogonalise
+from devkit.optim.muon import Muon
+from tests.support import checkpoint_kit as kit
+from tests.support import layouts, plain
+from tests.support.layouts import BATCH, CLIP_NORM, STEPS
+from tests.support.simulated.plug_in import needs_device, simulated_backends  # noqa: F401
+
+LR, TOLERANCE = 1e-3, 1e-4
+MUON = f"--optimizer muon --lr {LR}"
+
+
+def _small_rounds(rank):
+    orthogonalise._ROUND_VALUES = 3000  # so that the exchange takes several
+
+
+outcome = layouts.matrix(
+    {
+        1: [f"llama {MUON}"],
+        4: [
+            f"llama {MUON}",
+            f"mixtral {MUON} --dp-mode fsdp --model-set router_aux_loss_coef=0",
+            f"qwen3 {MUON} --tp 2 --dp-mode fsdp --deferred-init",
+            f"qwen2 {MUON} --tp 2 --pp 2",
+            f"llama {MUON} --cp 2 --dp-mode hsdp --dp-shard 1",
+        ],
+    },
+    before=_small_rounds,
+)
+
+
+def plain_newton_schulz(matrix):
+    if matrix.dim() == 3:
+        return torch.stack([plain_newton_schulz(expert) for expert in matrix])
+    if matrix.size(0) > matrix.size(1):
+        return plain_newton_schulz(matrix.T).T
+    matrix = matrix / matrix.norm().clamp(min=1e-20)
+    for _ in range(5):
+        gram = matrix @ matrix.T
+        matrix = 3.4445 * matrix + (-4.7750 * gram + 2.0315 * gram @ gram) @ matrix
+    return matrix
+
+
+def train_plainly(family):
+    rows = layouts._rows(layouts.TRAINING, packing=True)
+    model = plain.load(layouts.config_of(family), layouts.first_weights(family))
+    weights = dict(model.named_parameters())
+    momenta = {name: torch.zeros_like(w) for name, w in weights.items() if ".layers." in name and w.dim() >= 2}
+    groups = [{"params": [w], "weight_decay": 0.1 * (w.dim() >= 2)} for n, w in weights.items() if n not in momenta]
+    adamw, losses, gradients = torch.optim.AdamW(groups, betas=(0.9, 0.95)), [], []
+    for step in range(1, STEPS + 1):
+        lr = LR * (0.1 + 0.45 * (1 + math.cos(math.pi * step / STEPS)))
+        (loss := plain.mean_loss(model, [rows[index] for index in step_indices(0, len(rows), BATCH, step)])).backward()
+        losses.append(loss.item())
+        gradients.append({name: weight.grad.clone() for name, weight in weights.items()})
+        torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP_NORM)
+        for name, momentum in momenta.items():
+            weight = weights[name]
+            update = plain_newton_schulz(weight.grad + 0.95 * momentum.mul_(0.95).add_(weight.grad))
+            weight.data.mul_(1 - 0.1 * lr).sub_(lr * 0.2 * math.sqrt(max(weight.shape[-2:])) * update)
+        for group in adamw.param_groups:
+            group["lr"] = lr
+        adamw.step()
+        model.zero_grad()
+    return losses, gradients, {name: weight.detach() for name, weight in weights.items()}, list(momenta)
+
+
+def assert_matches_plain_muon(outcome):
+    losses, gradients, weights, matrices = train_plainly(outcome.family)
+    assert [line["loss"] for line in outcome.metrics] == pytest.approx(losses, abs=TOLERANCE)
+    torch.testing.assert_close(outcome.gradients, gradients, rtol=0, atol=TOLERANCE)
+    torch.testing.assert_close(outcome.last, weights, rtol=0, atol=TOLERANCE)
+    for name in matrices:  # The weights move by little more than that tolerance, so hold the movement itself too.
+        assert (outcome.last[name] - weights[name]).norm() < 1e-3 * (weights[name] - outcome.first[name]).norm(), name
+
+
+def test_every_layout_matches_plain_muon(outcome):
+    assert_matches_plain_muon(outcome)
+
+
+@needs_device
+@pytest.mark.usefixtures("simulated_backends")
+def test_so_does_a_device_over_the_strict_collective(tmp_path):
+    cases = [f"llama {MUON}", f"qwen3 {MUON} --dp-mode fsdp"]
+    for each in layouts.train_cases(tmp_path, 2, cases, "sim", before=_small_rounds).values():
+        assert_matches_plain_muon(each)
+
+
+def test_fp8_weights_move_as_plain_muon_moves_them(tmp_path):
+    """Under FSDP they are wrapped, to be gathered in FP8. fp16 adds a loss scale."""
+    cases = [f"wide {MUON} --fp8 tensorwise --dp-mode fsdp", f"wide {MUON} --fp8 tensorwise --precision fp16"]
+    losses, _, weights, matrices = train_plainly("wide")
+    for each in layouts.train_cases(tmp_path, 2, cases).values():
+        assert [line["loss"] for line in each.metrics] == pytest.approx(losses, rel=0.02)
+        for name in matrices:
+            ours, theirs = ((last[name] - each.first[name]).flatten() for last in (each.last, weights))
+            assert torch.cosine_similarity(ours, theirs, 0) > 0.7, name
+            assert ours.norm() / theirs.norm() == pytest.approx(1, abs=0.2), name
+
+
+def test_its_state_moves_between_layouts(tmp_path):
+    moved, one = tmp_path / "moved", tmp_path / "one"
+    flags = (*MUON.split(), "--schedule", "constant", "--warmup-steps", 0)
+    kit.train(one, *flags, "--steps", 6)
+    for stage, layout in enumerate(("--spawn 2 --tp 2", "--spawn 3 --dp-mode fsdp", ""), 1):
+        kit.train(moved, *flags, *layout.split(), "--steps", 2 * stage)
+    ours, theirs = (kit.tensors(kit.checkpoint(out, 6)) for out in (moved, one))
+    assert any(name.endswith("momentum_buffer") for name in ours)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
+
+
+def _optimizer(device):
+    weights = [torch.nn.Parameter(torch.ones(shape, device=device)) for shape in ((4, 6), (3,))]
+    groups = [{"params": weights[:1], "muon": True, "weight_decay": 0.1}, {"params": weights[1:]}]
+    return Muon(groups, lr=0.1, betas=(0.9, 0.95), eps=1e-8, fused=True, team=None, dtype=torch.float32), weights
+
+
+def test_a_skipped_step_changes_nothing():
+    optimizer, weights = _optimizer("cpu")
+    snapshots = []
+    for value, skip in ((0.5, 0.0), (math.nan, 1.0), (math.inf, 1.0), (3.0, 1.0)):
+        for weight in weights:
+            weight.grad = torch.full_like(weight, value)
+        optimizer.grad_scale, optimizer.found_inf = torch.tensor(2 * value), torch.tensor(skip)
+        optimizer.step()
+        snapshots.append([each.clone() for weight in weights for each in (weight, *optimizer.state[weight].values())])
+    assert all(weight.max() < 1 for weight in weights)
+    torch.testing.assert_close(snapshots[1:], snapshots[:1] * 3, rtol=0, atol=0)
+
+
+def test_a_step_never_reads_a_value_on_the_host():
+    optimizer, (matrix, _) = _optimizer("meta")  # Its tensors have none to read.
+    matrix.grad = torch.ones_like(matrix)
+    one = torch.ones((), device="meta")
+    optimizer._muon_step(optimizer.param_groups[0], optimizer._teams[0], one, one)
+    assert optimizer.state[matrix]["momentum_buffer"].shape == matrix.shape

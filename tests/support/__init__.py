@@ -1,0 +1,1 @@
+"""What the tests share: real processes, plain PyTorch references, small models and a simulated device."""

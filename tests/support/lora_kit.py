@@ -1,0 +1,174 @@
+"""Trains small LoRA cases through the real Run, and holds each to plain peft on transformers' own model."""
+
+import contextlib
+import functools
+import io
+import json
+import shlex
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import devkit
+from devkit.core.shards import local, local_region
+from devkit.data.sampling.sampler import step_indices
+from devkit.loop.report.metrics import read_metrics
+from devkit.models.weights.adapters import import_peft
+from tests.support import harness, layouts, plain
+
+RANK, ALPHA = 3, 5  # No axis divides the rank.
+LORA = ("--pretrained", "--lora-rank", str(RANK), "--lora-alpha", str(ALPHA))
+_ATTENTION_ONLY = {name: ["q_proj", "k_proj", "v_proj", "o_proj"] for name in ("mixtral", "unrouted-mixtral")}
+
+
+def planted(name, shape):
+    """With peft's zeros in lora_B, lora_A would have no gradient to compare."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))) / 8
+
+
+def own_name(name):
+    return name.removeprefix("base_model.model.").replace(".default.", ".")
+
+
+def base_model(family):
+    return plain.load(layouts.config_of(family), layouts.first_weights(family))
+
+
+@functools.cache
+def reference(family, targets=()):
+    peft = import_peft()
+    modules = [name for word in targets for name in word.split(",")] or _ATTENTION_ONLY.get(family, "all-linear")
+    config = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=modules, fan_in_fan_out=family == "gpt2")
+    model = peft.get_peft_model(base_model(family), config)
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            weight.data = planted(own_name(name), weight.shape)
+    rows, steps = layouts._rows(layouts.TRAINING, True), range(1, layouts.STEPS + 1)
+    batches = [[rows[index] for index in step_indices(0, len(rows), layouts.BATCH, step)] for step in steps]
+    validation = layouts._rows(layouts.VALIDATION, True)
+    history = plain.train(model, batches, validation, lr=layouts.LR, clip_norm=layouts.CLIP_NORM)
+    history.gradients = [{own_name(name): each for name, each in step.items()} for step in history.gradients]
+    return history
+
+
+@dataclass
+class Outcome:
+    family: str
+    out: Path
+    first: dict  # as the run made them, before other values were planted
+    gradients: list
+    last: dict
+    frozen: dict  # the dtype of each of rank 0's other weights
+
+    @property
+    def expected(self):
+        return reference(self.family, tuple(self.run_json["settings"]["lora_targets"]))
+
+    @property
+    def metrics(self):
+        return read_metrics(self.out)
+
+    @property
+    def run_json(self):
+        return json.loads((self.out / "run.json").read_text())
+
+
+def _parts(tensors, scale=1):
+    return {
+        name: (each.shape, local_region(each), local(each).detach().cpu() / scale) for name, each in tensors.items()
+    }
+
+
+def _train(rt, argv):
+    settings = devkit.parse_settings(argv)
+    rt = devkit.Runtime(rt.job, precision=settings.precision)
+    torch.compiler.reset()
+    with devkit.Run(rt, settings) as run:
+        model = devkit.prepare_model(rt, run.spec, run.settings)
+        optimizer = devkit.build_optimizer(model, run.settings)
+        weights = model.tensors()
+        snapshots = [_parts(weights)]
+        with torch.no_grad():
+            for name, weight in weights.items():
+                local(weight).copy_(planted(name, weight.shape)[local_region(weight)])
+        for batch in run.batches(model, optimizer):
+            lr = devkit.set_learning_rate(optimizer, batch.step, run.settings)
+            loss = model.forward_backward(batch)
+            gradients = {name: weight.grad for name, weight in weights.items()}
+            snapshots.append(_parts(gradients, rt.scaler.scale.item() if rt.scaler else 1))
+            others = {name: weight for name, weight in model.module.named_parameters() if "lora_" not in name}
+            assert all(weight.grad is None and weight not in optimizer.state for weight in others.values())
+            run.report(loss=loss, grad_norm=rt.step(optimizer, clip_norm=layouts.CLIP_NORM), lr=lr)
+        speed = model.details["speed"]
+        assert not speed["declined"] and not speed["graph_breaks"], speed
+        return [*snapshots, _parts(weights)], {name: weight.dtype for name, weight in others.items()}
+
+
+def _train_all(rt, commands):
+    from devkit.run import run
+
+    run.print_sample = lambda *args: None
+    results = []
+    for argv in commands:
+        with contextlib.redirect_stdout(io.StringIO()):
+            try:
+                results.append(_train(rt, argv))
+            except Exception as error:
+                error.add_note(f"in: devkit pretrain {shlex.join(argv)}")
+                raise
+    return results
+
+
+def _merge(by_rank):
+    """Ranks that hold the same values must hold them bit for bit, or they would drift apart."""
+    merged, parts = {}, [(name, *part) for tensors in by_rank for name, part in tensors.items() if part[2].numel()]
+    for name, shape, region, values in parts:
+        merged.setdefault(name, torch.full(shape, torch.nan))[region] = values
+    for name, _, region, values in parts:
+        assert torch.equal(merged[name][region], values), name
+    return merged
+
+
+def train_cases(folder, ranks, cases, backend="cpu", **options):
+    """A case is one of `layouts.FAMILIES`, and then flags. Returns the outcome of each, by the case."""
+    outs = [folder / f"run-{ranks}-{number}" for number in range(len(cases))]
+    commands = [[*layouts.command(folder, case, out, backend), *LORA] for case, out in zip(cases, outs, strict=True)]
+    by_rank = harness.run_ranks(_train_all, ranks, commands, backend=backend, threads=1, timeout=900, **options)
+    outcomes = {}
+    for case, out, results in zip(cases, outs, zip(*by_rank, strict=True), strict=True):
+        first, *gradients, last = map(_merge, zip(*(snapshots for snapshots, _ in results), strict=True))
+        outcomes[case] = Outcome(case.split()[0], out, first, gradients, last, results[0][1])
+    return outcomes
+
+
+def gradient_gap(gradients, expected):
+    """The largest error in any gradient, against that gradient's own largest value."""
+    assert gradients.keys() == expected.keys()
+    return max(((gradients[name] - each).abs().max() / each.abs().max()).item() for name, each in expected.items())
+
+
+def assert_matches_peft(outcome):
+    expected, tolerance = outcome.expected, layouts.TOLERANCE
+    assert [line["loss"] for line in outcome.metrics] == pytest.approx(expected.losses, abs=tolerance)
+    assert [line["grad_norm"] for line in outcome.metrics] == pytest.approx(expected.norms, rel=tolerance)
+    assert outcome.metrics[-1]["val_loss"] == pytest.approx(expected.val_loss, abs=tolerance)
+    torch.testing.assert_close(outcome.gradients, expected.gradients, rtol=0, atol=tolerance)
+    assert gradient_gap(outcome.gradients[0], expected.gradients[0]) <= tolerance
+
+
+@torch.no_grad()
+def assert_exports_agree(out, base, trained=None):
+    """Plain peft loads the adapter on `base`, and gives the logits of the merged model."""
+    before = base.eval()(layouts.TOKENS).logits
+    adapted = import_peft().PeftModel.from_pretrained(base, out / "adapter")
+    if trained is not None:
+        loaded = {own_name(name): weight for name, weight in adapted.named_parameters() if "lora_" in name}
+        torch.testing.assert_close(loaded, trained, rtol=0, atol=0)
+    logits = adapted(layouts.TOKENS).logits
+    merged = AutoModelForCausalLM.from_pretrained(out / "model")
+    torch.testing.assert_close(merged(layouts.TOKENS).logits, logits, rtol=0, atol=2e-5)
+    assert (logits - before).abs().max() > 0.01

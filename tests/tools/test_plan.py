@@ -1,0 +1,136 @@
+"""devkit plan. benchmarks/memory.py holds its estimates to real runs."""
+
+import shlex
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from backends.cpu import CpuBackend
+from backends.xpu import XpuBackend
+from devkit.commands import main
+from devkit.config.layout import Layout
+from devkit.config.settings import Settings
+from devkit.models.config.spec import resolve_config
+from devkit.run.memory.estimate import estimate_memory, unfused_attention
+from devkit.run.memory.model_profile import dissect
+from tests.support import checkpoint_kit as kit
+from tests.support import harness
+
+
+def plan(capsys, flags):
+    status = main(["plan", *flags.split()])
+    output = capsys.readouterr()
+    return status, output.out + output.err
+
+
+def test_an_8b_model_is_planned_without_its_weights(capsys):
+    status, output = plan(capsys, "--model llama3-8b --ranks 16 --memory 80GiB --seq-len 8192 --all")
+    rows = [line.split(maxsplit=5) for line in output.splitlines() if "  --dp " in line]
+    by_layout = {flags.partition(" --micro")[0]: (float(state), fits) for state, _, _, _, fits, flags in rows}
+    whole = 8_030_261_248 * 16 / 2**30  # a weight, its gradient and two moments, in fp32
+    assert status == 0 and "8,030,261,248 parameters" in output
+    assert by_layout["--dp 16 --dp-mode ddp"] == (pytest.approx(whole, abs=0.01), "no")
+    assert by_layout["--dp 16 --dp-mode fsdp"] == (pytest.approx(whole / 16, abs=0.01), "yes")
+    assert any("--tp 16" in layout for layout in by_layout)  # Two ranks then share each of its 8 KV heads.
+    assert rows[0][5] in output.splitlines()[-1]
+
+
+def test_a_mixtures_experts_are_shared_out(capsys):
+    status, output = plan(capsys, "--model qwen3-30b-a3b --ranks 16 --memory 80GiB --seq-len 4096 --all")
+    rows = [line.split(maxsplit=5) for line in output.splitlines() if "  --dp " in line]
+    states = {flags.partition(" --micro")[0]: float(state) for state, *_, flags in rows}
+    total, experts = 30_532_122_624, 48 * 128 * 3 * 2048 * 768
+    assert status == 0 and f"{total:,} parameters" in output
+    for flags, held in (
+        ("--dp 16 --dp-mode ddp --ep 8", total - experts + experts / 8),
+        ("--dp 8 --dp-mode ddp --tp 2 --ep 8", (total - experts) / 2 + experts / 16),
+        ("--dp 16 --dp-mode fsdp --ep 4", total / 16),
+    ):
+        assert states[flags] == pytest.approx(held * 16 / 2**30, abs=0.01)
+
+
+def test_lora_needs_the_frozen_weights_and_the_adapters_state(capsys):
+    status, output = plan(capsys, "--model llama3-8b --ranks 1 --memory 40GiB --seq-len 2048 --lora-rank 16")
+    state = next(float(line.split()[0]) for line in output.splitlines() if "  --dp " in line)
+    adapters = 41_943_040  # peft's count for every linear layer of the blocks
+    assert status == 0 and state == pytest.approx((2 * 8_030_261_248 + 16 * adapters) / 2**30, abs=0.01)
+
+
+def test_the_best_flags_train(capsys, tmp_path):
+    flags = f"--model tiny --model-set {' '.join(kit.MODEL)} --ranks 2 --memory 1GB --precision fp32 --seq-len 8"
+    best = shlex.split(plan(capsys, flags)[1].splitlines()[-1].removeprefix("Best: "))
+    result = harness.run_cli(kit.command(tmp_path / "run", "--spawn", 2, "--steps", 1, *best))
+    assert result.returncode == 0, result.output
+
+
+def config_with(layers):
+    ungrouped = "num_key_value_heads=4"  # so that every torch takes the same attention kernel
+    return resolve_config(Settings(model_set=(f"num_hidden_layers={layers}", ungrouped)))
+
+
+def saved_bytes(layers):
+    model, storages = AutoModelForCausalLM.from_config(config_with(layers)), {}
+    weights = {weight.data_ptr() for weight in model.parameters()}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        output = model(torch.zeros(2, 256, dtype=torch.long), use_cache=False)
+    assert output.logits.requires_grad
+    return sum(size for place, size in storages.items() if place not in weights)
+
+
+class Unfused(CpuBackend):
+    def unfused_attention(self, dtype, **options):
+        return "it has no kernel"
+
+
+def estimated_for_a_block(backend, **flags):
+    """Without its weights and their state."""
+    settings = Settings(seq_len=256, batch_size=2, micro_batch_size=2, **flags)
+    model = dissect(config_with(4), 256, torch.float32)
+    deeper = replace(model, blocks=5, parameters=model.parameters + model.block_parameters)
+    fewer, more = (estimate_memory(each, settings, Layout(), backend).peak for each in (model, deeper))
+    return more - fewer - 12 * model.block_parameters
+
+
+def test_estimated_activations_are_those_of_a_real_block():
+    assert estimated_for_a_block(CpuBackend()) == pytest.approx(saved_bytes(2) - saved_bytes(1), rel=0.01)
+    with sdpa_kernel(SDPBackend.MATH):
+        unfused = saved_bytes(2) - saved_bytes(1)
+    assert estimated_for_a_block(Unfused()) == pytest.approx(unfused, rel=0.01)
+
+
+def test_selective_checkpointing_keeps_the_input_and_the_products():
+    widths = 128 + 3 * 128 + 128 + 128 + 2 * 384 + 128  # the input; q, k and v; attention; o; gate and up; down
+    assert estimated_for_a_block(CpuBackend(), activation_checkpointing="selective") == pytest.approx(512 * 4 * widths)
+
+
+def test_the_plan_says_when_it_counts_unfused_attention(capsys):
+    output = plan(capsys, "--model tiny --ranks 1 --memory 1GiB --backend xpu --precision fp32")[1]
+    assert "count unfused attention" in output
+
+
+@pytest.mark.parametrize(("family", "is_unfused"), [("mistral", False), ("starcoder2", True)])
+def test_a_window_counts_as_a_mask_only_without_a_plan(monkeypatch, family, is_unfused):
+    model = replace(dissect(config_with(2), 256, torch.bfloat16), config=AutoConfig.for_model(family))
+    monkeypatch.setattr(torch, "__version__", "2.13.0+xpu")
+    assert bool(unfused_attention(replace(model, masks_attention=True), Settings(), XpuBackend())) == is_unfused
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "said"),
+    [
+        ("--model gpt2-124m --ranks 2 --memory 100MiB", 1, "Nothing fits"),
+        ("--model tiny --ranks 2 --memory lots", 2, "such as 80GiB"),
+        ("--model tiny --ranks 7 --memory 1GiB --batch-size 3", 2, "No layout cuts"),
+    ],
+)
+def test_what_cannot_be_planned_says_why(capsys, flags, status, said):
+    found, output = plan(capsys, flags)
+    assert found == status and said in output
