@@ -17,9 +17,8 @@ import pytest  # noqa: E402
 
 from tests.support import harness  # noqa: E402
 
-pytest.register_assert_rewrite(
-    "tests.support.checkpoint_kit", "tests.support.layouts"
-)  # so that a failure shows the numbers
+# So that a failure shows the numbers.
+pytest.register_assert_rewrite("tests.support.checkpoint_kit", "tests.support.layouts")
 
 
 @pytest.fixture(scope="session", autouse=True)

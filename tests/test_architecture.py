@@ -5,6 +5,7 @@ import graphlib
 import re
 import sys
 import tomllib
+from collections import Counter
 
 import pytest
 
@@ -52,6 +53,23 @@ def test_each_layer_imports_only_from_those_below_it():
     for height, layer in enumerate(LAYERS):
         for path in sources(f"devkit/{layer}"):
             assert {name.split(".")[1] for name in own_imports(path)} <= set(LAYERS[: height + 1]), path
+
+
+def test_each_package_imports_only_the_siblings_that_its_docstring_names():
+    graph = {}
+    for package in (harness.ROOT / "devkit").glob("*/*/__init__.py"):
+        layer, name = package.parts[-3:-1]
+        _, found, rule = ast.get_docstring(ast.parse(package.read_text())).partition("May import")
+        graph[layer, name] = {(layer, sibling) for sibling in re.findall(r"`(\w+)`", rule)}
+        modules = [module.split(".") for path in sources(package.parent) for module in own_imports(path)]
+        siblings = {(layer, parts[2]) for parts in modules if parts[1] == layer and len(parts) > 3}
+        assert found and siblings <= graph[layer, name] | {(layer, name)}, package
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
+def test_no_folder_holds_more_than_20_python_files():
+    counts = Counter(path.parent for path in sources("backends", "benchmarks", "devkit", "tests"))
+    assert not {folder: count for folder, count in counts.items() if count > 20}
 
 
 def test_no_files_import_each_other_in_a_cycle():

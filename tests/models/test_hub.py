@@ -55,7 +55,8 @@ def main(rt, folder):
     torch.save((spec.weights_digest, spec.tokenizer.get_vocab(), weights), f"{folder}/result-{rt.rank}")
 
 if __name__ == "__main__":
-    slow = ["devkit.models.weights.hub_broadcast", "devkit.models.weights.build", "transformers.models.llama.modeling_llama"]
+    slow = ["devkit.models.weights.hub_broadcast", "devkit.models.weights.build"]
+    slow.append("transformers.models.llama.modeling_llama")
     devkit.launch(main, sys.argv[1], backend="cpu", spawn=4, preload=slow)
 """
 

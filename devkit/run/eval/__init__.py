@@ -1,4 +1,4 @@
 """`devkit eval`: perplexity on any data, and benchmarks through lm-eval.
 
-May import `inference` and the lower layers.
+May import `inference`, the files of run itself and the lower layers.
 """
