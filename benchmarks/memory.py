@@ -21,7 +21,7 @@ from devkit.data.batches import Feed
 from devkit.data.sampling.rows import Windows
 from devkit.models.config.spec import ModelSpec, resolve_config
 from devkit.run.batch_shape import choose_shape
-from devkit.run.memory.model_profile import dissect
+from devkit.run.memory.model_profile import profile_model
 from devkit.run.schedule import choose_schedule
 from devkit.tools.plan.search import Cluster, estimate
 
@@ -99,7 +99,7 @@ def measure(rt: devkit.Runtime, heap: Heap, flags: str) -> dict[str, float]:
         rt.step(optimizer)
     found = rt.gather({"start_up": start_up, "state": state, "peak": heap.take_peak()})
     cluster = Cluster(rt.world_size, rt.world_size, 0, rt.backend)
-    planned = estimate(dissect(config, 256, rt.dtype), settings, cluster).memory.peak
+    planned = estimate(profile_model(spec, settings, rt.dtype), settings, cluster).memory.peak
     return {name: max(each[name] for each in found) for name in found[0]} | {"planned": planned}
 
 

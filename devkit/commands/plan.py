@@ -60,23 +60,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     silence_libraries()
     from backends.registry import load_backend
-    from devkit.models.config.spec import max_positions, resolve_config
+    from devkit.models.config.presets import PRESETS
+    from devkit.models.config.spec import ModelSpec, max_positions, resolve_config
     from devkit.run.batch_shape import MEMORY_SHARE, choose_seq_len
     from devkit.run.memory.estimate import unfused_attention
-    from devkit.run.memory.model_profile import dissect
+    from devkit.run.memory.model_profile import profile_model
     from devkit.runtime.precision import DTYPES
     from devkit.tools.plan.search import Cluster, search
 
     cluster = Cluster(flags.ranks, flags.ranks_per_node, memory, load_backend(flags.backend))
     config = resolve_config(settings)
-    seq_len = choose_seq_len(settings, max_positions(config), {})
-    model = dissect(config, seq_len, DTYPES[flags.precision], flags.trust_remote_code)
-    options = search(model, replace(settings, seq_len=seq_len), cluster)
+    spec = ModelSpec(config, None, None, flags.trust_remote_code, 0, max_positions(config))
+    seq_len = choose_seq_len(settings, spec.max_positions, {})
+    settings = replace(settings, seq_len=seq_len, pretrained=bool(flags.lora_rank))
+    if flags.lora_rank and flags.model in PRESETS:
+        config.dtype = DTYPES["bf16"]  # as nearly all pretrained weights are stored
+    model = profile_model(spec, settings, DTYPES[flags.precision])
+    options = search(model, settings, cluster)
     if not options:
         raise Refusal(f"No layout cuts --batch-size {settings.batch_size} among {flags.ranks} ranks. Use a multiple.")
 
     fitting = sum(option.fits for option in options)
-    print(f"{flags.model}: {model.parameters:,} parameters, {settings.batch_size} x {seq_len} tokens a step")
+    count = round((model.state.whole + model.state.adapters * -model.state.blocks).count)
+    print(f"{flags.model}: {count:,} parameters, {settings.batch_size} x {seq_len} tokens a step")
     print(f"{fitting} of {len(options)} layouts fit in {MEMORY_SHARE:.0%} of {memory / _GIB:.4g} GiB. GiB a rank:\n")
     print(f"{'state':>7}{'peak':>8}{'sent':>8}{'time':>7}  fits  flags")
     for option in options if flags.all else options[:_SHOWN]:

@@ -35,7 +35,7 @@ def choose_seq_len(settings: Settings, max_positions: int | None, earlier: Mappi
 def choose_shape(
     settings: Settings, spec: "ModelSpec", world_size: int, earlier: Mapping[str, Any], *, rt: Runtime | None = None
 ) -> Settings:
-    """The sequence length, the batch and the micro-batch. Refuses a layout that cannot work.
+    """The settings with their sequence length, batch and micro-batch filled in. Refuses a layout that cannot work.
 
     Given `rt`, on every rank, the micro-batch follows the memory of an accelerator.
     """
@@ -58,7 +58,7 @@ def choose_shape(
 
 
 def _keep_speed_settings(settings: Settings, earlier: Mapping[str, Any]) -> Settings:
-    """A run that had a fast path off, or was stored before that path existed, does not get it by default."""
+    """The settings with each fast path off that the stored run had off, or that did not exist then."""
     off: dict[str, Any] = {
         name: False
         for name in ("compile", "graphs")
@@ -87,31 +87,30 @@ def _choose_micro_batch(
 
 
 def _has_same_layout(settings: Settings, earlier: Mapping[str, Any]) -> bool:
-    """As far as a row's memory goes. A size that suited one layout may not fit under another."""
+    """Whether a row takes the memory that it did. A size that suited one layout may not fit under another."""
     names = ("dp_mode", "tp", "cp", "pp", "ep", "activation_checkpointing")
     return all(earlier.get(name, getattr(settings, name)) == getattr(settings, name) for name in names)
 
 
 def _memory_test(rt: Runtime, settings: Settings, spec: "ModelSpec", layout: Layout) -> Callable[[int], bool] | None:
-    """Whether a micro-batch of so many rows fits on the rank with the least memory. None if that is not known."""
+    """A test of whether a micro-batch of so many rows fits on every rank, or None if that cannot be known."""
+    # They import transformers' models, which `devkit prepare` does without.
     from devkit.run.memory.estimate import estimate_memory
-    from devkit.run.memory.model_profile import (
-        dissect,  # It imports transformers' models, which `devkit prepare` does without.
-    )
+    from devkit.run.memory.model_profile import profile_model
+    from devkit.run.memory.preflight import find_capacity
 
     # The total, and not what is free: the same command must make the same run.
-    total, placement, devices = rt.backend.total_memory(), rt.job.placement, rt.backend.device_count()
-    sharing = math.ceil(placement.local_size / (devices or 1)) if placement.shares_device or not devices else 1
-    memory = min(rt.gather((total or 0) // sharing))
+    room = find_capacity(rt)
+    memory = min(rt.gather((room.device or 0) // room.ranks_on_device))
     if not memory:
         return None
     try:
-        anatomy = dissect(spec.config, settings.seq_len or 0, rt.dtype, spec.trust_remote_code)
+        model = profile_model(spec, settings, rt.dtype)
     except Refusal:
         return None
 
     def fits(size: int) -> bool:
-        peak = estimate_memory(anatomy, replace(settings, micro_batch_size=size), layout, rt.backend).peak
+        peak = estimate_memory(model, replace(settings, micro_batch_size=size), layout, rt.backend).peak
         return all(rt.gather(peak <= MEMORY_SHARE * memory))
 
     return fits

@@ -22,7 +22,7 @@ from devkit.models.config.tokenizer import bytes_tokenizer
 from devkit.models.weights.adapters import choose_adapters, import_peft
 from devkit.models.weights.build import empty_model, initial_model, template_of
 from devkit.run.inference.chat import Chat
-from devkit.run.memory.preflight import count_with_lora
+from devkit.run.memory.state import measure_state
 from tests.support import harness, layouts, model_kit
 from tests.support import lora_kit as kit
 
@@ -247,4 +247,5 @@ def test_a_model_that_is_stored_in_bf16_stays_so_and_the_room_check_knows(tmp_pa
         )
     adapters = 3 * 2 * (2 * (32 + 32) + 2 * (32 + 16) + 3 * (32 + 64))
     held = sum(each.nbytes for each in weights.values()) + 4 * adapters
-    assert count_with_lora(spec, settings, torch.bfloat16) == (held, adapters)
+    whole = measure_state(spec, settings, torch.bfloat16).whole
+    assert (round(whole.nbytes), round(whole.trained)) == (held, adapters)

@@ -10,6 +10,7 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.models.config.spec import resolve_model
 from devkit.run.memory import preflight
+from devkit.run.memory.state import measure_state
 
 GIB = 2**30
 
@@ -17,7 +18,6 @@ GIB = 2**30
 @pytest.fixture
 def check(monkeypatch):
     """Of llama3.2-1b, whose weights take 4.6 GiB, and its state 18.4 GiB. Returns what was said."""
-    monkeypatch.setattr(preflight, "count_weights", lambda spec: (1_235_814_400,) * 2)
     monkeypatch.setattr(preflight.psutil, "swap_memory", lambda: SimpleNamespace(total=0))
     spec = resolve_model(Settings(model="llama3.2-1b"), raw_tokens=True)
 
@@ -29,6 +29,7 @@ def check(monkeypatch):
             backend=SimpleNamespace(device_count=lambda: gpus, total_memory=lambda: (gpu or host) * GIB),
             device=torch.device("meta" if gpus else "cpu"),
             world_size=ranks,
+            dtype=torch.float32,
             print=said.append,
         )
         try:
@@ -60,7 +61,7 @@ def test_the_refusal_gives_a_layout_that_fits(check, machine, advice, flags):
 
 def test_only_what_is_certain_counts(check):
     assert check(gpus=1, gpu=19) == "" and "18.4 GiB on the device" in check(gpus=1, gpu=18)
-    assert check(gpus=1, gpu=15, optimizer="muon") == "" and "13.8 GiB" in check(gpus=1, gpu=13, optimizer="muon")
+    assert check(gpus=1, gpu=15, optimizer="muon") == "" and "14.8 GiB" in check(gpus=1, gpu=13, optimizer="muon")
     assert check(gpus=1, gpu=5, trains_all=False).startswith("warning")
     assert check(gpus=1, gpu=4, trains_all=False).startswith("error")
 
@@ -68,4 +69,5 @@ def test_only_what_is_certain_counts(check):
 def test_thousands_of_layers_are_counted_without_building_them():
     spec = resolve_model(Settings(model_set=("num_hidden_layers=10000",)))
     block = 128 * (128 + 64 + 64 + 128) + 3 * 128 * 384 + 2 * 128
-    assert preflight.count_weights(spec) == (10_000 * block + 257 * 128 + 128,) * 2
+    whole = measure_state(spec, Settings(), torch.float32).whole
+    assert (round(whole.count), round(whole.trained)) == (10_000 * block + 257 * 128 + 128,) * 2

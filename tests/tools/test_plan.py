@@ -13,9 +13,9 @@ from backends.xpu import XpuBackend
 from devkit.commands import main
 from devkit.config.layout import Layout
 from devkit.config.settings import Settings
-from devkit.models.config.spec import resolve_config
+from devkit.models.config.spec import ModelSpec, resolve_config
 from devkit.run.memory.estimate import estimate_memory, unfused_attention
-from devkit.run.memory.model_profile import dissect
+from devkit.run.memory.model_profile import profile_model
 from tests.support import checkpoint_kit as kit
 from tests.support import harness
 
@@ -38,7 +38,7 @@ def test_an_8b_model_is_planned_without_its_weights(capsys):
     assert rows[0][5] in output.splitlines()[-1]
 
 
-def test_a_mixtures_experts_are_shared_out(capsys):
+def test_experts_are_divided_among_expert_parallel_ranks(capsys):
     status, output = plan(capsys, "--model qwen3-30b-a3b --ranks 16 --memory 80GiB --seq-len 4096 --all")
     rows = [line.split(maxsplit=5) for line in output.splitlines() if "  --dp " in line]
     states = {flags.partition(" --micro")[0]: float(state) for state, *_, flags in rows}
@@ -71,6 +71,10 @@ def config_with(layers):
     return resolve_config(Settings(model_set=(f"num_hidden_layers={layers}", ungrouped)))
 
 
+def profile_with(layers, dtype):
+    return profile_model(ModelSpec(config_with(layers), None, None, False, 257, None), Settings(seq_len=256), dtype)
+
+
 def saved_bytes(layers):
     model, storages = AutoModelForCausalLM.from_config(config_with(layers)), {}
     weights = {weight.data_ptr() for weight in model.parameters()}
@@ -93,10 +97,10 @@ class Unfused(CpuBackend):
 def estimated_for_a_block(backend, **flags):
     """Without its weights and their state."""
     settings = Settings(seq_len=256, batch_size=2, micro_batch_size=2, **flags)
-    model = dissect(config_with(4), 256, torch.float32)
-    deeper = replace(model, blocks=5, parameters=model.parameters + model.block_parameters)
+    model = profile_with(4, torch.float32)
+    deeper = replace(model, state=replace(model.state, blocks=5))
     fewer, more = (estimate_memory(each, settings, Layout(), backend).peak for each in (model, deeper))
-    return more - fewer - 12 * model.block_parameters
+    return more - fewer - 12 * model.state.block.count
 
 
 def test_estimated_activations_are_those_of_a_real_block():
@@ -118,7 +122,7 @@ def test_the_plan_says_when_it_counts_unfused_attention(capsys):
 
 @pytest.mark.parametrize(("family", "is_unfused"), [("mistral", False), ("starcoder2", True)])
 def test_a_window_counts_as_a_mask_only_without_a_plan(monkeypatch, family, is_unfused):
-    model = replace(dissect(config_with(2), 256, torch.bfloat16), config=AutoConfig.for_model(family))
+    model = replace(profile_with(2, torch.bfloat16), config=AutoConfig.for_model(family))
     monkeypatch.setattr(torch, "__version__", "2.13.0+xpu")
     assert bool(unfused_attention(replace(model, masks_attention=True), Settings(), XpuBackend())) == is_unfused
 

@@ -1,24 +1,26 @@
-"""What a model weighs, part by part, and what one of its blocks keeps for the backward pass. Nothing is allocated."""
+"""A model's profile: its state, and the activations that one block saves for backward. Nothing is allocated."""
 
 import contextlib
-import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from transformers import PretrainedConfig, PreTrainedModel
 
 from backends.cpu import CpuBackend
+from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.lm.attention.interface import AttentionContext, use_shared_attention
 from devkit.lm.engine.network import Reached
 from devkit.lm.moe.experts import ExpertContext, take_over
 from devkit.lm.plans.plan import Plan, find_plan, rebuild_layers
 from devkit.models.config.moe import experts_per_token, find_experts
-from devkit.models.config.size import attention_width, count_parameters, flops_per_token, shallow_copy
+from devkit.models.config.size import attention_width, flops_per_token, shallow_copy
+from devkit.models.config.spec import ModelSpec
 from devkit.models.weights.build import empty_model
+from devkit.run.memory.state import ModelState, measure_state
 from devkit.runtime.blocks import find_blocks
 from devkit.runtime.ties import ties_kept
 
@@ -26,8 +28,8 @@ _TRACED_TOKENS = 13  # No layer is this wide, so a tensor with such a dimension 
 
 
 @dataclass(frozen=True)
-class Kept:
-    """Bytes a token, in one block."""
+class Activations:
+    """The bytes that one block saves for each token."""
 
     outer: float  # by the norms and residuals, which only --sequence-parallel cuts
     inputs: float  # by the layers that read the residual; under --tp they share one copy
@@ -35,25 +37,19 @@ class Kept:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Anatomy:
-    config: Any
-    parameters: int
-    blocks: int
-    block_parameters: float  # on average, with its experts
-    expert_parameters: float  # of those, the ones that --ep and --tp can share out by expert
-    adapter_parameters: float  # that each unit of --lora-rank adds to a block
-    experts: int  # in a layer
+class ModelProfile:
+    config: PretrainedConfig
+    state: ModelState
     routed_rows: float  # what a token sends to the experts, on average over the blocks
     vocabulary: int
     width: int
-    is_tied: bool
     heads: int
     drops_attention: bool
     masks_attention: bool  # for a sliding window
     dtype: torch.dtype
     flops_per_token: float
-    kept: Kept
-    products: Kept  # the results of matrix multiplies and attention, which selective checkpointing keeps
+    kept: Activations
+    products: Activations  # the results of matrix multiplies and attention, which selective checkpointing keeps
 
     @property
     def compute_bytes(self) -> int:
@@ -61,22 +57,18 @@ class Anatomy:
 
     @property
     def gathered_bytes(self) -> int:
-        """Of a weight that FSDP has gathered. fp16 has too little range for that."""
+        """The size of a weight that FSDP has gathered. fp16 has too little range for that."""
         return 2 if self.dtype == torch.bfloat16 else 4
 
-    @property
-    def head_parameters(self) -> int:
-        return self.vocabulary * self.width
 
-
-def dissect(config: Any, seq_len: int, dtype: torch.dtype, trust_remote_code: bool = False) -> Anatomy:
-    shallow, depth = shallow_copy(config)
-    model = empty_model(shallow, trust_remote_code)
-    blocks, embedding = find_blocks(model), model.get_input_embeddings().weight
+def profile_model(spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> ModelProfile:
+    assert settings.seq_len
+    config, (shallow, depth) = spec.config, shallow_copy(spec.config)
+    model = empty_model(shallow, spec.trust_remote_code)
+    (vocabulary, width), flops = model.get_input_embeddings().weight.shape, flops_per_token(model, settings.seq_len)
     try:
         # Without a plan, the residual stream may stay in fp32.
-        traced = empty_model(shallow, trust_remote_code).to(dtype if find_plan(config) else torch.float32)
-        kept, products = _trace(traced, dtype)
+        kept, products = _trace(model.to(dtype if find_plan(config) else torch.float32), dtype)
     except Exception as error:
         raise Refusal(
             f"A {config.model_type} model cannot be sized without running it ({type(error).__name__}). Train two "
@@ -84,43 +76,31 @@ def dissect(config: Any, seq_len: int, dtype: torch.dtype, trust_remote_code: bo
         ) from error
     text = config.get_text_config(decoder=True)
     window = getattr(text, "sliding_window", None)
-    in_blocks = sum(map(count_parameters, blocks.values()))
-    stacks = find_experts(model)
-    return Anatomy(
+    return ModelProfile(
         config=config,
-        parameters=count_parameters(model) + round(in_blocks * (depth - 1)),
-        blocks=round(len(blocks) * depth),
-        block_parameters=in_blocks / len(blocks),
-        expert_parameters=sum(map(count_parameters, stacks)) / len(blocks),
-        adapter_parameters=sum(map(_adapter_parameters, blocks.values())) / len(blocks),
-        experts=math.gcd(*(stack.num_experts for stack in stacks)),
-        routed_rows=experts_per_token(config) * len(stacks) / len(blocks),
-        vocabulary=embedding.shape[0],
-        width=embedding.shape[1],
-        is_tied=model.get_output_embeddings().weight is embedding,
+        state=measure_state(spec, settings, dtype),
+        routed_rows=experts_per_token(config) * len(find_experts(model)) / len(find_blocks(model)),
+        vocabulary=vocabulary,
+        width=width,
         heads=getattr(text, "num_attention_heads", 0),
         drops_attention=any(getattr(text, name, 0) for name in ("attention_dropout", "attn_pdrop")),
-        masks_attention=isinstance(window, int) and window < seq_len,
+        masks_attention=isinstance(window, int) and window < settings.seq_len,
         dtype=dtype,
-        flops_per_token=flops_per_token(model, seq_len) * depth,
+        flops_per_token=flops * depth,
         kept=kept,
         products=products,
     )
 
 
-def _adapter_parameters(block: nn.Module) -> int:
-    return sum(sum(weight.shape) for weight in block.parameters() if weight.dim() == 2)
-
-
-def _trace(model: Any, dtype: torch.dtype) -> tuple[Kept, Kept]:
-    """Runs one block on tensors that have no memory, and notes each one that autograd saves."""
+def _trace(model: PreTrainedModel, dtype: torch.dtype) -> tuple[Activations, Activations]:
+    """What autograd saves, and what selective checkpointing does, as one block runs on fake tensors."""
     rebuild_layers(model)
     if plan := find_plan(model.config):
         cpu = CpuBackend()
         use_shared_attention(model, AttentionContext(backend=cpu, groups_heads=cpu.attends_grouped_heads(dtype)))
     take_over(find_experts(model), ExpertContext())
     blocks = list(find_blocks(model).values())
-    block = next(filter(find_experts, blocks), blocks[0])  # A mixture may begin with a few dense blocks.
+    block = next(filter(find_experts, blocks), blocks[0])  # An MoE model may begin with a few dense blocks.
     routed = _TRACED_TOKENS * experts_per_token(model.config)
     plan = plan and plan.within(block)
     places = _track_place(block, plan)
@@ -131,7 +111,7 @@ def _trace(model: Any, dtype: torch.dtype) -> tuple[Kept, Kept]:
             saved.setdefault(tensor.untyped_storage(), places[-1])
         return tensor
 
-    def leave(module: nn.Module, args: Any, output: Any) -> None:
+    def leave(module: nn.Module, args: object, output: torch.Tensor) -> None:
         raise Reached(output)
 
     block.register_forward_hook(leave)
@@ -146,18 +126,18 @@ def _trace(model: Any, dtype: torch.dtype) -> tuple[Kept, Kept]:
     sizes: Counter[str] = Counter()
     for storage, place in saved.items():
         sizes[place] += storage.nbytes()
-    kept = Kept(*(sizes[place] / _TRACED_TOKENS for place in ("outer", "inputs", "inner")))
+    kept = Activations(*(sizes[place] / _TRACED_TOKENS for place in ("outer", "inputs", "inner")))
     return kept, _products(block, plan, model.config.get_text_config(decoder=True), dtype)
 
 
-def _products(block: nn.Module, plan: Plan | None, config: Any, dtype: torch.dtype) -> Kept:
+def _products(block: nn.Module, plan: Plan | None, config: PretrainedConfig, dtype: torch.dtype) -> Activations:
     widths = {name: layer.out_features for name, layer in block.named_modules() if isinstance(layer, nn.Linear)}
     cut = sum(widths.pop(name, 0) for name in plan.columns) if plan else 0
     for stack in find_experts(block):
         outputs = [weight.size(2 if stack.is_transposed else 1) for weight in stack.parameters() if weight.dim() == 3]
         cut += experts_per_token(config) * sum(outputs)
     layer = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
-    return Kept(sum(widths.values()) * dtype.itemsize, 0, (cut + attention_width(layer)) * dtype.itemsize)
+    return Activations(sum(widths.values()) * dtype.itemsize, 0, (cut + attention_width(layer)) * dtype.itemsize)
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -166,7 +146,7 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _track_place(block: nn.Module, plan: Plan | None) -> list[str]:
-    """A stack whose top names the field of `Kept` that the running layer belongs to."""
+    """A stack whose top names the field of `Activations` that the running layer belongs to."""
     regions = {"": "outer"}
     if plan is not None:
         regions |= {name.rpartition(".")[0]: "inner" for name in plan.rows} | dict.fromkeys(plan.columns, "inputs")
@@ -174,7 +154,7 @@ def _track_place(block: nn.Module, plan: Plan | None) -> list[str]:
     regions |= {name: "inner" for name, module in block.named_modules() if module in stacks}
     places: list[str] = []
 
-    def leave(*_: Any) -> None:
+    def leave(*_: object) -> None:
         places.pop()
 
     for name, place in regions.items():

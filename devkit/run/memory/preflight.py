@@ -10,21 +10,15 @@ from backends.host_memory import total_bytes
 from devkit.config.layout import Layout
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
-from devkit.models.config.size import shallow_copy
 from devkit.models.config.spec import ModelSpec
-from devkit.models.weights.adapters import count_adapter_weights, vocabulary_weights
-from devkit.models.weights.build import template_of
-from devkit.models.weights.frozen import narrow_frozen_weights
-from devkit.runtime.blocks import find_blocks
+from devkit.run.memory.state import ModelState, measure_state
 from devkit.runtime.runtime import Runtime
 
-_WEIGHT_BYTES = 4  # in fp32
-_TRAINING_BYTES = {"adamw": 12, "muon": 8}  # a weight's gradient, and two moments or at least one
 _STATE_SHARE = 0.7  # of the memory, in a layout that is advised. Activations need the rest.
 
 
 @dataclass(frozen=True)
-class Room:
+class Capacity:
     """The memory at hand, in bytes."""
 
     device: int | None  # None where it is not known
@@ -35,59 +29,36 @@ class Room:
 
 
 def require_room(rt: Runtime, spec: ModelSpec, settings: Settings, *, trains_all: bool = True) -> None:
-    """Without `trains_all`, a recipe may freeze weights or use a leaner optimizer, so only the weights must fit."""
-    room, (weights, trained) = _find_room(rt), count_weights(spec)
-    held = _WEIGHT_BYTES * weights
-    if settings.lora_rank:
-        held, trained = count_with_lora(spec, settings, rt.dtype)
-    state = held + _TRAINING_BYTES[settings.optimizer] * trained
+    """Refuses a model that cannot fit. Without `trains_all` a recipe may freeze weights, so only those must fit."""
+    room, model, ranks = find_capacity(rt), measure_state(spec, settings, rt.dtype), rt.world_size
+    swap = psutil.swap_memory().total
+    room = replace(room, host=room.host + swap, device=room.device and room.device + swap * room.is_host)
     # transformers maps fp32 files instead of reading them, and the system can drop those pages.
     is_mapped = settings.pretrained and getattr(spec.config, "dtype", None) in (None, torch.float32)
-    built = 0 if is_mapped and not (settings.lora_rank and rt.dtype == torch.bfloat16) else held
-    if not (problem := _shortage(room, state, built, settings, rt.world_size)):
+    built = 0 if is_mapped and not (settings.lora_rank and rt.dtype == torch.bfloat16) else model.whole.nbytes
+    if not (problem := _shortage(room, model, built, settings, ranks)):
         return
-    advice = _advise(room, state, built, settings, rt.world_size)
-    if trains_all or _shortage(room, held, built, settings, rt.world_size):
-        raise Refusal(f"This model has {weights:,} parameters, and cannot fit: {problem}. {advice}")
+    advice = _advise(room, model, built, settings, ranks)
+    if trains_all or _shortage(room, model, built, settings, ranks, weights_only=True):
+        raise Refusal(f"This model has {model.whole.count:,.0f} parameters, and cannot fit: {problem}. {advice}")
     rt.print(f"warning: Unless this recipe trains only some weights, it will run out of memory: {problem}. {advice}")
 
 
-def count_weights(spec: ModelSpec) -> tuple[int, int]:
-    """All of them, and those that are trained."""
-    config, depth = shallow_copy(spec.config)
-    model = template_of(replace(spec, config=config))
-    in_blocks = {id(weight) for block in find_blocks(model).values() for weight in block.parameters()}
-    counts = {weight: weight.numel() * (depth if id(weight) in in_blocks else 1) for weight in model.parameters()}
-    return round(sum(counts.values())), round(sum(count for weight, count in counts.items() if weight.requires_grad))
-
-
-def count_with_lora(spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> tuple[int, int]:
-    """The bytes of all weights under this compute format, and the number of those that are trained."""
-    model = template_of(spec)
-    adapters = count_adapter_weights(model, settings)
-    if dtype == torch.bfloat16:
-        narrow_frozen_weights(model, spec)
-    tables = sum(weight.numel() for weight in vocabulary_weights(model)) if spec.grown_from else 0
-    return sum(weight.nbytes for weight in model.parameters()) + _WEIGHT_BYTES * adapters, adapters + tables
-
-
-def _find_room(rt: Runtime) -> Room:
+def find_capacity(rt: Runtime) -> Capacity:
     placement, devices, device = rt.job.placement, rt.backend.device_count(), rt.backend.total_memory()
-    swap, is_host = psutil.swap_memory().total, rt.device.type == "cpu" and devices is None
-    sharing = 1
-    if devices is None:
-        sharing = placement.local_size
-    elif placement.shares_device:
-        sharing = len(range(placement.local_rank % devices, placement.local_size, devices))
-    if is_host and device:
-        return Room(device + swap, sharing, device + swap, placement.local_size, is_host)
-    return Room(device, sharing, total_bytes() + swap, placement.local_size, is_host)
+    is_host, sharing = rt.device.type == "cpu" and devices is None, 1
+    if placement.shares_device or not devices:
+        sharing = math.ceil(placement.local_size / (devices or 1))
+    return Capacity(device, sharing, (is_host and device) or total_bytes(), placement.local_size, is_host)
 
 
-def _shortage(room: Room, state: float, built: int, settings: Settings, ranks: int) -> str | None:
-    """`state` is the bytes of the whole model in training, and `built` those that it takes before it is laid out."""
+def _shortage(
+    room: Capacity, model: ModelState, built: float, settings: Settings, ranks: int, *, weights_only: bool = False
+) -> str | None:
+    """What does not fit, if anything. `built` is the bytes that the model takes before it is laid out."""
     layout = Layout.of(settings, ranks)
-    each = state / (layout.shards * layout.tp * layout.pp)
+    stages = [model.stage(layout, index).sharded for index in range(layout.pp)]
+    each = sum(weights.nbytes if weights_only else weights.state_bytes for weights in stages) / layout.pp
     if room.device and each * room.ranks_on_device > room.device:
         where = "this host" if room.is_host else "the device"
         need = _need(each, room.ranks_on_device, where)
@@ -102,8 +73,8 @@ def _need(each: float, ranks: int, where: str) -> str:
     return f"{_size(each)} on {where}" if ranks == 1 else f"{_size(each)} for each of {ranks} ranks on {where}"
 
 
-def _advise(room: Room, state: int, built: int, settings: Settings, ranks: int) -> str:
-    roomy = state / _STATE_SHARE
+def _advise(room: Capacity, model: ModelState, built: float, settings: Settings, ranks: int) -> str:
+    tight = replace(room, device=round(_STATE_SHARE * (room.device or 0)))
     sharded = replace(settings, dp_mode="fsdp", dp_shard=None)
     changes = {
         "--deferred-init": replace(settings, deferred_init=True),
@@ -111,12 +82,12 @@ def _advise(room: Room, state: int, built: int, settings: Settings, ranks: int) 
         "--dp-mode fsdp --deferred-init": replace(sharded, deferred_init=True),
     }
     without = ", without --dp-shard" if settings.dp_shard else ""
-    for need in (roomy, state):
+    for available in (tight, room):
         for flags, changed in changes.items():
-            if not _shortage(room, need, built, changed, ranks):
+            if not _shortage(available, model, built, changed, ranks):
                 return f"Use {flags}{without if 'fsdp' in flags else ''}. `devkit plan` counts the activations too."
     lora = "--lora-rank 16, " if settings.pretrained and not settings.lora_rank else ""
-    count = math.ceil(roomy / (room.device or room.host))
+    count = math.ceil(model.whole.state_bytes / _STATE_SHARE / (room.device or room.host))
     return (
         f"Use {lora}a smaller model, or --dp-mode fsdp --deferred-init on {count:,} such "
         f"{'hosts' if room.is_host else 'devices'} or more. `devkit plan` lists the layouts that fit."

@@ -4,21 +4,22 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal, NamedTuple
 
 from backends.base import Backend
 from devkit.config.layout import Layout, batch_problem, divisors
 from devkit.config.settings import Settings
 from devkit.lm.build.constraints import model_problem
 from devkit.run.batch_shape import MEMORY_SHARE, MICRO_BATCH_TOKENS, MOST_MICRO_BATCH_TOKENS
-from devkit.run.memory.estimate import FP32, Memory, estimate_memory, held_experts, stage_parameters
-from devkit.run.memory.model_profile import Anatomy
+from devkit.run.memory.estimate import Memory, estimate_memory
+from devkit.run.memory.model_profile import ModelProfile
+from devkit.run.memory.state import FP32
 
 # A recent GPU cluster, in FLOP and bytes a second. Only their ratios matter, and only for the order of the list.
 _COMPUTE, _WITHIN_NODE, _BETWEEN_NODES = 400e12, 200e9, 25e9
 _HIDDEN_BY_COMPUTE = 0.7  # the share of data-parallel traffic that overlaps with the passes
 # For each form of activation checkpointing, the time that it adds, in forward passes.
-_RECOMPUTED: dict[Any, float] = {False: 0.0, "selective": 0.2, True: 1.0}
+_RECOMPUTED: dict[bool | Literal["selective"], float] = {False: 0.0, "selective": 0.2, True: 1.0}
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,13 @@ class Option:
         return " ".join(words)
 
 
-def search(model: Anatomy, settings: Settings, cluster: Cluster) -> list[Option]:
+class _Traffic(NamedTuple):
+    sent: float  # bytes a rank and step
+    span: int  # the number of neighbouring ranks over which one group is spread
+    overlaps: bool = False  # with the passes
+
+
+def search(model: ModelProfile, settings: Settings, cluster: Cluster) -> list[Option]:
     """For each layout, its fastest variant that fits, or else its smallest."""
 
     def rank(option: Option) -> tuple[bool, float]:
@@ -70,12 +77,12 @@ def search(model: Anatomy, settings: Settings, cluster: Cluster) -> list[Option]
     return sorted(best, key=rank)
 
 
-def _layouts(model: Anatomy, settings: Settings, ranks: int) -> Iterator[Settings]:
+def _layouts(model: ModelProfile, settings: Settings, ranks: int) -> Iterator[Settings]:
     for tp, cp, pp in itertools.product(divisors(ranks), repeat=3):
         dp, left_over = divmod(ranks, tp * cp * pp)
         if left_over:
             continue
-        for ep in divisors(math.gcd(dp, model.experts or 1)):
+        for ep in divisors(math.gcd(dp, model.state.expert_count or 1)):
             cut = replace(settings, dp=dp, tp=tp, cp=cp, pp=pp, ep=ep)
             if not (model_problem(cut, model.config) or batch_problem(cut, dp)):
                 yield cut
@@ -84,7 +91,7 @@ def _layouts(model: Anatomy, settings: Settings, ranks: int) -> Iterator[Setting
                 yield from (replace(cut, dp_mode="hsdp", dp_shard=shard) for shard in divisors(dp)[1:-1])
 
 
-def _variants(model: Anatomy, settings: Settings, most_tokens: int) -> Iterator[Settings]:
+def _variants(model: ModelProfile, settings: Settings, most_tokens: int) -> Iterator[Settings]:
     assert settings.batch_size and settings.seq_len and settings.dp
     rows, largest = settings.batch_size // settings.dp, max(1, most_tokens * settings.cp // settings.seq_len)
     sizes = [size for size in reversed(divisors(rows)) if size <= largest and rows // size >= settings.pp]
@@ -96,7 +103,7 @@ def _variants(model: Anatomy, settings: Settings, most_tokens: int) -> Iterator[
             yield variant
 
 
-def estimate(model: Anatomy, settings: Settings, cluster: Cluster) -> Option:
+def estimate(model: ModelProfile, settings: Settings, cluster: Cluster) -> Option:
     assert settings.batch_size and settings.micro_batch_size and settings.seq_len
     layout = Layout.of(settings, cluster.ranks)
     memory = estimate_memory(model, settings, layout, cluster.backend)
@@ -104,68 +111,40 @@ def estimate(model: Anatomy, settings: Settings, cluster: Cluster) -> Option:
     passes = 3 + _RECOMPUTED[settings.activation_checkpointing]
     compute = model.flops_per_token * settings.batch_size * settings.seq_len / cluster.ranks * passes / 3 / _COMPUTE
     # A pipeline goes at the pace of its slowest stage, and idles while it fills and drains.
-    work = [len(layout.stage_blocks(stage, model.blocks)) * model.block_parameters for stage in range(layout.pp)]
-    work[-1] += model.head_parameters
+    block = (model.state.block + model.state.experts).count
+    work = [len(layout.stage_blocks(stage, model.state.blocks)) * block for stage in range(layout.pp)]
+    work[-1] += model.state.head.count
     seconds = compute * max(work) * layout.pp / sum(work) * (1 + (layout.pp - 1) / micro_batches)
-    traffic = _traffic(model, settings, layout, micro_batches) | _expert_traffic(model, settings, layout, micro_batches)
-    for axis, reach in _reaches(model, layout).items():
-        taken = traffic[axis] / (_WITHIN_NODE if reach <= cluster.ranks_per_node else _BETWEEN_NODES)
-        seconds += taken - _HIDDEN_BY_COMPUTE * min(taken, compute) * (axis in ("shard", "replica", "expert_shard"))
-    return Option(
-        settings, layout, memory, sum(traffic.values()), seconds, memory.peak <= MEMORY_SHARE * cluster.memory
-    )
-
-
-def _reaches(model: Anatomy, layout: Layout) -> dict[str, int]:
-    """Over how many neighbouring ranks one group of each axis is spread."""
-    stage, (_, experts) = layout.dp * layout.cp * layout.tp, held_experts(model, layout)
-    return {
-        "tp": layout.tp,
-        "cp": layout.tp * layout.cp,
-        "shard": layout.tp * layout.shards,
-        "replica": stage,
-        "pp": stage * layout.pp,
-        "ep": experts.holders,
-        "expert_shard": experts.holders * experts.shards,
-        "expert_replica": stage,
-    }
+    traffic = list(_traffic(model, settings, layout, micro_batches))
+    for sent, span, overlaps in traffic:
+        taken = sent / (_WITHIN_NODE if span <= cluster.ranks_per_node else _BETWEEN_NODES)
+        seconds += taken - _HIDDEN_BY_COMPUTE * min(taken, compute) * overlaps
+    fits = memory.peak <= MEMORY_SHARE * cluster.memory
+    return Option(settings, layout, memory, sum(each.sent for each in traffic), seconds, fits)
 
 
 def _others(ranks: int) -> float:
     return 1 - 1 / ranks
 
 
-def _expert_traffic(model: Anatomy, settings: Settings, layout: Layout, micro_batches: int) -> dict[str, float]:
-    """`_traffic` for experts that have a mesh of their own, if tokens choose them evenly."""
+def _traffic(model: ModelProfile, settings: Settings, layout: Layout, micro_batches: int) -> Iterator[_Traffic]:
+    """What a rank of the first stage sends along each axis, by ring algorithms, if tokens choose experts evenly."""
     assert settings.batch_size and settings.seq_len
-    blocks, (held, ranks) = len(layout.stage_blocks(0, model.blocks)), held_experts(model, layout)
-    rows = settings.batch_size * settings.seq_len / (layout.dp * layout.cp * layout.tp) * model.routed_rows * blocks
-    passes = 3 if settings.activation_checkpointing else 2
-    exchanged = model.gathered_bytes + FP32 if layout.pp > 1 else micro_batches * (2 * model.gathered_bytes + FP32)
-    return {
-        "ep": 2 * passes * _others(ranks.holders) * rows * model.width * model.compute_bytes,
-        "expert_shard": _others(ranks.shards) * exchanged * blocks * held,
-        "expert_replica": 2 * _others(ranks.replicas) * FP32 * blocks * held / ranks.shards,
-    }
-
-
-def _traffic(model: Anatomy, settings: Settings, layout: Layout, micro_batches: int) -> dict[str, float]:
-    """The bytes that a rank of the first stage sends in a step, along each axis, by ring algorithms."""
-    assert settings.batch_size and settings.seq_len
-    blocks, (block, outside) = len(layout.stage_blocks(0, model.blocks)), stage_parameters(model, layout, 0)
-    parameters, low = blocks * block + outside, model.compute_bytes
-    residual = settings.batch_size // layout.dp * settings.seq_len // layout.cp * model.width * low
-    passes = 3 if settings.activation_checkpointing else 2
-    heads = getattr(model.config, "num_attention_heads", 1)
-    kv_share = (getattr(model.config, "num_key_value_heads", None) or heads) / heads
-    # A pipeline gathers and sums once a step. Otherwise each micro-batch does, and gathers its blocks twice.
-    exchanged = (model.gathered_bytes + FP32) * parameters
-    exchanged = exchanged if layout.pp > 1 else micro_batches * (exchanged + model.gathered_bytes * blocks * block)
-    tied = FP32 * model.head_parameters / layout.tp / layout.shards if model.is_tied else 0
-    return {
-        "tp": 2 * _others(layout.tp) * residual * (2 * blocks * passes + 2),
-        "cp": _others(layout.cp) * residual / layout.tp * (2 + 2 * kv_share) * blocks * passes,
-        "shard": _others(layout.shards) * exchanged,
-        "replica": 2 * _others(layout.replicas) * FP32 * parameters / layout.shards,
-        "pp": residual * min(layout.pp - 1, 2) + tied if layout.pp > 1 else 0,
-    }
+    stage, tp, stage_ranks = model.state.stage(layout, 0), layout.tp, layout.dp * layout.cp * layout.tp
+    residual = settings.batch_size // layout.dp * settings.seq_len // layout.cp * model.width * model.compute_bytes
+    passes, experts = stage.blocks * (3 if settings.activation_checkpointing else 2), stage.expert_ranks
+    kv_share = (getattr(model.config, "num_key_value_heads", None) or model.heads or 1) / (model.heads or 1)
+    yield _Traffic(2 * _others(tp) * residual * (2 * passes + 2), tp)
+    yield _Traffic(_others(layout.cp) * residual / tp * (2 + 2 * kv_share) * passes, tp * layout.cp)
+    yield _Traffic(2 * _others(experts.holders) * residual / tp * model.routed_rows * passes, experts.holders)
+    tied = FP32 * model.state.head.trained / tp / layout.shards * (model.state.is_tied and layout.pp > 1)
+    yield _Traffic(residual * min(layout.pp - 1, 2) + tied, stage_ranks * layout.pp)
+    for weights, block, shards, replicas, stride in (
+        (stage.dense, stage.block, layout.shards, layout.replicas, tp),
+        (stage.experts * stage.blocks, stage.experts, experts.shards, experts.replicas, experts.holders),
+    ):
+        exchanged = model.gathered_bytes * weights.count + FP32 * weights.trained
+        if layout.pp == 1:  # A pipeline gathers and sums once a step. Here each micro-batch does, and gathers twice.
+            exchanged = micro_batches * (exchanged + model.gathered_bytes * stage.blocks * block.count)
+        yield _Traffic(_others(shards) * exchanged, stride * shards, overlaps=True)
+        yield _Traffic(2 * _others(replicas) * FP32 * weights.trained / shards, stage_ranks, overlaps=True)

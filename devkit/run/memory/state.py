@@ -1,0 +1,131 @@
+"""The size of a model's training state: its weights, their gradients and the optimizer's moments."""
+
+import math
+from dataclasses import astuple, dataclass, replace
+
+import torch
+
+from devkit.config.layout import ExpertRanks, Layout
+from devkit.config.settings import Settings
+from devkit.models.config.moe import find_experts
+from devkit.models.config.size import shallow_copy
+from devkit.models.config.spec import ModelSpec
+from devkit.models.weights.adapters import count_adapter_weights, vocabulary_weights
+from devkit.models.weights.build import template_of
+from devkit.models.weights.frozen import narrow_frozen_weights
+from devkit.runtime.blocks import find_blocks
+
+FP32 = 4
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The size of some weights. Sizes can be added and scaled."""
+
+    count: float = 0
+    nbytes: float = 0
+    trained: float = 0  # how many have a gradient
+    moments: float = 0  # how many values the optimizer keeps for them
+
+    @property
+    def state_bytes(self) -> float:
+        return self.nbytes + FP32 * (self.trained + self.moments)
+
+    def __add__(self, other: "Weights") -> "Weights":
+        return Weights(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+    def __mul__(self, factor: float) -> "Weights":
+        return Weights(*(value * factor for value in astuple(self)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """One rank's weights in a pipeline stage, after tensor and expert parallelism and before FSDP."""
+
+    blocks: int
+    block: Weights  # one of them
+    experts: Weights  # of one block, if they have a mesh of their own. Otherwise they count in `block`.
+    outside: Weights  # the embeddings, the final norm and the head
+    shards: int
+    expert_ranks: ExpertRanks
+
+    @property
+    def dense(self) -> Weights:
+        return self.block * self.blocks + self.outside
+
+    @property
+    def sharded(self) -> Weights:
+        return self.dense * (1 / self.shards) + self.experts * (self.blocks / self.expert_ranks.shards)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelState:
+    """A whole model's weights, in the parts that a layout treats differently."""
+
+    blocks: int
+    block: Weights  # the mean block, without its experts and adapters
+    experts: Weights  # of the mean block
+    adapters: Weights  # of the mean block
+    outside: Weights
+    head: Weights  # a part of `outside`
+    is_tied: bool
+    expert_count: int  # the largest number that divides each layer's
+
+    @property
+    def whole(self) -> Weights:
+        return self.stage(Layout(), 0).dense
+
+    def stage(self, layout: Layout, index: int) -> Stage:
+        outside = self.outside
+        if index > 0:
+            outside = self.head if index == layout.pp - 1 else Weights()
+        elif layout.pp > 1 and not self.is_tied:
+            outside += self.head * -1
+        block, experts, ranks = self.block + self.experts, Weights(), ExpertRanks(1, 1, 1)
+        if self.expert_count and layout.ep * layout.tp > 1:
+            ranks = layout.expert_ranks(self.expert_count)
+            block, experts = self.block, self.experts * (1 / ranks.holders)
+        return Stage(
+            blocks=len(layout.stage_blocks(index, self.blocks)),
+            block=block * (1 / layout.tp) + self.adapters,
+            experts=experts,
+            outside=outside * (1 / layout.tp),
+            shards=layout.shards,
+            expert_ranks=ranks,
+        )
+
+
+def measure_state(spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> ModelState:
+    """The state under these settings' optimizer and adapters, counted on the meta device."""
+    config, depth = shallow_copy(spec.config)
+    model, adapters = template_of(replace(spec, config=config)), 0
+    if settings.lora_rank:
+        adapters = count_adapter_weights(model, settings)
+        if dtype == torch.bfloat16:
+            narrow_frozen_weights(model, spec)
+        for weight in set(model.parameters()) - (vocabulary_weights(model) if spec.grown_from else set()):
+            weight.requires_grad_(False)
+    blocks, stacks, head = find_blocks(model), find_experts(model), model.get_output_embeddings()
+    inside = {weight for block in blocks.values() for weight in block.parameters()}
+    experts = {weight for stack in stacks for weight in stack.parameters()}
+    matrix_moments, share = 1 if settings.optimizer == "muon" else 2, 1 / max(len(blocks), 1)
+
+    def size(weights: set[torch.nn.Parameter]) -> Weights:
+        trained = [weight for weight in weights if weight.requires_grad]
+        return Weights(
+            count=sum(weight.numel() for weight in weights),
+            nbytes=sum(weight.nbytes for weight in weights),
+            trained=sum(weight.numel() for weight in trained),
+            moments=sum(w.numel() * (matrix_moments if w in inside and w.dim() > 1 else 2) for w in trained),
+        )
+
+    return ModelState(
+        blocks=round(len(blocks) * depth),
+        block=size(inside - experts) * share,
+        experts=size(experts) * share,
+        adapters=Weights(1, FP32, 1, matrix_moments) * (adapters * share),
+        outside=size(set(model.parameters()) - inside),
+        head=size(set(head.parameters()) if head else set()),
+        is_tied=getattr(head, "weight", None) is model.get_input_embeddings().weight,
+        expert_count=math.gcd(*(stack.num_experts for stack in stacks)),
+    )
