@@ -38,16 +38,16 @@ def _glibc() -> ctypes.CDLL | None:
 
 
 def _keep_freed_memory() -> None:
-    """glibc returns each large tensor to the kernel, so that every step pays for its page faults again."""
+    """Keeps glibc from returning each large tensor to the kernel, whose page faults every step would pay again."""
     if libc := _glibc():
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def _stop_threads_preempting() -> None:
-    """Woken on a busy core, gloo's socket thread displaces the thread whose lock it needs, and spins for a time slice.
+    """Takes Linux's batch policy, under which a thread that wakes awaits its turn. Later threads inherit it.
 
-    Under Linux's batch policy a thread that wakes awaits its turn. Threads that are started later inherit it.
+    Woken on a busy core, gloo's socket thread displaces the thread whose lock it needs, and spins for a time slice.
     """
     with suppress(OSError, AttributeError):
         if os.sched_getscheduler(0) == os.SCHED_OTHER:  # Any other was chosen by the user.
@@ -56,7 +56,7 @@ def _stop_threads_preempting() -> None:
 
 @functools.cache
 def _prefers_onednn() -> bool:
-    """Decided by the processor and not by a timing, so that a resumed run rounds as before."""
+    """Whether oneDNN is faster here. The processor decides, not a timing, so that a resumed run rounds as before."""
     is_amd = _system_field("/proc/cpuinfo", "vendor_id") == "AuthenticAMD"
     return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and onednn.is_available()
 
@@ -67,7 +67,7 @@ def _linear(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
 
 
 def _sum_of_squares(values: torch.Tensor) -> torch.Tensor:
-    """torch's CPU norm and dot product add in sequence, which loses digits over millions of values."""
+    """The sum of squares, in chunks: torch's CPU norm adds in sequence, and loses digits over millions of values."""
     if len(values) <= _CACHED_VALUES:
         return values.square().sum()
     return torch.stack([part.square().sum() for part in values.split(_CACHED_VALUES)]).sum()

@@ -17,7 +17,7 @@ def total_bytes() -> int:
 
 
 def free_bytes() -> int | None:
-    """None on a system without Linux's count of available memory."""
+    """The bytes that this process could still take, or None on a system without Linux's count of them."""
     try:
         available = _table(ROOT / "proc/meminfo")["MemAvailable:"] * 1024
     except (OSError, KeyError):

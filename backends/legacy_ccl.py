@@ -20,7 +20,7 @@ def _series(version: str) -> str:
 
 
 def installed_versions() -> dict[str, str]:
-    """Read from package metadata: imported beside another torch, these packages crash the interpreter."""
+    """The packages' versions, from their metadata: imported beside another torch, they crash the interpreter."""
     return {name: found.version for name in PACKAGES for found in list(metadata.distributions(name=name))[:1]}
 
 

@@ -36,7 +36,7 @@ def environment(placement: Placement, collective: str) -> dict[str, str]:
 
 
 def corrections(placement: Placement) -> dict[str, str]:
-    """A cluster's module exports what suits its own mpiexec, as Aurora's does, whoever then starts the ranks."""
+    """Replacements for what a cluster's module exports for its own mpiexec, where another launcher is used."""
     corrected = {}
     usable = {"none", own := _PROCESS_LAUNCHERS.get(placement.launcher, "none")}
     if placement.launcher not in _WITHOUT_MPI:
@@ -52,7 +52,7 @@ def corrections(placement: Placement) -> dict[str, str]:
 
 
 def _worker_cpus(local_size: int) -> list[int]:
-    """oneCCL pins its threads to the machine's last CPUs, and fails where a cpuset forbids those.
+    """The CPUs for oneCCL's threads, where a cpuset forbids the machine's last ones, which it would take and fail.
 
     Each rank picks its own entries from a list for the whole host, so ranks with the same CPUs get different ones.
     """

@@ -10,7 +10,7 @@ def is_available() -> bool:
 
 
 def accepts(*tensors: torch.Tensor) -> bool:
-    """Plain fp32 tensors, outside autocast and the compiler."""
+    """Whether these are plain fp32 tensors, outside autocast and the compiler."""
     plain = all(
         type(t) in (torch.Tensor, torch.nn.Parameter) and t.dtype == torch.float32 and t.numel() for t in tensors
     )
@@ -30,12 +30,12 @@ class Linear(torch.autograd.Function):
         return matmul(inputs, weight.T, bias)
 
     @staticmethod
-    def backward(ctx: Any, errors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
-        rows = errors.reshape(-1, errors.size(-1))
-        for_inputs, for_weight, for_bias = ctx.needs_input_grad
+        rows = grad_output.reshape(-1, grad_output.size(-1))
+        needs_inputs, needs_weight, needs_bias = ctx.needs_input_grad
         return (
-            matmul(errors, weight) if for_inputs else None,
-            matmul(rows.T, inputs.reshape(len(rows), -1)) if for_weight else None,
-            rows.sum(0) if for_bias else None,
+            matmul(grad_output, weight) if needs_inputs else None,
+            matmul(rows.T, inputs.reshape(len(rows), -1)) if needs_weight else None,
+            rows.sum(0) if needs_bias else None,
         )

@@ -12,7 +12,7 @@ _AREA_VALUES = 2**22  # over all ranks. It stays in the cache, and adds little t
 
 
 class SharedSum:
-    """Every rank makes one with `connect`, and adds tensors of the same sizes in the same order."""
+    """An all-reduce in shared memory. Every rank calls `connect`, then adds tensors of equal sizes in one order."""
 
     def __init__(self, slots: torch.Tensor, rest: torch.Tensor) -> None:
         self._slots, self._result = slots, rest[0]
@@ -21,7 +21,7 @@ class SharedSum:
 
     @staticmethod
     def connect() -> "SharedSum | None":
-        """None unless every rank can map rank 0's memory."""
+        """This rank's end, or None unless every rank can map rank 0's memory."""
         ranks, name, area = dist.get_world_size(), f"devkit-{uuid.uuid4().hex}", None
         kind, rows = (_PairSum, 4) if ranks == 2 else (SharedSum, ranks + 1)
         size = _AREA_VALUES // ranks * rows * torch.float32.itemsize
@@ -43,7 +43,7 @@ class SharedSum:
         return None if area is None or failures.item() else kind(area[:ranks], area[ranks:])
 
     def add(self, tensor: torch.Tensor) -> torch.futures.Future[torch.Tensor]:
-        """The tensor is summed in place by `finish`."""
+        """Queues a tensor, which `finish` sums in place."""
         self._pending.append((tensor, torch.futures.Future()))
         return self._pending[-1][1]
 
@@ -87,7 +87,7 @@ class SharedSum:
 
 
 class _PairSum(SharedSum):
-    """Each of two ranks adds the other's values to its own. That takes one wait a round, and less copying."""
+    """The sum for two ranks: each adds the other's values to its own, with one wait a round and less copying."""
 
     def __init__(self, slots: torch.Tensor, rest: torch.Tensor) -> None:
         super().__init__(slots, rest)

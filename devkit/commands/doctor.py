@@ -1,4 +1,4 @@
-"""devkit doctor: what can this machine train on, and does it compute rightly?"""
+"""`devkit doctor`: lists what this machine can train on, and checks that it computes rightly."""
 
 import json
 import math
@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from backends.registry import backend_names, load_backend
     from devkit.runtime.launch import find_placement, reported_errors
     from devkit.tools.doctor.conformance import GROUPS, check_groups
-    from devkit.tools.doctor.examination import Order, examine
+    from devkit.tools.doctor.examination import DoctorOptions, examine
 
     with reported_errors():
         check_groups(groups := tuple(flags.checks or GROUPS))
@@ -71,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         spawn = flags.spawn
         if spawn is None and placement.launcher == "single" and (flags.share_device or flags.checks):
             spawn = _RANKS_FOR_EVERY_LAYOUT if flags.share_device else 1
-        order = Order(
+        options = DoctorOptions(
             placement=placement,
             backend=flags.backend,
             collective=flags.collective,
@@ -83,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
 
     is_main = placement.rank == 0
-    for kind, raw in examine(order):
+    for kind, raw in examine(options):
         content = without_secrets(raw)
         if kind == "stderr":
             print(content, file=sys.stderr, flush=True)

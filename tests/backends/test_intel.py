@@ -87,7 +87,7 @@ def _hang_while_the_weights_are_shared(rank):
     init.SHARED_FROM, LegacyBackend.broadcast = 0, lambda *args: threading.Event().wait()
 
 
-def test_so_does_one_whose_first_collective_hangs(tmp_path):
+def test_a_job_whose_first_collective_hangs_ends(tmp_path):
     flags = ("--backend", "legacy", "--spawn", 2, "--timeout", 6)
     result = kit.train(tmp_path / "run", *flags, status=1, timeout=90, before=_hang_while_the_weights_are_shared)
     assert "error: the job hangs at " in result.stderr
@@ -207,7 +207,7 @@ def _never_fuse_attention(rank):
     CpuBackend.unfused_attention = lambda self, dtype, *, dropout, **_: "it has dropout" if dropout else None
 
 
-def test_a_run_says_so_before_its_first_step(tmp_path):
+def test_a_run_notes_unfused_attention_before_its_first_step(tmp_path):
     output = kit.train(tmp_path / "run", "--steps", 1, *kit.DROPOUT, before=_never_fuse_attention).stdout
     assert "grows with --seq-len squared: it has dropout" in output.partition("step 1/1")[0]
 

@@ -132,8 +132,8 @@ def fresh_doctor(site):
 @pytest.mark.parametrize(
     ("code", "said"), [("import os; os.exit(127)", "has no attribute 'exit'"), ("import os; os.abort()", "Aborted")]
 )
-def test_so_is_one_that_torch_loads_by_itself(tmp_path, code, said):
-    """As it does Intel's GPU builds."""
+def test_an_ipex_that_crashes_the_import_of_torch_is_caught(tmp_path, code, said):
+    """torch loads the GPU builds by itself."""
     write_package(tmp_path, "intel-extension-for-pytorch", "2.5.10+xpu")
     (points,) = tmp_path.glob("*.dist-info/entry_points.txt")
     points.write_text("[torch.backends]\nipex = intel_extension_for_pytorch:_autoload\n")

@@ -1,4 +1,4 @@
-"""What a check is, and how one reports."""
+"""The results of the doctor's checks, and the comparison that they share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -32,14 +32,15 @@ class Outcome:
 Probe = Callable[[], Outcome]
 
 
-def verdict(problems: list[str | None], passed: str) -> Outcome:
+def outcome_of(problems: list[str | None], passed: str) -> Outcome:
+    """A failure that names the first problem, or if there is none a pass with this detail."""
     found = [problem for problem in problems if problem]
     more = f" (and {len(found) - 1} more)" if len(found) > 1 else ""
     return Outcome(found[0] + more, "failed") if found else Outcome(passed)
 
 
 def difference(what: str, got: torch.Tensor, expected: torch.Tensor, tolerance: float = 0.0) -> str | None:
-    """The first value that is off by more than `tolerance` times the largest expected one."""
+    """A description of the values that are off by more than `tolerance` times the largest expected one."""
     got, expected = got.detach().cpu().double().flatten(), expected.double().flatten()
     if got.shape != expected.shape:
         return f"{what}: got {len(got)} values, expected {len(expected)}"

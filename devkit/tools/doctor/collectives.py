@@ -1,4 +1,4 @@
-"""Does each collective that training uses deliver the right values?
+"""Checks that each collective that training uses delivers the right values.
 
 The values are whole numbers that every format holds exactly, in any order of summation, so any difference is a fault.
 """
@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from devkit.runtime.precision import DTYPES
 from devkit.runtime.runtime import Runtime
-from devkit.tools.doctor.check import Outcome, Probe, difference, verdict
+from devkit.tools.doctor.check import Outcome, Probe, difference, outcome_of
 
 _DTYPES = DTYPES | {"int64": torch.int64}
 _LARGE = 2**18  # over all ranks. Libraries switch algorithm with the size.
@@ -32,7 +32,7 @@ def probes(rt: Runtime) -> dict[str, Probe]:
         "uneven all-to-all": _uneven_all_to_all,
     }
     if rt.world_size > 1:
-        exchanges["send and receive"] = _pass_round
+        exchanges["send and receive"] = _ring_exchange
     found: dict[str, Probe] = {name: partial(_check, rt, exchange, _DTYPES) for name, exchange in exchanges.items()}
     if rt.backend.carries_fp8(rt.job.collective) and rt.backend.fp8_support().level != "unavailable":
         found["FP8 all-gather"] = partial(_check, rt, _all_gather, {"fp8": torch.float8_e4m3fn})
@@ -42,7 +42,7 @@ def probes(rt: Runtime) -> dict[str, Probe]:
 def _check(rt: Runtime, exchange: Exchange, dtypes: dict[str, torch.dtype]) -> Outcome:
     sizes = (33, _LARGE // rt.world_size + 1)
     problems = [difference(name, *exchange(rt, size, dtype)) for name, dtype in dtypes.items() for size in sizes]
-    return verdict(problems, ", ".join(dtypes))
+    return outcome_of(problems, ", ".join(dtypes))
 
 
 def _values(rt: Runtime, rank: int, size: int, start: int = 0) -> torch.Tensor:
@@ -94,7 +94,7 @@ def _all_to_all(rt: Runtime, size: int, dtype: torch.dtype) -> tuple[torch.Tenso
 
 
 def _uneven_all_to_all(rt: Runtime, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """As tokens go to experts: each pair of ranks has its own length, and the last of several gets nothing."""
+    """An exchange as of MoE tokens: each pair of ranks has its own length, and the last of several gets nothing."""
 
     def length(source: int, target: int) -> int:
         return 0 if 0 < target == rt.world_size - 1 else size // (1 + (source + target) % 3)
@@ -106,7 +106,7 @@ def _uneven_all_to_all(rt: Runtime, size: int, dtype: torch.dtype) -> tuple[torc
     return parts, torch.cat([_values(rt, rank, received[rank], starts[rank]) for rank in ranks])
 
 
-def _pass_round(rt: Runtime, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+def _ring_exchange(rt: Runtime, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     before, after = (rt.rank - 1) % rt.world_size, (rt.rank + 1) % rt.world_size
     send_and_receive(rt, _own(rt, size, dtype), after, received := _blank(rt, size, dtype), before)
     return received, _values(rt, before, size)
@@ -127,4 +127,4 @@ def _mesh_groups(rt: Runtime) -> Outcome:
     for axis, members in (("outer", ranks[:, rt.rank % inner]), ("inner", ranks[rt.rank // inner])):
         dist.all_reduce(total := _own(rt, 33, torch.float32), group=mesh.get_group(axis))
         problems.append(difference(f"a sum over the {axis} axis", total, _of_all(rt, 33)[members].sum(dim=0)))
-    return verdict(problems, f"sums over each axis of {len(ranks)} x {inner} ranks")
+    return outcome_of(problems, f"sums over each axis of {len(ranks)} x {inner} ranks")

@@ -1,4 +1,4 @@
-"""Does the backend's device compute rightly, and do its methods keep their promises?"""
+"""Checks of a backend's device: its arithmetic, its random state and what it reports."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ import torch
 from backends.base import Precision
 from devkit.runtime.precision import DTYPES
 from devkit.runtime.runtime import Runtime
-from devkit.tools.doctor.check import Outcome, Probe, difference, verdict
+from devkit.tools.doctor.check import Outcome, Probe, difference, outcome_of
 
 # A few roundings of each format.
 _TOLERANCES: dict[Precision, float] = {"fp32": 1e-5, "bf16": 2e-2, "fp16": 3e-3}
@@ -42,7 +42,7 @@ def _arithmetic(rt: Runtime, precision: Precision) -> Outcome:
         difference("a matrix product", product, exact, _TOLERANCES[precision]),
         difference("its gradient", gradient, 2 * left.double().T @ exact, _TOLERANCES[precision]),
     ]
-    return verdict(problems, f"{support.level}: {support.reason}")
+    return outcome_of(problems, f"{support.level}: {support.reason}")
 
 
 def _norms(rt: Runtime) -> Outcome:
@@ -51,7 +51,7 @@ def _norms(rt: Runtime) -> Outcome:
     squares = rt.backend.squared_norms([tensor.to(rt.device) for tensor in tensors])
     expected = torch.stack([tensor.double().square().sum() for tensor in tensors])
     misplaced = f"squared_norms gave a tensor on {squares.device}" if squares.device != rt.device else None
-    return verdict([misplaced, difference("squared_norms", squares, expected, 1e-4)], "matches float64")
+    return outcome_of([misplaced, difference("squared_norms", squares, expected, 1e-4)], "matches float64")
 
 
 def _random_state(rt: Runtime) -> Outcome:
@@ -70,7 +70,7 @@ def _random_state(rt: Runtime) -> Outcome:
         "another seed gave the same numbers" if draw() == first else None,
         "a restored state gave other numbers, so a resumed run would not repeat" if restored != second else None,
     ]
-    return verdict(problems, "seeds and saved states repeat")
+    return outcome_of(problems, "seeds and saved states repeat")
 
 
 def _reports(rt: Runtime) -> Outcome:
@@ -87,4 +87,4 @@ def _reports(rt: Runtime) -> Outcome:
         "profiler_activities is empty" if not backend.profiler_activities() else None,
     ]
     known = f"peak {peak:.0f} TFLOP/s in {rt.precision}" if peak else "peak not known"
-    return verdict(problems, f"{known}; FP8 {fp8.level}: {fp8.reason}")
+    return outcome_of(problems, f"{known}; FP8 {fp8.level}: {fp8.reason}")

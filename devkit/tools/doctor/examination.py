@@ -39,7 +39,7 @@ Event = tuple[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class DoctorOptions:
     placement: Placement
     backend: str
     collective: str
@@ -54,18 +54,18 @@ class Order:
         return self.spawn is not None or self.placement.launcher != "single"
 
 
-def examine(order: Order) -> Iterator[Event]:
-    """As they come: ("survey", a dict), ("job", a line), ("check", a dict) and ("stderr", a line)."""
+def examine(options: DoctorOptions) -> Iterator[Event]:
+    """Yields events as they come: ("survey", a dict), ("job", a line), ("check", a dict) and ("stderr", a line)."""
     signals: list[signal.Signals] = []
     with tempfile.TemporaryDirectory(prefix="devkit-doctor-") as folder:
         journal, stderr = Path(folder, "journal"), Path(folder, "stderr")
         journal.touch()
         stderr.touch()
-        child = multiprocessing.get_context("fork").Process(target=_examine, args=(order, journal, stderr))
+        child = multiprocessing.get_context("fork").Process(target=_examine, args=(options, journal, stderr))
         child.start()
         try:
             with listening(signals.append):
-                yield from _watch(child, _Tail(journal), _Tail(stderr), order.timeout, signals)
+                yield from _watch(child, _Tail(journal), _Tail(stderr), options.timeout, signals)
         finally:
             with suppress(psutil.Error):
                 if child.pid and child.exitcode is None:
@@ -131,24 +131,24 @@ def _write(journal: Path, kind: str, content: Any) -> None:
         file.write(json.dumps([kind, content]) + "\n")
 
 
-def _examine(order: Order, journal: Path, stderr: Path) -> None:
+def _examine(options: DoctorOptions, journal: Path, stderr: Path) -> None:
     os.dup2(os.open(stderr, os.O_WRONLY | os.O_APPEND), 2)
     os.dup2(2, 1)  # Libraries print banners, which must not get into the JSON.
-    found = survey(order.placement, order.backend, order.collective)
+    found = survey(options.placement, options.backend, options.collective)
     _write(journal, "survey", found)
-    if order.starts_ranks and (found["chosen"] or order.placement.world_size > 1):
+    if options.starts_ranks and (found["chosen"] or options.placement.world_size > 1):
         _write(journal, "stage", "starting the ranks")
         launch(
             _check_rank,
-            order.groups,
+            options.groups,
             journal,
-            backend=order.backend,
-            collective=order.collective,
-            spawn=order.spawn,
-            share_device=order.share_device,
-            threads=order.threads,
-            timeout=order.timeout,
-            preload=[f"devkit.tools.doctor.{group}" for group in order.groups],
+            backend=options.backend,
+            collective=options.collective,
+            spawn=options.spawn,
+            share_device=options.share_device,
+            threads=options.threads,
+            timeout=options.timeout,
+            preload=[f"devkit.tools.doctor.{group}" for group in options.groups],
         )
     else:
         _write(journal, "stage", _LAST_STAGE)

@@ -15,12 +15,12 @@ _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 def make_torch_importable(timeout: float) -> list[str]:
     """Returns the errors that it had to work around. Raises Failure if torch cannot be imported at all."""
     timeout = max(START_SECONDS, timeout)
-    if "torch" in sys.modules or not (fault := _fault_of_import(timeout)):
+    if "torch" in sys.modules or not (fault := _import_error(timeout)):
         return []
     packages = sorted({(p.dist.name, p.dist.version) for p in metadata.entry_points(group="torch.backends") if p.dist})
     if packages and os.environ.get(_AUTOLOAD) != "0":
         os.environ[_AUTOLOAD] = "0"
-        if not (own_fault := _fault_of_import(timeout)):
+        if not (own_fault := _import_error(timeout)):
             named = " or ".join(f"{name} {version}" for name, version in packages)
             return [
                 f"`import torch` loads {named}, and then {fault}. Install the release that was made for this torch, or "
@@ -34,7 +34,7 @@ def describe_status(status: int) -> str:
     return str(signal.strsignal(-status)) if status < 0 else f"status {status}"
 
 
-def _fault_of_import(timeout: float) -> str | None:
+def _import_error(timeout: float) -> str | None:
     command = [sys.executable, "-P", "-c", "import torch; print('imported')"]
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout)

@@ -1,4 +1,4 @@
-"""Does a run that is saved, stopped and resumed go on as if it had never stopped?"""
+"""Checks that a run that is saved, stopped and resumed goes on as if it had never stopped."""
 
 import contextlib
 import io
@@ -16,7 +16,7 @@ from devkit.lm.build.prepare import prepare_model
 from devkit.optim.optimizer import build_optimizer
 from devkit.run.run import Run
 from devkit.runtime.runtime import Runtime
-from devkit.tools.doctor.check import Outcome, Probe, difference, verdict
+from devkit.tools.doctor.check import Outcome, Probe, difference, outcome_of
 from devkit.tools.doctor.training import trial_settings
 
 _STEPS, _STOP = 4, 2
@@ -46,7 +46,7 @@ def _check(rt: Runtime) -> Outcome:
         if rt.is_main:
             shutil.rmtree(folder, ignore_errors=True)
     problem = difference("losses and gradient norms", torch.tensor(before + after), torch.tensor(expected), _TOLERANCE)
-    return verdict([problem], f"saved under fsdp at step {_STOP}, resumed under ddp, and exported")
+    return outcome_of([problem], f"saved under fsdp at step {_STOP}, resumed under ddp, and exported")
 
 
 def _make_folder(parent: Path | None, ranks: int) -> str | None:

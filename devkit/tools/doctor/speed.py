@@ -1,4 +1,4 @@
-"""How fast is each rank? The slowest sets the pace of the whole job."""
+"""Measures each rank's matrix multiply and links. The slowest sets the pace of the whole job."""
 
 import statistics
 import time
@@ -29,7 +29,7 @@ def probes(rt: Runtime) -> dict[str, Probe]:
 
 
 def judge_rates(rates: list[float], unit: str) -> Outcome:
-    """A slow rank is a warning: a busy host looks the same as a bad device."""
+    """The rates' range. A slow rank is only a warning: a busy host looks the same as a bad device."""
     median = statistics.median_high(rates)
     slow = [rank for rank, rate in enumerate(rates) if rate < SLOW * median]
     detail = f"{min(rates):.3g} to {max(rates):.3g} {unit}" if len(rates) > 1 else f"{median:.3g} {unit}"
@@ -61,7 +61,7 @@ def _matmul_rate(rt: Runtime) -> Outcome:
 
 
 def _link_bandwidth(rt: Runtime) -> Outcome:
-    """Each rank counts by the better of the links to its two neighbours, so that a bad rank does not mark them too."""
+    """Each rank's rate on the better link to its two neighbours, so that a bad rank does not mark them too."""
     sent, received = torch.zeros(2, _MESSAGE_BYTES // 4, device=rt.device)
     seconds = []
     for parity in (0, 1):

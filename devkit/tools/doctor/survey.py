@@ -20,7 +20,7 @@ _PREFIXES = ("DEVKIT_", "GLOO_", "KMP_", "LD_PRELOAD", "MKL_", "OMP_", "PYTORCH_
 
 
 def survey(placement: Placement, backend: str, collective: str) -> dict[str, Any]:
-    """`errors` are failures. `warnings` may be intended."""
+    """The report's facts about this host. Its `errors` are failures, and its `warnings` may be intended."""
     warnings, errors = list(_suspect_variables(placement)), []
     prefixes, backends, idle = _PREFIXES, {}, []
     for name in backend_names():

@@ -1,4 +1,4 @@
-"""Does each layout that these ranks allow train as plain PyTorch does on the CPU?"""
+"""Checks that each layout that these ranks allow trains as plain PyTorch does on the CPU."""
 
 import contextlib
 import functools
@@ -34,7 +34,7 @@ _CONFIG = AutoConfig.for_model(
 )
 _SPEC = ModelSpec(_CONFIG, None, None, False, _VOCABULARY, None)
 # Every token takes all the experts, so that rounding cannot send one elsewhere. Their shares still differ.
-_MIXTURE = AutoConfig.for_model(
+_MOE_CONFIG = AutoConfig.for_model(
     "mixtral",
     **_WIDTHS | _HEADS | {"intermediate_size": 32, "num_local_experts": 6, "num_experts_per_tok": 6},
     vocab_size=_VOCABULARY,
@@ -64,18 +64,18 @@ def probes(rt: Runtime) -> dict[str, Probe]:
 
 
 def trial_settings(rt: Runtime) -> Settings:
-    """Uncompiled, because compiling for every layout would take many minutes."""
+    """The settings of a short fp32 run. It is eager: compiling for every layout would take many minutes."""
     schedule: dict[str, Any] = {"steps": _STEPS, "lr": _LR, "min_lr": _LR, "warmup_steps": 0, "weight_decay": 0.0}
     shape: dict[str, Any] = {"seq_len": _SEQ_LEN, "batch_size": 2 * rt.world_size}
     return Settings(precision="fp32", compile=False, graphs=False, **shape, **schedule)
 
 
 def check_training(rt: Runtime, settings: Settings) -> Outcome:
-    spec = _spec(is_mixture := settings.ep > 1)
+    spec = _spec(is_moe := settings.ep > 1)
     settings = choose_shape(settings, spec, rt.world_size, {})
     found, declined = _train(Runtime(rt.job, precision=settings.precision), spec, settings)
     with rt.suspend_watchdog():
-        expected = _train_plainly(2 * rt.world_size, is_mixture) if rt.is_main else torch.empty(0)
+        expected = _train_plainly(2 * rt.world_size, is_moe) if rt.is_main else torch.empty(0)
     gaps = (found / rt.broadcast(expected) - 1).abs().nan_to_num(torch.inf)
     tolerance = _TOLERANCES[settings.precision if settings.fp8 == "off" else "fp8"]
     if wrong := (gaps > tolerance).nonzero().tolist():
@@ -88,8 +88,8 @@ def check_training(rt: Runtime, settings: Settings) -> Outcome:
     return Outcome(f"{_STEPS} steps within {gaps.max():.0e} of plain PyTorch on the CPU")
 
 
-def _spec(is_mixture: bool) -> ModelSpec:
-    return replace(_SPEC, config=_MIXTURE) if is_mixture else _SPEC
+def _spec(is_moe: bool) -> ModelSpec:
+    return replace(_SPEC, config=_MOE_CONFIG) if is_moe else _SPEC
 
 
 def _train(rt: Runtime, spec: ModelSpec, settings: Settings) -> tuple[torch.Tensor, dict[str, str]]:
@@ -106,8 +106,8 @@ def _train(rt: Runtime, spec: ModelSpec, settings: Settings) -> tuple[torch.Tens
 
 
 @functools.cache
-def _train_plainly(batch_size: int, is_mixture: bool) -> torch.Tensor:
-    model = whole_model(_spec(is_mixture), pretrained=False, seed=0)
+def _train_plainly(batch_size: int, is_moe: bool) -> torch.Tensor:
+    model = whole_model(_spec(is_moe), pretrained=False, seed=0)
     optimizer, numbers = torch.optim.AdamW(model.parameters(), _LR, (0.9, 0.95), weight_decay=0.0), []
     for step in range(1, _STEPS + 1):
         inputs, targets = map(torch.from_numpy, _ROWS.read(step_indices(0, len(_ROWS), batch_size, step)))

@@ -1,4 +1,4 @@
-"""Do compiling, graphs and FP8 work here, and train as plain PyTorch does on the CPU?"""
+"""Checks that compiling, graphs and FP8 work here, and train as plain PyTorch does on the CPU?"""
 
 from dataclasses import replace
 from functools import partial
