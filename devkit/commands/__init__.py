@@ -8,8 +8,9 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
-from devkit.core.errors import Failure, Refusal, did_you_mean, printable
+from devkit.core.errors import Failure, Refusal, did_you_mean
 from devkit.core.imports import collector_paused
+from devkit.core.messages import say
 
 COMMANDS = {
     "pretrain": ("devkit.recipes.pretrain", "train a language model"),
@@ -35,9 +36,9 @@ def _usage() -> str:
 
 def _dispatch(name: str = "--help", *flags: str) -> int:
     if name in ("-h", "--help"):
-        print(_usage())
+        say(_usage())
     elif name == "--version":
-        print(f"devkit {metadata.version('torch-devkit')}")
+        say(f"devkit {metadata.version('torch-devkit')}")
     elif name in COMMANDS:
         with collector_paused():
             command = import_module(COMMANDS[name][0])
@@ -51,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(*(sys.argv[1:] if argv is None else argv))
     except (Refusal, Failure) as error:
-        print(printable(f"error: {error}"), file=sys.stderr)
+        say(f"error: {error}", stderr=True)
         return 2 if isinstance(error, Refusal) else 1
     except SystemExit as stop:
         if isinstance(stop.code, str):

@@ -9,6 +9,7 @@ from typing import Any
 from devkit.config.flags import Parser
 from devkit.core import durable
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.loop.checkpoint.folder import CHECKPOINTS, RUN_FILE, list_checkpoints, list_set_aside, read_run
 from devkit.loop.checkpoint.manifest import Damaged, checkpoints_at, read_checkpoint, verify
 
@@ -41,15 +42,15 @@ def _list(flags: argparse.Namespace) -> int:
     rows = [_summarise(path) for path in (list_checkpoints(flags.path) if run else checkpoints_at(flags.path))]
     aside = [str(path) for path in list_set_aside(flags.path)]
     if flags.json:
-        print(json.dumps({"status": run["status"] if run else None, "checkpoints": rows, "set_aside": aside}, indent=2))
+        say(json.dumps({"status": run["status"] if run else None, "checkpoints": rows, "set_aside": aside}, indent=2))
         return 0
     if run:
-        print(f"{flags.path}: {run['status']}, {len(rows) or 'none'} in {CHECKPOINTS}/")
+        say(f"{flags.path}: {run['status']}, {len(rows) or 'none'} in {CHECKPOINTS}/")
     for row in rows:
         facts = f"damaged: {row['fault']}" if "fault" in row else _describe(row)
-        print(f"{Path(row['path']).name}  {facts}")
+        say(f"{Path(row['path']).name}  {facts}")
     for path in aside:
-        print(f"{Path(path).name}  set aside")
+        say(f"{Path(path).name}  set aside")
     return 0
 
 
@@ -80,9 +81,9 @@ def _verify(flags: argparse.Namespace) -> int:
     for path in checkpoints_at(flags.path):
         try:
             read_metadata(verify(path))
-            print(f"{path}: ok")
+            say(f"{path}: ok")
         except Damaged as damage:
-            print(f"{path}: damaged: {damage.fault}")
+            say(f"{path}: damaged: {damage.fault}")
             status = 1
     return status
 
@@ -114,5 +115,5 @@ def _export(flags: argparse.Namespace) -> int:
         from devkit.loop.checkpoint.weights import export_state
 
         export_state(checkpoint, flags.name, out.absolute())
-    print(f"Wrote the weights of step {checkpoint.step} to {out}.")
+    say(f"Wrote the weights of step {checkpoint.step} to {out}.")
     return 0

@@ -7,6 +7,7 @@ from pathlib import Path
 from devkit.config.flags import Parser
 from devkit.config.policy import flag_name
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.loop.report.metrics import speed_unit
 from devkit.tools.comparison import MODEL_CONFIG, Comparison, Recording
 from devkit.tools.drawing import draw_curve, new_panels, run_labels, save_figure
@@ -105,9 +106,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if flags.plot:
         _draw(comparison, flags.plot)
     speeds = f"{second.speed:,.0f} against {first.speed:,.0f} {speed_unit(list(first.lines.values()))}/s"
-    print(f"A is {first.folder}, and B is {second.folder}.", *_describe_differences(comparison), *findings, sep="\n")
-    print(f"Speed: B runs at {second.speed / first.speed:.2f}x of A ({speeds}).")
+    say("\n".join([f"A is {first.folder}, and B is {second.folder}.", *_describe_differences(comparison), *findings]))
+    say(f"Speed: B runs at {second.speed / first.speed:.2f}x of A ({speeds}).")
     if all(passed[:-1]) and not passed[-1] and any(map(_places_ranks, comparison.differences)):
-        print("If the model has dropout, turn it off: its masks differ between layouts and backends.")
-    print("The runs agree." if all(passed) else "The runs do not agree.")
+        say("If the model has dropout, turn it off: its masks differ between layouts and backends.")
+    say("The runs agree." if all(passed) else "The runs do not agree.")
     return 0 if all(passed) else 1

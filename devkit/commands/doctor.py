@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from devkit.config.flags import Parser
 from devkit.config.settings import Settings
 from devkit.core.errors import Failure, Refusal
+from devkit.core.messages import say
 from devkit.tools.doctor.first_import import make_torch_importable
 from devkit.tools.doctor.report import check_text, summary_text, survey_text, without_secrets
 
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         report["errors"] = without_secrets(make_torch_importable(min(flags.timeout, _LONGEST_IMPORT_SECONDS)))
     except Failure as failure:
         report["errors"] = [without_secrets(str(failure))]
-        print(json.dumps(report, indent=2) if flags.json else f"FAILED: {report['errors'][0]}")
+        say(json.dumps(report, indent=2) if flags.json else f"FAILED: {report['errors'][0]}")
         return 1
     # Only now is it safe to import torch.
     from backends.registry import backend_names, load_backend
@@ -86,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for kind, raw in examine(options):
         content = without_secrets(raw)
         if kind == "stderr":
-            print(content, file=sys.stderr, flush=True)
+            say(content, stderr=True)
             continue
         if kind == "survey":
             report |= content | {"errors": report["errors"] + content["errors"]}
@@ -97,13 +97,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             report["checks"].append(content)
             text = check_text(content)
         if is_main and not flags.json:
-            print(text, flush=True)
+            say(text)
 
     report["ok"] = not report["errors"] and all(check["status"] != "failed" for check in report["checks"])
     if is_main:
-        print(json.dumps(report, indent=2) if flags.json else summary_text(report), flush=True)
+        say(json.dumps(report, indent=2) if flags.json else summary_text(report))
     elif not report["ok"]:
         for error in report["errors"] if placement.local_rank == 0 else ():  # Each host has its own installation.
-            print(f"error: on the host of rank {placement.rank}, {error}", file=sys.stderr, flush=True)
+            say(f"error: on the host of rank {placement.rank}, {error}", stderr=True)
         time.sleep(_LET_RANK_0_REPORT_SECONDS)
     return 0 if report["ok"] else 1

@@ -17,7 +17,8 @@ from devkit.config.flags import Parser, add_flags
 from devkit.config.policy import policies
 from devkit.config.settings import Settings
 from devkit.config.values import checked
-from devkit.core.errors import Refusal, printable
+from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.core.quiet import silence_libraries
 
 if TYPE_CHECKING:
@@ -120,11 +121,11 @@ def _measure(rt: "Runtime", flags: Namespace) -> None:
         settings = _settings(flags, found, model)
         if flags.data or not flags.tasks:
             run = None if flags.data else found.run
-            results |= evaluate(rt, settings, run, flags.max_tokens, lambda line: rt.print(printable(line)))
+            results |= evaluate(rt, settings, run, flags.max_tokens, say)
         if flags.tasks:
             options = {"limit": flags.limit, "num_fewshot": flags.num_fewshot}
             results["tasks"] = run_tasks(rt, settings, flags.tasks, flags.task_folder, **options)
-    rt.print(json.dumps(results, indent=2) if flags.json else printable("\n".join(_describe(results))))
+    say(json.dumps(results, indent=2) if flags.json else "\n".join(_describe(results)))
 
 
 def _describe(results: dict[str, Any]) -> Iterator[str]:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from devkit.config.flags import Parser
 from devkit.config.settings import MOST_RANKS, Settings
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.core.quiet import silence_libraries
 
 _GIB = 2**30
@@ -82,20 +83,20 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     fitting = sum(option.fits for option in options)
     count = round((model.state.whole + model.state.adapters * -model.state.blocks).count)
-    print(f"{flags.model}: {count:,} parameters, {settings.batch_size} x {seq_len} tokens a step")
-    print(f"{fitting} of {len(options)} layouts fit in {MEMORY_SHARE:.0%} of {memory / _GIB:.4g} GiB. GiB a rank:\n")
-    print(f"{'state':>7}{'peak':>8}{'sent':>8}{'time':>7}  fits  flags")
+    say(f"{flags.model}: {count:,} parameters, {settings.batch_size} x {seq_len} tokens a step")
+    say(f"{fitting} of {len(options)} layouts fit in {MEMORY_SHARE:.0%} of {memory / _GIB:.4g} GiB. GiB a rank:\n")
+    say(f"{'state':>7}{'peak':>8}{'sent':>8}{'time':>7}  fits  flags")
     for option in options if flags.all else options[:_SHOWN]:
         sizes = f"{option.memory.state / _GIB:7.2f}{option.memory.peak / _GIB:8.2f}{option.sent / _GIB:8.2f}"
-        print(f"{sizes}{option.seconds / options[0].seconds:6.2f}x  {'yes' if option.fits else 'no':<6}{option.flags}")
+        say(f"{sizes}{option.seconds / options[0].seconds:6.2f}x  {'yes' if option.fits else 'no':<6}{option.flags}")
     if not flags.all and len(options) > _SHOWN:
-        print(f"... and {len(options) - _SHOWN} more, which --all lists.")
-    print("\nstate: weights, gradients and AdamW. sent: in a step. time: a rough guide, against the first row.")
+        say(f"... and {len(options) - _SHOWN} more, which --all lists.")
+    say("\nstate: weights, gradients and AdamW. sent: in a step. time: a rough guide, against the first row.")
     if cause := unfused_attention(model, settings, cluster.backend):
-        print(f"The peaks count unfused attention, whose memory grows as the square of --seq-len: {cause.rstrip('.')}.")
-    print("Not modelled: what --compile saves, --fp8, --graphs, fragmentation, and the driver's own memory.\n")
+        say(f"The peaks count unfused attention, whose memory grows as the square of --seq-len: {cause.rstrip('.')}.")
+    say("Not modelled: what --compile saves, --fp8, --graphs, fragmentation, and the driver's own memory.\n")
     if not fitting:
-        print(f"Nothing fits: the smallest needs {options[0].memory.peak / _GIB:.1f} GiB a rank. Use more ranks.")
+        say(f"Nothing fits: the smallest needs {options[0].memory.peak / _GIB:.1f} GiB a rank. Use more ranks.")
         return 1
     model_flags = ["--model", flags.model]
     if flags.model_set:
@@ -105,5 +106,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     if flags.lora_rank:
         model_flags += ["--pretrained", "--lora-rank", str(flags.lora_rank)]
     shape = f"--seq-len {seq_len} --batch-size {settings.batch_size} --precision {flags.precision}"
-    print(f"Best: {shlex.join(model_flags)} {shape} {options[0].flags} --deferred-init")
+    say(f"Best: {shlex.join(model_flags)} {shape} {options[0].flags} --deferred-init")
     return 0

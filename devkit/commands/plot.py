@@ -6,6 +6,7 @@ from typing import Any
 
 from devkit.config.flags import Parser
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.loop.report.metrics import FILE_NAME, read_metrics, series, speed_unit
 from devkit.tools.drawing import draw_curve, new_panels, run_labels, save_figure
 
@@ -44,4 +45,4 @@ def main(argv: Sequence[str] | None = None) -> None:
     folders = [path.parent if path.name == FILE_NAME else path for path in flags.runs]
     out = flags.out or folders[0] / "plot.png"
     save_figure(draw_runs(folders), out)
-    print(f"Wrote {out}")
+    say(f"Wrote {out}")

@@ -4,11 +4,11 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from devkit.config.flags import parse_settings
 from devkit.config.policy import setting
 from devkit.config.settings import Settings
+from devkit.core.messages import say
 from devkit.core.quiet import silence_libraries
 
 _DESCRIPTION = (
@@ -33,14 +33,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     from devkit.run.conversations import ConversationChoices
 
     spec = resolve_model(settings, raw_tokens=is_tokenised(settings))
-    say = partial(print, flush=True)
     suit = ConversationChoices(spec, say, chooses_seq_len=settings.seq_len is None)
     settings = replace(settings, seq_len=choose_seq_len(settings, spec.max_positions, {}))
     corpus = load_corpus(settings, spec, say, check_all=True, suit=suit)
     if settings.show:
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        print(*show_examples(corpus, spec.tokenizer, settings.show, colour), "", sep="\n")
-    print(corpus.summary)
+        say("\n".join([*show_examples(corpus, spec.tokenizer, settings.show, colour), ""]), styled=True)
+    say(corpus.summary)
     if corpus.weights:
         # Only --tokens, --epochs, or --steps with --batch-size, say how long the run is whatever its ranks.
         if settings.tokens:
@@ -50,5 +49,5 @@ def main(argv: Sequence[str] | None = None) -> None:
         else:
             rows = (settings.steps or 0) * (settings.batch_size or 0)
         # A branch's length includes its trunk's, which was on other data.
-        print(*corpus.describe_mix(1, 0 if settings.new_data else rows), sep="\n")
-    print("Ready. Training with this model and data needs no network.")
+        say("\n".join(corpus.describe_mix(1, 0 if settings.new_data else rows)))
+    say("Ready. Training with this model and data needs no network.")

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from devkit.config.flags import Parser
-from devkit.core.errors import Refusal, printable
+from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.loop.checkpoint.folder import MODEL
-from devkit.loop.report.console import write
 
 
 def _parse(argv: Sequence[str] | None) -> Namespace:
@@ -47,7 +47,7 @@ def _find_weights(flags: Namespace, scratch: Path) -> tuple[Path, dict[str, Any]
     found = find_model(flags.path)
     if found.checkpoint is None:
         return Path(str(found.name)), found.settings
-    print(printable(f"Sampling from {found.checkpoint.path}."), file=sys.stderr)
+    say(f"Sampling from {found.checkpoint.path}.", stderr=True)
     export(found.checkpoint, scratch / MODEL, flags.trust_remote_code)
     return scratch / MODEL, found.settings
 
@@ -82,30 +82,26 @@ def _generate(flags: Namespace, folder: Path, settings: dict[str, Any]) -> None:
         chat = Chat(model, tokenizer, system=flags.system, context=context, warn=warnings.append, **options)
         for question in _questions() if flags.prompt is None else [flags.prompt]:
             for piece in chat.answer(question):
-                write(piece, end="")
-            write("")
+                say(piece, end="")
+            say("")
             while warnings:
-                _warn(warnings.pop(0))
+                say(f"warning: {warnings.pop(0)}", stderr=True)
         return
     prompt = "\n" if flags.prompt is None else flags.prompt
     length = len(prompt_ids(tokenizer, prompt))
     if context and length > context:
-        _warn(f"The model sees only the last {context} of the prompt's {length} tokens.")
-    write(continue_text(model, tokenizer, prompt, context=context, **options))
-
-
-def _warn(text: str) -> None:
-    print(f"warning: {text}", file=sys.stderr)
+        say(f"warning: The model sees only the last {context} of the prompt's {length} tokens.", stderr=True)
+    say(continue_text(model, tokenizer, prompt, context=context, **options))
 
 
 def _questions() -> Iterator[str]:
     """Each line of the input that is not blank. Only a terminal is prompted, so that a pipe gets the answers alone."""
     is_terminal = sys.stdin.isatty()
     if is_terminal:
-        print("Type a message and press Enter. Ctrl-D ends the conversation.", file=sys.stderr)
+        say("Type a message and press Enter. Ctrl-D ends the conversation.", stderr=True)
     while True:
         if is_terminal:
-            print("> ", end="", file=sys.stderr, flush=True)
+            say("> ", end="", stderr=True)
         try:
             line = sys.stdin.buffer.readline().decode("utf-8-sig")
         except UnicodeDecodeError:

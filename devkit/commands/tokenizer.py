@@ -9,7 +9,8 @@ from devkit.config.flags import Parser
 from devkit.config.mix import parse_mix
 from devkit.config.settings import Settings
 from devkit.core import durable
-from devkit.core.errors import Refusal, printable
+from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.core.quiet import silence_libraries
 
 _LARGEST_VOCABULARY = 1 << 22
@@ -54,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     staged = durable.partial_path(out)
     try:
         staged.mkdir(parents=True)  # before the work, which a folder that cannot be written would waste
-        tokenizer = train_tokenizer(settings, given.vocab_size, given.add_special, given.characters, _say)
+        tokenizer = train_tokenizer(settings, given.vocab_size, given.add_special, given.characters, say)
         tokenizer.save_pretrained(staged)
         durable.publish(staged, out)
     except OSError as error:
@@ -62,8 +63,4 @@ def main(argv: Sequence[str] | None = None) -> None:
     finally:
         if os.path.exists(staged):
             durable.erase(staged)
-    _say(f"Saved it in {given.out}. Train with --tokenizer {given.out}.")
-
-
-def _say(line: str) -> None:
-    print(printable(line), flush=True)
+    say(f"Saved it in {given.out}. Train with --tokenizer {given.out}.")

@@ -23,6 +23,8 @@ from pathlib import Path
 
 import psutil
 
+from devkit.core.messages import say
+
 LEASE_SECONDS = 20.0  # how long a ticket may lie untouched before its holder counts as dead
 _TOUCHES_PER_LEASE = 20
 _TICKET = ".held-"
@@ -38,7 +40,6 @@ def hold(
     *,
     patience: float = math.inf,
     until: Callable[[], object] = lambda: False,
-    say: Callable[[str], None] = lambda text: None,
     on_lost: Callable[[], None] = lambda: None,
 ) -> Iterator[None]:
     """Hold the lock file `path`, whose folder must exist. Raises `Busy` if a live holder outlasts `patience` seconds.
@@ -47,7 +48,7 @@ def hold(
     `on_lost` is called from a thread if this process stood still for a whole lease, and another took the lock.
     """
     with path.open("ab") as file:
-        ticket = _acquire(path, file.fileno(), patience, until, say)
+        ticket = _acquire(path, file.fileno(), patience, until)
         if ticket is None:
             yield
             return
@@ -75,11 +76,9 @@ def is_free(path: Path) -> bool:
         return error.errno == errno.ENOENT
 
 
-def _acquire(
-    path: Path, descriptor: int, patience: float, until: Callable[[], object], say: Callable[[str], None]
-) -> Path | None:
+def _acquire(path: Path, descriptor: int, patience: float, until: Callable[[], object]) -> Path | None:
     """This process's ticket, or None if `until` came true first."""
-    started, rivals = time.monotonic(), _Rivals(path, say)
+    started, rivals = time.monotonic(), _Rivals(path)
     while not until():
         is_ours_on_this_host = _try_flock(descriptor, fcntl.LOCK_EX)
         if is_ours_on_this_host and not rivals.remain() and (ticket := _try_ticket(path)):
@@ -100,9 +99,9 @@ def _acquire(
 class _Rivals:
     """Watches other processes' tickets, and removes those of the dead."""
 
-    def __init__(self, path: Path, say: Callable[[str], None]) -> None:
+    def __init__(self, path: Path) -> None:
         self.one_is_alive = False
-        self._path, self._say = path, say
+        self._path = path
         # The sum of the pauses. While a filesystem hangs for everyone, the holder cannot touch its ticket either.
         self._clock = 0.0
         self._seen: dict[Path, tuple[float, float]] = {}  # when each was touched, and since when that is known
@@ -123,7 +122,7 @@ class _Rivals:
             self._seen[ticket] = touched, since
             if self._clock - since > LEASE_SECONDS / 5 and not self._has_spoken:
                 self._has_spoken = True
-                self._say(f"The holder of {self._path} seems to have died. Waiting {LEASE_SECONDS:g} s to be sure.")
+                say(f"The holder of {self._path} seems to have died. Waiting {LEASE_SECONDS:g} s to be sure.")
         self.one_is_alive = self.one_is_alive and bool(self._seen)
         return bool(self._seen)
 

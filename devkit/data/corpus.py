@@ -10,7 +10,8 @@ import numpy as np
 
 from devkit.config.mix import MixSource
 from devkit.config.settings import Settings
-from devkit.core.errors import Refusal, printable
+from devkit.core.errors import Refusal
+from devkit.core.messages import printable
 from devkit.data import legacy
 from devkit.data.formats.columns import Note
 from devkit.data.formats.conversation import Labelled, Reading

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from devkit.core.errors import printable
+from devkit.core.messages import printable
 from devkit.data.corpus import Corpus
 from devkit.data.formats.conversation import IGNORE
 from devkit.data.sampling.conversation_rows import Conversations

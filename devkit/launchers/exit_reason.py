@@ -13,7 +13,8 @@ from typing import NoReturn
 import psutil
 import torch
 
-from devkit.core.errors import Failure, Refusal, printable
+from devkit.core.errors import Failure, Refusal
+from devkit.core.messages import say
 from devkit.launchers.store import Channel
 
 INTERRUPTED = 128 + signal.SIGINT
@@ -48,9 +49,7 @@ class Verdict:
 
     def show(self) -> None:
         flush_output()
-        with suppress(OSError, ValueError):
-            sys.stderr.write(printable(f"{self.details}error: {self.cause}\n"))
-        flush_output()
+        say(f"{self.details}error: {self.cause}", stderr=True)
 
     def post(self, channel: Channel, show: bool) -> None:
         """Make this the job's verdict, unless it has one. Print first: a launcher kills all once one rank exits."""
@@ -81,12 +80,6 @@ def _memory_error_behind(error: BaseException | None) -> BaseException | None:
             return error
         error = error.__cause__
     return None
-
-
-def note(text: str) -> None:
-    with suppress(OSError, ValueError):
-        sys.stderr.write(printable(f"note: {text}\n"))
-        sys.stderr.flush()
 
 
 def flush_output() -> None:

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from backends.base import Backend, Placement
 from backends.registry import passed_over, select_backend
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.launchers import cores
 from devkit.launchers.cpu_collectives import CpuCollectives
-from devkit.launchers.exit_reason import note
 from devkit.launchers.job import Job
 from devkit.launchers.limits import raise_file_limit
 from devkit.launchers.placement import launcher_numbers_local_ranks
@@ -97,7 +97,7 @@ def _start_job(request: Request, placement: Placement, watchdog: Watchdog) -> Jo
     neighbours = find_neighbours(channel, cpus, f"{backend.name}+{collective}")
     if request.backend == "auto" and backend.device_type == "cpu" and placement.rank == 0:
         for line in passed_over():
-            note(line)
+            say(f"note: {line}", stderr=True)
     if placement.launcher != "spawn" and not launcher_numbers_local_ranks():
         placement = replace(placement, local_rank=neighbours.index, local_size=len(neighbours.masks))
     if request.share_device and placement.world_size > 1:
@@ -126,7 +126,8 @@ def _start_job(request: Request, placement: Placement, watchdog: Watchdog) -> Jo
 def _correct_environment(corrections: dict[str, str], placement: Placement) -> None:
     for name, value in corrections.items():
         if placement.rank == 0 and os.environ.get(name, value) != value:
-            note(f"{name}={os.environ[name]} cannot work in this job ({placement.launcher}), so it is set to {value}.")
+            cause = f"{name}={os.environ[name]} cannot work in this job ({placement.launcher})"
+            say(f"note: {cause}, so it is set to {value}.", stderr=True)
         os.environ[name] = value
 
 
@@ -147,7 +148,8 @@ def _take_device(backend: Backend, placement: Placement, channel: Channel | None
             )
     if count > placement.local_size and placement.rank == 0:
         fix = f"--spawn {count}" if placement.launcher in ("single", "spawn") else f"{count} ranks on each host"
-        note(f"{count - placement.local_size} of {count} {backend.device_type} devices are idle. Use {fix} for all.")
+        idle = f"{count - placement.local_size} of {count} {backend.device_type} devices are idle"
+        say(f"note: {idle}. Use {fix} for all.", stderr=True)
 
 
 def _visible_devices(placement: Placement) -> str:

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from devkit.core.errors import Failure, Refusal
+from devkit.core.messages import say
 from devkit.launchers import slurm
-from devkit.launchers.exit_reason import INTERRUPTED, Verdict, note
+from devkit.launchers.exit_reason import INTERRUPTED, Verdict
 from devkit.launchers.job import Job
 from devkit.launchers.signals import RELAYED_SIGINT, disregard, listening
 from devkit.launchers.terminal import tolerant_output
@@ -68,7 +69,10 @@ class Stopper:
             try:
                 self._deadline = min(self._deadline, slurm.end_time() or math.inf)
             except Failure as error:
-                note(f"Slurm's time limit is unknown, so give --time-limit to stop ahead of it. {error}")
+                say(
+                    f"note: Slurm's time limit is unknown, so give --time-limit to stop ahead of it. {error}",
+                    stderr=True,
+                )
         self._stack.enter_context(listening(self._hear))
         self._stack.enter_context(tolerant_output(on_broken_pipe=lambda: self._hear(signal.SIGPIPE)))
         return self
@@ -125,7 +129,7 @@ class Stopper:
             return
         self._job.cpu_collectives.barrier()
         if self._job.placement.rank == 0 and not (self._reason == "SIGTERM" and slurm.is_ending()):
-            note(f"putting Slurm job {slurm.job_id()} back in the queue.")
+            say(f"note: putting Slurm job {slurm.job_id()} back in the queue.", stderr=True)
             try:
                 slurm.requeue()
             except Failure as error:
@@ -175,7 +179,7 @@ class Stopper:
         with self._hearing:
             first, self._wish = not self._wish, max(self._wish, _REASONS.index(name))
         if first and name == "SIGINT" and self._job.placement.rank == 0:
-            note("saving after this step. Press Ctrl-C again to stop at once, without saving.")
+            say("note: saving after this step. Press Ctrl-C again to stop at once, without saving.", stderr=True)
         # A job that is to be requeued has to get as far as a step, or it would never come back.
         if first and not self._has_trained and not (self._requeue and name == "SIGUSR1"):
             self._start_up_timer.start()

@@ -14,8 +14,9 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from backends.base import Placement
+from devkit.core.messages import say
 from devkit.launchers import hang_diagnosis, heartbeat, signals
-from devkit.launchers.exit_reason import IF_KILLED, Verdict, exit_now, kill_tree, note
+from devkit.launchers.exit_reason import IF_KILLED, Verdict, exit_now, kill_tree
 from devkit.launchers.heartbeat import Pulse
 from devkit.launchers.store import Channel, StoreLost, poll
 
@@ -137,7 +138,7 @@ class Watchdog:
             # A run that can save does so first, as on SIGTERM, and watches itself through rank 0 meanwhile.
             self.channel, self._has_parent = self.channel_to_main, False
             if self.placement.rank == 0:
-                note("the process that spawned the ranks has died, so they save and stop.")
+                say("note: the process that spawned the ranks has died, so they save and stop.", stderr=True)
             os.kill(os.getpid(), signal.SIGTERM)
             self._watch_ranks()
 

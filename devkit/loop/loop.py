@@ -13,6 +13,7 @@ import torch
 
 from devkit.config.values import checked
 from devkit.core.errors import Failure, Refusal
+from devkit.core.messages import say
 from devkit.loop.batches import Source, as_source, read_together
 from devkit.loop.checkpoint.parts import Parts
 from devkit.loop.checkpoint.state import TrainingState
@@ -115,7 +116,7 @@ class Loop:
                 )
             if folder.checkpoint:
                 with rt.suspend_watchdog():
-                    self._state.restore(folder.checkpoint, self.say)
+                    self._state.restore(folder.checkpoint)
             self._stack = stack.pop_all()
         return self
 
@@ -150,9 +151,7 @@ class Loop:
         folder, validates = self._folder, self._validate is not None
         if folder.has_reached(steps) and not (validates and folder.owes_validation()):
             folder.confirm_finished(self._on_finish)
-            self.say(
-                f"The run in {self.folder} is already finished, at step {self.step}. Give more steps to extend it."
-            )
+            say(f"The run in {self.folder} is already finished, at step {self.step}. Give more steps to extend it.")
             return
         upkeep = self._begin()
         if not upkeep.stop_reason and self.step < steps:
@@ -223,7 +222,7 @@ class Loop:
 
     def say(self, text: str) -> None:
         """Print a line from rank 0, above the progress bar."""
-        (self._upkeep.reporter if self._upkeep else self._folder).say(text)
+        say(text)
 
     def _settle(self, source: Source) -> int:
         """The number of steps. Refuses data that is not the checkpoint's."""
@@ -247,7 +246,7 @@ class Loop:
                     f"branch into another folder with resume={str(checkpoint.path)!r}."
                 )
             if changes:
-                self.say(f"This branch has other batches: the loader's {changes}.")
+                say(f"This branch has other batches: the loader's {changes}.")
         assert self._options.steps is not None
         return self._options.steps
 
@@ -264,7 +263,7 @@ class Loop:
             self._state.restore_generators(folder.checkpoint)
         folder.open(record)
         for line in describe_start(folder.start, record):
-            self.say(line)
+            say(line)
         if self._validate is not None:
             self._validation = Validation(rt, self._validate, self._parts, folder.stopper, self._errors)
         upkeep = Upkeep(
@@ -272,7 +271,7 @@ class Loop:
         )
         self._upkeep = self._stack.enter_context(upkeep)
         self._stack.push(self._leave)
-        self._watch = self._stack.enter_context(OptimizerWatch(self._parts, self.say))
+        self._watch = self._stack.enter_context(OptimizerWatch(self._parts))
         # A validation may have changed what else is in the state, such as a scheduler, after the checkpoint was taken.
         upkeep.begin(repeat_validation=bool(self._parts.others))
         return upkeep
@@ -293,7 +292,7 @@ class Loop:
         is_sound = upkeep.has_open_step and not self._watch.is_accumulating and isinstance(error, Exception)
         if is_sound and self._errors.struck_all_ranks(f"{self.folder}/{self.step}"):
             with suppress(Failure):
-                self.say(upkeep.rescue())
+                say(upkeep.rescue())
 
 
 def _guarded_norm(given: Any, of_updates: Sequence[torch.Tensor]) -> torch.Tensor | None:

@@ -1,17 +1,17 @@
 """Watches the optimizers' steps: for the rate that a step used, and for what a checkpoint would miss."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from devkit.core.messages import say
 from devkit.core.optimizers import parameter_groups, parameters_of, with_inner_optimizers
 from devkit.loop.checkpoint.parts import Parts
 
 
 class OptimizerWatch:
-    def __init__(self, parts: Parts, say: Callable[[str], None]) -> None:
-        self._parts, self._say = parts, say
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
         optimizers = list(parts.optimizers.values())
         self._members = with_inner_optimizers(optimizers)
         # Only torch's own step tells its hooks.
@@ -60,7 +60,7 @@ class OptimizerWatch:
             names = self._parts.weight_names()
             self._has_warned = True
             if any(id(weight) in names for weight in parameters_of(optimizer)):
-                self._say(
+                say(
                     f"warning: A {type(optimizer).__name__} updates the model, but the loop was not given it, so a "
                     "resume would start its state afresh. Give it to the loop beside the other optimizers."
                 )

@@ -7,12 +7,12 @@ from typing import Any, Self
 
 from devkit.config.values import checked
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.launchers.stopping import Stopper
 from devkit.loop.checkpoint.lock import check_shared, claim
 from devkit.loop.checkpoint.manifest import OWN_KEYS, Checkpoint
 from devkit.loop.checkpoint.resume import find_start, is_complete, tidy
 from devkit.loop.checkpoint.status import Progress
-from devkit.loop.report.console import write
 from devkit.loop.report.metrics import read_metrics, rewind_metrics
 from devkit.runtime.runtime import Runtime
 
@@ -37,7 +37,7 @@ class RunFolder:
         with ExitStack() as stack:
             self.stopper = stack.enter_context(Stopper(rt.job, self._asked.time_limit, self._asked.requeue))
             if rt.is_main:
-                stack.enter_context(claim(self.path, self.say))
+                stack.enter_context(claim(self.path))
             check_shared(self.path, rt.job.cpu_collectives, rt.is_main)
             self.start = find_start(rt, self.path, resume)
             self.command_repeats = resume == "auto" or self.start.continues_branch(resume)
@@ -73,8 +73,8 @@ class RunFolder:
         return self.progress.status
 
     def say(self, text: str) -> None:
-        if self._rt.is_main:
-            write(text)
+        """Print a line from rank 0."""
+        say(text)
 
     def has_reached(self, steps: int) -> bool:
         """Whether no step is left to train. Refuses a length that the run could never end at."""
@@ -92,7 +92,7 @@ class RunFolder:
         """Nothing can be refused any more, so the folder may change."""
         with self._rt.suspend_watchdog():
             if self._rt.is_main:
-                tidy(self.path, self.start, self.say)
+                tidy(self.path, self.start)
         self.progress.begin(record, saved_step=0 if self.is_new_branch else self.start.step)
 
     def confirm_finished(self, finish: Callable[[], object] | None, is_whole: bool = True) -> None:

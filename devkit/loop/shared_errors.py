@@ -1,13 +1,13 @@
 """An error that leaves the weights sound must reach every rank between two steps, so that they can save together."""
 
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
-from devkit.core.errors import Failure, Refusal, printable
+from devkit.core.errors import Failure, Refusal
+from devkit.core.messages import say
 from devkit.launchers.exit_reason import summarise
 from devkit.launchers.store import poll
 from devkit.runtime.runtime import Runtime
@@ -80,7 +80,7 @@ class SharedErrors:
         first: Any = next(filter(None, causes), None)
         rank, cause, kind = self._rt.broadcast(first)
         if rank == self._rt.rank and not isinstance(error, Refusal | Failure):
-            sys.stderr.write(printable("".join(traceback.format_exception(error))))
+            say("".join(traceback.format_exception(error)), stderr=True, end="")
         raise SharedError(cause if self._rt.world_size == 1 else f"On rank {rank}: {cause}", kind) from error
 
 

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Failure, Refusal
+from devkit.core.messages import say
 from devkit.launchers.stopping import TIME_LIMIT
 from devkit.loop.checkpoint.folder import checkpoint_path
 from devkit.loop.checkpoint.state import TrainingState
@@ -100,7 +101,7 @@ class Upkeep:
         """A clean end: after the last step, on a signal or a time limit, or when the loop was left by `break`."""
         step = self._progress.step
         if inside_step or self._is_accumulating:
-            self.reporter.say(f"warning: The loop was left inside step {step + 1}, which cannot be saved.")
+            say(f"warning: The loop was left inside step {step + 1}, which cannot be saved.")
         else:
             self._save_if_behind()
         self._log()
@@ -115,9 +116,7 @@ class Upkeep:
         self.reporter.summarise(self._progress.status)
         if not is_complete:
             again = "again" if self._folder.command_repeats else "without --resume"
-            self.reporter.say(
-                f"Stopped by {self.stop_reason or 'the recipe'}. Run the same command {again} to continue."
-            )
+            say(f"Stopped by {self.stop_reason or 'the recipe'}. Run the same command {again} to continue.")
             self._stopper.requeue()
 
     def rescue(self) -> str:
@@ -156,7 +155,7 @@ class Upkeep:
             results = validation.run()
         if results is None:
             self.stop_reason = self._stopper.should_stop()
-            self.reporter.say(f"The validation after step {self._progress.step} is left to the next launch.")
+            say(f"The validation after step {self._progress.step} is left to the next launch.")
             if self._is_accumulating:
                 self._owes_validation = False
                 self._write_held_line({})
@@ -185,4 +184,4 @@ class Upkeep:
         with self._errors.held():
             self._progress.update(saved_step=step)
         path = checkpoint_path(self._folder.path, step)
-        self.reporter.say(f"Saved {path} in {seconds:.2f} s, for {stalled:.2f} s of which training stalled.")
+        say(f"Saved {path} in {seconds:.2f} s, for {stalled:.2f} s of which training stalled.")

@@ -11,6 +11,7 @@ import torch
 from devkit.config.policy import policies
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.loop.checkpoint.folder import read_run, run_folder
 from devkit.loop.report.metrics import read_metrics, series, typical_speed
 from devkit.runtime.runtime import Runtime
@@ -46,9 +47,9 @@ def train_both_ways(rt: Runtime, train: Callable[[Runtime, Settings], None], set
     baseline_folder = folder / f"against-{settings.against}"
     baseline = replace(settings, **alike, fp8="off", against=None, precision=settings.against, out=str(baseline_folder))
     settings = replace(settings, fp8=used["fp8"])
-    rt.print(f"\nThe same steps in {settings.against}:")
+    say(f"\nThe same steps in {settings.against}:")
     if _finishes(baseline_rt, train, baseline) and rt.is_main:
-        rt.print(_compare(rt, settings, _outcome(folder), _outcome(baseline_folder)))
+        say(_compare(rt, settings, _outcome(folder), _outcome(baseline_folder)))
 
 
 def _finishes(rt: Runtime, train: Callable[[Runtime, Settings], None], settings: Settings) -> bool:

@@ -8,6 +8,7 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.extras import require_peft
 from devkit.core.imports import collector_paused
+from devkit.core.messages import say
 from devkit.core.quiet import silence_libraries
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ def launch_recipe(
 
 def _run(rt: "Runtime", train: Train, settings: Settings) -> None:
     silence_libraries()
-    rt.print(rt.describe())
+    say(rt.describe())
     if settings.against is None:
         return train(rt, settings)
     from devkit.run.fp8_baseline import train_both_ways

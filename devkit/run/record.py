@@ -10,7 +10,7 @@ from typing import Any
 from devkit.config.layout import Layout
 from devkit.config.policy import as_stored, policies
 from devkit.config.settings import Settings
-from devkit.core.errors import Refusal, printable
+from devkit.core.errors import Refusal
 from devkit.data.corpus import Corpus
 from devkit.data.leak_check import find_marked, make_marks
 from devkit.data.sampling.rows import Rows
@@ -60,12 +60,12 @@ def describe_leaks(trunk: Checkpoint, corpus: Corpus) -> list[str]:
     advice = "To avoid that, keep the trunk's --val-fraction, --val-data, files and packing."
     if name := find_marked([corpus.train], marks["held_out"]):
         warnings.append(
-            f"warning: This branch trains on tokens of {printable(name)} that its trunk held out, so they no longer "
+            f"warning: This branch trains on tokens of {name} that its trunk held out, so they no longer "
             f"measure it. {advice}"
         )
     if name := find_marked(_held_out(corpus), marks["trained"]):
         warnings.append(
-            f"warning: This branch validates on tokens of {printable(name)} that were among its trunk's training "
+            f"warning: This branch validates on tokens of {name} that were among its trunk's training "
             f"data, so val_loss may be too low. {advice}"
         )
     return warnings

@@ -10,6 +10,7 @@ import torch
 from devkit.config.policy import as_stored
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.data.batches import Batch, Feed
 from devkit.data.corpus import is_tokenised, load_corpus
 from devkit.data.sampling.mix import mean_targets
@@ -69,7 +70,7 @@ class Run:
                     self._export,
                     is_whole=not self._rt.is_main or run_export_is_whole(self.folder, folder.checkpoint),
                 )
-                folder.say(record.describe_finished(folder.checkpoint, self.settings, self.folder))
+                say(record.describe_finished(folder.checkpoint, self.settings, self.folder))
             self._stack = stack.pop_all()
         return self
 
@@ -133,7 +134,7 @@ class Run:
             earlier=checkpoint.manifest["model"] if checkpoint else None,
         )
         for note in self.spec.notes:
-            folder.say(note)
+            say(note)
         asked = self.settings
         self.settings = choose_shape(self.settings, self.spec, rt.world_size, earlier, rt=rt)
         if checkpoint:
@@ -147,9 +148,9 @@ class Run:
         if needs_room:
             require_room(rt, self.spec, self.settings, trains_all=self._trains_all)
         chooses_seq_len = asked.seq_len is None and not earlier
-        suit = ConversationChoices(self.spec, folder.say, chooses_seq_len, manifest["settings"] if manifest else {})
+        suit = ConversationChoices(self.spec, say, chooses_seq_len, manifest["settings"] if manifest else {})
         with rt.suspend_watchdog():
-            self._corpus = load_corpus(self.settings, self.spec, folder.say, earlier=manifest, suit=suit)
+            self._corpus = load_corpus(self.settings, self.spec, say, earlier=manifest, suit=suit)
             self.spec = replace(self.spec, stop_ids=self._corpus.stop_ids)
             self._model_files = model_files(self.spec) if rt.is_main else {}
         if self._corpus.conversations:
@@ -159,7 +160,7 @@ class Run:
         )
         if checkpoint and takes_new_data:
             for warning in record.describe_leaks(checkpoint, self._corpus):
-                folder.say(warning)
+                say(warning)
         self._validations = {f"val_loss/{name}": rows for name, rows in self._corpus.validations.items()}
         if self._corpus.validation is not None:
             self._validations["val_loss"] = self._corpus.validation
@@ -205,7 +206,6 @@ class Run:
         )
 
     def _describe(self) -> None:
-        say = self._loop.say
         say(f"{self.folder}: {self._corpus.summary}\n{describe_choices(self.settings, self._rt.world_size)}")
         assert self.settings.steps and self.settings.batch_size
         for line in self._corpus.describe_mix(self.settings.steps - self._origin.step, self.settings.batch_size):
@@ -240,7 +240,7 @@ class Run:
         if self.status == "finished":
             with self._rt.suspend_watchdog():
                 if self._rt.is_main:
-                    self._folder.say(f"The model is in {self.folder / MODEL}.")
+                    say(f"The model is in {self.folder / MODEL}.")
                     print_sample(self.folder / MODEL, self.settings)
 
 

@@ -7,13 +7,13 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from backends.base import Backend
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 
 Forward = Callable[..., Any]
 
@@ -28,11 +28,6 @@ def summarise(error: BaseException) -> str:
     return f"{type(cause).__name__}: {lines[0].rstrip('.')}"
 
 
-def _print_from_one_rank(note: str) -> None:
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        print(note, flush=True)
-
-
 class Compiler:
     """Compiles parts of one model, and tells of each that does not become a single graph."""
 
@@ -40,7 +35,6 @@ class Compiler:
         """Where the compiler fails, a Refusal is raised, or without `refuses` all parts go on in eager code."""
         self.is_on = True
         self.refuses = refuses
-        self.report: Callable[[str], None] = _print_from_one_rank
         self.failure: str | None = None
         self.breaks: dict[str, str] = {}  # the cause, by the module's class
 
@@ -56,7 +50,7 @@ class Compiler:
 
     def note_break(self, kind: str, cause: str) -> None:
         self.breaks[kind] = cause
-        self.report(
+        say(
             f"note: {kind} runs partly or wholly in eager code, which is slower ({cause}). "
             "TORCH_LOGS=graph_breaks,recompiles shows where."
         )
@@ -65,7 +59,7 @@ class Compiler:
         if self.refuses:
             raise Refusal(f"{kind} cannot be compiled ({cause}). Turn compiling off (--no-compile).")
         self.failure = f"{kind} cannot be compiled ({cause})"
-        self.report(f"note: {self.failure}, so the run goes on in eager code.")
+        say(f"note: {self.failure}, so the run goes on in eager code.")
 
 
 class _Compiled:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.launchers.job import Job
 
 FP8_MULTIPLE = 16  # of features and of tokens, as CUDA's FP8 matrix multiply demands
@@ -89,11 +90,10 @@ def convert_to_fp8(
         model.get_submodule(name).register_forward_pre_hook(_follow_autocast)
     gathering = ", with FP8 all-gather" if all_gather else ""
     narrow = [name for name, shape in shapes.items() if _gain(*shape) <= _gain(*_BREAK_EVEN[scaling])]
-    if job.placement.rank == 0:
-        print(f"fp8: {scaling}{gathering}, {support.level}: {support.reason}")
-        print(f"fp8: converted {len(shapes)} layers; left in high precision: {left_out or 'none'}", flush=True)
-        if narrow:
-            print(_narrow_note(narrow, shapes), flush=True)
+    say(f"fp8: {scaling}{gathering}, {support.level}: {support.reason}")
+    say(f"fp8: converted {len(shapes)} layers; left in high precision: {left_out or 'none'}")
+    if narrow:
+        say(_narrow_note(narrow, shapes))
     counts = {"converted": len(shapes), "not_converted": dict(kept), "too_narrow": narrow}
     return {"scaling": scaling, "level": support.level, "reason": support.reason, "all_gather": all_gather, **counts}
 

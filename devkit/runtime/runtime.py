@@ -67,7 +67,7 @@ class Runtime:
     def print(self, *values: object, **options: Any) -> None:
         """Print from one rank."""
         if self.is_main:
-            print(*values, **{"flush": True, **options})
+            print(*values, **{"flush": True, **options})  # noqa: T201
 
     def prepare(
         self,

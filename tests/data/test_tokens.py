@@ -312,7 +312,7 @@ def test_a_waiter_takes_over_from_a_writer_that_dies_and_shares_a_refusal(tmp_pa
     )
 
     def while_another_writes(event):
-        def hold(lock, until, say):
+        def hold(lock, until):
             def until_after_event():
                 event(lock, writer)
                 return until()
@@ -321,7 +321,7 @@ def test_a_waiter_takes_over_from_a_writer_that_dies_and_shares_a_refusal(tmp_pa
             writer = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
             stack.callback(writer.kill)
             assert writer.stdout.read(1) == b"."
-            return lease.hold(lock, until=until_after_event, say=say, patience=60)
+            return lease.hold(lock, until=until_after_event, patience=60)
 
         monkeypatch.setattr(cache, "hold", hold)
 

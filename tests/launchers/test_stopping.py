@@ -12,7 +12,8 @@ import torch
 
 from devkit.commands import main
 from devkit.core.errors import Refusal
-from devkit.launchers.exit_reason import Verdict, note
+from devkit.core.messages import say
+from devkit.launchers.exit_reason import Verdict
 from devkit.launchers.stopping import Stopper, parse_time_limit
 from tests.support import checkpoint_kit as kit
 from tests.support import harness
@@ -198,7 +199,7 @@ def test_running_out_of_memory_ends_with_advice_and_no_traceback(make):
 
 def test_messages_hold_no_control_characters(capsys):
     Verdict(2, "a\x1b[2Jb", "trace\x07\n").show()
-    note("c\x1b]0;d")
+    say("note: c\x1b]0;d", stderr=True)
     assert capsys.readouterr().err.replace("\N{REPLACEMENT CHARACTER}", "?") == "trace?\nerror: a?[2Jb\nnote: c?]0;d\n"
 
 

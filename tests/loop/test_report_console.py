@@ -7,7 +7,8 @@ from contextlib import redirect_stdout, suppress
 
 import pytest
 
-from devkit.loop.report.console import format_duration, write
+from devkit.core.messages import say
+from devkit.loop.report.console import format_duration
 from devkit.loop.report.metrics import read_metrics
 from tests.support.reporting import log, log_steps, make_reporter, record
 
@@ -48,7 +49,7 @@ def test_a_closed_pipe_does_not_end_the_run(tmp_path):
 
 def test_a_character_that_the_locale_lacks_is_replaced():
     with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")):
-        write("naïve")
+        say("naïve")
         assert sys.stdout.buffer.getvalue() == b"na?ve\n"
 
 

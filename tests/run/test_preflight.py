@@ -8,6 +8,7 @@ import torch
 from backends.base import Placement
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
+from devkit.core.messages import collected
 from devkit.models.config.spec import resolve_model
 from devkit.run.memory import preflight
 from devkit.run.memory.state import measure_state
@@ -23,7 +24,6 @@ def check(monkeypatch):
 
     def check(ranks=1, gpus=None, gpu=None, host=1000, shares_device=False, trains_all=True, **flags):
         monkeypatch.setattr(preflight, "total_bytes", lambda: host * GIB)
-        said = []
         rt = SimpleNamespace(
             job=SimpleNamespace(placement=Placement(world_size=ranks, local_size=ranks, shares_device=shares_device)),
             backend=SimpleNamespace(device_count=lambda: gpus, total_memory=lambda: (gpu or host) * GIB),
@@ -33,7 +33,8 @@ def check(monkeypatch):
             print=said.append,
         )
         try:
-            preflight.require_room(rt, spec, Settings(**flags), trains_all=trains_all)
+            with collected() as said:
+                preflight.require_room(rt, spec, Settings(**flags), trains_all=trains_all)
         except Refusal as refusal:
             return f"error: {refusal}"
         return "".join(said)

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import json
-import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from tqdm import tqdm
 from devkit.core import durable
 from devkit.core.errors import Refusal
 from devkit.core.lease import hold
+from devkit.core.messages import say
 from devkit.data.formats.columns import Document, Note, PlainDocument
 from devkit.data.formats.conversation import Conversation, Labelled, text_and_conversations
 from devkit.data.sources.files import Part, Source
@@ -42,7 +42,7 @@ def cached_tokens(source: Source, encoder: Encoder, chats: ChatEncoder, say: Not
     lock = root / "locks" / f"{key_of(source.identity(), encoder.identity, chats.identity)}.lock"
     try:
         lock.parent.mkdir(parents=True, exist_ok=True)
-        with _sole_writer(lock, search.is_complete, say):
+        with _sole_writer(lock, search.is_complete):
             if not search.is_complete():
                 _erase_drafts(root, lock.stem)
                 _build_missing(search, source, root / lock.stem)
@@ -84,7 +84,7 @@ class _Search:
 
 
 @contextmanager
-def _sole_writer(lock: Path, is_done: Callable[[], bool], say: Note) -> Iterator[None]:
+def _sole_writer(lock: Path, is_done: Callable[[], bool]) -> Iterator[None]:
     """Holds the lock, unless another does the work first. If that one is refused, those who waited are too."""
     record = lock.with_suffix(".refused")
 
@@ -97,7 +97,7 @@ def _sole_writer(lock: Path, is_done: Callable[[], bool], say: Note) -> Iterator
         return refusal if (refusal := last_refusal()) != before else ""
 
     before = last_refusal()
-    with hold(lock, until=lambda: is_done() or refused_since(), say=say):
+    with hold(lock, until=lambda: is_done() or refused_since()):
         if refusal := refused_since():
             raise Refusal(json.loads(refusal)[1])
         try:
@@ -182,6 +182,6 @@ def _progress(source: Source) -> Iterator[Callable[[int], None]]:
                 bar.update(max(0.0, source.share_read() - bar.n - 1e-9))  # rounding must not take it past its total
             elif time.monotonic() - last_line > 30:
                 last_line = time.monotonic()
-                print(f"tokenising: {source.share_read():.0%}, {tokens:,} tokens", file=sys.stderr, flush=True)
+                say(f"tokenising: {source.share_read():.0%}, {tokens:,} tokens", stderr=True)
 
         yield report

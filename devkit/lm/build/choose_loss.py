@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from devkit.config.settings import Settings
+from devkit.core.messages import say
 from devkit.lm.amp.mixed_precision import weight_dtype
 from devkit.lm.engine.model import make_micro_batch
 from devkit.lm.engine.network import Network
@@ -39,7 +40,7 @@ def choose_loss(
     obstacle = rt.gather(report and report.obstacle)[-1]
     if obstacle is None:
         return "chunked"
-    rt.print(f"note: using the model's own head, which holds all the logits, because {obstacle}.")
+    say(f"note: using the model's own head, which holds all the logits, because {obstacle}.")
     return "the model's own head"
 
 

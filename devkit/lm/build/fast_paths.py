@@ -9,6 +9,7 @@ import torch
 from devkit.config.layout import divisors
 from devkit.config.settings import Settings
 from devkit.core.errors import Failure, Refusal
+from devkit.core.messages import collected, say
 from devkit.lm.attention.interface import AttentionContext, choose_kernel, use_shared_attention
 from devkit.lm.engine.step import Passes
 from devkit.lm.verify.kernel_parity import TOLERANCES, WIDE_TOLERANCE, Reading, Trial, disagreement
@@ -69,18 +70,15 @@ def choose_fast_paths(
     if trial is None:
         _switch_on(paths, paths)
     else:
-        if compiler is not None:
-            report, compiler.report = compiler.report, notes.append
         judge = _Judge(rt, settings, passes, trial)
-        declined = judge.sift(paths)
-        if graphs and (problem := judge.record()):
-            declined["graphs"] = problem
-        if compiler is not None:
-            compiler.report = report
+        with collected() as notes:  # The compiler's matter only if compiling is kept.
+            declined = judge.sift(paths)
+            if graphs and (problem := judge.record()):
+                declined["graphs"] = problem
     for key, problem in declined.items():
         if key in ("compile", "graphs") and getattr(settings, key):
             raise Refusal(f"--{key} does not work here: {problem}. Use --no-{key}.")
-        rt.print(f"note: training without {_NAMES[key]}, because {problem}.")
+        say(f"note: training without {_NAMES[key]}, because {problem}.")
     taken = [key for key in (*(path.key for path in paths), "graphs") if key not in declined]
     if not graphs:
         taken.remove("graphs")
@@ -88,10 +86,10 @@ def choose_fast_paths(
     if compiler is not None and "compile" in taken:
         breaks = {kind: cause for ranks_breaks in rt.gather(compiler.breaks) for kind, cause in ranks_breaks.items()}
         for note in dict.fromkeys(note for ranks_notes in rt.gather(notes) for note in ranks_notes):
-            rt.print(note)
+            say(note)
     if taken or declined:
         checked = "; checked against the plain path on this device" if trial is not None and taken else ""
-        rt.print(f"speed: {', '.join(_NAMES[key] for key in taken) or 'the plain path'}{checked}")
+        say(f"speed: {', '.join(_NAMES[key] for key in taken) or 'the plain path'}{checked}")
     outcome = {"checked": trial is not None, "declined": declined, "graph_breaks": breaks}
     return {key: key in taken for key in _NAMES} | outcome
 

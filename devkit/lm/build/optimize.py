@@ -8,6 +8,7 @@ from torch import nn
 
 from devkit.config.settings import Settings, first_given
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.lm.amp.mixed_precision import MixedPrecision, narrow_the_output, narrow_the_stream, shared_inputs
 from devkit.lm.attention.interface import AttentionContext
 from devkit.lm.build.fast_paths import choose_fast_paths, fast_paths
@@ -132,4 +133,4 @@ def _note_unfused_attention(rt: Runtime, config: Any, settings: Settings, *, has
     if reason := rt.backend.unfused_attention(
         rt.dtype, dropout=dropout, masks=masks and not has_kernel, deterministic=settings.deterministic
     ):
-        rt.print(f"note: attention will hold all its scores, in memory that grows with --seq-len squared: {reason}.")
+        say(f"note: attention will hold all its scores, in memory that grows with --seq-len squared: {reason}.")

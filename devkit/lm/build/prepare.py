@@ -10,6 +10,7 @@ from torch import nn
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.fingerprint import combine_samples, sample_weight
+from devkit.core.messages import say
 from devkit.core.quiet import silence_libraries
 from devkit.core.seeds import random_state_kept
 from devkit.core.shards import shard_count
@@ -208,7 +209,7 @@ def _convert_to_fp8(rt: Runtime, model: Any, meshes: Meshes, plan: Plan | None, 
         return tuple(shape)
 
     if find_experts(model):
-        rt.print(f"note: FP8 is for linear layers. The experts multiply in {rt.precision}.")
+        say(f"note: FP8 is for linear layers. The experts multiply in {rt.precision}.")
     head = model.get_output_embeddings()
     return convert_to_fp8(
         rt.job, model, scaling, shards=meshes.layout.shards, head=head, shape_on_a_rank=shape_on_a_rank

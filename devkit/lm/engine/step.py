@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from devkit.core.messages import say
 from devkit.lm.amp.grad_buckets import GradientBuckets
 from devkit.lm.amp.mixed_precision import MixedPrecision
 from devkit.lm.engine.graph_capture import Graph
@@ -50,7 +51,7 @@ class Passes:
             precompute_fp8_scales(self.network)
         if self.precision is not None and self.uses_precision:
             if not self.precision.is_intact() or (self._buckets is not None and self._buckets.has_other_hooks()):
-                self._rt.print("note: a weight has been replaced or given a hook, so autocast casts them from here on.")
+                say("note: a weight has been replaced or given a hook, so autocast casts them from here on.")
                 self.uses_precision = False
                 self._drop_graph()
                 self.precision.free_copies()
@@ -131,4 +132,4 @@ class Passes:
     def _drop_graph(self) -> None:
         if self.graph is not None:
             self.graph = None
-            self._rt.print("note: the model or the batch's shape has changed since it was recorded, so --graphs ends.")
+            say("note: the model or the batch's shape has changed since it was recorded, so --graphs ends.")

@@ -13,6 +13,7 @@ from torch import nn
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.core.seeds import derive_seed
 from devkit.core.shards import local, local_region, shard_count
 from devkit.lm.lora.linear import Factor, add_adapter_to
@@ -82,7 +83,7 @@ class Lora:
                 )
             if any(shard_count(layer.weight) > 1 or layer in partial_layers for layer in parts):
                 slots += [(owner.lora_A, "weight"), (owner.lora_B, "weight")]
-        rt.print(self._describe())
+        say(self._describe())
         return slots
 
     @torch.no_grad()

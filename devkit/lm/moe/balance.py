@@ -14,6 +14,7 @@ from torch import nn
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.data.formats.conversation import IGNORE
 from devkit.lm.moe.routers import SparseLayer, find_sparse_layers
 from devkit.lm.parallel.meshes import Meshes
@@ -165,7 +166,7 @@ def find_load_balancing(
     has_bias = spec.is_current and any(layer.bias is not None and _is_trained(layer) for layer in layers)
     bias_rate = settings.router_bias_rate if has_bias and not settings.lora_rank else 0.0
     if spec.is_current and (layers or spec.balance_weight):
-        rt.print(_describe(weight, bias_rate, has_weight=bool(spec.balance_weight)))
+        say(_describe(weight, bias_rate, has_weight=bool(spec.balance_weight)))
     if not layers:
         return None
     for layer in layers:

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from devkit.config.layout import ExpertRanks, Layout
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.core.shards import HOLDERS, local
 from devkit.lm.moe.experts import ExpertContext, take_over
 from devkit.lm.moe.grouped_mm import kernel_problem
@@ -96,7 +97,7 @@ def _takes_kernel(rt: Runtime) -> bool:
         return False
     problem = next(filter(None, rt.gather(kernel_problem(rt.backend, rt.dtype))), None)
     if problem:
-        rt.print(f"note: the experts multiply one by one, and not in the grouped kernel, because {problem}.")
+        say(f"note: the experts multiply one by one, and not in the grouped kernel, because {problem}.")
     return problem is None
 
 

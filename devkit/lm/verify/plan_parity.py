@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from torch import nn
 from devkit.config.layout import Layout
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
+from devkit.core.messages import collected, say
 from devkit.core.seeds import host_generators_kept, random_state_kept
 from devkit.core.shards import local, local_region
 from devkit.data.batches import Batch
@@ -44,18 +45,19 @@ def prove_plan(rt: Runtime, spec: ModelSpec, settings: Settings, plan: Plan, lay
     subject = f"{'derived' if is_derived else 'registered'} plan for {kind}"
     with host_generators_kept(), random_state_kept(rt.backend), torch.enable_grad(), _without_tf32():
         try:
-            problem = _find_problem(_Rehearsal(rt.job, precision="fp32"), spec, settings, lay_out)
+            with collected():  # What the copy says of itself is of no use.
+                problem = _find_problem(_Rehearsal(rt.job, precision="fp32"), spec, settings, lay_out)
         except CannotShrink as error:
             cause = f"The {subject} cannot be proved, because no small copy of the model runs ({error})."
             if is_derived:
                 raise Refusal(f"{cause} {_advice(settings)}, or give it a plan with devkit.register_plan.") from None
-            rt.print(f"warning: {cause} Check it against one rank with `devkit compare`.")
+            say(f"warning: {cause} Check it against one rank with `devkit compare`.")
             return
     under = " ".join(_flags(settings)) or "this layout"
     if problem is not None:
         fix = "or give it a plan with devkit.register_plan" if is_derived else "or correct the plan"
         raise Refusal(f"The {subject} fails under {under}: {problem.rstrip('.')}. {_advice(settings)}, {fix}.")
-    rt.print(f"plan: the {subject} gives a shrunken copy the whole model's gradients under {under}")
+    say(f"plan: the {subject} gives a shrunken copy the whole model's gradients under {under}")
 
 
 def _flags(settings: Settings) -> list[str]:
@@ -87,10 +89,7 @@ class _Abandoned(Exception):
 
 
 class _Rehearsal(Runtime):
-    """Prints nothing. A rank that fails says so in place of its next `gather`, so that no other waits for it."""
-
-    def print(self, *values: object, **options: Any) -> None:
-        pass
+    """A rank that fails says so in place of its next `gather`, so that no other waits for it."""
 
     def gather(self, value: T) -> list[T]:
         values = super().gather(value)

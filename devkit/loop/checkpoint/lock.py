@@ -1,7 +1,6 @@
 """One live job to a folder, and one folder for all of its ranks."""
 
 import os
-import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -11,7 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from devkit.core import durable, lease
-from devkit.core.errors import Refusal, printable
+from devkit.core.errors import Refusal
+from devkit.core.messages import say
 
 if TYPE_CHECKING:
     from devkit.launchers.cpu_collectives import CpuCollectives
@@ -36,14 +36,14 @@ def is_abandoned(folder: Path) -> bool:
 
 
 @contextmanager
-def claim(folder: Path, say: Callable[[str], None]) -> Iterator[None]:
+def claim(folder: Path) -> Iterator[None]:
     """Make the folder and hold its lock. What was made here is removed again if no run came of it."""
     lock = folder / LOCK_FILE
     with ExitStack() as stack:
         try:
             made = [path for path in (lock, folder, *folder.parents) if not path.exists()]
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(lease.hold(lock, patience=_LOCK_PATIENCE, say=say, on_lost=partial(_give_way, folder)))
+            stack.enter_context(lease.hold(lock, patience=_LOCK_PATIENCE, on_lost=partial(_give_way, folder)))
         except lease.Busy:
             raise Refusal(
                 f"Another job is running in --out {folder}. Wait for it to end, or give another --out."
@@ -68,8 +68,7 @@ def _give_way(folder: Path) -> None:
         f"This job has lost its lock on --out {folder}, so it ends without writing there. "
         f"Another job takes the lock of one that stands still for {lease.LEASE_SECONDS:g} s."
     )
-    with suppress(OSError, ValueError):
-        print(printable(f"error: {cause}"), file=sys.stderr, flush=True)
+    say(f"error: {cause}", stderr=True)
     os._exit(1)
 
 

@@ -1,13 +1,13 @@
 """Decides which checkpoint a job starts from."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from devkit.core import durable
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.loop.checkpoint.folder import (
     ADAPTER,
     CHECKPOINTS,
@@ -91,7 +91,7 @@ def is_complete(start: Start, steps: int) -> bool:
     return True
 
 
-def tidy(folder: Path, start: Start, say: Callable[[str], None]) -> None:
+def tidy(folder: Path, start: Start) -> None:
     """On rank 0, once the job is sure to go ahead."""
     durable.erase_partials(folder)
     durable.erase_partials(folder / CHECKPOINTS)

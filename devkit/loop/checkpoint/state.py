@@ -1,13 +1,13 @@
 """What a checkpoint holds of a loop's state, under names that no layout changes."""
 
 import json
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import xxhash
 from torch import nn
 
+from devkit.core.messages import say
 from devkit.core.shards import local, settled
 from devkit.loop.checkpoint.generators import collect_generators, restore_generators
 from devkit.loop.checkpoint.loading import Loading, of_rank
@@ -53,7 +53,7 @@ class TrainingState:
         """Of the last `collect`, the tensors that may hold infinities on purpose, as a mask does."""
         return self._may_be_infinite
 
-    def restore(self, checkpoint: Checkpoint, say: Callable[[str], None]) -> None:
+    def restore(self, checkpoint: Checkpoint) -> None:
         """All but the random generators."""
         loading, parts = Loading(self._rt, checkpoint), self._parts
         self._reader = loading.reader
@@ -71,12 +71,12 @@ class TrainingState:
             tree = decode(loading.value(name), other.state_dict(), loading.tensor)
             loading.fill()
             other.load_state_dict(tree)
-            self._warn_of_other_ranks(loading, name, say)
+            self._warn_of_other_ranks(loading, name)
         # After the schedulers, some of which set the rate as they load.
         for note in dict.fromkeys(note for optimizer in self._optimizers for note in optimizer.restore(loading)):
             say(f"warning: {note}")
         for name in parts.optimizers:
-            self._warn_of_other_ranks(loading, name, say)
+            self._warn_of_other_ranks(loading, name)
         for name, each in self._own_parts().items():
             if name in loading.values:
                 each.load_state_dict(loading.values[name])
@@ -159,7 +159,7 @@ class TrainingState:
         elsewhere = {key: saved[key] for key, held in zip(sorted(saved), anywhere[1:], strict=True) if held}
         _check_fit(loading, name, saved, elsewhere | built)
 
-    def _warn_of_other_ranks(self, loading: Loading, name: str, say: Callable[[str], None]) -> None:
+    def _warn_of_other_ranks(self, loading: Loading, name: str) -> None:
         owners = {key.split(".")[2] for key in (*loading.values, *loading.reader.entries) if key.startswith("rank.")}
         if name in owners and not loading.has_same_ranks:
             ranks = loading.checkpoint.manifest["world_size"]

@@ -5,7 +5,7 @@ import sys
 import threading
 from typing import Any
 
-from devkit.core.errors import printable
+from devkit.core.messages import progress_bars, say
 from devkit.loop.report.metrics import Line
 
 _FORMATS = {
@@ -35,16 +35,6 @@ _ON_THE_BAR = (
 _NOT_SHOWN = ("step", "tokens", "samples", "batch_checksum", "time", "skipped_steps", "spikes")
 
 
-def write(text: str, end: str = "\n") -> None:
-    """Print a line. A closed pipe, a lost terminal or a character that it lacks does not end the run."""
-    encoding = sys.stdout.encoding or "utf-8"
-    try:
-        print(printable(text).encode(encoding, "replace").decode(encoding), end=end, flush=True)
-    except OSError:
-        # Otherwise Python fails again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
 def format_duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.1f} s"
@@ -71,6 +61,8 @@ class Console:
     def __init__(self, done: int, steps: int) -> None:
         self._steps = steps
         self._bar = _open_bar(done, steps) if sys.stdout.isatty() else None
+        if self._bar is not None:
+            progress_bars.append(self._bar)
 
     def advance(self) -> None:
         if self._bar is not None:
@@ -85,16 +77,10 @@ class Console:
             self._bar.set_postfix_str(", ".join(parts[field] for field in _ON_THE_BAR if field in parts), refresh=False)
         if self._bar is None or any(name.startswith("val_") for name in line) or line["step"] == self._steps:
             step = f"step {line['step']:>{len(str(self._steps))}}/{self._steps}"
-            self.say("  ".join([step, *parts.values(), *(f"{name} {value:.4g}" for name, value in extra.items())]))
-
-    def say(self, text: str) -> None:
-        if self._bar is None:
-            return write(text)
-        self._bar.clear()
-        write(text)
-        self._bar.refresh()
+            say("  ".join([step, *parts.values(), *(f"{name} {value:.4g}" for name, value in extra.items())]))
 
     def close(self) -> None:
         if self._bar is not None:
+            progress_bars.clear()
             self._bar.close()
             self._bar = None

@@ -13,8 +13,9 @@ import torch
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Failure, Refusal
+from devkit.core.messages import say
 from devkit.loop.report.clock import Clock
-from devkit.loop.report.console import Console, format_duration, write
+from devkit.loop.report.console import Console, format_duration
 from devkit.loop.report.metrics import Line, append_metrics, rewind_metrics
 from devkit.loop.report.numbers import RankReport, agree, as_numbers, mean_over_ranks, values_of
 from devkit.loop.report.profiler import Profiler, steps_to_profile
@@ -99,12 +100,10 @@ class Reporter:
         with self._clock.phase("start-up"):
             if self._rt.is_main:
                 rewind_metrics(self._folder, self._first_step)
-                self._trackers = Trackers(
-                    self._folder, self._settings.tracker, self._workload.config, self._first_step, self.say
-                )
+                self._trackers = Trackers(self._folder, self._settings.tracker, self._workload.config, self._first_step)
                 self._console = Console(self._step, self._settings.steps or 0)
             if self._profiled and self._profiled[-1] < self._first_step:
-                self.say(f"--profile-steps {self._settings.profile_steps} lies before this resume: no trace is made.")
+                say(f"--profile-steps {self._settings.profile_steps} lies before this resume: no trace is made.")
             self._rt.backend.synchronize()
         self._profile_next_step()
         return self
@@ -195,7 +194,7 @@ class Reporter:
             problem = f"The validation loss after step {step} is {loss}."
             if self._settings.on_nonfinite == "stop":
                 raise Failure(f"{problem} Lower --lr, or use --on-nonfinite skip to train on regardless.")
-            self.say(f"warning: {problem}")
+            say(f"warning: {problem}")
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
@@ -204,12 +203,6 @@ class Reporter:
         with self._clock.phase(phase), self._profiler.range(phase) if self._profiler else nullcontext():
             yield
             self._rt.backend.synchronize()
-
-    def say(self, text: str) -> None:
-        if self._console:
-            self._console.say(text)
-        elif self._rt.is_main:
-            write(text)
 
     def summarise(self, status: str) -> None:
         """Print how far this launch came and where its time went. It needs no other rank."""
@@ -227,8 +220,8 @@ class Reporter:
             facts.append(f"{self._spikes} of {trained} steps were spikes")
         reached = f"{status.capitalize()} at step {self._step} of {self._settings.steps}"
         phases = ", ".join(f"{name} {format_duration(spent)}" for name, spent in seconds.items())
-        self.say(f"{reached}: {', '.join(facts)}." if facts else f"{reached}.")
-        self.say(f"Wall time {format_duration(sum(seconds.values()))}: {phases}.")
+        say(f"{reached}: {', '.join(facts)}." if facts else f"{reached}.")
+        say(f"Wall time {format_duration(sum(seconds.values()))}: {phases}.")
 
     def _report_nonfinite(self, steps: list[Step]) -> None:
         first = steps[0]
@@ -239,7 +232,7 @@ class Reporter:
             fix = "Use --precision bf16 or fp32, lower --lr" if self._rt.scaler else "Lower --lr"
             raise Failure(f"{problem}. It did not change the weights. {fix}, or pass it with --on-nonfinite skip.")
         others = f", like {len(steps) - 1} more up to step {steps[-1].number}" if steps[1:] else ""
-        self.say(f"warning: {problem} and was skipped{others}.")
+        say(f"warning: {problem} and was skipped{others}.")
 
     def _report_spikes(self, steps: list[Step]) -> None:
         self._spikes += len(steps)
@@ -247,7 +240,7 @@ class Reporter:
         others = f", like {len(steps) - 1} more up to step {steps[-1].number}" if steps[1:] else ""
         outcome = "It was skipped" if self._settings.on_spike == "skip" else "--on-spike skip would drop it"
         problem = f"Step {first.number} is a spike, with a gradient norm of {first.grad_norm:.4g}"
-        self.say(f"warning: {problem}. {outcome}{others}.")
+        say(f"warning: {problem}. {outcome}{others}.")
 
     def _combine(self, name: str, reports: list[RankReport], last: StepReport) -> float:
         if not self._workload.loss_is_share:
@@ -262,7 +255,7 @@ class Reporter:
             raise Refusal(f"The reported {name} differs between the ranks. {fix}.")
         if name not in self._warned_of:  # It may well be meant as rank 0's, as a timing is.
             self._warned_of.add(name)
-            self.say(f"warning: The reported {name} differs between the ranks, and rank 0's is logged. {fix}.")
+            say(f"warning: The reported {name} differs between the ranks, and rank 0's is logged. {fix}.")
         return values[0]
 
     def _profile_next_step(self) -> None:
@@ -283,6 +276,6 @@ class Reporter:
             if self._step < max(self._profiled[0], self._first_step):
                 return
             try:
-                self.say(f"Wrote a profiler trace for each rank to {profiler.save(self._folder, self._step).parent}.")
+                say(f"Wrote a profiler trace for each rank to {profiler.save(self._folder, self._step).parent}.")
             except OSError as error:
-                write(f"warning: Rank {self._rt.rank} could not write its profiler trace: {error}.")
+                say(f"warning: Rank {self._rt.rank} could not write its profiler trace: {error}.", stderr=True)

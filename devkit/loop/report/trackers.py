@@ -15,6 +15,7 @@ from typing import Any, Protocol
 from devkit.config.settings import Settings
 from devkit.core import durable
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.loop.report.metrics import Line, read_metrics
 
 Config = Mapping[str, Any]
@@ -141,10 +142,7 @@ def check_installed(settings: Settings) -> None:
 class Trackers:
     """One that fails is dropped with a warning, and training goes on."""
 
-    def __init__(
-        self, folder: Path, names: Sequence[str], config: Config, first_step: int, say: Callable[[str], None]
-    ) -> None:
-        self._say = say
+    def __init__(self, folder: Path, names: Sequence[str], config: Config, first_step: int) -> None:
         self._open: dict[str, Tracker] = {}
         for name in dict.fromkeys(names):
             with self._guarded(name):
@@ -166,7 +164,7 @@ class Trackers:
             yield
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
-            self._say(f"warning: --tracker {name} failed and is now off ({cause}). metrics.jsonl has every line.")
+            say(f"warning: --tracker {name} failed and is now off ({cause}). metrics.jsonl has every line.")
             if tracker := self._open.pop(name, None):
                 with suppress(Exception):
                     tracker.close(True)

@@ -12,6 +12,7 @@ from huggingface_hub.file_download import repo_folder_name
 from devkit.config.settings import Settings
 from devkit.core import durable
 from devkit.core.errors import Failure
+from devkit.core.messages import say
 from devkit.models.config import hub
 from devkit.models.config.spec import ModelSpec, resolve_model
 from devkit.models.weights.weight_files import WeightFiles, list_weight_files
@@ -70,7 +71,7 @@ def _copy_to_other_hosts(rt: Runtime, files: dict[str, int | bytes]) -> None:
     if not any(needed):
         return
     is_writer = rt.gather(place := (socket.gethostname(), cache)).index(place) == rt.rank
-    rt.print("Sending the model's files to the hosts that do not share this one's Hugging Face cache.")
+    say("Sending the model's files to the hosts that do not share this one's Hugging Face cache.")
     for (name, expected), lacks, is_needed in zip(files.items(), lacking, needed, strict=True):
         if is_needed:
             _copy(rt, cache / name, len(expected) if isinstance(expected, bytes) else expected, lacks and is_writer)

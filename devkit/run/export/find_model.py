@@ -1,12 +1,12 @@
 """From a run, a checkpoint, a folder or a Hub id to something that transformers loads."""
 
 import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from devkit.core.errors import Refusal, printable
+from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.loop.checkpoint.folder import MODEL, RUN_FILE, read_run
 from devkit.loop.checkpoint.manifest import Checkpoint, Damaged, checkpoints_at, verify
 
@@ -42,7 +42,7 @@ def find_model(given: str | Path) -> FoundModel:
         try:
             checkpoint = verify(candidate)
         except Damaged as damage:
-            print(printable(f"warning: {candidate} is damaged: {damage.fault}."), file=sys.stderr)
+            say(f"warning: {candidate} is damaged: {damage.fault}.", stderr=True)
             continue
         if "transformers" not in checkpoint.manifest["versions"]:
             raise Refusal(f"{path} was trained by a loop of your own, so devkit cannot build its model. Export it.")

@@ -8,10 +8,10 @@ from typing import Any
 from transformers import AutoConfig
 
 from devkit.config.settings import Settings
-from devkit.core.errors import Refusal, printable
+from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.core.quiet import silence_libraries
 from devkit.loop.checkpoint.folder import RUN_FILE
-from devkit.loop.report.console import write
 from devkit.models.config import hub
 from devkit.models.config.architecture import auto_class
 from devkit.models.config.spec import max_positions
@@ -72,17 +72,17 @@ def print_sample(model_folder: Path, settings: Settings) -> None:
     try:
         size = sum(file.stat().st_size for file in model_folder.glob("*.safetensors"))
         if (model_folder / TRANSFORMED).exists():
-            return write(describe_transformed(model_folder))
+            return say(describe_transformed(model_folder))
         if not has_tokenizer(model_folder):
             return
         is_chat = bool(json.loads((model_folder.parent / RUN_FILE).read_bytes())["data"].get("conversations"))
         is_chat = is_chat and (model_folder / "chat_template.jinja").is_file()  # Token ids may come without one.
         if size <= _QUICK_WEIGHT_BYTES:
-            write(f"\n{printable(_quick_sample(model_folder, settings, is_chat)).strip()}\n")
+            say(f"\n{_quick_sample(model_folder, settings, is_chat).strip()}\n")
         command = f"devkit sample {shlex.quote(str(model_folder.parent))}"
-        write(f"Talk to it with: {command} --chat" if is_chat else f'Generate text with: {command} --prompt "..."')
+        say(f"Talk to it with: {command} --chat" if is_chat else f'Generate text with: {command} --prompt "..."')
     except Exception as error:
-        write(f"warning: No sample could be made ({type(error).__name__}: {error}).")
+        say(f"warning: No sample could be made ({type(error).__name__}: {error}).")
 
 
 def _quick_sample(model_folder: Path, settings: Settings, is_chat: bool) -> str:

@@ -10,6 +10,7 @@ from backends.host_memory import total_bytes
 from devkit.config.layout import Layout
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.models.config.spec import ModelSpec
 from devkit.run.memory.state import ModelState, measure_state
 from devkit.runtime.runtime import Runtime
@@ -41,7 +42,7 @@ def require_room(rt: Runtime, spec: ModelSpec, settings: Settings, *, trains_all
     advice = _advise(room, model, built, settings, ranks)
     if trains_all or _shortage(room, model, built, settings, ranks, weights_only=True):
         raise Refusal(f"This model has {model.whole.count:,.0f} parameters, and cannot fit: {problem}. {advice}")
-    rt.print(f"warning: Unless this recipe trains only some weights, it will run out of memory: {problem}. {advice}")
+    say(f"warning: Unless this recipe trains only some weights, it will run out of memory: {problem}. {advice}")
 
 
 def find_capacity(rt: Runtime) -> Capacity:
