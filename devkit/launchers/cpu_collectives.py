@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,15 @@ from devkit.launchers.watchdog import Watchdog
 
 T = TypeVar("T")
 _SIGNATURE_BYTES = 32
+
+
+class Ranks(Protocol):
+    def gather(self, value: T) -> list[T]: ...
+
+
+def first_problem(ranks: Ranks, own: T | None) -> tuple[int, T] | None:
+    """The lowest rank that has a problem, and that problem. All ranks call it together, and get the same answer."""
+    return next(((rank, problem) for rank, problem in enumerate(ranks.gather(own)) if problem is not None), None)
 
 
 @dataclass

@@ -4,10 +4,11 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from devkit.core.errors import Failure, Refusal
 from devkit.core.messages import say
+from devkit.launchers.cpu_collectives import first_problem
 from devkit.launchers.exit_reason import summarise
 from devkit.launchers.store import poll
 from devkit.runtime.runtime import Runtime
@@ -75,10 +76,9 @@ class SharedErrors:
         if not votes[0]:
             return
         error, self._error = self._error, None
-        own: Any = None if error is None else (self._rt.rank, *_describe(error))
-        causes = self._rt.job.cpu_collectives.gather_to_main(own) or []
-        first: Any = next(filter(None, causes), None)
-        rank, cause, kind = self._rt.broadcast(first)
+        found = first_problem(self._rt, None if error is None else _describe(error))
+        assert found
+        rank, (cause, kind) = found
         if rank == self._rt.rank and not isinstance(error, Refusal | Failure):
             say("".join(traceback.format_exception(error)), stderr=True, end="")
         raise SharedError(cause if self._rt.world_size == 1 else f"On rank {rank}: {cause}", kind) from error

@@ -10,6 +10,7 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.fingerprint import sample_weight
 from devkit.core.seeds import derive_seed
+from devkit.launchers.cpu_collectives import first_problem
 from devkit.lm.amp.mixed_precision import is_plain
 from devkit.lm.plans.plan import Plan
 from devkit.runtime.runtime import Runtime
@@ -70,12 +71,12 @@ def _check_weights(rt: Runtime, model: nn.Module) -> None:
     }
     first = rt.broadcast(own)
     unequal = [name for name in sorted(own.keys() | first.keys()) if not _agree(own.get(name), first.get(name))]
-    for rank, names in enumerate(rt.gather(unequal[:1])):
-        if names:
-            raise Refusal(
-                f"After the transform, {names[0]} differs between rank 0 and rank {rank}. Do the same on every rank, "
-                "and draw random numbers from torch's generator, which is seeded for it."
-            )
+    if found := first_problem(rt, next(iter(unequal), None)):
+        rank, name = found
+        raise Refusal(
+            f"After the transform, {name} differs between rank 0 and rank {rank}. Do the same on every rank, "
+            "and draw random numbers from torch's generator, which is seeded for it."
+        )
 
 
 def _agree(own: Any, other: Any) -> bool:

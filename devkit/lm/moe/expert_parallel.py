@@ -19,6 +19,7 @@ from devkit.config.layout import ExpertRanks, Layout
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.core.shards import HOLDERS, local
+from devkit.launchers.cpu_collectives import first_problem
 from devkit.lm.moe.experts import ExpertContext, take_over
 from devkit.lm.moe.grouped_mm import kernel_problem
 from devkit.lm.parallel.meshes import Meshes
@@ -95,10 +96,9 @@ def lay_out_experts(rt: Runtime, model: Any, meshes: Meshes, count: int, sequenc
 def _takes_kernel(rt: Runtime) -> bool:
     if not all(rt.gather(rt.backend.multiplies_groups(rt.dtype))):
         return False
-    problem = next(filter(None, rt.gather(kernel_problem(rt.backend, rt.dtype))), None)
-    if problem:
-        say(f"note: the experts multiply one by one, and not in the grouped kernel, because {problem}.")
-    return problem is None
+    if found := first_problem(rt, kernel_problem(rt.backend, rt.dtype)):
+        say(f"note: the experts multiply one by one, and not in the grouped kernel, because {found[1]}.")
+    return found is None
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ from typing import Any
 from devkit.core import durable
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
+from devkit.launchers.cpu_collectives import first_problem
 from devkit.loop.checkpoint.folder import (
     ADAPTER,
     CHECKPOINTS,
@@ -110,9 +111,8 @@ def _verify_together(rt: Runtime, path: Path) -> Checkpoint:
             own_fault = checkpoint.find_fault(sorted(checkpoint.files)[rt.rank :: rt.world_size])
         except Damaged as damage:
             own_fault = damage.fault
-    faults = rt.job.cpu_collectives.gather_to_main(own_fault) or []
-    if fault := rt.broadcast(next(filter(None, faults), None)):
-        raise Damaged(path, fault)
+    if found := first_problem(rt, own_fault):
+        raise Damaged(path, found[1])
     return checkpoint
 
 

@@ -12,6 +12,7 @@ import torch
 
 from devkit.core import durable
 from devkit.core.errors import Failure
+from devkit.launchers.cpu_collectives import first_problem
 from devkit.launchers.store import StoreLost
 from devkit.loop.checkpoint.folder import checkpoint_path, list_checkpoints, prune
 from devkit.loop.checkpoint.manifest import describe_file, write_manifest
@@ -130,10 +131,9 @@ class Writer:
 
     def _require_finite(self, pieces: Mapping[str, Piece], buffers: set[str], step: int) -> None:
         own = next((name for name in pieces if name not in buffers and not _is_finite(pieces[name].data)), None)
-        names = self._collectives.gather_to_main(own)
-        if name := self._collectives.broadcast(next(filter(None, names or ()), None)):
+        if found := first_problem(self._collectives, own):
             raise Failure(
-                f"After step {step}, {name} is not finite, so no checkpoint was written. {self._what_is_left()} "
+                f"After step {step}, {found[1]} is not finite, so no checkpoint was written. {self._what_is_left()} "
                 "Lower --lr, and run the command again."
             )
 
