@@ -77,9 +77,10 @@ def test_no_files_import_each_other_in_a_cycle():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
 
 
-def test_the_device_layer_knows_no_language_library():
+def test_the_device_layer_knows_no_language_library_or_setting():
     for path in sources(*(f"devkit/{layer}" for layer in LAYERS[: LAYERS.index("loop") + 1])):
         assert not {name.split(".")[0] for name in imported(path)} & {"transformers", "datasets", "tokenizers"}, path
+        assert path.parent.name == "config" or "devkit.config.settings" not in imported(path), path
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 import devkit
-from devkit.loop.checkpoint.folder import run_folder
+from devkit.run.naming import run_folder
 from tests.support import checkpoint_kit as kit
 from tests.support import harness
 from tests.support.simulated.plug_in import write_package

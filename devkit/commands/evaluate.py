@@ -80,7 +80,7 @@ def _settings(flags: Namespace, found: "FoundModel", model: str) -> Settings:
         kept += ["out", *(name for name, policy in policies(Settings).items() if policy.group == "data")]
         kept.remove("chat_template")  # The model carries it, and the file may be gone.
     stored = {name: found.settings[name] for name in kept if name in found.settings}
-    settings = checked(**stored | _given(flags), model=model, pretrained=True, compile=False, graphs=False)
+    settings = checked(Settings, **stored | _given(flags), model=model, pretrained=True, compile=False, graphs=False)
     return replace(settings, deferred_init=settings.dp_mode != "ddp")
 
 
@@ -146,7 +146,7 @@ def _describe(results: dict[str, Any]) -> Iterator[str]:
 def main(argv: Sequence[str] | None = None) -> None:
     flags = _parse(argv)
     silence_libraries()
-    asked = checked(**_given(flags))
+    asked = checked(Settings, **_given(flags))
     from devkit.runtime.launch import launch
 
     launch(_measure, flags, preload=["devkit.run.eval.perplexity"], **{name: getattr(asked, name) for name in _LAUNCH})

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from devkit.config.flags import Parser
-from devkit.config.settings import MOST_RANKS, Settings
+from devkit.config.options import MOST_RANKS
+from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.core.quiet import silence_libraries

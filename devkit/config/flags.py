@@ -9,7 +9,7 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any, NoReturn
 
-from devkit.config.policy import Policy, default_of, flag_name, policies
+from devkit.config.policy import GROUPS, Policy, default_of, flag_name, policies
 from devkit.config.settings import Settings
 from devkit.config.values import Kind, kinds
 from devkit.core.errors import Refusal, did_you_mean
@@ -88,7 +88,8 @@ def build_parser(
     parser = Parser(prog, "%(prog)s [--config FILE] [flags]", description, argument_default=argparse.SUPPRESS)
     parser.add_argument("--config", metavar="FILE", help="a TOML file with any of these flags as keys, or a run.json")
     policy_of = policies(settings_class)
-    groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(p.group for p in policy_of.values())}
+    titles = dict.fromkeys([*GROUPS, *(policy.group for policy in policy_of.values())])
+    groups = {title: parser.add_argument_group(title) for title in titles}
     for field in fields(settings_class):
         default = (defaults or {}).get(field.name, default_of(field))
         policy = policy_of[field.name]

@@ -2,12 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from devkit.config.settings import Settings
+from devkit.config.options import LayoutOptions
 from devkit.core.errors import Refusal
+
+T = TypeVar("T", bound=LayoutOptions)
 
 _USUAL_RANKS_PER_NODE = 8
 _MODEL_AXES = ("tp", "cp", "pp", "ep")
@@ -53,7 +55,7 @@ class Layout:
     dp_mode: str = "ddp"
 
     @classmethod
-    def of(cls, settings: Settings, world_size: int) -> "Layout":
+    def of(cls, settings: LayoutOptions, world_size: int) -> "Layout":
         dp = _data_ranks(settings, world_size)
         shard = _shard_ranks(settings, dp)
         _check_expert_ranks(settings, dp)
@@ -92,7 +94,7 @@ class Layout:
         return " x ".join([f"dp {self.dp} ({mode}{experts})", *others])
 
 
-def _data_ranks(settings: Settings, world_size: int) -> int:
+def _data_ranks(settings: LayoutOptions, world_size: int) -> int:
     given = {axis: size for axis in ("dp", "tp", "cp", "pp") if (size := getattr(settings, axis) or 1) > 1}
     needed = math.prod(given.values())
     if world_size == needed or (settings.dp is None and world_size % needed == 0):
@@ -109,7 +111,7 @@ def _data_ranks(settings: Settings, world_size: int) -> int:
     raise LayoutRefusal("dp", cause, f", or use {instead}.")
 
 
-def _check_expert_ranks(settings: Settings, dp: int) -> None:
+def _check_expert_ranks(settings: LayoutOptions, dp: int) -> None:
     if dp % settings.ep:
         needed = settings.ep * settings.tp * settings.cp * settings.pp
         fix = f"Start a multiple of {needed} ranks" + ("" if settings.dp is None else f" and drop --dp {dp}")
@@ -117,7 +119,7 @@ def _check_expert_ranks(settings: Settings, dp: int) -> None:
         raise LayoutRefusal("ep", f"{cause}. {fix}", f", or use --ep {math.gcd(dp, settings.ep)}.")
 
 
-def _shard_ranks(settings: Settings, dp: int) -> int:
+def _shard_ranks(settings: LayoutOptions, dp: int) -> int:
     if settings.dp_mode != "hsdp":
         shard = dp if settings.dp_mode == "fsdp" else 1
         if settings.dp_shard not in (None, shard):
@@ -133,7 +135,7 @@ def _shard_ranks(settings: Settings, dp: int) -> int:
     return settings.dp_shard
 
 
-def candidate_layouts(settings: Settings, world_size: int) -> Iterator[Settings]:
+def candidate_layouts(settings: T, world_size: int) -> Iterator[T]:
     for tp, cp, pp in itertools.product(divisors(world_size), repeat=3):
         dp, left_over = divmod(world_size, tp * cp * pp)
         if not left_over:
@@ -141,10 +143,10 @@ def candidate_layouts(settings: Settings, world_size: int) -> Iterator[Settings]
                 yield replace(settings, dp=dp, tp=tp, cp=cp, pp=pp, ep=ep)
 
 
-def nearest_layout(settings: Settings, candidates: list[Settings]) -> str:
+def nearest_layout(settings: LayoutOptions, candidates: Sequence[LayoutOptions]) -> str:
     """The flags that turn these settings into the most similar candidate."""
 
-    def distance(other: Settings) -> float:
+    def distance(other: LayoutOptions) -> float:
         ratios = [getattr(other, axis) / getattr(settings, axis) for axis in _MODEL_AXES]
         # Shrinking an axis is safer than growing one, and tensor parallelism was wanted most.
         return sum(abs(math.log(ratio)) * (4 if ratio > 1 else 1) for ratio in ratios) - other.tp / 1e3
@@ -152,24 +154,3 @@ def nearest_layout(settings: Settings, candidates: list[Settings]) -> str:
     best = min(candidates, key=distance)
     changed = [axis for axis in ("dp", *_MODEL_AXES) if getattr(settings, axis) not in (None, getattr(best, axis))]
     return " ".join(f"--{axis} {getattr(best, axis)}" for axis in changed)
-
-
-def batch_problem(settings: Settings, dp: int) -> str | None:
-    """Why the batch cannot be cut among `dp` ranks and into micro-batches, if it cannot."""
-    batch, micro = settings.batch_size, settings.micro_batch_size or 1
-    if batch is None:
-        return None
-    unit = dp * micro
-    parts = []
-    if dp > 1:
-        parts.append(f"{dp} data-parallel ranks")
-    if micro > 1:
-        parts.append(f"--micro-batch-size {micro}")
-    if batch % unit:
-        return f"--batch-size {batch} does not divide by {' x '.join(parts)} ({batch} / {unit} = {batch / unit:.4g})"
-    if batch // unit < settings.pp:
-        return (
-            f"--pp {settings.pp} needs a micro-batch for each stage, but --batch-size {batch} makes only "
-            f"{batch // unit}" + (f" with {' x '.join(parts)}" if parts else "")
-        )
-    return None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 OWN_GROUP = "this recipe"
+GROUPS = ("where", "model", "data", "optimisation", "speed", "layout", "run")  # in the order of --help
 
 
 @dataclass(frozen=True, kw_only=True)

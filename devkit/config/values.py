@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from devkit.config.policy import flag_name, policies
-from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
+
+T = TypeVar("T")
 
 _SCALARS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 
@@ -82,7 +83,7 @@ def _kind(name: str, annotation: Any, parse: Callable[[Any], Any] | None) -> Kin
     return Kind(name, parse=parse, **found)
 
 
-def checked(**arguments: Any) -> Settings:
-    """Keyword arguments that mean what the settings of the same names do, held to the same types and limits."""
-    known = kinds(Settings)
-    return Settings(**{name: known[name].convert(value) for name, value in arguments.items() if value is not None})
+def checked(record: type[T], /, **arguments: Any) -> T:
+    """A record of settings from keyword arguments, which are held to the types and limits of their flags."""
+    known = kinds(record)  # type: ignore[arg-type]
+    return record(**{name: known[name].convert(value) for name, value in arguments.items() if value is not None})

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from devkit.config.policy import flag_name, policies
-from devkit.config.settings import Settings
 from devkit.core.fingerprint import sample_region
 from devkit.loop.checkpoint.parts import Parts
 from devkit.loop.checkpoint.resume import Start
@@ -60,7 +59,7 @@ def describe_models(rt: Runtime, parts: Parts) -> dict[str, Any]:
     }
 
 
-def describe_start(start: Start, run: Mapping[str, Any]) -> Iterator[str]:
+def describe_start(start: Start, run: Mapping[str, Any], record: type) -> Iterator[str]:
     if start.checkpoint is None:
         if start.status:
             yield "The last attempt in this folder ended before its first checkpoint. Starting from step 1."
@@ -68,7 +67,7 @@ def describe_start(start: Start, run: Mapping[str, Any]) -> Iterator[str]:
     yield f"{'Branching' if start.is_new_branch else 'Resuming'} from {start.checkpoint.path}, after step {start.step}."
     before, now = _machinery(start.checkpoint.manifest), _machinery(run)
     changes = [f"{name} was {before[name]} and is now {now[name]}" for name in now if before[name] != now[name]]
-    if changes := [*changed_settings(start.settings, run["settings"]).values(), *changes]:
+    if changes := [*changed_settings(start.settings, run["settings"], record).values(), *changes]:
         yield f"Changed since then: {'; '.join(changes)}."
 
 
@@ -78,9 +77,12 @@ def _machinery(run: Mapping[str, Any]) -> dict[str, Any]:
     return backend | {"the number of ranks": run["world_size"], "torch": run["versions"]["torch"]}
 
 
-def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """For each setting that both have and that differs, a phrase that says how. Both are as run.json holds them."""
-    unsaid = [name for name, policy in policies(Settings).items() if policy.at_resume == "unsaid"]
+def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any], record: type) -> dict[str, str]:
+    """For each setting that both have and that differs, a phrase that says how.
+
+    Both are as run.json holds them. `record` is the class that declares their policies.
+    """
+    unsaid = [name for name, policy in policies(record).items() if policy.at_resume == "unsaid"]
     return {
         name: f"{flag_name(name)} was {_show(before[name])} and is now {_show(value)}"
         for name, value in now.items()

@@ -5,12 +5,13 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 import torch
 
+from devkit.config.options import LoopOptions
 from devkit.config.values import checked
 from devkit.core.errors import Failure, Refusal
 from devkit.core.messages import say
@@ -61,13 +62,14 @@ class Loop:
         flops_per_token: float | None = None,
         peak_tflops: float | None = None,
         loss_is_share: bool = False,
-        config: Mapping[str, Any] | None = None,
+        config: Mapping[str, Any] | LoopOptions | None = None,
         record: Mapping[str, Any] | None = None,
         files: Mapping[str, bytes] | None = None,
     ) -> None:
         if (steps is None) == (epochs is None):
             raise Refusal("A Loop needs to know its length. Give steps= or epochs=, and not both.")
         self._options = checked(
+            LoopOptions,
             steps=steps,
             epochs=epochs,
             save_every=save_every,
@@ -88,6 +90,8 @@ class Loop:
             raise Refusal("Give resume=, time_limit= and requeue= to the RunFolder, which has already been entered.")
         self._rt, self._folder, self._parts = rt, folder, Parts(rt, state)
         self._validate, self._on_finish, self._files = validate, on_finish, dict(files or {})
+        self._config_class = type(config) if isinstance(config, LoopOptions) else LoopOptions
+        config = asdict(config) if isinstance(config, LoopOptions) else config
         self._config, self._record = json.loads(json.dumps([dict(config or {}), dict(record or {})], default=str))
         self._workload = Workload(loss_is_share=loss_is_share, flops_per_token=flops_per_token)
         self._errors = SharedErrors(rt)
@@ -262,7 +266,7 @@ class Loop:
         if folder.checkpoint:
             self._state.restore_generators(folder.checkpoint)
         folder.open(record)
-        for line in describe_start(folder.start, record):
+        for line in describe_start(folder.start, record, self._config_class):
             say(line)
         if self._validate is not None:
             self._validation = Validation(rt, self._validate, self._parts, folder.stopper, self._errors)

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
+from devkit.config.options import LoopOptions
 from devkit.config.values import checked
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
@@ -30,7 +31,7 @@ class RunFolder:
         requeue: bool = False,
     ) -> None:
         self.path = Path(path).expanduser()
-        self._rt, self._asked = rt, checked(resume=resume, time_limit=time_limit, requeue=requeue)
+        self._rt, self._asked = rt, checked(LoopOptions, resume=resume, time_limit=time_limit, requeue=requeue)
 
     def __enter__(self) -> Self:
         rt, resume = self._rt, self._asked.resume

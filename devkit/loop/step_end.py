@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-from devkit.config.settings import Settings
+from devkit.config.options import LoopOptions
 from devkit.core.errors import Failure, Refusal
 from devkit.core.messages import say
 from devkit.launchers.stopping import TIME_LIMIT
@@ -25,7 +25,7 @@ class Upkeep:
         self,
         rt: Runtime,
         folder: RunFolder,
-        options: Settings,
+        options: LoopOptions,
         state: TrainingState,
         reporter: Reporter,
         errors: SharedErrors,

@@ -10,16 +10,15 @@ from torch import nn
 
 from backends.base import Backend
 from devkit.config.layout import Layout, divisors
-from devkit.config.settings import Settings
+from devkit.config.options import OptimizerOptions
 from devkit.core.errors import Refusal
 from devkit.optim.muon import Muon
-from devkit.optim.schedule import PEAK, learning_rate
+from devkit.optim.schedule import PEAK, Schedule
 from devkit.runtime.blocks import find_blocks
 
 _EPS = 1e-8
-_MOST_COPIES_IN_A_TEAM = (
-    8  # An owner sends its result to each copy, so beyond a node's worth it is faster to repeat it.
-)
+# An owner sends its result to each copy, so beyond a node's worth it is faster to repeat it.
+_MOST_COPIES_IN_A_TEAM = 8
 
 
 class Trainable(Protocol):
@@ -33,9 +32,9 @@ class Trainable(Protocol):
     def parameters(self) -> Iterable[nn.Parameter]: ...
 
 
-def build_optimizer(model: Trainable, settings: Settings) -> torch.optim.Optimizer:
+def build_optimizer(model: Trainable, settings: OptimizerOptions) -> torch.optim.Optimizer:
     """Fused AdamW over every trainable parameter, or Muon with it, with weight decay on the matrices."""
-    backend, lr = model.backend, learning_rate(1, settings)
+    backend, lr = model.backend, Schedule.of(settings).learning_rate(1)
     for_muon = _block_matrices(model.module) if settings.optimizer == "muon" else set()
     kinds = defaultdict(list)
     for weight in model.parameters():

@@ -2,37 +2,53 @@
 
 import inspect
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from devkit.config.settings import Settings
+from devkit.config.options import OptimizerOptions
 from devkit.core.optimizers import parameter_groups, with_inner_optimizers
 
 PEAK = "peak_lr"  # in a parameter group: its own rate, which the schedule scales
 
 
-def learning_rate(step: int, settings: Settings) -> float:
-    """Rises in a line to --lr at the end of the warm-up, and reaches --min-lr at the last step. Steps count from 1."""
-    peak, floor, warmup, steps = settings.lr, settings.min_lr, settings.warmup_steps, settings.steps
-    if peak is None or floor is None or warmup is None or steps is None:
-        raise ValueError("The schedule is not filled in. Pass `run.settings`, not the settings that Run was given.")
-    if step <= warmup:
-        return peak * step / warmup
-    decay_begins = steps - (settings.decay_steps or 0) if settings.schedule == "wsd" else warmup
-    if settings.schedule == "constant" or step <= decay_begins:
-        return peak
-    progress = (step - decay_begins) / (steps - decay_begins)
-    remaining = (1 + math.cos(math.pi * progress)) / 2 if settings.schedule == "cosine" else 1 - progress
-    return floor + (peak - floor) * remaining
+@dataclass(frozen=True)
+class Schedule:
+    """A run's length and learning rates, once every automatic choice is made."""
+
+    steps: int
+    peak: float
+    floor: float
+    warmup_steps: int
+    decay_steps: int
+    kind: str
+
+    @classmethod
+    def of(cls, settings: OptimizerOptions) -> "Schedule":
+        steps, peak, floor, warmup = settings.steps, settings.lr, settings.min_lr, settings.warmup_steps
+        if steps is None or peak is None or floor is None or warmup is None:
+            raise ValueError("The schedule is not filled in. Pass `run.settings`, not the settings that Run was given.")
+        decay = (settings.decay_steps or 0) if settings.schedule == "wsd" else steps - warmup
+        return cls(steps, peak, floor, warmup, decay, settings.schedule)
+
+    def learning_rate(self, step: int) -> float:
+        """The rate of a step, counted from 1: the peak at the end of the warm-up, and the floor at the last step."""
+        if step <= self.warmup_steps:
+            return self.peak * step / self.warmup_steps
+        if self.kind == "constant" or step <= self.steps - self.decay_steps:
+            return self.peak
+        progress = (step - (self.steps - self.decay_steps)) / self.decay_steps
+        remaining = (1 + math.cos(math.pi * progress)) / 2 if self.kind == "cosine" else 1 - progress
+        return self.floor + (self.peak - self.floor) * remaining
 
 
-def set_learning_rate(optimizer: Any, step: int, settings: Settings) -> float:
+def set_learning_rate(optimizer: Any, step: int, settings: OptimizerOptions) -> float:
     """Scale each group's own rate as the schedule scales --lr at this step. `optimizer` may be a list.
 
     Returns the rate that all groups now have, or where they differ, the schedule's own.
     """
-    lr, groups = learning_rate(step, settings), parameter_groups(optimizer)
+    lr, groups = Schedule.of(settings).learning_rate(step), parameter_groups(optimizer)
     if any(PEAK not in group for group in groups):
         remember_peak_rates(optimizer, settings)
     rates = [lr if group[PEAK] == settings.lr else group[PEAK] * lr / (settings.lr or 1) for group in groups]
@@ -44,7 +60,7 @@ def set_learning_rate(optimizer: Any, step: int, settings: Settings) -> float:
     return rates[0] if len(set(rates)) == 1 else lr
 
 
-def remember_peak_rates(optimizer: Any, settings: Settings) -> None:
+def remember_peak_rates(optimizer: Any, settings: OptimizerOptions) -> None:
     """A group's peak is the rate that it was built with. One that was given none, or 0 like all others, gets --lr."""
     members = with_inner_optimizers(optimizer)
     defaults = [inspect.signature(type(each).__init__).parameters.get("lr") for each in members]

@@ -12,8 +12,9 @@ from devkit.config.policy import policies
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
-from devkit.loop.checkpoint.folder import read_run, run_folder
+from devkit.loop.checkpoint.folder import read_run
 from devkit.loop.report.metrics import read_metrics, series, typical_speed
+from devkit.run.naming import run_folder
 from devkit.runtime.runtime import Runtime
 
 _ALIKE = [name for name, policy in policies(Settings).items() if policy.group == "optimisation"]

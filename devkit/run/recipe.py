@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from devkit.config.flags import parse_settings
+from devkit.config.options import LaunchOptions
+from devkit.config.policy import policies
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.extras import require_peft
@@ -53,18 +55,8 @@ def launch_recipe(
             require_torchao()
         if settings.lora_rank:
             require_peft()
-    names = (
-        "backend",
-        "collective",
-        "precision",
-        "spawn",
-        "share_device",
-        "threads",
-        "timeout",
-        "seed",
-        "deterministic",
-    )
-    launch(_run, train, settings, preload=_SLOW_IMPORTS, **{name: getattr(settings, name) for name in names})
+    options = {name: getattr(settings, name) for name in policies(LaunchOptions)}
+    launch(_run, train, settings, preload=_SLOW_IMPORTS, **options)
 
 
 def _run(rt: "Runtime", train: Train, settings: Settings) -> None:

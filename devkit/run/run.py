@@ -7,26 +7,22 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
-from devkit.config.policy import as_stored
-from devkit.config.settings import Settings
+from devkit.config.settings import BatchShape, Settings
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.data.batches import Batch, Feed
-from devkit.data.corpus import is_tokenised, load_corpus
-from devkit.data.sampling.mix import mean_targets
-from devkit.loop.checkpoint.folder import MODEL, checkpoint_path, run_folder
+from devkit.loop.checkpoint.folder import MODEL, checkpoint_path
 from devkit.loop.checkpoint.manifest import read_checkpoint
 from devkit.loop.loop import Loop
 from devkit.loop.run_folder import RunFolder
-from devkit.models.weights.hub_broadcast import resolve_model_once
-from devkit.optim.schedule import remember_peak_rates
+from devkit.optim.schedule import Schedule, remember_peak_rates
 from devkit.run import record
-from devkit.run.batch_shape import choose_shape, describe_choices
-from devkit.run.conversations import ConversationChoices
+from devkit.run.batch_shape import describe_choices
 from devkit.run.export.hf import export_run, model_files, run_export_is_whole
 from devkit.run.inference.sample import print_sample
-from devkit.run.memory.preflight import require_room
-from devkit.run.schedule import Origin, choose_schedule, describe_jump
+from devkit.run.naming import run_folder
+from devkit.run.resolve import resolve_run
+from devkit.run.schedule import describe_jump
 from devkit.runtime.runtime import Runtime
 
 if TYPE_CHECKING:
@@ -60,10 +56,15 @@ class Run:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             folder = stack.enter_context(self._folder)
-            self._fill_in_settings()
-            assert self.settings.steps is not None
-            validates = bool(self._validations)
-            self.finished = folder.has_reached(self.settings.steps) and not (validates and folder.owes_validation())
+            run = resolve_run(self._rt, self.settings, folder, trains_all=self._trains_all)
+            self.settings, self.spec, self._corpus, self._origin = run.settings, run.spec, run.corpus, run.origin
+            with self._rt.suspend_watchdog():
+                self._model_files = model_files(self.spec) if self._rt.is_main else {}
+            self._validations = {f"val_loss/{name}": rows for name, rows in run.corpus.validations.items()}
+            if run.corpus.validation is not None:
+                self._validations["val_loss"] = run.corpus.validation
+            steps, validates = Schedule.of(run.settings).steps, bool(self._validations)
+            self.finished = folder.has_reached(steps) and not (validates and folder.owes_validation())
             if self.finished:
                 assert folder.checkpoint
                 folder.confirm_finished(
@@ -117,72 +118,6 @@ class Run:
         )
         self._loop.end_step()
 
-    def _fill_in_settings(self) -> None:
-        """The order is that of the cost: what can be refused without the data is refused before it is tokenised."""
-        rt, folder, checkpoint = self._rt, self._folder, self._folder.checkpoint
-        if self.settings.new_data and checkpoint is None:
-            raise Refusal("--new-data changes the data of a branch, but this is a new run. Add --resume CHECKPOINT.")
-        takes_new_data = self.settings.new_data and folder.is_new_branch
-        if checkpoint:
-            record.require_language_model(checkpoint)
-        manifest = checkpoint.manifest if checkpoint and not takes_new_data else None
-        self._earlier = earlier = checkpoint.manifest["settings"] if checkpoint else {}
-        self.spec = resolve_model_once(
-            rt,
-            self.settings,
-            raw_tokens=is_tokenised(self.settings, manifest),
-            earlier=checkpoint.manifest["model"] if checkpoint else None,
-        )
-        for note in self.spec.notes:
-            say(note)
-        asked = self.settings
-        self.settings = choose_shape(self.settings, self.spec, rt.world_size, earlier, rt=rt)
-        if checkpoint:
-            record.require_same_model(checkpoint, self.settings, self.spec, takes_new_data)
-        # The command of a finished run may be run again on a smaller machine.
-        needs_room = (
-            checkpoint is None
-            or checkpoint.step != earlier["steps"]
-            or self.settings.steps not in (None, checkpoint.step)
-        )
-        if needs_room:
-            require_room(rt, self.spec, self.settings, trains_all=self._trains_all)
-        chooses_seq_len = asked.seq_len is None and not earlier
-        suit = ConversationChoices(self.spec, say, chooses_seq_len, manifest["settings"] if manifest else {})
-        with rt.suspend_watchdog():
-            self._corpus = load_corpus(self.settings, self.spec, say, earlier=manifest, suit=suit)
-            self.spec = replace(self.spec, stop_ids=self._corpus.stop_ids)
-            self._model_files = model_files(self.spec) if rt.is_main else {}
-        if self._corpus.conversations:
-            self._take_shape_of_conversations(asked, needs_room)
-        self._origin = (
-            record.find_origin(checkpoint, self.settings, self._corpus, takes_new_data) if checkpoint else Origin()
-        )
-        if checkpoint and takes_new_data:
-            for warning in record.describe_leaks(checkpoint, self._corpus):
-                say(warning)
-        self._validations = {f"val_loss/{name}": rows for name, rows in self._corpus.validations.items()}
-        if self._corpus.validation is not None:
-            self._validations["val_loss"] = self._corpus.validation
-        rows = self._corpus.train
-        self.settings = choose_schedule(
-            self.settings,
-            self.spec,
-            len(rows),
-            earlier,
-            extends_from=checkpoint.step if checkpoint and not folder.is_new_branch else None,
-            origin=self._origin,
-            row_tokens=mean_targets(rows) if self.settings.tokens else None,
-        )
-
-    def _take_shape_of_conversations(self, asked: Settings, needs_room: bool) -> None:
-        """Their rows may be of another length than was assumed, and packed ones need document attention."""
-        rows, assumed = self._corpus.train, self.settings.seq_len
-        asked = replace(asked, seq_len=rows.seq_len, document_attention=asked.document_attention or rows.is_packed)
-        self.settings = choose_shape(asked, self.spec, self._rt.world_size, self._earlier, rt=self._rt)
-        if needs_room and rows.seq_len != assumed:
-            require_room(self._rt, self.spec, self.settings, trains_all=self._trains_all)
-
     def _make_loop(self, model: "LanguageModel", optimizer: Any, state: Mapping[str, Any]) -> Loop:
         rt, settings, checkpoint = self._rt, self.settings, self._folder.checkpoint
         _require_stored(model)
@@ -197,7 +132,7 @@ class Run:
             on_finish=self._export,
             flops_per_token=model.flops_per_token,
             loss_is_share=True,
-            config=as_stored(settings),
+            config=settings,
             record=record.describe_run(
                 settings, rt.world_size, self.spec, self._corpus, self._origin, model.details, checkpoint
             ),
@@ -207,14 +142,14 @@ class Run:
 
     def _describe(self) -> None:
         say(f"{self.folder}: {self._corpus.summary}\n{describe_choices(self.settings, self._rt.world_size)}")
-        assert self.settings.steps and self.settings.batch_size
-        for line in self._corpus.describe_mix(self.settings.steps - self._origin.step, self.settings.batch_size):
+        steps = Schedule.of(self.settings).steps - self._origin.step
+        for line in self._corpus.describe_mix(steps, BatchShape.of(self.settings).batch_size):
             say(f"  {line}")
         if self._corpus.train.is_packed:
             say("Conversations that share a row do not see each other.")
         if self.settings.document_attention and self._corpus.has_text:
             say(f"Documents do not see each other. Each ends with token {self._corpus.end_of_text}.")
-        if jump := describe_jump(self.settings, self._earlier, self._loop.step):
+        if jump := describe_jump(self.settings, self._folder.start.settings, self._loop.step):
             say(jump)
 
     def _training_batches(self, first_step: int) -> Iterator[Batch]:

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from devkit.config.settings import MOST_STEPS, Settings, first_given
+from devkit.config.options import MOST_STEPS
+from devkit.config.settings import Settings, first_given
 from devkit.core.errors import Refusal
-from devkit.optim.schedule import learning_rate
+from devkit.optim.schedule import Schedule
 
 if TYPE_CHECKING:
     from devkit.models.config.spec import ModelSpec
@@ -24,9 +25,7 @@ class Origin:
 
     step: int = 0
     tokens: int = 0
-    rows_done: int | None = (
-        None  # where the branch kept its data and changed only the batch size: the rows read by then
-    )
+    rows_done: int | None = None  # the rows read by then, if the branch changed only the batch size
 
 
 def choose_schedule(
@@ -98,15 +97,15 @@ def _kept_warmup(earlier: Mapping[str, Any], steps: int, extends_from: int | Non
 
 def describe_jump(settings: Settings, earlier: Mapping[str, Any], step: int) -> str | None:
     """A warning, if the settings of a resume after this step take the learning rate away from its course."""
-    assert settings.steps is not None
-    if not earlier or step >= settings.steps:
+    now = Schedule.of(settings)
+    if not earlier or step >= now.steps:
         return None
-    before = Settings(**{name: earlier.get(name) for name in _SCHEDULE})  # type: ignore[arg-type]
-    was, would_be = learning_rate(step, before), learning_rate(step, settings)
+    before = Schedule.of(Settings(**{name: earlier.get(name) for name in _SCHEDULE}))  # type: ignore[arg-type]
+    was, would_be = before.learning_rate(step), now.learning_rate(step)
     if abs(would_be - was) <= _LEAST_JUMP * max(was, would_be):
         return None
     return (
-        f"warning: The learning rate jumps from {was:.3g} at step {step} to {learning_rate(step + 1, settings):.3g}, "
+        f"warning: The learning rate jumps from {was:.3g} at step {step} to {now.learning_rate(step + 1):.3g}, "
         "because it follows the new settings as if they had held from step 1. To extend a run without a jump, train "
         "with --schedule wsd, and branch from a checkpoint before its decay."
     )

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from backends.base import Placement
 from backends.registry import select_backend
-from devkit.config.settings import LARGEST_SEED, MOST_SECONDS, MOST_SPAWNED
+from devkit.config.options import LARGEST_SEED, MOST_SECONDS, MOST_SPAWNED
 from devkit.core.errors import Failure, Refusal
 from devkit.launchers.exit_reason import Verdict
 from devkit.launchers.limits import raise_file_limit, require_files_for_store

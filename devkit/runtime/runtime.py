@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import Dataset
 
 from devkit.config.layout import Layout
+from devkit.config.options import PrepareOptions
 from devkit.config.values import checked
 from devkit.core.errors import Failure, Refusal
 from devkit.core.optimizers import as_list, parameters_of
@@ -90,6 +91,7 @@ class Runtime:
         if isinstance(fp8, bool):
             fp8 = "tensorwise" if fp8 else "off"
         asked = checked(
+            PrepareOptions,
             dp_mode=dp_mode,
             dp_shard=dp_shard,
             compile=compile,

@@ -12,7 +12,7 @@ from devkit.commands import COMMANDS
 from devkit.config.flags import build_parser
 from devkit.lm.build.constraints import check_layout
 from devkit.models.config.spec import resolve_config
-from devkit.optim.schedule import learning_rate
+from devkit.optim.schedule import Schedule
 from tests.support import checkpoint_kit as kit
 from tests.support import harness
 
@@ -131,7 +131,7 @@ def test_a_layout_that_cannot_work_is_refused_with_one_that_can(ranks, flags, sa
 )
 def test_the_schedules(schedule, rates):
     settings = parse(f"--steps 5 --warmup-steps 2 --lr 1 --min-lr 0.2 --schedule {schedule}")
-    assert [learning_rate(step, settings) for step in range(1, 6)] == pytest.approx(rates)
+    assert [Schedule.of(settings).learning_rate(step) for step in range(1, 6)] == pytest.approx(rates)
 
 
 def test_epochs_become_steps(tmp_path):

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import devkit
-from devkit.loop.checkpoint.folder import run_folder
 from devkit.loop.report.metrics import read_metrics
+from devkit.run.naming import run_folder
 from tests.support import checkpoint_kit as kit
 from tests.support import harness
 

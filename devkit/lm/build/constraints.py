@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from backends.cpu import CpuBackend
-from devkit.config.layout import Layout, LayoutRefusal, batch_problem, candidate_layouts, nearest_layout
+from devkit.config.layout import Layout, LayoutRefusal, candidate_layouts, nearest_layout
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.seeds import host_generators_kept
@@ -123,6 +123,27 @@ def _documents_obstacle(config: Any, trust_remote_code: bool) -> str | None:
         return None
     found = survey(config, trust_remote_code)
     return found.obstacle or (None if can_share_attention(found.model) else _OWN_ATTENTION)
+
+
+def batch_problem(settings: Settings, dp: int) -> str | None:
+    """Why the batch cannot be cut among `dp` ranks and into micro-batches, if it cannot."""
+    batch, micro = settings.batch_size, settings.micro_batch_size or 1
+    if batch is None:
+        return None
+    unit = dp * micro
+    parts = []
+    if dp > 1:
+        parts.append(f"{dp} data-parallel ranks")
+    if micro > 1:
+        parts.append(f"--micro-batch-size {micro}")
+    if batch % unit:
+        return f"--batch-size {batch} does not divide by {' x '.join(parts)} ({batch} / {unit} = {batch / unit:.4g})"
+    if batch // unit < settings.pp:
+        return (
+            f"--pp {settings.pp} needs a micro-batch for each stage, but --batch-size {batch} makes only "
+            f"{batch // unit}" + (f" with {' x '.join(parts)}" if parts else "")
+        )
+    return None
 
 
 def check_layout(settings: Settings, config: Any, world_size: int) -> Layout:

@@ -1,15 +1,11 @@
-"""A run's folder: its name, its run.json and the checkpoints in it. Nothing here imports torch."""
+"""A run's folder: its run.json and the checkpoints in it. Nothing here imports torch."""
 
-import hashlib
 import itertools
 import json
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from devkit.config.policy import as_stored, declared_fields, default_of, policies
-from devkit.config.settings import Settings
 from devkit.core import durable
 from devkit.core.errors import Refusal
 from devkit.loop.checkpoint.lock import is_abandoned
@@ -29,37 +25,6 @@ class NewerFormat(Refusal):
 def check_format(content: dict[str, Any], path: Path, known: int) -> None:
     if isinstance(version := content.get("format_version"), int) and version > known:
         raise NewerFormat(f"{path} has format {version}, and this devkit reads up to {known}. Upgrade torch-devkit.")
-
-
-def run_folder(settings: Settings, world_size: int) -> Path:
-    if settings.out:
-        return Path(settings.out).expanduser()
-    folder = _default_folder(settings, world_size)
-    # Of a repeated --data or --val-data, release 0.1 saw only the last, and named its run after that.
-    last: dict[str, Any] = {
-        name: value[-1] for name in ("data", "val_data") if isinstance(value := getattr(settings, name), tuple)
-    }
-    earlier = _default_folder(replace(settings, **last), world_size)
-    if last and not folder.exists() and (earlier / RUN_FILE).exists():
-        run = read_run(earlier)
-        if run.get("data", {}).get("rules", 1) == 1:
-            return earlier
-    return folder
-
-
-def _default_folder(settings: Settings, world_size: int) -> Path:
-    """The same for the same command, so that it resumes, and different for another."""
-    # Defaults are left out, so that a release that adds a setting keeps the names.
-    settings_class: type = type(settings)
-    stored, declared = as_stored(settings), declared_fields(settings_class)
-    chosen = {
-        name: stored[name]
-        for name, policy in policies(settings_class).items()
-        if policy.names_run and getattr(settings, name) not in (default_of(declared[name]), *policy.former_defaults)
-    }
-    digest = hashlib.sha256(json.dumps([world_size, chosen], sort_keys=True).encode()).hexdigest()
-    name = re.sub(r"[^\w.-]+", "-", Path(settings.model).name).strip(".-") or "model"
-    return Path("runs", f"{name}-{digest[:8]}")
 
 
 def read_run(path: str | Path) -> dict[str, Any]:

@@ -98,7 +98,7 @@ def tidy(folder: Path, start: Start) -> None:
     durable.erase_partials(folder / CHECKPOINTS)
     for path, fault in start.damaged.items():
         say(f"warning: {path} is damaged: {fault}. It was set aside as {set_aside(path).name}, and passed over.")
-    for name in (MODEL, ADAPTER) if start.settings.get("lora_rank") else (MODEL,):
+    for name in (MODEL, ADAPTER):
         if start.goes_back and (folder / name).exists():
             kept = set_aside(folder / name, "earlier-")
             say(f"warning: {folder / name} may be newer than step {start.step}, so it is kept as {kept.name}.")

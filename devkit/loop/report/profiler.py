@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from devkit.config.settings import Settings
+from devkit.config.options import LoopOptions
 from devkit.core.errors import Refusal
 
 if TYPE_CHECKING:
     from devkit.runtime.runtime import Runtime
 
 
-def steps_to_profile(settings: Settings) -> range:
+def steps_to_profile(settings: LoopOptions) -> range:
     text = settings.profile_steps
     if text is None:
         return range(0)

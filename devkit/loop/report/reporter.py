@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import torch
 
-from devkit.config.settings import Settings
+from devkit.config.options import LoopOptions
 from devkit.core.errors import Failure, Refusal
 from devkit.core.messages import say
 from devkit.loop.report.clock import Clock
@@ -56,7 +56,7 @@ class Workload:
     config: Mapping[str, Any] = field(default_factory=dict)  # for trackers
 
 
-def check_settings(settings: Settings) -> None:
+def check_settings(settings: LoopOptions) -> None:
     """Refuse what cannot be reported. It needs no rank, so it can run before any is started."""
     check_installed(settings)
     steps_to_profile(settings)
@@ -70,7 +70,7 @@ class Reporter:
     def __init__(
         self,
         rt: Runtime,
-        settings: Settings,
+        settings: LoopOptions,
         folder: Path,
         workload: Workload,
         first_step: int,

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from devkit.config.settings import Settings
+from devkit.config.options import LoopOptions
 from devkit.runtime.runtime import Runtime
 
 UNITS = ("tokens", "samples", "steps")
@@ -12,7 +12,7 @@ class Speed:
     def __init__(
         self,
         rt: Runtime,
-        settings: Settings,
+        settings: LoopOptions,
         flops_per_token: float | None,
         number_format: str,
         step: int,

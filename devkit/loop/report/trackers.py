@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
-from devkit.config.settings import Settings
+from devkit.config.options import LoopOptions
 from devkit.core import durable
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
@@ -133,7 +133,7 @@ TRACKERS: dict[str, Callable[[Path, Config, int], Tracker]] = {
 }
 
 
-def check_installed(settings: Settings) -> None:
+def check_installed(settings: LoopOptions) -> None:
     for name in settings.tracker:  # Each is named after the module that it needs.
         if find_spec(name) is None:
             raise Refusal(f"--tracker {name} needs the {name} package, which is missing. Run `pip install {name}`.")

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from backends.base import Backend
-from devkit.config.layout import Layout, batch_problem, divisors
+from devkit.config.layout import Layout, divisors
 from devkit.config.settings import Settings
-from devkit.lm.build.constraints import model_problem
+from devkit.lm.build.constraints import batch_problem, model_problem
 from devkit.run.batch_shape import MEMORY_SHARE, MICRO_BATCH_TOKENS, MOST_MICRO_BATCH_TOKENS
 from devkit.run.memory.estimate import Memory, estimate_memory
 from devkit.run.memory.model_profile import ModelProfile

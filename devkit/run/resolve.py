@@ -1,0 +1,74 @@
+"""From what was asked for to what will run: the model's description, the data, and every automatic choice."""
+
+from dataclasses import dataclass, replace
+
+from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
+from devkit.core.messages import say
+from devkit.data.corpus import Corpus, is_tokenised, load_corpus
+from devkit.data.sampling.mix import mean_targets
+from devkit.loop.run_folder import RunFolder
+from devkit.models.config.spec import ModelSpec
+from devkit.models.weights.hub_broadcast import resolve_model_once
+from devkit.run import record
+from devkit.run.batch_shape import choose_shape
+from devkit.run.conversations import ConversationChoices
+from devkit.run.memory.preflight import require_room
+from devkit.run.schedule import Origin, choose_schedule
+from devkit.runtime.runtime import Runtime
+
+
+@dataclass(frozen=True)
+class ResolvedRun:
+    settings: Settings  # with no choice left open
+    spec: ModelSpec
+    corpus: Corpus
+    origin: Origin
+
+
+def resolve_run(rt: Runtime, asked: Settings, folder: RunFolder, *, trains_all: bool) -> ResolvedRun:
+    """The order is that of the cost: what can be refused without the data is refused before it is tokenised."""
+    checkpoint, earlier = folder.checkpoint, folder.start.settings
+    if asked.new_data and checkpoint is None:
+        raise Refusal("--new-data changes the data of a branch, but this is a new run. Add --resume CHECKPOINT.")
+    takes_new_data = asked.new_data and folder.is_new_branch
+    if checkpoint:
+        record.require_language_model(checkpoint)
+    manifest = checkpoint.manifest if checkpoint and not takes_new_data else None
+    stored_model = checkpoint.manifest["model"] if checkpoint else None
+    spec = resolve_model_once(rt, asked, raw_tokens=is_tokenised(asked, manifest), earlier=stored_model)
+    for note in spec.notes:
+        say(note)
+    shaped = choose_shape(asked, spec, rt.world_size, earlier, rt=rt)
+    if checkpoint:
+        record.require_same_model(checkpoint, shaped, spec, takes_new_data)
+    # The command of a finished run may be run again on a smaller machine.
+    needs_room = checkpoint is None or folder.step != earlier["steps"] or asked.steps not in (None, folder.step)
+    if needs_room:
+        require_room(rt, spec, shaped, trains_all=trains_all)
+
+    chooses_seq_len = asked.seq_len is None and not earlier
+    suit = ConversationChoices(spec, say, chooses_seq_len, earlier if manifest else {})
+    with rt.suspend_watchdog():
+        corpus = load_corpus(shaped, spec, say, earlier=manifest, suit=suit)
+    spec, rows, assumed_length = replace(spec, stop_ids=corpus.stop_ids), corpus.train, shaped.seq_len
+    if corpus.conversations:  # Their rows may have another length, and packed ones need document attention.
+        for_rows = replace(asked, seq_len=rows.seq_len, document_attention=asked.document_attention or rows.is_packed)
+        shaped = choose_shape(for_rows, spec, rt.world_size, earlier, rt=rt)
+        if needs_room and rows.seq_len != assumed_length:
+            require_room(rt, spec, shaped, trains_all=trains_all)
+    origin = record.find_origin(checkpoint, shaped, corpus, takes_new_data) if checkpoint else Origin()
+    if checkpoint and takes_new_data:
+        for warning in record.describe_leaks(checkpoint, corpus):
+            say(warning)
+
+    settings = choose_schedule(
+        shaped,
+        spec,
+        len(rows),
+        earlier,
+        extends_from=folder.step if checkpoint and not folder.is_new_branch else None,
+        origin=origin,
+        row_tokens=mean_targets(rows) if asked.tokens else None,
+    )
+    return ResolvedRun(settings, spec, corpus, origin)
