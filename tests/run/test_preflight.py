@@ -30,7 +30,6 @@ def check(monkeypatch):
             device=torch.device("meta" if gpus else "cpu"),
             world_size=ranks,
             dtype=torch.float32,
-            print=said.append,
         )
         try:
             with collected() as said:
