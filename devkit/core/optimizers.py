@@ -1,12 +1,22 @@
 """What an optimizer is made of. It may be one of torch's, a wrapper around several, or a list of either."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 
 _DEEPEST_WRAPPING = 4
 _PLAIN = (int, float, str, type(None))  # Most attributes are, and each step searches them.
+
+
+class Optimizer(Protocol):
+    """One of torch's optimizers, or a wrapper around several."""
+
+    def step(self) -> object: ...
+    def zero_grad(self) -> None: ...
+
+
+Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 
 
 def as_list(optimizer: Any) -> list[Any]:
@@ -15,16 +25,16 @@ def as_list(optimizer: Any) -> list[Any]:
     return list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
 
 
-def is_optimizer(value: Any) -> bool:
-    """A scheduler holds an optimizer too, but has neither groups nor gradients to clear."""
+def is_optimizer(value: object) -> bool:
+    """Whether this has parameter groups, or gradients to clear. A scheduler has neither."""
     return not isinstance(value, torch.nn.Module) and (hasattr(value, "param_groups") or hasattr(value, "zero_grad"))
 
 
-def inner_optimizers(wrapper: Any) -> list[torch.optim.Optimizer]:
+def inner_optimizers(wrapper: object) -> list[torch.optim.Optimizer]:
     """torch's optimizers among a wrapper's attributes, at any depth, in the order in which they were set."""
     found: dict[int, torch.optim.Optimizer] = {}
 
-    def visit(values: Iterable[Any], depth: int) -> None:
+    def visit(values: Iterable[object], depth: int) -> None:
         if depth == _DEEPEST_WRAPPING:
             return
         for value in values:
@@ -41,22 +51,22 @@ def inner_optimizers(wrapper: Any) -> list[torch.optim.Optimizer]:
     return list(found.values())
 
 
-def _attributes(optimizer: Any) -> list[Any]:
+def _attributes(optimizer: object) -> list[object]:
     return [
         value for name, value in getattr(optimizer, "__dict__", {}).items() if name not in ("state", "param_groups")
     ]
 
 
-def with_inner_optimizers(optimizer: Any) -> list[Any]:
+def with_inner_optimizers(optimizer: Optimizers) -> list[Any]:
     """Each optimizer that was given, followed by those inside it."""
     return [member for each in as_list(optimizer) for member in (each, *inner_optimizers(each))]
 
 
-def parameter_groups(optimizer: Any) -> list[dict[str, Any]]:
-    """Each group once. A wrapper may share its members' groups, or keep copies of them."""
+def parameter_groups(optimizer: Optimizers) -> list[dict[str, Any]]:
+    """The parameter groups, each once. A wrapper may share its members' groups, or keep copies of them."""
     members = with_inner_optimizers(optimizer)
     return list({id(group): group for member in members for group in getattr(member, "param_groups", ())}.values())
 
 
-def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+def parameters_of(optimizer: Optimizers) -> list[torch.Tensor]:
     return list({id(weight): weight for group in parameter_groups(optimizer) for weight in group["params"]}.values())

@@ -19,7 +19,7 @@ def derive_seed(*key: int | str) -> int:
 
 @contextmanager
 def random_state_kept(backend: Backend) -> Iterator[None]:
-    """Whatever is drawn inside leaves no trace on the host's generator or the device's."""
+    """A block whose draws leave no trace on the host's generator or the device's."""
     host_state, device_state = torch.get_rng_state(), backend.rng_state()
     try:
         yield
@@ -30,7 +30,7 @@ def random_state_kept(backend: Backend) -> Iterator[None]:
 
 @contextmanager
 def host_generators_kept() -> Iterator[None]:
-    """The same for the generators of Python, NumPy and torch's host, which a user's own code may draw from."""
+    """A block whose draws leave no trace on the generators of Python, NumPy and torch's host."""
     python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
     try:
         yield
@@ -47,7 +47,7 @@ def seed_host_generators(seed: int) -> None:
 
 
 def branch_random_state(backend: Backend, branch: int) -> int:
-    """Part ranks that have drawn the same numbers so far. Returns a seed that makes them agree again."""
+    """Give ranks that have drawn alike so far a stream each. Returns a seed that makes them agree again."""
     # Drawn from the host's generator, which activation checkpointing restores, so a recomputation branches alike.
     common_seed = int(torch.randint(2**62, ()))
     backend.seed(derive_seed(common_seed, branch))

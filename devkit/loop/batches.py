@@ -60,7 +60,7 @@ def _over_and_over(batches: Iterable[Any]) -> Iterator[Any]:
 def read_together(
     source: Source, done: int, steps: int, errors: SharedErrors, ranks: int
 ) -> Generator[Part, None, None]:
-    """A batch that one rank cannot read stops all ranks before that step, and not inside it."""
+    """The batches after step `done`. One that a rank cannot read stops all ranks before that step, not inside it."""
     parts = source.parts_after(done)
 
     def read(step: int) -> Part | None:

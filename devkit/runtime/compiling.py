@@ -2,23 +2,23 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from backends.base import Backend
+from devkit.core import private
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
 
 Forward = Callable[..., Any]
 
-_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_grouped_mm", "_linear_pointwise"}
-_PRODUCTS |= {"cast_linear", "grouped_linear"}  # devkit's own operators
+_MATMULS = {"mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_grouped_mm", "_linear_pointwise"}
+_MATMULS |= {"cast_linear", "grouped_linear"}  # devkit's own operators
 
 
 def summarise(error: BaseException) -> str:
@@ -29,7 +29,7 @@ def summarise(error: BaseException) -> str:
 
 
 class Compiler:
-    """Compiles parts of one model, and tells of each that does not become a single graph."""
+    """Compiles the modules of one model, and reports each graph break."""
 
     def __init__(self, *, refuses: bool = True) -> None:
         """Where the compiler fails, a Refusal is raised, or without `refuses` all parts go on in eager code."""
@@ -39,13 +39,7 @@ class Compiler:
         self.breaks: dict[str, str] = {}  # the cause, by the module's class
 
     def compile(self, module: nn.Module, *, selective: bool = False) -> None:
-        # Blocks are compiled apart, so DDP overlaps with them already. Splitting their graphs breaks FP8.
-        torch._dynamo.config.optimize_ddp = False
-        # torch's own layers, such as embeddings and norms, all count against one limit, which is 8 by default.
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 16)
-        # Otherwise the backward graph is compiled when it first runs, where a failure cannot be caught.
-        if hasattr(torch._functorch.config, "force_non_lazy_backward_lowering"):
-            torch._functorch.config.force_non_lazy_backward_lowering = True
+        private.configure_compiler()
         vars(module)["forward"] = _Compiled(self, type(module).__name__, module.forward, selective)
 
     def note_break(self, kind: str, cause: str) -> None:
@@ -63,7 +57,7 @@ class Compiler:
 
 
 class _Compiled:
-    """A module's `forward`. Asking for one whole graph first makes the compiler say why it cannot make one."""
+    """A module's compiled `forward`. Asking for one whole graph first makes the compiler say why it cannot."""
 
     def __init__(self, compiler: Compiler, kind: str, forward: Forward, selective: bool) -> None:
         self._compiler, self._kind, self._selective = compiler, kind, selective
@@ -75,8 +69,10 @@ class _Compiled:
         compiler, cause = self._compiler, None
         if not compiler.is_on or compiler.failure:
             return self._eager(*args, **kwargs)
-        errors = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
-        with _compiling_selectively() if self._selective else nullcontext():
+        errors = private.compiler_errors()
+        with (
+            private.aggressive_recomputation(_save_seeds_and_attention, __file__) if self._selective else nullcontext()
+        ):
             if self._kind not in compiler.breaks:
                 try:
                     return self._whole(*args, **kwargs)
@@ -95,35 +91,17 @@ class _Compiled:
         return output
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
-        """A copy of the model, such as a moving average, must not run the original's weights."""
+        # A copy of the model, such as a moving average, must not run the original's weights.
         return copy.deepcopy(self._eager, memo)
 
 
-@contextmanager
-def _compiling_selectively() -> Iterator[None]:
-    """The compiler then recomputes all but matrix multiplies, attention and random numbers."""
-    with (
-        torch._functorch.config.patch(aggressive_recomputation=True),
-        torch._inductor.config.patch(joint_custom_post_pass=_KeepSeedsAndAttention()),
-    ):
-        yield
-
-
-class _KeepSeedsAndAttention(CustomGraphPass):
-    """torch's own list of what is never recomputed lacks several attention kernels, and the compiler's dropout seeds.
-
-    Drawn again, the seeds would give the backward pass other masks than the forward pass had.
-    """
-
-    def __call__(self, graph: torch.fx.Graph) -> None:
-        for node in graph.nodes:
-            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            if is_random or "attention" in getattr(node.target, "__name__", ""):
-                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-
-    def uuid(self) -> bytes:
-        """For the compiler's cache."""
-        return get_hash_for_files((__file__,))
+def _save_seeds_and_attention(graph: torch.fx.Graph) -> None:
+    # torch's own list of what is never recomputed lacks several attention kernels, and the compiler's dropout seeds.
+    # Drawn again, the seeds would give the backward pass other masks than the forward pass had.
+    for node in graph.nodes:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if is_random or "attention" in getattr(node.target, "__name__", ""):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def wrap_blocks(
@@ -133,7 +111,7 @@ def wrap_blocks(
     compile: bool | Compiler,
     activation_checkpointing: bool | str,
 ) -> None:
-    """Replacing `forward` keeps the weights' names, and keeps FSDP's hooks outside what is compiled."""
+    """Compile or checkpoint each block's `forward`. Weights keep their names, and FSDP's hooks stay outside."""
     compiler = Compiler() if compile is True else compile
     selective = activation_checkpointing == "selective"
     for block in blocks:
@@ -157,16 +135,16 @@ def _checkpointed(forward: Forward, *args: Any, **kwargs: Any) -> Any:
 def _checkpointed_selectively(forward: Forward, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    contexts = functools.partial(create_selective_checkpoint_contexts, _keep_products)
+    contexts = functools.partial(create_selective_checkpoint_contexts, _save_matmuls)
     return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
 
 
-def _keep_products(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+def _save_matmuls(context: object, operator: Forward, *args: object, **kwargs: object) -> CheckpointPolicy:
     name = getattr(operator, "overloadpacket", operator).__name__
-    if name in _PRODUCTS:
+    if name in _MATMULS:
         return CheckpointPolicy.MUST_SAVE
-    if "attention" in name and hasattr(operator, "_schema"):
-        given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
+    if "attention" in name and (names := private.argument_names(operator)):
+        given = dict(zip(names, args, strict=False)) | kwargs
         # A kept result draws no random numbers the second time, so every later dropout mask would change.
         if not given.get("dropout_p"):
             return CheckpointPolicy.MUST_SAVE

@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -24,7 +24,7 @@ def shard(
     regather: bool,
     ignored: Iterable[nn.Parameter] = (),
 ) -> None:
-    """FSDP2. What may share a weight stays together in the root: the embedding, the head, and rarely blocks."""
+    """Shard a model with FSDP2, block by block. Modules that share a weight stay together in the root."""
     owners = Counter(id(weight) for _, weight in network.named_parameters(remove_duplicate=False))
     apart = [block for block in blocks if all(owners[id(weight)] == 1 for weight in block.parameters())]
     ignored = set(ignored)
@@ -40,29 +40,30 @@ def shard(
 
 def shard_module(
     module: nn.Module, mesh: DeviceMesh, dtype: torch.dtype, regather: bool, ignored: set[nn.Parameter] | None = None
-) -> Any:
-    """One unit, which is gathered as a whole."""
-    sharded: Any = fully_shard(
+) -> FSDPModule:
+    """Make a module one FSDP unit, which is gathered as a whole."""
+    fully_shard(
         module,
         mesh=mesh,
         mp_policy=MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
         reshard_after_forward=regather,
-        shard_placement_fn=functools.partial(_cut_evenly, mesh.size(mesh.ndim - 1)),
+        shard_placement_fn=functools.partial(_even_placement, mesh.size(mesh.ndim - 1)),
         ignored_params=ignored or None,
     )
+    sharded = cast(FSDPModule, module)
     sharded.set_force_sum_reduction_for_comms(True)  # Legacy oneCCL has no AVG, and xccl's can divide twice.
     sharded.set_gradient_divide_factor(1.0)
     return sharded
 
 
-def _cut_evenly(shards: int, weight: nn.Parameter) -> Shard:
-    """Cut by expert, a stack of 8 would leave all but 8 ranks with padding, which they would also send."""
+def _even_placement(shards: int, weight: nn.Parameter) -> Shard:
+    # Sharded by expert, a stack of 8 would leave all but 8 ranks with padding, which they would also send.
     is_stack = weight.dim() == 3 and len(local(weight)) % shards != 0
     return Shard(1 if is_stack and local(weight).size(1) % shards == 0 else 0)
 
 
 class _LayerNorm(nn.LayerNorm):
-    """Some architectures keep fp32 hidden states, and not every device's autocast raises the weights to match."""
+    """A layer norm that upcasts its weights to fp32 hidden states, which not every device's autocast does."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight, bias = (None if part is None else part.to(input.dtype) for part in (self.weight, self.bias))
@@ -70,7 +71,7 @@ class _LayerNorm(nn.LayerNorm):
 
 
 def release_gathered_weights(network: nn.Module) -> None:
-    """A forward pass with no backward leaves whole weights in the shards' place."""
+    """Reshard the weights that a forward pass with no backward has left gathered."""
     for module in network.modules():
         if isinstance(module, FSDPModule):
             module.reshard()

@@ -9,15 +9,19 @@ from collections import defaultdict
 from collections.abc import Callable
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from devkit.core import private
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.launchers.job import Job
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 FP8_MULTIPLE = 16  # of features and of tokens, as CUDA's FP8 matrix multiply demands
 # FP8 saves time in proportion to a layer's inputs x outputs, and its casts cost in proportion to inputs + outputs.
@@ -68,11 +72,11 @@ def convert_to_fp8(
         weights = [weight for weight in layer.parameters(recurse=False) if weight.dim() >= 2]
         if weights and not isinstance(layer, nn.Embedding):
             shape = shape_on_a_rank(name, weights[0].shape)
-            if reason := _obstacle(layer, head, shape):
+            if reason := _why_not_converted(layer, head, shape):
                 kept[reason].append(name)
             else:
                 shapes[name] = shape
-    left_out = "; ".join(f"{_summarise(names)} ({reason})" for reason, names in kept.items())
+    left_out = "; ".join(f"{_name_patterns(names)} ({reason})" for reason, names in kept.items())
     if not shapes:
         raise Refusal(
             f"--fp8 would convert no layer: {left_out}. Use widths that are multiples of {FP8_MULTIPLE}, or --fp8 off."
@@ -89,12 +93,12 @@ def convert_to_fp8(
     for name in shapes:
         model.get_submodule(name).register_forward_pre_hook(_follow_autocast)
     gathering = ", with FP8 all-gather" if all_gather else ""
-    narrow = [name for name, shape in shapes.items() if _gain(*shape) <= _gain(*_BREAK_EVEN[scaling])]
+    too_small = [name for name, shape in shapes.items() if _gain(*shape) <= _gain(*_BREAK_EVEN[scaling])]
     say(f"fp8: {scaling}{gathering}, {support.level}: {support.reason}")
     say(f"fp8: converted {len(shapes)} layers; left in high precision: {left_out or 'none'}")
-    if narrow:
-        say(_narrow_note(narrow, shapes))
-    counts = {"converted": len(shapes), "not_converted": dict(kept), "too_narrow": narrow}
+    if too_small:
+        say(_too_small_note(too_small, shapes))
+    counts = {"converted": len(shapes), "not_converted": dict(kept), "too_narrow": too_small}
     return {"scaling": scaling, "level": support.level, "reason": support.reason, "all_gather": all_gather, **counts}
 
 
@@ -105,24 +109,20 @@ def precompute_fp8_scales(model: nn.Module) -> None:
     Every rank calls this before the first forward pass of each step and of each validation. Then, and not after the
     optimizer's step, because a restore or a recipe may change the weights too. Without FP8 all-gather it does nothing.
     """
-    weights: list[Any] = [
-        weight for weight in model.parameters() if hasattr(getattr(weight, "_local_tensor", None), "_precomputed_scale")
-    ]
-    if not weights:
+    shards = {
+        weight: shard for weight in model.parameters() if (shard := private.fp8_gathered_shard(weight)) is not None
+    }
+    if not shards:
         return
-    from torchao.float8.float8_utils import amax_to_scale
-
-    shards = [weight._local_tensor for weight in weights]
-    largest = torch.stack(torch._foreach_norm([shard._tensor for shard in shards], math.inf))
+    first = cast("DTensor", next(iter(shards)))
     # FSDP's axis is the first that cuts a weight. Tensor-parallel ranks multiply apart, each with its own scale.
-    axis = next(axis for axis, placement in enumerate(weights[0].placements) if not placement.is_replicate())
-    dist.all_reduce(largest, dist.ReduceOp.MAX, weights[0].device_mesh.get_group(axis))
-    for shard, scale in zip(shards, amax_to_scale(largest, shards[0]._dtype), strict=True):
-        shard._precomputed_scale = scale
+    axis = next(axis for axis, placement in enumerate(first.placements) if not placement.is_replicate())
+    group = first.device_mesh.get_group(axis)
+    private.set_fp8_scales(list(shards.values()), lambda largest: dist.all_reduce(largest, dist.ReduceOp.MAX, group))
 
 
 def precompute_fp8_scales_in_forward(model: nn.Module) -> None:
-    """For a sharded model whose steps devkit does not run: each of its forward passes begins with the scales."""
+    """Precompute the scales before each forward pass, for a sharded model whose steps devkit does not run."""
     model.register_forward_pre_hook(lambda module, args: precompute_fp8_scales(module), prepend=True)
 
 
@@ -130,16 +130,16 @@ def _gain(outputs: int, inputs: int) -> float:
     return outputs * inputs / (outputs + inputs)
 
 
-def _narrow_note(narrow: list[str], shapes: dict[str, tuple[int, ...]]) -> str:
-    outputs, inputs = max((shapes[name] for name in narrow), key=math.prod)
-    if len(narrow) == len(shapes):
+def _too_small_note(too_small: list[str], shapes: dict[str, tuple[int, ...]]) -> str:
+    outputs, inputs = max((shapes[name] for name in too_small), key=math.prod)
+    if len(too_small) == len(shapes):
         which, advice = "every layer is", "On a GPU, --fp8 off is likely to be faster."
     else:
-        which, advice = f"{_summarise(narrow)}:", "They run in FP8 with the rest."
+        which, advice = f"{_name_patterns(too_small)}:", "They run in FP8 with the rest."
     return f"fp8: {which} too narrow to gain speed (at most {outputs} x {inputs} on a rank). {advice}"
 
 
-def _obstacle(layer: nn.Module, head: nn.Module | None, shape: tuple[int, ...]) -> str | None:
+def _why_not_converted(layer: nn.Module, head: nn.Module | None, shape: tuple[int, ...]) -> str | None:
     if layer is head:
         return "the output head"
     if type(layer) is not nn.Linear:
@@ -150,12 +150,12 @@ def _obstacle(layer: nn.Module, head: nn.Module | None, shape: tuple[int, ...]) 
     return None
 
 
-def _summarise(names: list[str]) -> str:
+def _name_patterns(names: list[str]) -> str:
     patterns = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names)
     return ", ".join(patterns) if len(names) == len(patterns) else f"{len(names)} layers, {', '.join(patterns)}"
 
 
 def _follow_autocast(layer: nn.Module, args: tuple[torch.Tensor]) -> tuple[torch.Tensor] | None:
-    """torchao casts its input under CUDA's autocast only. Elsewhere the backward pass would mix two formats."""
+    # torchao casts its input under CUDA's autocast only. Elsewhere the backward pass would mix two formats.
     device_type = args[0].device.type
     return (args[0].to(torch.get_autocast_dtype(device_type)),) if torch.is_autocast_enabled(device_type) else None

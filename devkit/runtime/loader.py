@@ -10,11 +10,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from backends.base import Backend, Placement
 from devkit.core.errors import Refusal
+from devkit.core.private import map_tensors
 from devkit.core.seeds import derive_seed, host_generators_kept, seed_host_generators
 
 
@@ -123,7 +123,7 @@ class Loader:
         return DataLoader(dataset, batch_sampler=parts, **options | self._options)
 
     def _to_device(self, data: Any) -> Any:
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._backend.device, non_blocking=True), data)
+        return map_tensors(lambda tensor: tensor.to(self._backend.device, non_blocking=True), data)
 
     @contextmanager
     def _weighted(self, weight: float) -> Iterator[None]:

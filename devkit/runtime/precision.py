@@ -20,7 +20,7 @@ class LossScaler:
         self._clean_steps = torch.zeros((), device=device)
 
     def update(self, finite: torch.Tensor) -> None:
-        """Halve the scale after an overflow, and double it after a long stretch without one."""
+        """Halve the scale after an overflow, and double it after many steps without one."""
         clean_steps = (self._clean_steps + 1) * finite
         grow = clean_steps >= self.GROWTH_INTERVAL
         # A new tensor each time, so that a report can keep the scale that each step used.

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from devkit.config.layout import Layout
+from devkit.core import private
 from devkit.core.errors import Refusal
 from devkit.launchers.job import Job
 from devkit.runtime.blocks import find_blocks
@@ -23,16 +24,15 @@ _CAST_BY_AUTOCAST = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding, n
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The module inside DDP's and torch.compile's wrappers, whose prefixes no stored name should have."""
-    while isinstance(model, DistributedDataParallel) or "_orig_mod" in model._modules:
-        model = model.get_submodule("module" if isinstance(model, DistributedDataParallel) else "_orig_mod")
-    return model
+    inner = model.module if isinstance(model, DistributedDataParallel) else private.compiled_original(model)
+    return model if inner is None else unwrap(inner)
 
 
 def select_blocks(model: nn.Module, blocks: Blocks) -> list[nn.Module]:
     """The outermost modules that `blocks` names, by class or one by one."""
     if blocks is None:
         return list(find_blocks(model).values())
-    wanted: list[Any] = [blocks] if isinstance(blocks, type) or not isinstance(blocks, Iterable) else list(blocks)
+    wanted: list[object] = [blocks] if isinstance(blocks, type) or not isinstance(blocks, Iterable) else list(blocks)
     for each in wanted:
         if not any(_is_named(module, each) for module in model.modules()):
             what = each.__name__ if isinstance(each, type) else f"such {type(each).__name__}"
@@ -53,7 +53,7 @@ def select_blocks(model: nn.Module, blocks: Blocks) -> list[nn.Module]:
     return list(found.values())
 
 
-def _is_named(module: nn.Module, wanted: Any) -> bool:
+def _is_named(module: nn.Module, wanted: object) -> bool:
     return isinstance(module, wanted) if isinstance(wanted, type) else module is wanted
 
 
@@ -77,8 +77,8 @@ def use_fp8(job: Job, model: nn.Module, blocks: Sequence[nn.Module], scaling: st
 
 
 @torch.no_grad()
-def take_main_ranks_weights(job: Job, model: nn.Module) -> None:
-    """As DDP does. One tensor at a time is on the device, which may be too small for the whole model."""
+def broadcast_weights(job: Job, model: nn.Module) -> None:
+    """Give every rank the weights of rank 0, one at a time: the device may be too small for the whole model."""
     for tensor in named_tensors(model).values():
         if tensor.numel():
             on_device = tensor.detach().to(job.backend.device).contiguous()
@@ -87,13 +87,13 @@ def take_main_ranks_weights(job: Job, model: nn.Module) -> None:
 
 
 def gather_dtype(model: nn.Module, compute: torch.dtype) -> torch.dtype:
-    """The compute format halves what FSDP sends and holds, but only some layers are known to take it."""
-    holders = [module for module in model.modules() if list(module.parameters(recurse=False))]
-    return compute if all(type(module) in _CAST_BY_AUTOCAST for module in holders) else torch.float32
+    """The dtype in which FSDP gathers: the compute format, if every layer is known to take it, or else fp32."""
+    with_weights = [module for module in model.modules() if list(module.parameters(recurse=False))]
+    return compute if all(type(module) in _CAST_BY_AUTOCAST for module in with_weights) else torch.float32
 
 
 def shard_model(job: Job, model: nn.Module, blocks: Sequence[nn.Module], layout: Layout, dtype: torch.dtype) -> None:
-    """FSDP, with gradients averaged over the ranks as under DDP."""
+    """Shard with FSDP, with gradients averaged over the ranks as under DDP."""
     from torch.distributed.fsdp import FSDPModule
 
     from devkit.runtime.data_parallel import shard

@@ -29,17 +29,17 @@ class Replicas:
         return isinstance(model, DistributedDataParallel) and model.module in self._models
 
     def add(self, model: nn.Module, **ddp_options: Any) -> nn.Module:
-        """One with nothing to train gets no wrapper: DDP refuses it."""
+        """The model in DDP's wrapper, or as it is if it has nothing to train, which DDP refuses."""
         self._models[model] = list(model.parameters())
         self._frozen[model] = [weight for weight in model.parameters() if not weight.requires_grad]
         if len(self._frozen[model]) == len(self._models[model]):
             return model
         replicated = DistributedDataParallel(model, **{"gradient_as_bucket_view": True, **ddp_options})
-        replicated.register_forward_pre_hook(_Watcher(self))
+        replicated.register_forward_pre_hook(_ForwardHook(self))
         return replicated
 
     def weights(self) -> list[nn.Parameter]:
-        """Those whose gradients are averaged."""
+        """The weights whose gradients are averaged."""
         return [weight for weights in self._models.values() for weight in weights]
 
     def note_forward(self, replicated: DistributedDataParallel) -> None:
@@ -55,7 +55,7 @@ class Replicas:
 
     @torch.no_grad()
     def average_what_ddp_missed(self, stepped: Sequence[torch.Tensor]) -> None:
-        """Averaging again what DDP has averaged changes nothing, so a mix of both kinds of pass comes out right."""
+        """Average the gradients of passes that went around DDP. Averaging the others again changes nothing."""
         missed = {id(weight) for model in self._not_averaged for weight in model.parameters() if weight.requires_grad}
         missed |= {id(weight) for weights in self._frozen.values() for weight in weights if weight.requires_grad}
         if not missed or not (weights := [weight for weight in stepped if id(weight) in missed]):
@@ -69,7 +69,7 @@ class Replicas:
                 weight.grad = torch.zeros_like(weight).add_(summed, alpha=1 / dist.get_world_size())
 
     def _average_through_backend(self, replicated: DistributedDataParallel) -> None:
-        """DDP's own hook trusts the collective's future, which legacy ccl completes before the sum is done."""
+        # DDP's own hook trusts the collective's future, which legacy ccl completes before the sum is done.
         is_sparse = any(getattr(module, "sparse", False) is True for module in replicated.modules())
         has_own_sum = type(self._backend).start_sum is not Backend.start_sum
         if has_own_sum and not is_sparse and replicated.process_group is dist.group.WORLD:
@@ -77,18 +77,18 @@ class Replicas:
                 replicated.register_comm_hook(self._backend, _average_bucket)
 
 
-class _Watcher:
+class _ForwardHook:
     """A forward hook that a copy of the model, such as a moving average, does not inherit."""
 
     def __init__(self, replicas: Replicas | None = None) -> None:
         self._replicas = replicas
 
-    def __call__(self, replicated: Any, inputs: Any) -> None:
+    def __call__(self, replicated: DistributedDataParallel, inputs: object) -> None:
         if self._replicas is not None:
             self._replicas.note_forward(replicated)
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return _Watcher, ()
+        return _ForwardHook, ()
 
 
 def _average_bucket(backend: Backend, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import Dataset
 
 from devkit.config.layout import Layout
 from devkit.config.options import PrepareOptions
 from devkit.config.values import checked
 from devkit.core.errors import Failure, Refusal
-from devkit.core.optimizers import as_list, parameters_of
+from devkit.core.optimizers import Optimizers, as_list, parameters_of
+from devkit.core.private import map_tensors
 from devkit.core.seeds import derive_seed
 from devkit.core.shards import whole
 from devkit.launchers.job import Job
@@ -26,13 +26,13 @@ from devkit.runtime.loader import Loader
 from devkit.runtime.precision import DTYPES, LossScaler
 from devkit.runtime.replicas import Replicas
 from devkit.runtime.spikes import SpikeDetector
-from devkit.runtime.update import Update, apply_update, gradient_norm
+from devkit.runtime.update import StepRecord, Update, apply_update, gradient_norm
 
 T = TypeVar("T")
 
 
 class Runtime:
-    """Handed to `main` on every rank by `devkit.launch`."""
+    """One rank's device, collectives and training calls. `devkit.launch` hands one to `main` on every rank."""
 
     def __init__(self, job: Job, *, precision: str = "auto", seed: int = 0) -> None:
         self.job = job
@@ -51,6 +51,7 @@ class Runtime:
         # Set by a Loop, which then takes each step's results from `updates`.
         self.spike_detector: SpikeDetector | None = None
         self.updates: list[Update] | None = None
+        self._record: StepRecord | None = None
         self._open_loops: list[Loader] = []  # innermost last
         self.backend.seed(seed)
 
@@ -106,7 +107,7 @@ class Runtime:
         self.prepared["layout"] = asdict(layout)
         is_frozen = not any(weight.requires_grad for weight in model.parameters())
         if layout.shards > 1 or (is_frozen and self.world_size > 1):  # Otherwise DDP does it.
-            prepare.take_main_ranks_weights(self.job, model)
+            prepare.broadcast_weights(self.job, model)
         if layout.shards == 1:
             model = model.to(self.device)
         if fp8 != "off":
@@ -131,12 +132,12 @@ class Runtime:
     def full_state_dict(self, model: nn.Module) -> dict[str, Any]:
         """A copy of the model's state on the host, whole however it is sharded. Call it on every rank."""
         state = prepare.unwrap(model).state_dict()
-        return tree_map_only(torch.Tensor, lambda tensor: whole(tensor).to("cpu", copy=True), dict(state))
+        return map_tensors(lambda tensor: whole(tensor).to("cpu", copy=True), dict(state))
 
     def loader(
         self, dataset: Dataset, batch_size: int, *, shuffle: bool = True, drop_last: bool = False, **options: Any
     ) -> Loader:
-        """`batch_size` counts samples over all ranks. Other options go to torch's DataLoader."""
+        """A loader of this rank's part of each batch. `batch_size` counts over all ranks; `options` go to torch's."""
         options = {"batch_size": batch_size, "shuffle": shuffle, "drop_last": drop_last, "seed": self.seed, **options}
         return Loader(dataset, self.backend, self.job.placement, self._open_loops, **options)
 
@@ -159,7 +160,9 @@ class Runtime:
         """Add the gradients of `loss`, the mean over this rank's part of the batch."""
         self.scaled(loss * self._batch_weight()).backward()
 
-    def step(self, optimizer: Any, *, clip_norm: float | None = None, check_finite: bool | None = None) -> torch.Tensor:
+    def step(
+        self, optimizer: Optimizers, *, clip_norm: float | None = None, check_finite: bool | None = None
+    ) -> torch.Tensor:
         """Clip, update and clear the gradients. Returns their norm before clipping.
 
         `optimizer` may be a list of optimizers, whose gradients are then clipped and skipped together.
@@ -177,17 +180,26 @@ class Runtime:
         if clip_norm:
             divisor = ((norm + 1e-6) / clip_norm).clamp(min=1.0) * (1 if scale is None else scale)
         accepted, is_spike = finite, None
-        if self.spike_detector:
-            is_spike = self.spike_detector.observe(norm)
-            accepted = finite & ~is_spike if self.spike_detector.skips else finite
+        if detector := self._record.spike_detector if self._record else self.spike_detector:
+            is_spike = detector.observe(norm)
+            accepted = finite & ~is_spike if detector.skips else finite
         apply_update(as_list(optimizer), divisor, accepted)
-        if self.updates is not None:
-            self.updates.append(Update(norm, is_spike))
+        if (updates := self._record.updates if self._record else self.updates) is not None:
+            updates.append(Update(norm, is_spike))
         if check_finite is None:
-            check_finite = self.updates is None
+            check_finite = updates is None
         if check_finite and not finite and (scale is None or scale <= LossScaler.MIN_SCALE):
             raise Failure("The loss or a gradient is not finite. The weights were left as they were.")
         return norm
+
+    @contextmanager
+    def record_step(self, spike_detector: SpikeDetector | None = None) -> Iterator[StepRecord]:
+        """A Loop's block around one step, in which `step` records what it finds, and does not wait to check it."""
+        outer, self._record = self._record, StepRecord(spike_detector)
+        try:
+            yield self._record
+        finally:
+            self._record = outer
 
     def sum(self, value: torch.Tensor | float) -> torch.Tensor:
         """The total over all ranks."""

@@ -9,7 +9,7 @@ DEVIATIONS, LEAST_RATIO = 6, 2  # A spike is beyond both: steady norms have almo
 
 
 class SpikeDetector:
-    """Every rank sees the same norms, so all decide alike."""
+    """The recent gradient norms. Every rank sees the same, so all decide alike."""
 
     def __init__(self, device: torch.device, *, skips: bool) -> None:
         self.skips = skips

@@ -23,7 +23,7 @@ def tied_names(model: nn.Module) -> list[list[str]]:
 
 @contextmanager
 def ties_kept(model: nn.Module) -> Iterator[None]:
-    """Moving, sharding or replacing weights unties them in silence. On the way out they are tied again."""
+    """A block after which weights are tied again: moving, sharding or replacing them unties them in silence."""
     groups = tied_names(model)
     yield
     for first, *others in groups:

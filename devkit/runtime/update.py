@@ -2,15 +2,18 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.utils.weak import WeakIdKeyDictionary
 
 from backends.base import Backend
-from devkit.core.optimizers import inner_optimizers, parameters_of
+from devkit.core import private
+from devkit.core.optimizers import Optimizer, inner_optimizers, parameters_of
 from devkit.core.shards import local, shard_count
+from devkit.runtime.spikes import SpikeDetector
 
 _declared_copies = WeakIdKeyDictionary()
 
@@ -20,6 +23,14 @@ class Update(NamedTuple):
 
     grad_norm: torch.Tensor
     is_spike: torch.Tensor | None
+
+
+@dataclass
+class StepRecord:
+    """What the Runtime did during one step of a Loop."""
+
+    spike_detector: SpikeDetector | None = None
+    updates: list[Update] = field(default_factory=list)
 
 
 def declare_copies(parameter: torch.Tensor, copies: int) -> None:
@@ -52,26 +63,22 @@ def gradient_norm(backend: Backend, parameters: Sequence[torch.Tensor]) -> torch
     return total[0].sqrt()
 
 
-def _is_fused(optimizer: Any) -> bool:
-    """A wrapper may show the mark of a fused optimizer inside it, to which it would not pass the divisor on."""
-    return getattr(optimizer, "_step_supports_amp_scaling", False) and not inner_optimizers(optimizer)
-
-
 @torch.no_grad()
-def apply_update(optimizers: Sequence[Any], divisor: torch.Tensor | None, accepted: torch.Tensor) -> None:
+def apply_update(optimizers: Sequence[Optimizer], divisor: torch.Tensor | None, accepted: torch.Tensor) -> None:
     """Step on the gradients divided by `divisor`, unless the step is not accepted. Then clear them."""
     for optimizer in optimizers:
-        if _is_fused(optimizer):
+        # A wrapper may show the mark of a fused optimizer inside it, to which it would not pass the divisor on.
+        if private.takes_grad_scale(optimizer) and not inner_optimizers(optimizer):
             # A fused optimizer divides and skips inside its kernel: no extra pass, and the host does not wait.
-            optimizer.grad_scale, optimizer.found_inf = divisor, (~accepted).float()
+            vars(optimizer).update(grad_scale=divisor, found_inf=(~accepted).float())
             try:
                 optimizer.step()
             finally:
-                del optimizer.grad_scale, optimizer.found_inf
+                del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
         elif accepted:
             gradients = [local(weight.grad) for weight in parameters_of(optimizer) if weight.grad is not None]
             if divisor is not None and gradients:
-                torch._foreach_div_(gradients, divisor)
+                private.foreach_div_(gradients, divisor)
             optimizer.step()
     for optimizer in optimizers:
         optimizer.zero_grad()

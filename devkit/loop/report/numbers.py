@@ -23,7 +23,7 @@ class RankReport:
 
 
 def check_numbers(values: Mapping[str, Any]) -> None:
-    """Does not wait for the device."""
+    """Refuse what is not a single number, without waiting for the device."""
     for name, value in values.items():
         size = value.numel() if isinstance(value, torch.Tensor) else getattr(value, "size", 1)
         if size != 1 or not (hasattr(value, "__float__") or isinstance(value, str)):
@@ -45,7 +45,7 @@ def values_of(name: str, reports: Sequence[RankReport]) -> list[float]:
 
 
 def mean_over_ranks(name: str, reports: Sequence[RankReport]) -> float:
-    """By each rank's part of the batch. A number that all ranks agree on keeps every digit."""
+    """The mean, weighted by each rank's part of the batch. A number that all ranks agree on keeps every digit."""
     values = values_of(name, reports)
     weights = [report.weight for report in reports if name in report.numbers]
     if agree(values) or not any(weights):

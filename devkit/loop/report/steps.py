@@ -19,12 +19,12 @@ class Step:
 
     @property
     def skipped(self) -> bool:
-        """For not being finite."""
+        """Whether the step was skipped for not being finite."""
         return not (math.isfinite(self.loss) and math.isfinite(self.grad_norm or 0))
 
     @property
     def overflowed(self) -> bool:
-        """Skipped only because the fp16 loss scale was too high, which is how the right scale is found."""
+        """Whether it was skipped only because the fp16 loss scale was too high, as happens while it is tuned."""
         return self.skipped and math.isfinite(self.loss) and (self.loss_scale or 0) > LossScaler.MIN_SCALE
 
 
@@ -48,7 +48,7 @@ class StepBuffer:
         grad_norm: torch.Tensor | None,
         is_spike: torch.Tensor | None,
     ) -> None:
-        """The step's loss is the sum over the ranks of `weight` times `loss`."""
+        """Hold a step, whose loss is the sum over the ranks of `weight` times `loss`."""
         self._numbers.append(step)
         self._losses.append(loss.detach())
         self._weights.append(weight)

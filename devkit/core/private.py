@@ -1,0 +1,86 @@
+"""The private names of torch and torchao that the device layer needs. tests/core/test_private.py names each."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+T = TypeVar("T")
+
+
+def map_tensors(function: Callable[[torch.Tensor], object], tree: T) -> T:
+    """A copy of nested tuples, lists and dicts, with `function` applied to each tensor."""
+    return tree_map_only(torch.Tensor, function, tree)
+
+
+def foreach_div_(tensors: list[torch.Tensor], divisor: torch.Tensor) -> None:
+    torch._foreach_div_(tensors, divisor)
+
+
+def takes_grad_scale(optimizer: object) -> bool:
+    """Whether the optimizer's kernel divides by `grad_scale` and skips on `found_inf`, as fused ones do."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The module inside torch.compile's wrapper, or None if this is no such wrapper."""
+    return dict(module.named_children()).get("_orig_mod")
+
+
+def argument_names(operator: Any) -> list[str]:
+    """The names of an ATen operator's arguments. A higher-order operator has none."""
+    return [argument.name for argument in operator._schema.arguments] if hasattr(operator, "_schema") else []
+
+
+def compiler_errors() -> tuple[type[Exception], ...]:
+    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
+
+
+def configure_compiler() -> None:
+    # Blocks are compiled apart, so DDP overlaps with them already. Splitting their graphs breaks FP8.
+    torch._dynamo.config.optimize_ddp = False
+    # torch's own layers, such as embeddings and norms, all count against one limit, which is 8 by default.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 16)
+    # Otherwise the backward graph is compiled when it first runs, where a failure cannot be caught.
+    if hasattr(torch._functorch.config, "force_non_lazy_backward_lowering"):
+        torch._functorch.config.force_non_lazy_backward_lowering = True
+
+
+def aggressive_recomputation(mark_saved: Callable[[torch.fx.Graph], None], file: str) -> AbstractContextManager[object]:
+    """A block in which the compiler recomputes all but matrix multiplies and what `mark_saved`, of `file`, marks."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+    class Pass(CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            mark_saved(graph)
+
+        def uuid(self) -> bytes:  # for the compiler's cache
+            return get_hash_for_files((file,))
+
+    stack = ExitStack()
+    stack.enter_context(torch._functorch.config.patch(aggressive_recomputation=True))
+    stack.enter_context(torch._inductor.config.patch(joint_custom_post_pass=Pass()))
+    return stack
+
+
+def fp8_master_weight(shard: torch.Tensor) -> torch.Tensor | None:
+    """The fp32 tensor inside torchao's wrapper for FP8 all-gather, or None for any other tensor."""
+    return getattr(shard, "_tensor", None)
+
+
+def fp8_gathered_shard(weight: torch.Tensor) -> torch.Tensor | None:
+    """torchao's wrapper around this rank's shard, if FSDP gathers the weight in FP8."""
+    shard = getattr(weight, "_local_tensor", None)
+    return shard if hasattr(shard, "_precomputed_scale") else None
+
+
+def set_fp8_scales(shards: Sequence[Any], reduce_max: Callable[[torch.Tensor], object]) -> None:
+    """Give each wrapper the scale of its largest magnitude, which `reduce_max` makes the whole weight's in place."""
+    from torchao.float8.float8_utils import amax_to_scale
+
+    reduce_max(largest := torch.stack(torch._foreach_norm([shard._tensor for shard in shards], torch.inf)))
+    for shard, scale in zip(shards, amax_to_scale(largest, shards[0]._dtype), strict=True):
+        shard._precomputed_scale = scale
