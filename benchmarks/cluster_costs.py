@@ -64,7 +64,7 @@ class Meter:
         Channel.__init__, Tree.__init__ = counted_channel, counted_tree  # type: ignore[assignment,method-assign]
 
     def count(self, operation: str, key: str, size: int) -> None:
-        if operation == "set" and key.startswith("pulse/"):
+        if operation == "set" and key.startswith("heartbeat/"):
             self._watchdog_thread = threading.get_ident()
             self._beats.append(Counter())
         if threading.get_ident() == self._watchdog_thread:
@@ -122,9 +122,9 @@ def _bytes_through(descriptor: int) -> int:
 
 
 def train(meter: Meter, folder: Path, rt: devkit.Runtime, settings: devkit.Settings) -> None:
-    def leave_counts(verdict: Any) -> None:
+    def leave_counts(reason: Any) -> None:
         meter.end_beats("the beat that ends a stall")
-        (folder / f"{rt.rank}.json").write_text(json.dumps({"cause": verdict.cause, "phases": meter.phases}))
+        (folder / f"{rt.rank}.json").write_text(json.dumps({"cause": reason.cause, "phases": meter.phases}))
 
     rt.job.cpu_collectives.on_abort(leave_counts)
     with devkit.Run(rt, settings) as run:

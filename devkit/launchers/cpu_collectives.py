@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from devkit.core.errors import Failure
-from devkit.launchers.exit_reason import Verdict
+from devkit.launchers.exit_reason import ExitReason
 from devkit.launchers.gloo_tree import Tree
 from devkit.launchers.store import poll
 from devkit.launchers.watchdog import Watchdog
@@ -150,7 +150,7 @@ class CpuCollectives:
             if channel := self.watchdog.channel_to_main:
                 channel.wait_for_all(next(self._keys))
 
-    def on_abort(self, callback: Callable[[Verdict], None]) -> None:
+    def on_abort(self, callback: Callable[[ExitReason], None]) -> None:
         """Call this, from another thread, just before this rank is ended in a way that may skip its `finally` blocks.
 
         It has a few seconds, and cannot use collectives.

@@ -28,14 +28,14 @@ _OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator: |bad_alloc|out of memory|OUT_
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ExitReason:
     status: int
     cause: str
     details: str = ""  # a traceback
     silent_ranks: list[int] = field(default_factory=list)  # dead or frozen, so they will not leave by themselves
 
     @classmethod
-    def of(cls, error: BaseException, rank: int) -> "Verdict":
+    def of(cls, error: BaseException, rank: int) -> "ExitReason":
         if isinstance(error, Refusal):
             return cls(2, str(error))
         if isinstance(error, Failure):
@@ -52,15 +52,15 @@ class Verdict:
         say(f"{self.details}error: {self.cause}", stderr=True)
 
     def post(self, channel: Channel, show: bool) -> None:
-        """Make this the job's verdict, unless it has one. Print first: a launcher kills all once one rank exits."""
-        if channel.count("verdicts", 1) == 1:
+        """Make this the job's exit reason, unless it has one. Print first: a launcher kills all once one rank exits."""
+        if channel.count("exit reasons", 1) == 1:
             if show:
                 self.show()
-            channel.write("verdict", asdict(self))
+            channel.write("exit reason", asdict(self))
 
     @classmethod
-    def read(cls, channel: Channel) -> "Verdict | None":
-        posted = channel.read("verdict")
+    def read(cls, channel: Channel) -> "ExitReason | None":
+        posted = channel.read("exit reason")
         return cls(**posted) if posted else None
 
 

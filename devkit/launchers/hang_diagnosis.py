@@ -1,27 +1,29 @@
-"""Reads from the ranks' pulses why a job has stalled."""
+"""Reads from the ranks' heartbeats why a job has stalled."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from devkit.launchers.exit_reason import IF_KILLED, Verdict
-from devkit.launchers.heartbeat import Pulse
+from devkit.launchers.exit_reason import IF_KILLED, ExitReason
+from devkit.launchers.heartbeat import Heartbeat
 from devkit.launchers.store import Channel, name_ranks, poll
 
 
-def blame_silent(pulses: Mapping[int, Pulse]) -> Verdict:
-    hosts = ", ".join(sorted({pulse.process[0] for pulse in pulses.values()})[:8])
-    cause = f"{name_ranks(sorted(pulses))} (on {hosts}) stopped answering: dead, frozen or cut off. {IF_KILLED}"
-    return Verdict(1, cause, silent_ranks=sorted(pulses))
+def diagnose_silence(heartbeats: Mapping[int, Heartbeat]) -> ExitReason:
+    hosts = ", ".join(sorted({heartbeat.process[0] for heartbeat in heartbeats.values()})[:8])
+    cause = f"{name_ranks(sorted(heartbeats))} (on {hosts}) stopped answering: dead, frozen or cut off. {IF_KILLED}"
+    return ExitReason(1, cause, silent_ranks=sorted(heartbeats))
 
 
-def blame_stall(pulses: Mapping[int, Pulse], waiting: Iterable[int], world_size: int) -> Verdict | None:
+def diagnose_stall(heartbeats: Mapping[int, Heartbeat], waiting: Iterable[int], world_size: int) -> ExitReason | None:
     """None where the ranks are merely slow together."""
-    if ranks := find_stragglers(pulses, waiting):
-        where = pulses[ranks[0]].whereabouts
-        return Verdict(1, f"{name_ranks(ranks)} kept the others waiting {where}. If it is only slow, raise --timeout.")
-    if len(pulses) == world_size and all(pulse.is_stuck for pulse in pulses.values()):
-        earliest = min(pulses.values(), key=lambda pulse: pulse.step or 0)
-        return Verdict(
+    if ranks := find_stragglers(heartbeats, waiting):
+        where = heartbeats[ranks[0]].whereabouts
+        return ExitReason(
+            1, f"{name_ranks(ranks)} kept the others waiting {where}. If it is only slow, raise --timeout."
+        )
+    if len(heartbeats) == world_size and all(heartbeat.is_stuck for heartbeat in heartbeats.values()):
+        earliest = min(heartbeats.values(), key=lambda heartbeat: heartbeat.step or 0)
+        return ExitReason(
             1,
             f"the job hangs {earliest.whereabouts}: all {world_size} ranks wait for a collective or a device that does "
             "not answer. Check them with `devkit doctor`. If it is only slow, raise --timeout.",
@@ -29,42 +31,42 @@ def blame_stall(pulses: Mapping[int, Pulse], waiting: Iterable[int], world_size:
     return None
 
 
-def roll_call(channel: Channel, seconds: float, timed_out: bool) -> Verdict | None:
+def roll_call(channel: Channel, seconds: float, timed_out: bool) -> ExitReason | None:
     """After a collective has failed on this rank: which rank is at fault, if one is."""
-    silent = Pulse.read_all(channel)
+    silent = Heartbeat.read_all(channel)
 
     def all_answered() -> bool:
-        for rank, pulse in Pulse.read_all(channel).items():
-            if silent.get(rank, pulse) != pulse:
+        for rank, heartbeat in Heartbeat.read_all(channel).items():
+            if silent.get(rank, heartbeat) != heartbeat:
                 del silent[rank]
         return not silent
 
-    # A rank that was alive a moment ago may have a pulse on its way, so the wait counts from here.
-    poll(lambda: Verdict.read(channel) or all_answered(), seconds, channel.longest_pause)
+    # A rank that was alive a moment ago may have a heartbeat on its way, so the wait counts from here.
+    poll(lambda: ExitReason.read(channel) or all_answered(), seconds, channel.longest_pause)
     if silent:
-        return blame_silent(silent)
-    return blame_stall(Pulse.read_all(channel), [channel.rank], channel.world_size) if timed_out else None
+        return diagnose_silence(silent)
+    return diagnose_stall(Heartbeat.read_all(channel), [channel.rank], channel.world_size) if timed_out else None
 
 
-def find_stragglers(pulses: Mapping[int, Pulse], waiting: Iterable[int]) -> list[int]:
+def find_stragglers(heartbeats: Mapping[int, Heartbeat], waiting: Iterable[int]) -> list[int]:
     """The ranks that those waiting wait for, directly or through others, and that themselves wait for nobody."""
     unreached: dict[str, list[tuple[int, int]]] = defaultdict(list)  # by group, the rank furthest behind last
-    for rank, pulse in pulses.items():
-        for group, count in pulse.collectives.items():
+    for rank, heartbeat in heartbeats.items():
+        for group, count in heartbeat.collectives.items():
             unreached[group].append((count, rank))
     for members in unreached.values():
         members.sort(reverse=True)
     fewest = {group: members[-1][0] for group, members in unreached.items()}
 
     awaited: set[int] = set()
-    queue = [rank for rank in waiting if rank in pulses]
+    queue = [rank for rank in waiting if rank in heartbeats]
     for rank in queue:
-        for group, count in pulses[rank].collectives.items():
+        for group, count in heartbeats[rank].collectives.items():
             while unreached[group] and unreached[group][-1][0] < count:
                 _, behind = unreached[group].pop()
                 if behind not in awaited:
                     awaited.add(behind)
                     queue.append(behind)
     return sorted(
-        rank for rank in awaited if all(count == fewest[group] for group, count in pulses[rank].collectives.items())
+        rank for rank in awaited if all(count == fewest[group] for group, count in heartbeats[rank].collectives.items())
     )

@@ -5,11 +5,11 @@ import socket
 import sys
 import sysconfig
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 import psutil
 import torch.distributed as dist
@@ -20,7 +20,7 @@ _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(dist.__file__).parents[1]),
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
     beat: int
     process: tuple[str, int, float]  # host name, process id and its start time
     place: str  # where the main thread is
@@ -30,13 +30,13 @@ class Pulse:
     is_stuck: bool = False  # and has run no Python either, where nothing else would end the wait
 
     @classmethod
-    def read(cls, channel: Channel, rank: int) -> "Pulse | None":
-        posted = channel.read(f"pulse/{rank}")
+    def read(cls, channel: Channel, rank: int) -> "Heartbeat | None":
+        posted = channel.read(f"heartbeat/{rank}")
         return cls(**posted) if posted else None
 
     @classmethod
-    def read_all(cls, channel: Channel) -> dict[int, "Pulse"]:
-        return {rank: cls(**posted) for rank, posted in channel.read_each("pulse").items()}
+    def read_all(cls, channel: Channel) -> dict[int, "Heartbeat"]:
+        return {rank: cls(**posted) for rank, posted in channel.read_each("heartbeat").items()}
 
     @property
     def whereabouts(self) -> str:
@@ -58,45 +58,41 @@ def own_process() -> tuple[str, int, float]:
 
 def place_of(thread_id: int) -> str:
     """The innermost line of the thread that is not torch's, Python's or this package's."""
-    frame: FrameType | None = _current_frames().get(thread_id)
-    while frame and frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
-        if "site-packages" in frame.f_code.co_filename and not frame.f_code.co_filename.startswith(_LIBRARIES[1:]):
-            break
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}" if frame else ""
+    with _stacks() as frames:
+        frame: FrameType | None = frames.get(thread_id)
+        while frame and frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+            if "site-packages" in frame.f_code.co_filename and not frame.f_code.co_filename.startswith(_LIBRARIES[1:]):
+                break
+            frame = frame.f_back
+        return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}" if frame else ""
 
 
 def instructions_of(thread_id: int) -> list[tuple[int, int]]:
     """Where exactly the thread is, and those of torch's own that run a backward pass. A compiler at work moves it."""
     others = {thread.ident for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread)}
-    # The frames include this one. In a local they would form a cycle, and keep the other threads' tensors alive.
-    return sorted(
-        (id(frame.f_code), frame.f_lasti)
-        for own, frame in _current_frames().items()
-        if own == thread_id or own not in others
-    )
+    with _stacks() as frames:
+        watched = [own for own in frames if own == thread_id or own not in others]
+        return sorted((id(frames[own].f_code), frames[own].f_lasti) for own in watched)
 
 
 def is_in_collective(thread_id: int) -> bool:
-    frame = _current_frames().get(thread_id)
-    return frame is not None and frame.f_code.co_filename == dist.distributed_c10d.__file__
+    with _stacks() as frames:
+        return thread_id in frames and frames[thread_id].f_code.co_filename == dist.distributed_c10d.__file__
 
 
-def collectives_started() -> dict[str, int]:
-    counts = {}
-    names: dict[Any, Any] = dist.distributed_c10d._world.pg_names
-    for group, name in list(names.items()):
-        with suppress(Exception):  # Not every collective library keeps count.
-            counts[name] = group._get_sequence_number_for_group()
-    return counts
+@contextmanager
+def _stacks() -> Iterator[dict[int, FrameType]]:
+    """Each thread's innermost frame, with the garbage collector off while the block reads them.
 
-
-def _current_frames() -> dict[int, FrameType]:
-    """Before Python 3.11.9, a garbage collection that starts inside this call can freeze every thread."""
+    In Python 3.11 making a frame object can start a collection. That can freeze every thread, or let another run on
+    and free the frame that is being read.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
+    frames = sys._current_frames()
     try:
-        return sys._current_frames()
+        yield frames
     finally:
+        frames.clear()  # They include this thread's. The cycle would keep the other threads' tensors alive.
         if was_enabled:
             gc.enable()

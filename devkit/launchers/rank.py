@@ -20,7 +20,7 @@ from devkit.launchers.limits import raise_file_limit
 from devkit.launchers.placement import launcher_numbers_local_ranks
 from devkit.launchers.signals import STOP_SIGNALS, handlers_restored
 from devkit.launchers.store import Channel
-from devkit.launchers.topology import find_neighbours, first_rank_on_device
+from devkit.launchers.topology import find_topology, first_rank_on_device
 from devkit.launchers.watchdog import Watchdog
 
 _COLLECTIVES_WITH_TIMEOUTS = ("gloo", "nccl")
@@ -94,23 +94,21 @@ def _start_job(request: Request, placement: Placement, watchdog: Watchdog) -> Jo
     backend = select_backend(request.backend)
     collective = backend.choose_collective(request.collective)
     cpus = cores.allowed_cpus()
-    neighbours = find_neighbours(channel, cpus, f"{backend.name}+{collective}")
+    topology = find_topology(channel, cpus, f"{backend.name}+{collective}")
     if request.backend == "auto" and backend.device_type == "cpu" and placement.rank == 0:
         for line in passed_over():
             say(f"note: {line}", stderr=True)
     if placement.launcher != "spawn" and not launcher_numbers_local_ranks():
-        placement = replace(placement, local_rank=neighbours.index, local_size=len(neighbours.masks))
+        placement = replace(placement, local_rank=topology.index, local_size=len(topology.masks))
     if request.share_device and placement.world_size > 1:
         check_may_share(backend, collective)
         placement = replace(placement, shares_device=True)
 
     _correct_environment(backend.corrected_environment(placement, collective), placement)
-    for name, value in (neighbours.gloo_environment() | backend.environment(placement, collective)).items():
+    for name, value in (topology.gloo_environment() | backend.environment(placement, collective)).items():
         os.environ.setdefault(name, value)
     _take_device(backend, placement, channel)
-    share, threads = cores.share_cores(
-        cores.physical_cores(cpus), neighbours.masks, neighbours.index, cores.cpu_quota()
-    )
+    share, threads = cores.share_cores(cores.physical_cores(cpus), topology.masks, topology.index, cores.cpu_quota())
     threads = request.threads or cores.requested_threads() or threads
     backend.use_cores(share, threads)
     if request.deterministic:

@@ -20,12 +20,12 @@ import torch.multiprocessing
 from backends.base import Placement
 from devkit.core.errors import Refusal
 from devkit.core.imports import collector_paused
-from devkit.launchers.exit_reason import INTERRUPTED, MEMORY_ADVICE, Verdict, exit_now, kill_tree
+from devkit.launchers.exit_reason import INTERRUPTED, MEMORY_ADVICE, ExitReason, exit_now, kill_tree
 from devkit.launchers.rank import Request, run_rank
 from devkit.launchers.signals import RELAYED_SIGINT, STOP_SIGNALS, listening
 from devkit.launchers.store import LOOPBACK, Address, Channel, StoreLost, serve
 
-_LEAVE_SECONDS = 8.0  # for ranks to read a verdict and clean up, before they are killed
+_LEAVE_SECONDS = 8.0  # for ranks to read an exit reason and clean up, before they are killed
 
 
 def spawn_ranks(request: Request, ranks: int, start_method: str, preload: Sequence[str]) -> None:
@@ -43,7 +43,7 @@ def spawn_ranks(request: Request, ranks: int, start_method: str, preload: Sequen
                 process.start()
                 processes.append(process)
         server = serve(listener)  # Its thread must not start before the last fork.
-        verdict = _Supervisor(processes, Channel(address, "spawn", -1, ranks, request.start_timeout)).wait()
+        reason = _Supervisor(processes, Channel(address, "spawn", -1, ranks, request.start_timeout)).wait()
         del server
     finally:
         listener.close()
@@ -51,9 +51,9 @@ def spawn_ranks(request: Request, ranks: int, start_method: str, preload: Sequen
             _kill(process)
         for process in processes:
             process.join()
-    if verdict:
-        verdict.show()
-        raise SystemExit(verdict.status)
+    if reason:
+        reason.show()
+        raise SystemExit(reason.status)
 
 
 def _context(request: Request, start_method: str, preload: list[str]) -> Any:
@@ -138,19 +138,19 @@ class _Supervisor:
         self._processes, self._channel = processes, channel
         self._signals: list[signal.Signals] = []
 
-    def wait(self) -> Verdict | None:
+    def wait(self) -> ExitReason | None:
         """Until every rank has ended, or has had its time to."""
-        verdict, deadline = None, float("inf")
+        reason, deadline = None, float("inf")
         with listening(self._relay):
             while True:
                 running = [process.sentinel for process in self._processes if process.exitcode is None]
-                if not verdict and (verdict := self._judge()):
-                    deadline = time.monotonic() + (2 if verdict.status == INTERRUPTED else _LEAVE_SECONDS)
-                    for rank in verdict.silent_ranks:
+                if not reason and (reason := self._find_exit_reason()):
+                    deadline = time.monotonic() + (2 if reason.status == INTERRUPTED else _LEAVE_SECONDS)
+                    for rank in reason.silent_ranks:
                         _kill(self._processes[rank])
                 if not running or time.monotonic() > deadline:
                     self._channel.close()
-                    return verdict
+                    return reason
                 connection.wait(running, timeout=0.1)
 
     def _relay(self, number: signal.Signals) -> None:
@@ -160,22 +160,22 @@ class _Supervisor:
                 if process.pid and not connection.wait([process.sentinel], timeout=0):
                     os.kill(process.pid, RELAYED_SIGINT if number == signal.SIGINT else number)
 
-    def _judge(self) -> Verdict | None:
+    def _find_exit_reason(self) -> ExitReason | None:
         if self._signals.count(signal.SIGINT) > 1:
-            Verdict(INTERRUPTED, "stopped at once by a second Ctrl-C.").post(self._channel, show=False)
+            ExitReason(INTERRUPTED, "stopped at once by a second Ctrl-C.").post(self._channel, show=False)
         for rank, process in enumerate(self._processes):
             code = process.exitcode
             if code or (code == 0 and self._channel.count("finished") == 0):
                 own = self._death(rank, code)
                 own.post(self._channel, show=False)
-                return Verdict.read(self._channel) or own
-        return Verdict.read(self._channel)
+                return ExitReason.read(self._channel) or own
+        return ExitReason.read(self._channel)
 
-    def _death(self, rank: int, code: int) -> Verdict:
+    def _death(self, rank: int, code: int) -> ExitReason:
         if code >= 0:
-            return Verdict(1, f"rank {rank} exited with status {code} before its work was done.")
+            return ExitReason(1, f"rank {rank} exited with status {code} before its work was done.")
         name = next((number.name for number in signal.Signals if number == -code), f"signal {-code}")
         if -code in self._signals:
-            return Verdict(128 - code, f"the job was stopped by {name}.")
+            return ExitReason(128 - code, f"the job was stopped by {name}.")
         hint = f" The kernel does that when memory runs out. {MEMORY_ADVICE}" if -code == signal.SIGKILL else ""
-        return Verdict(1, f"rank {rank} was killed by {name}.{hint}")
+        return ExitReason(1, f"rank {rank} was killed by {name}.{hint}")

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from devkit.core.errors import Failure, Refusal
 from devkit.core.messages import say
 from devkit.launchers import slurm
-from devkit.launchers.exit_reason import INTERRUPTED, Verdict
+from devkit.launchers.exit_reason import INTERRUPTED, ExitReason
 from devkit.launchers.job import Job
 from devkit.launchers.signals import RELAYED_SIGINT, disregard, listening
 from devkit.launchers.terminal import tolerant_output
@@ -54,7 +54,7 @@ class Stopper:
         self._steps_are_long = True
         self._steps = 0
         self._has_trained = False
-        self._longest_stretch = 0.0  # between two votes within this step, where a validation has cut it up
+        self._longest_interval = 0.0  # between two votes within this step, where a validation has cut it up
         self._step_began: float | None = None
         self._longest_step = self._longest_save = 0.0
         self._start_up_timer = threading.Timer(_FIRST_STEP_SECONDS, self._abandon_start_up)
@@ -115,7 +115,7 @@ class Stopper:
         It counts as no step. Once it has given a reason, `should_stop` gives the same.
         """
         self._has_trained = True
-        self._longest_stretch = max(self._longest_stretch, self._lap())
+        self._longest_interval = max(self._longest_interval, self._lap())
         if self._vote:
             self._count_vote()
         if not self._reason:
@@ -141,7 +141,7 @@ class Stopper:
         return seconds
 
     def _time_step(self) -> float:
-        seconds, self._longest_stretch = max(self._lap(), self._longest_stretch), 0.0
+        seconds, self._longest_interval = max(self._lap(), self._longest_interval), 0.0
         self._steps += 1
         self._has_trained = True
         watchdog = self._job.cpu_collectives.watchdog
@@ -166,14 +166,14 @@ class Stopper:
         # For the exit, and for a save where none has been timed yet.
         reserve = min(max((self._deadline - self._job.started_at) / 20, 3), 120)
         # Two saves, because one in the background may have to finish first.
-        step = max(self._longest_step, self._longest_stretch)
+        step = max(self._longest_step, self._longest_interval)
         return time.time() + 1.25 * (steps * step + 2 * self._longest_save) + reserve > self._deadline
 
     def _hear(self, number: signal.Signals) -> None:
         # torchrun passes the first Ctrl-C on as it is, and the second as SIGTERM.
         via_torchrun = number == signal.SIGTERM and self._job.placement.launcher == "torchrun"
         if self._pressed_ctrl_c and (number == signal.SIGINT or via_torchrun):
-            self._job.cpu_collectives.watchdog.abort(Verdict(INTERRUPTED, "stopped at once by a second Ctrl-C."))
+            self._job.cpu_collectives.watchdog.abort(ExitReason(INTERRUPTED, "stopped at once by a second Ctrl-C."))
         self._pressed_ctrl_c |= number == signal.SIGINT
         name = "SIGINT" if number == RELAYED_SIGINT else number.name
         with self._hearing:
@@ -188,4 +188,4 @@ class Stopper:
         if not self._has_trained:
             name = str(_REASONS[self._wish])
             cause = f"stopped by {name} before the first step, so there was nothing to save."
-            self._job.cpu_collectives.watchdog.abort(Verdict(128 + signal.Signals[name], cause))
+            self._job.cpu_collectives.watchdog.abort(ExitReason(128 + signal.Signals[name], cause))

@@ -93,7 +93,7 @@ class Channel:
             port = listener.getsockname()[1]
             server = serve(listener)
             self.write("main's port", port)
-        # Until rank 0 has posted a pulse, no watchdog can tell that it is stuck.
+        # Until rank 0 has posted a heartbeat, no watchdog can tell that it is stuck.
         if not poll(lambda: self.read("main's port"), self.timeout, self.longest_pause):
             raise self._absence([0])
         address = Address(LOOPBACK, self.read("main's port"))

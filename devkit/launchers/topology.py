@@ -1,4 +1,4 @@
-"""What rank 0 works out from all ranks' introductions. Each of the others is told only what concerns it."""
+"""What rank 0 works out from what each rank says of itself. Each of the others is told only what concerns it."""
 
 import socket
 from collections import defaultdict
@@ -14,7 +14,7 @@ from devkit.launchers.store import LOOPBACK, Channel
 
 
 @dataclass(frozen=True)
-class _Introduction:
+class _RankInfo:
     host: str
     mask: int  # the same for ranks that may use the same CPUs
     backend: str
@@ -22,7 +22,7 @@ class _Introduction:
 
 
 @dataclass(frozen=True)
-class Neighbourhood:
+class HostTopology:
     index: int  # of this rank among its host's
     masks: list[int]  # of the host's ranks
     spans_hosts: bool
@@ -42,38 +42,38 @@ class Neighbourhood:
         return {"GLOO_SOCKET_IFNAME": names[0]} if names else {}
 
 
-def find_neighbours(channel: Channel | None, cpus: list[int], backend: str) -> Neighbourhood:
+def find_topology(channel: Channel | None, cpus: list[int], backend: str) -> HostTopology:
     """Called by every rank. Refuses ranks that have not all chosen the same backend."""
     store_ip = _ip_of(channel.address.host) if channel else LOOPBACK
-    own = asdict(_Introduction(socket.gethostname(), hash(tuple(cpus)), backend, store_ip))
-    return Neighbourhood(**channel.consult("roster", own, _neighbourhoods) if channel else _neighbourhoods([own])[0])
+    own = asdict(_RankInfo(socket.gethostname(), hash(tuple(cpus)), backend, store_ip))
+    return HostTopology(**channel.consult("topology", own, _topologies) if channel else _topologies([own])[0])
 
 
 def first_rank_on_device(channel: Channel | None, device: str) -> int:
     """Called by every rank, with any name that is the same for the same device of its host."""
-    return channel.consult("devices", f"{socket.gethostname()} {device}", _first_holders) if channel else 0
+    return channel.consult("devices", f"{socket.gethostname()} {device}", _first_ranks) if channel else 0
 
 
-def _neighbourhoods(introductions: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    roster = [_Introduction(**entry) for entry in introductions]
+def _topologies(introductions: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    ranks = [_RankInfo(**entry) for entry in introductions]
     masks: dict[str, list[int]] = defaultdict(list)
     indices = []
-    for rank, entry in enumerate(roster):
-        if entry.backend != roster[0].backend:
+    for rank, entry in enumerate(ranks):
+        if entry.backend != ranks[0].backend:
             raise Refusal(
-                f"Rank 0 chose {roster[0].backend}, but rank {rank} chose {entry.backend}. "
+                f"Rank 0 chose {ranks[0].backend}, but rank {rank} chose {entry.backend}. "
                 "Name one with --backend to learn why."
             )
         indices.append(len(masks[entry.host]))
         masks[entry.host].append(entry.mask)
-    store_ip = next((entry.store_ip for entry in roster if not is_loopback(entry.store_ip)), None)
+    store_ip = next((entry.store_ip for entry in ranks if not is_loopback(entry.store_ip)), None)
     return [
-        asdict(Neighbourhood(index, masks[entry.host], len(masks) > 1, store_ip))
-        for index, entry in zip(indices, roster, strict=True)
+        asdict(HostTopology(index, masks[entry.host], len(masks) > 1, store_ip))
+        for index, entry in zip(indices, ranks, strict=True)
     ]
 
 
-def _first_holders(devices: list[str]) -> list[int]:
+def _first_ranks(devices: list[str]) -> list[int]:
     first: dict[str, int] = {}
     return [first.setdefault(device, rank) for rank, device in enumerate(devices)]
 

@@ -16,8 +16,9 @@ import torch.distributed as dist
 from backends.base import Placement
 from devkit.core.messages import say
 from devkit.launchers import hang_diagnosis, heartbeat, signals
-from devkit.launchers.exit_reason import IF_KILLED, Verdict, exit_now, kill_tree
-from devkit.launchers.heartbeat import Pulse
+from devkit.launchers.exit_reason import IF_KILLED, ExitReason, exit_now, kill_tree
+from devkit.launchers.heartbeat import Heartbeat
+from devkit.launchers.private import collectives_started
 from devkit.launchers.store import Channel, StoreLost, poll
 
 _STORE_ERRORS = (StoreLost, dist.DistError)
@@ -25,7 +26,7 @@ _LOST_CONTACT = re.compile(r"Connection (closed|reset)|Broken pipe|Timed out|glo
 _UNWIND_SECONDS = 1.0  # for a main thread that has met the same trouble to finish its own clean-up
 _ROLL_CALL_SECONDS = 3.0
 _CLEAN_UP_SECONDS = 5.0
-_LINGER_SECONDS = 10.0  # for the store to outlive the ranks that have yet to read the verdict
+_LINGER_SECONDS = 10.0  # for the store to outlive the ranks that have yet to read the exit reason
 
 
 class _Stopwatch:
@@ -45,14 +46,14 @@ class _Stopwatch:
 
 
 class Watchdog:
-    """Each rank posts a pulse and watches the next rank's. Only one reads them all, and only when the job stalls."""
+    """Each rank posts a heartbeat and watches the next rank's. Only one reads them all, and only when the job stalls."""
 
     def __init__(self, placement: Placement, channel: Channel | None, timeout: float) -> None:
         self.placement, self.timeout = placement, timeout
         self.channel = channel  # None for a job of one rank
         # To a store in rank 0's process. It is the same channel, except while a spawn parent holds the job's store.
         self.channel_to_main = channel
-        self.abort_callbacks: list[Callable[[Verdict], None]] = []
+        self.abort_callbacks: list[Callable[[ExitReason], None]] = []
         self.step: int | None = None  # the one under way, where the loop tells
         self.cpu_calls = 0
         self.collective_times_out = True  # If not, any wait of all ranks may be one that nothing else will end.
@@ -108,26 +109,26 @@ class Watchdog:
     def fail(self, error: BaseException) -> NoReturn:
         """End the job for an error that this rank's main thread has met."""
         self._unwound.set()
-        verdict = Verdict.of(error, self.placement.rank)
+        reason = ExitReason.of(error, self.placement.rank)
         if not self.channel:
-            verdict.show()
-            raise SystemExit(verdict.status) from None
+            reason.show()
+            raise SystemExit(reason.status) from None
         # A broken collective is mostly the echo of trouble elsewhere.
         text = "".join(traceback.format_exception(error))
-        if verdict.status == 1 and _LOST_CONTACT.search(text):
+        if reason.status == 1 and _LOST_CONTACT.search(text):
             if self.step is not None:
-                verdict = replace(verdict, cause=f"in step {self.step}, {verdict.cause}")
+                reason = replace(reason, cause=f"in step {self.step}, {reason.cause}")
             with suppress(*_STORE_ERRORS):
-                verdict = self._inquire(self.channel, timed_out="Timed out" in text) or verdict
-        self._end(self.channel, verdict)
+                reason = self._inquire(self.channel, timed_out="Timed out" in text) or reason
+        self._end(self.channel, reason)
 
-    def abort(self, verdict: Verdict) -> NoReturn:
+    def abort(self, reason: ExitReason) -> NoReturn:
         """End the job from any thread, whatever the main thread is doing."""
         if not self.channel:
-            self._run_callbacks(verdict)
-            verdict.show()
-            exit_now(verdict.status)
-        self._end(self.channel, verdict)
+            self._run_callbacks(reason)
+            reason.show()
+            exit_now(reason.status)
+        self._end(self.channel, reason)
 
     def _watch_ranks(self) -> None:
         try:
@@ -150,7 +151,7 @@ class Watchdog:
         complaints = 0
         while not self._closed.is_set():
             self._beats += 1
-            place, collectives = heartbeat.place_of(self._main_thread), heartbeat.collectives_started()
+            place, collectives = heartbeat.place_of(self._main_thread), collectives_started()
             collectives["cpu"] = self.cpu_calls
             is_in_collective = heartbeat.is_in_collective(self._main_thread)
             is_watched = not self._patience or self._vigilance or (is_in_collective and not self.collective_times_out)
@@ -159,20 +160,20 @@ class Watchdog:
             is_still = standstill.unchanged_for(heartbeat.instructions_of(self._main_thread)) > self._limit
             may_be_collective = not self.collective_times_out or is_in_collective
             is_stuck = is_waiting and is_still and may_be_collective
-            own = Pulse(self._beats, process, place, collectives, self.step, is_waiting, is_stuck)
-            channel.write(f"pulse/{rank}", asdict(own))
+            own = Heartbeat(self._beats, process, place, collectives, self.step, is_waiting, is_stuck)
+            channel.write(f"heartbeat/{rank}", asdict(own))
             if is_waiting:
                 channel.count("complaints", 1)
 
-            verdict, theirs = Verdict.read(channel), Pulse.read(channel, neighbour)
-            if not verdict and silence.unchanged_for(theirs) > self._limit and theirs:
-                verdict = hang_diagnosis.blame_silent({neighbour: theirs})
-            if not verdict and rank == 0 and (count := channel.count("complaints")) > complaints:
-                complaints, pulses = count, Pulse.read_all(channel)
-                waiting = [other for other, posted in pulses.items() if posted.is_waiting]
-                verdict = hang_diagnosis.blame_stall(pulses, waiting, self.placement.world_size)
-            if verdict:
-                self._end(channel, verdict, _UNWIND_SECONDS)
+            reason, theirs = ExitReason.read(channel), Heartbeat.read(channel, neighbour)
+            if not reason and silence.unchanged_for(theirs) > self._limit and theirs:
+                reason = hang_diagnosis.diagnose_silence({neighbour: theirs})
+            if not reason and rank == 0 and (count := channel.count("complaints")) > complaints:
+                complaints, heartbeats = count, Heartbeat.read_all(channel)
+                waiting = [other for other, posted in heartbeats.items() if posted.is_waiting]
+                reason = hang_diagnosis.diagnose_stall(heartbeats, waiting, self.placement.world_size)
+            if reason:
+                self._end(channel, reason, _UNWIND_SECONDS)
             self._closed.wait(self._interval)
 
     def _watch_store(self) -> None:
@@ -189,45 +190,45 @@ class Watchdog:
     def _stopwatch(self) -> _Stopwatch:
         return _Stopwatch(longest_tick=1 + 2 * self._interval)
 
-    def _inquire(self, channel: Channel, timed_out: bool) -> Verdict | None:
-        """The first rank to ask holds the roll call, and the others wait for its verdict."""
+    def _inquire(self, channel: Channel, timed_out: bool) -> ExitReason | None:
+        """The first rank to ask holds the roll call, and the others wait for its exit reason."""
         seconds = _ROLL_CALL_SECONDS + 2 * self._interval
         if channel.count("roll calls", 1) == 1:
             return hang_diagnosis.roll_call(channel, seconds, timed_out)
-        poll(lambda: Verdict.read(channel), 2 * seconds, channel.longest_pause)
+        poll(lambda: ExitReason.read(channel), 2 * seconds, channel.longest_pause)
         return None
 
-    def _end(self, channel: Channel, verdict: Verdict, unwind_seconds: float = 0) -> NoReturn:
+    def _end(self, channel: Channel, reason: ExitReason, unwind_seconds: float = 0) -> NoReturn:
         try:
-            # The spawn parent prints the verdict itself, after the last rank's output.
-            verdict.post(channel, show=not self._has_parent)
-            poll(lambda: Verdict.read(channel), _ROLL_CALL_SECONDS, channel.longest_pause)
-            verdict = Verdict.read(channel) or verdict
+            # The spawn parent prints the exit reason itself, after the last rank's output.
+            reason.post(channel, show=not self._has_parent)
+            poll(lambda: ExitReason.read(channel), _ROLL_CALL_SECONDS, channel.longest_pause)
+            reason = ExitReason.read(channel) or reason
         except _STORE_ERRORS:
             self._end_without_store("has died")
         self._unwound.wait(unwind_seconds)
         self._leaving.acquire()  # Never released: a second thread that gets here waits for the exit.
-        self._run_callbacks(verdict)
+        self._run_callbacks(reason)
         with suppress(*_STORE_ERRORS):
-            for rank in verdict.silent_ranks:  # srun would wait for a frozen rank for ever.
-                if (last := Pulse.read(channel, rank)) and (process := last.local_process()):
+            for rank in reason.silent_ranks:  # srun would wait for a frozen rank for ever.
+                if (last := Heartbeat.read(channel, rank)) and (process := last.local_process()):
                     kill_tree(process)
             holds_store = self.placement.rank == 0 and not self._has_parent
-            self._sign_off(channel, self.placement.world_size - len(verdict.silent_ranks), holds_store)
-        exit_now(verdict.status)
+            self._sign_off(channel, self.placement.world_size - len(reason.silent_ranks), holds_store)
+        exit_now(reason.status)
 
     def _end_without_store(self, fate: str) -> NoReturn:
         self._leaving.acquire()
         spawned = self._has_parent
-        verdict = Verdict(1, f"the process that spawned the ranks {fate}.")
+        reason = ExitReason(1, f"the process that spawned the ranks {fate}.")
         if not spawned:
-            verdict = Verdict(1, f"rank 0 {fate}. {IF_KILLED}")
+            reason = ExitReason(1, f"rank 0 {fate}. {IF_KILLED}")
         if self.placement.rank == (0 if spawned else 1):
-            verdict.show()
+            reason.show()
         elif not spawned:
             time.sleep(_UNWIND_SECONDS)  # for rank 1 to print before the launcher kills it
-        self._run_callbacks(verdict)
-        exit_now(verdict.status)
+        self._run_callbacks(reason)
+        exit_now(reason.status)
 
     def _sign_off(self, channel: Channel, expected: int, holds_store: bool) -> None:
         with suppress(*_STORE_ERRORS):  # Rank 0 may be gone before the answer is back.
@@ -235,11 +236,11 @@ class Watchdog:
         if holds_store:
             poll(lambda: channel.count("left") >= expected, _LINGER_SECONDS)
 
-    def _run_callbacks(self, verdict: Verdict) -> None:
+    def _run_callbacks(self, reason: ExitReason) -> None:
         def run() -> None:
             for callback in self.abort_callbacks:
                 with suppress(Exception):
-                    callback(verdict)
+                    callback(reason)
 
         thread = threading.Thread(target=run, daemon=True)
         thread.start()

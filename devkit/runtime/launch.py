@@ -14,7 +14,7 @@ from backends.base import Placement
 from backends.registry import select_backend
 from devkit.config.options import LARGEST_SEED, MOST_SECONDS, MOST_SPAWNED
 from devkit.core.errors import Failure, Refusal
-from devkit.launchers.exit_reason import Verdict
+from devkit.launchers.exit_reason import ExitReason
 from devkit.launchers.limits import raise_file_limit, require_files_for_store
 from devkit.launchers.placement import find_placement, torchrun_agent
 from devkit.launchers.rank import Request, check_device_count, check_may_share, run_rank
@@ -99,9 +99,9 @@ def reported_errors() -> Iterator[None]:
             if (placement := find_placement()).world_size > 1:
                 raise_file_limit(placement.world_size)
                 Watchdog(placement, meet(placement, _AGREE_SECONDS), _AGREE_SECONDS).fail(error)
-        verdict = Verdict(2 if isinstance(error, Refusal) else 1, str(error))
-        verdict.show()
-        raise SystemExit(verdict.status) from None
+        reason = ExitReason(2 if isinstance(error, Refusal) else 1, str(error))
+        reason.show()
+        raise SystemExit(reason.status) from None
 
 
 def _check_numbers(spawn: int | None, threads: int | None, timeout: float, seed: int) -> None:

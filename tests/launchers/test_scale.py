@@ -12,7 +12,7 @@ import devkit
 from backends.cpu import CpuBackend
 from devkit.core.errors import Failure
 from devkit.launchers.hang_diagnosis import find_stragglers
-from devkit.launchers.heartbeat import Pulse
+from devkit.launchers.heartbeat import Heartbeat
 from devkit.launchers.store import LOOPBACK, Address, Channel, serve
 from devkit.loop.checkpoint.staging import Staging, block_sizes
 from devkit.loop.checkpoint.storage import Piece
@@ -69,12 +69,15 @@ def test_stragglers_are_those_that_the_waiting_depend_on():
     chance = random.Random(0)
     for _ in range(300):
         counts = [{group: chance.randrange(3) for group in chance.sample("abcde", 2)} for _ in range(6)]
-        pulses = {rank: Pulse(0, ("", 0, 0.0), "", own) for rank, own in enumerate(counts)}
-        behind = {rank: {other for other in pulses if is_ahead(pulses[rank], pulses[other])} for rank in pulses}
+        heartbeats = {rank: Heartbeat(0, ("", 0, 0.0), "", own) for rank, own in enumerate(counts)}
+        behind = {
+            rank: {other for other in heartbeats if is_ahead(heartbeats[rank], heartbeats[other])}
+            for rank in heartbeats
+        }
         awaited = behind[0]
-        for _ in pulses:
+        for _ in heartbeats:
             awaited = awaited.union(*(behind[rank] for rank in awaited))
-        assert find_stragglers(pulses, [0]) == sorted(rank for rank in awaited if not behind[rank])
+        assert find_stragglers(heartbeats, [0]) == sorted(rank for rank in awaited if not behind[rank])
 
 
 def _count_pinned(sizes):

@@ -13,7 +13,7 @@ import torch
 from devkit.commands import main
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
-from devkit.launchers.exit_reason import Verdict
+from devkit.launchers.exit_reason import ExitReason
 from devkit.launchers.stopping import Stopper, parse_time_limit
 from tests.support import checkpoint_kit as kit
 from tests.support import harness
@@ -192,13 +192,13 @@ def _wrapped(cause):
     "make", [MemoryError, torch.OutOfMemoryError, _allocation_error, partial(_wrapped, torch.OutOfMemoryError("full"))]
 )
 def test_running_out_of_memory_ends_with_advice_and_no_traceback(make):
-    verdict = Verdict.of(make(), 3)
-    assert (verdict.status, verdict.details) == (1, "")
-    assert verdict.cause.startswith("rank 3 ran out of memory") and "--micro-batch-size" in verdict.cause
+    reason = ExitReason.of(make(), 3)
+    assert (reason.status, reason.details) == (1, "")
+    assert reason.cause.startswith("rank 3 ran out of memory") and "--micro-batch-size" in reason.cause
 
 
 def test_messages_hold_no_control_characters(capsys):
-    Verdict(2, "a\x1b[2Jb", "trace\x07\n").show()
+    ExitReason(2, "a\x1b[2Jb", "trace\x07\n").show()
     say("note: c\x1b]0;d", stderr=True)
     assert capsys.readouterr().err.replace("\N{REPLACEMENT CHARACTER}", "?") == "trace?\nerror: a?[2Jb\nnote: c?]0;d\n"
 

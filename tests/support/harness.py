@@ -4,6 +4,7 @@ Functions and arguments travel by pickle, so define them at the top of a module 
 variables, and removes those set to None; a forked process has already read the ones that libraries read on import.
 """
 
+import faulthandler
 import functools
 import multiprocessing
 import os
@@ -166,6 +167,7 @@ def _forked_main(folder, environment, cwd, before):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
+    faulthandler.enable()
     from devkit.runtime import launch
 
     request = launch.Request

@@ -7,7 +7,7 @@ from typing import Any
 
 from devkit.core import durable
 from devkit.core.errors import Failure
-from devkit.launchers.exit_reason import Verdict
+from devkit.launchers.exit_reason import ExitReason
 from devkit.loop.checkpoint.folder import RUN_FILE, write_run
 from devkit.runtime.runtime import Runtime
 
@@ -50,8 +50,8 @@ class Progress:
                 if self._rank <= 1:  # Rank 0 may be the one that died.
                     self._write(status)
 
-    def _abort(self, verdict: Verdict) -> None:
-        self.end_badly("interrupted" if verdict.status > 128 else "failed")
+    def _abort(self, reason: ExitReason) -> None:
+        self.end_badly("interrupted" if reason.status > 128 else "failed")
 
     def _write(self, status: str) -> None:
         write_run(self._folder, {"status": status, "step": self.step, "saved_step": self.saved_step, **self.record})

@@ -157,7 +157,7 @@ def _examine(options: DoctorOptions, journal: Path, stderr: Path) -> None:
 def _check_rank(rt: Runtime, groups: tuple[str, ...], journal: Path) -> None:
     # Spawned ranks share one watcher. Under a launcher each has its own.
     write = partial(_write, journal if rt.is_main or rt.job.placement.launcher != "spawn" else Path(os.devnull))
-    rt.job.cpu_collectives.on_abort(lambda verdict: write("cause", verdict.cause))
+    rt.job.cpu_collectives.on_abort(lambda reason: write("cause", reason.cause))
     write("job", rt.describe())
     check_conformance(rt, groups, on_start=partial(write, "stage"), on_result=lambda c: write("check", asdict(c)))
     write("stage", _LAST_STAGE)
