@@ -3,7 +3,7 @@
 from importlib.metadata import EntryPoint, entry_points
 
 from backends.base import Backend
-from backends.refusal import Refusal, did_you_mean
+from backends.refusal import Refusal, did_you_mean, option
 
 ENTRY_POINT_GROUP = "devkit.backends"
 _ACCELERATORS = {"cuda": "backends.cuda:CudaBackend", "xpu": "backends.xpu:XpuBackend"}
@@ -45,7 +45,7 @@ def select_backend(name: str = "auto") -> Backend:
         return _first_usable_accelerator() or select_backend("cpu")
     backend = load_backend(name)
     if reason := backend.unavailable_reason():
-        raise Refusal(f"--backend {name} cannot run here. {reason}")
+        raise Refusal(f"{option('backend', name)} cannot run here. {reason}")
     return backend
 
 
@@ -59,7 +59,7 @@ def passed_over() -> list[str]:
             notes.append(str(refusal))
             continue
         if backend.has_hardware() and (reason := backend.unavailable_reason()):
-            notes.append(f"This machine has a GPU that --backend {name} cannot use, so the CPU trains. {reason}")
+            notes.append(f"This machine has a GPU that the {name} backend cannot use, so the CPU trains. {reason}")
     return notes
 
 

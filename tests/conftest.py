@@ -34,6 +34,15 @@ def _no_process_outlives_its_test():
     harness.clean_up()
 
 
+@pytest.fixture(autouse=True)
+def _messages_name_flags():
+    """As under a command. A test of a script's own messages starts a process."""
+    from devkit.core.errors import using_flags
+
+    with using_flags():
+        yield
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """The collector would walk through the libraries' millions of objects again and again."""

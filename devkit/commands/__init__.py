@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
-from devkit.core.errors import Failure, Refusal, did_you_mean
+from devkit.core.errors import Failure, Refusal, did_you_mean, using_flags
 from devkit.core.imports import collector_paused
 from devkit.core.messages import say
 
@@ -48,6 +48,7 @@ def _dispatch(name: str = "--help", *flags: str) -> int:
     return 0
 
 
+@using_flags()
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(*(sys.argv[1:] if argv is None else argv))

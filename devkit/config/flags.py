@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from devkit.config.policy import GROUPS, Policy, default_of, flag_name, policies
 from devkit.config.settings import Settings
 from devkit.config.values import Kind, kinds
-from devkit.core.errors import Refusal, did_you_mean
+from devkit.core.errors import Refusal, did_you_mean, using_flags
 
 _DEEPEST_NESTING = 32
 _LARGEST_CONFIG = 2**26  # bytes. A manifest lists a file for each rank.
@@ -37,6 +37,7 @@ class Parser(argparse.ArgumentParser):
         return parsed, unknown
 
 
+@using_flags()
 def parse_settings(
     argv: Sequence[str] | None = None,
     *,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from devkit.config.options import LayoutOptions
-from devkit.core.errors import Refusal
+from devkit.core.errors import Refusal, option
 
 T = TypeVar("T", bound=LayoutOptions)
 
@@ -99,7 +99,7 @@ def _data_ranks(settings: LayoutOptions, world_size: int) -> int:
     needed = math.prod(given.values())
     if world_size == needed or (settings.dp is None and world_size % needed == 0):
         return world_size // (settings.tp * settings.cp * settings.pp)
-    product = " x ".join(f"--{axis} {size}" for axis, size in given.items()) or "--dp 1"
+    product = " x ".join(option(axis, size) for axis, size in given.items()) or option("dp", 1)
     started = f"{world_size} {'was' if world_size == 1 else 'were'} started"
     instead = nearest_layout(settings, list(candidate_layouts(settings, world_size)))
     if settings.dp is not None:
@@ -123,7 +123,8 @@ def _shard_ranks(settings: LayoutOptions, dp: int) -> int:
     if settings.dp_mode != "hsdp":
         shard = dp if settings.dp_mode == "fsdp" else 1
         if settings.dp_shard not in (None, shard):
-            raise Refusal(f"--dp-shard does not apply to --dp-mode {settings.dp_mode}. Use --dp-mode hsdp.")
+            given, wanted = option("dp_mode", settings.dp_mode), option("dp_mode", "hsdp")
+            raise Refusal(f"{option('dp_shard')} does not apply to {given}. Use {wanted}.")
         return shard
     if settings.dp_shard is None:
         proper = divisors(dp)[1:-1] or [dp]
@@ -131,7 +132,8 @@ def _shard_ranks(settings: LayoutOptions, dp: int) -> int:
         return max(on_a_node, default=proper[0])
     if dp % settings.dp_shard:
         choices = " or ".join(map(str, divisors(dp)))
-        raise Refusal(f"--dp-shard {settings.dp_shard} does not divide the {dp} data-parallel ranks. Use {choices}.")
+        given = option("dp_shard", settings.dp_shard)
+        raise Refusal(f"{given} does not divide the {dp} data-parallel ranks. Use {choices}.")
     return settings.dp_shard
 
 
@@ -153,4 +155,4 @@ def nearest_layout(settings: LayoutOptions, candidates: Sequence[LayoutOptions])
 
     best = min(candidates, key=distance)
     changed = [axis for axis in ("dp", *_MODEL_AXES) if getattr(settings, axis) not in (None, getattr(best, axis))]
-    return " ".join(f"--{axis} {getattr(best, axis)}" for axis in changed)
+    return " ".join(option(axis, getattr(best, axis)) for axis in changed)

@@ -8,8 +8,8 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar
 
-from devkit.config.policy import flag_name, policies
-from devkit.core.errors import Refusal
+from devkit.config.policy import policies
+from devkit.core.errors import Refusal, option
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class Kind:
             return self._convert_one(value)
         values = value if isinstance(value, list | tuple) else [value]
         if self.count not in ("+", len(values)):
-            raise Refusal(f"{flag_name(self.name)} is {value!r}. Give {self.count} values.")
+            raise Refusal(f"{option(self.name)} is {value!r}. Give {self.count} values.")
         converted = self.container(map(self._convert_one, values))
         return converted[0] if self.one_stands_alone and len(converted) == 1 else converted
 
@@ -52,7 +52,7 @@ class Kind:
         wanted = (
             f"one of {choices}" if self.scalar is None else ", or ".join(filter(None, [_SCALARS[self.scalar], choices]))
         )
-        raise Refusal(f"{flag_name(self.name)} is {value!r}. Give {wanted}.")
+        raise Refusal(f"{option(self.name)} is {value!r}. Give {wanted}.")
 
 
 @functools.cache

@@ -13,16 +13,11 @@ from typing import NoReturn
 import psutil
 import torch
 
-from devkit.core.errors import Failure, Refusal
+from devkit.core.errors import Failure, Refusal, has_flags, summarise
 from devkit.core.messages import say
 from devkit.launchers.store import Channel
 
 INTERRUPTED = 128 + signal.SIGINT
-MEMORY_ADVICE = (
-    "Lower --micro-batch-size or --seq-len, add --activation-checkpointing, or shard the model over more devices with "
-    "--dp-mode fsdp --deferred-init. `devkit plan` finds a layout that fits."
-)
-IF_KILLED = f"If its host's log shows that the kernel killed it, memory ran out. {MEMORY_ADVICE}"
 # The CPU's allocator, C++, and the libraries that allocate on a device behind torch's back.
 _OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator: |bad_alloc|out of memory|OUT_OF_(DEVICE|HOST)_MEMORY|ALLOC_FAILED")
 
@@ -44,7 +39,7 @@ class ExitReason:
             return cls(INTERRUPTED, f"rank {rank} was stopped by Ctrl-C.")
         if shortage := _memory_error_behind(error):
             said = str(shortage).strip().partition("\n")[0].rstrip(".") or type(shortage).__name__
-            return cls(1, f"rank {rank} ran out of memory ({said}). {MEMORY_ADVICE}")
+            return cls(1, f"rank {rank} ran out of memory ({said}). {memory_advice()}")
         return cls(1, f"rank {rank} failed: {summarise(error)}", "".join(traceback.format_exception(error)))
 
     def show(self) -> None:
@@ -64,9 +59,17 @@ class ExitReason:
         return cls(**posted) if posted else None
 
 
-def summarise(error: BaseException) -> str:
-    """An unexpected error in one line."""
-    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+def memory_advice() -> str:
+    if not has_flags():
+        return 'Use smaller batches, or give rt.prepare activation_checkpointing=True or dp_mode="fsdp".'
+    return (
+        "Lower --micro-batch-size or --seq-len, add --activation-checkpointing, or shard the model over more devices "
+        "with --dp-mode fsdp --deferred-init. `devkit plan` finds a layout that fits."
+    )
+
+
+def if_killed() -> str:
+    return f"If its host's log shows that the kernel killed it, memory ran out. {memory_advice()}"
 
 
 def _memory_error_behind(error: BaseException | None) -> BaseException | None:

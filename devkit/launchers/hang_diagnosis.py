@@ -3,30 +3,30 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from devkit.launchers.exit_reason import IF_KILLED, ExitReason
+from devkit.core.errors import option
+from devkit.launchers.exit_reason import ExitReason, if_killed
 from devkit.launchers.heartbeat import Heartbeat
 from devkit.launchers.store import Channel, name_ranks, poll
 
 
 def diagnose_silence(heartbeats: Mapping[int, Heartbeat]) -> ExitReason:
     hosts = ", ".join(sorted({heartbeat.process[0] for heartbeat in heartbeats.values()})[:8])
-    cause = f"{name_ranks(sorted(heartbeats))} (on {hosts}) stopped answering: dead, frozen or cut off. {IF_KILLED}"
+    cause = f"{name_ranks(sorted(heartbeats))} (on {hosts}) stopped answering: dead, frozen or cut off. {if_killed()}"
     return ExitReason(1, cause, silent_ranks=sorted(heartbeats))
 
 
 def diagnose_stall(heartbeats: Mapping[int, Heartbeat], waiting: Iterable[int], world_size: int) -> ExitReason | None:
     """None where the ranks are merely slow together."""
+    if_slow = f"If it is only slow, raise {option('timeout')}."
     if ranks := find_stragglers(heartbeats, waiting):
         where = heartbeats[ranks[0]].whereabouts
-        return ExitReason(
-            1, f"{name_ranks(ranks)} kept the others waiting {where}. If it is only slow, raise --timeout."
-        )
+        return ExitReason(1, f"{name_ranks(ranks)} kept the others waiting {where}. {if_slow}")
     if len(heartbeats) == world_size and all(heartbeat.is_stuck for heartbeat in heartbeats.values()):
         earliest = min(heartbeats.values(), key=lambda heartbeat: heartbeat.step or 0)
         return ExitReason(
             1,
             f"the job hangs {earliest.whereabouts}: all {world_size} ranks wait for a collective or a device that does "
-            "not answer. Check them with `devkit doctor`. If it is only slow, raise --timeout.",
+            f"not answer. Check them with `devkit doctor`. {if_slow}",
         )
     return None
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from backends.base import Backend, Placement
 from backends.registry import passed_over, select_backend
-from devkit.core.errors import Refusal
+from devkit.core.errors import Refusal, has_flags, option, using_flags
 from devkit.core.messages import say
 from devkit.launchers import cores
 from devkit.launchers.cpu_collectives import CpuCollectives
@@ -40,6 +40,7 @@ class Request:
     deterministic: bool
     started_at: float
     share_device: bool = False
+    has_flags: bool = field(default_factory=has_flags)
 
     @property
     def start_timeout(self) -> float:
@@ -51,6 +52,7 @@ def run_rank(request: Request, placement: Placement, channel: Channel | None) ->
     raise_file_limit(placement.world_size)
     watchdog = Watchdog(placement, channel, request.timeout)
     with ExitStack() as stack:
+        stack.enter_context(using_flags(request.has_flags))
         stack.enter_context(handlers_restored(STOP_SIGNALS))
         stack.enter_context(_default_timeout(request.timeout))
         stack.callback(_destroy_process_groups, dist.is_initialized())
@@ -76,15 +78,14 @@ def check_device_count(backend: Backend, ranks: int) -> None:
 
 def check_may_share(backend: Backend, collective: str) -> None:
     if obstacle := backend.sharing_obstacle(collective):
-        raise Refusal(
-            f"--share-device cannot run here: {obstacle}. Drop it, or rehearse the layout with --backend cpu."
-        )
+        fix = f"Drop it, or rehearse the layout with {option('backend', 'cpu')}"
+        raise Refusal(f"{option('share_device', True)} cannot run here: {obstacle}. {fix}.")
 
 
 def _other_fixes(backend: Backend) -> str:
     if all(backend.sharing_obstacle(collective) for collective in backend.collectives):
-        return f"or use --backend cpu: the {backend.name} backend has no --share-device"
-    return "or rehearse the layout with --share-device or --backend cpu"
+        return f"or use {option('backend', 'cpu')}: the {backend.name} backend has no {option('share_device', True)}"
+    return f"or rehearse the layout with {option('share_device', True)} or {option('backend', 'cpu')}"
 
 
 def _start_job(request: Request, placement: Placement, watchdog: Watchdog) -> Job:
@@ -145,7 +146,7 @@ def _take_device(backend: Backend, placement: Placement, channel: Channel | None
                 f"own. Start no more ranks on a host than it has devices, {_other_fixes(backend)}."
             )
     if count > placement.local_size and placement.rank == 0:
-        fix = f"--spawn {count}" if placement.launcher in ("single", "spawn") else f"{count} ranks on each host"
+        fix = option("spawn", count) if placement.launcher in ("single", "spawn") else f"{count} ranks on each host"
         idle = f"{count - placement.local_size} of {count} {backend.device_type} devices are idle"
         say(f"note: {idle}. Use {fix} for all.", stderr=True)
 

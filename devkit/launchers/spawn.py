@@ -20,7 +20,7 @@ import torch.multiprocessing
 from backends.base import Placement
 from devkit.core.errors import Refusal
 from devkit.core.imports import collector_paused
-from devkit.launchers.exit_reason import INTERRUPTED, MEMORY_ADVICE, ExitReason, exit_now, kill_tree
+from devkit.launchers.exit_reason import INTERRUPTED, ExitReason, exit_now, kill_tree, memory_advice
 from devkit.launchers.rank import Request, run_rank
 from devkit.launchers.signals import RELAYED_SIGINT, STOP_SIGNALS, listening
 from devkit.launchers.store import LOOPBACK, Address, Channel, StoreLost, serve
@@ -177,5 +177,5 @@ class _Supervisor:
         name = next((number.name for number in signal.Signals if number == -code), f"signal {-code}")
         if -code in self._signals:
             return ExitReason(128 - code, f"the job was stopped by {name}.")
-        hint = f" The kernel does that when memory runs out. {MEMORY_ADVICE}" if -code == signal.SIGKILL else ""
+        hint = f" The kernel does that when memory runs out. {memory_advice()}" if -code == signal.SIGKILL else ""
         return ExitReason(1, f"rank {rank} was killed by {name}.{hint}")

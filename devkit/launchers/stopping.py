@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from devkit.core.errors import Failure, Refusal
+from devkit.core.errors import Failure, Refusal, option
 from devkit.core.messages import say
 from devkit.launchers import slurm
 from devkit.launchers.exit_reason import INTERRUPTED, ExitReason
@@ -32,7 +32,8 @@ def parse_time_limit(text: str) -> float:
     elif re.fullmatch(r"\d+(\.\d*)?", text):
         seconds = float(text)
     if not seconds > 0:
-        raise Refusal(f"--time-limit is {text!r}. Give seconds above 0, such as 5400, or HH:MM:SS, such as 01:30:00.")
+        fix = "Give seconds above 0, such as 5400, or HH:MM:SS, such as 01:30:00"
+        raise Refusal(f"{option('time_limit')} is {text!r}. {fix}.")
     return seconds
 
 
@@ -42,10 +43,11 @@ class Stopper:
     def __init__(self, job: Job, time_limit: str | None, requeue: bool) -> None:
         self._job, self._requeue = job, requeue
         self._deadline = job.started_at + (math.inf if time_limit is None else parse_time_limit(str(time_limit)))
+        flag = option("requeue", True)
         if requeue and not slurm.job_id():
-            raise Refusal("--requeue puts a Slurm job back in the queue, but this is not one. Drop it, or use sbatch.")
+            raise Refusal(f"{flag} puts a Slurm job back in the queue, but this is not one. Drop it, or use sbatch.")
         if requeue and job.placement.rank == 0 and not shutil.which("scontrol"):
-            raise Refusal("--requeue needs Slurm's scontrol, which is not on the PATH. Add it, or drop --requeue.")
+            raise Refusal(f"{flag} needs Slurm's scontrol, which is not on the PATH. Add it, or drop {flag}.")
         self._reason: str | None = None  # agreed by all ranks
         self._wish = 0  # this rank's, as an index of _REASONS
         self._hearing = threading.Lock()  # A broken pipe is heard by the thread that prints.
@@ -69,10 +71,8 @@ class Stopper:
             try:
                 self._deadline = min(self._deadline, slurm.end_time() or math.inf)
             except Failure as error:
-                say(
-                    f"note: Slurm's time limit is unknown, so give --time-limit to stop ahead of it. {error}",
-                    stderr=True,
-                )
+                fix = f"give {option('time_limit')} to stop ahead of it"
+                say(f"note: Slurm's time limit is unknown, so {fix}. {error}", stderr=True)
         self._stack.enter_context(listening(self._hear))
         self._stack.enter_context(tolerant_output(on_broken_pipe=lambda: self._hear(signal.SIGPIPE)))
         return self

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from devkit.core.errors import Failure
+from devkit.core.errors import Failure, option
 
 LOOPBACK = "127.0.0.1"
 _PART_BYTES = 2**22  # The store takes at most 8 MiB in one request.
@@ -170,5 +170,5 @@ class Channel:
     def _absence(self, ranks: list[int]) -> Failure:
         return Failure(
             f"{name_ranks(ranks)} of {self.world_size} did not join the job within {self.timeout:g} s. "
-            "Check that the launcher started every rank, or raise --timeout."
+            f"Check that the launcher started every rank, or raise {option('timeout')}."
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-from devkit.core.errors import Refusal
+from devkit.core.errors import Refusal, option
 from devkit.launchers.rendezvous import is_loopback
 from devkit.launchers.store import LOOPBACK, Channel
 
@@ -62,7 +62,7 @@ def _topologies(introductions: list[dict[str, Any]]) -> list[dict[str, Any]]:
         if entry.backend != ranks[0].backend:
             raise Refusal(
                 f"Rank 0 chose {ranks[0].backend}, but rank {rank} chose {entry.backend}. "
-                "Name one with --backend to learn why."
+                f"Name one with {option('backend')} to learn why."
             )
         indices.append(len(masks[entry.host]))
         masks[entry.host].append(entry.mask)

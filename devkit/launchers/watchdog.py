@@ -16,7 +16,7 @@ import torch.distributed as dist
 from backends.base import Placement
 from devkit.core.messages import say
 from devkit.launchers import hang_diagnosis, heartbeat, signals
-from devkit.launchers.exit_reason import IF_KILLED, ExitReason, exit_now, kill_tree
+from devkit.launchers.exit_reason import ExitReason, exit_now, if_killed, kill_tree
 from devkit.launchers.heartbeat import Heartbeat
 from devkit.launchers.private import collectives_started
 from devkit.launchers.store import Channel, StoreLost, poll
@@ -46,7 +46,7 @@ class _Stopwatch:
 
 
 class Watchdog:
-    """Each rank posts a heartbeat and watches the next rank's. Only one reads them all, and only when the job stalls."""
+    """Each rank posts a heartbeat and watches the next rank's. Rank 0 reads them all when the job stalls."""
 
     def __init__(self, placement: Placement, channel: Channel | None, timeout: float) -> None:
         self.placement, self.timeout = placement, timeout
@@ -222,7 +222,7 @@ class Watchdog:
         spawned = self._has_parent
         reason = ExitReason(1, f"the process that spawned the ranks {fate}.")
         if not spawned:
-            reason = ExitReason(1, f"rank 0 {fate}. {IF_KILLED}")
+            reason = ExitReason(1, f"rank 0 {fate}. {if_killed()}")
         if self.placement.rank == (0 if spawned else 1):
             reason.show()
         elif not spawned:

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from devkit.core.errors import Failure, Refusal
+from devkit.core.errors import Failure, Refusal, summarise
 from devkit.core.messages import say
 from devkit.launchers.cpu_collectives import first_problem
-from devkit.launchers.exit_reason import summarise
 from devkit.launchers.store import poll
 from devkit.runtime.runtime import Runtime
 
@@ -87,4 +86,4 @@ class SharedErrors:
 def _describe(error: Exception) -> tuple[str, type[Exception]]:
     if isinstance(error, Refusal | Failure):
         return str(error), Refusal if isinstance(error, Refusal) else Failure
-    return summarise(error).rstrip(".") + ".", Failure
+    return summarise(error) + ".", Failure

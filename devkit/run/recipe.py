@@ -7,7 +7,7 @@ from devkit.config.flags import parse_settings
 from devkit.config.options import LaunchOptions
 from devkit.config.policy import policies
 from devkit.config.settings import Settings
-from devkit.core.errors import Refusal
+from devkit.core.errors import Refusal, using_flags
 from devkit.core.extras import require_peft
 from devkit.core.imports import collector_paused
 from devkit.core.messages import say
@@ -21,6 +21,7 @@ Train = Callable[["Runtime", Any], None]  # It is given an instance of the recip
 _SLOW_IMPORTS = ("devkit.run.run", "devkit.lm.build.prepare", "transformers.models.llama.modeling_llama")
 
 
+@using_flags()
 def launch_recipe(
     train: Train,
     argv: Sequence[str] | None = None,

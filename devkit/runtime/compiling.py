@@ -12,20 +12,13 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from backends.base import Backend
 from devkit.core import private
-from devkit.core.errors import Refusal
+from devkit.core.errors import Refusal, summarise
 from devkit.core.messages import say
 
 Forward = Callable[..., Any]
 
 _MATMULS = {"mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_grouped_mm", "_linear_pointwise"}
 _MATMULS |= {"cast_linear", "grouped_linear"}  # devkit's own operators
-
-
-def summarise(error: BaseException) -> str:
-    """The gist of an error whose message may run to pages."""
-    cause = getattr(error, "inner_exception", error)
-    lines = str(cause).strip().splitlines() or [""]
-    return f"{type(cause).__name__}: {lines[0].rstrip('.')}"
 
 
 class Compiler:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from backends.base import Placement
 from backends.registry import select_backend
 from devkit.config.options import LARGEST_SEED, MOST_SECONDS, MOST_SPAWNED
-from devkit.core.errors import Failure, Refusal
+from devkit.core.errors import Failure, Refusal, option
 from devkit.launchers.exit_reason import ExitReason
 from devkit.launchers.limits import raise_file_limit, require_files_for_store
 from devkit.launchers.placement import find_placement, torchrun_agent
@@ -105,20 +105,20 @@ def reported_errors() -> Iterator[None]:
 
 
 def _check_numbers(spawn: int | None, threads: int | None, timeout: float, seed: int) -> None:
-    for flag, count, most in (("--spawn", spawn, MOST_SPAWNED), ("--threads", threads, _MOST_THREADS)):
+    for name, count, most in (("spawn", spawn, MOST_SPAWNED), ("threads", threads, _MOST_THREADS)):
         if count is not None and not (isinstance(count, int) and 1 <= count <= most):
-            raise Refusal(f"{flag} is {count!r}. Give a whole number that is at least 1, and at most {most:,}.")
+            raise Refusal(f"{option(name)} is {count!r}. Give a whole number from 1 to {most:,}.")
     if not (isinstance(timeout, Real) and 0 < timeout <= MOST_SECONDS):
-        raise Refusal(f"--timeout is {timeout!r}. Give a number of seconds above 0, and at most {MOST_SECONDS:,}.")
+        raise Refusal(f"{option('timeout')} is {timeout!r}. Give seconds above 0, and at most {MOST_SECONDS:,}.")
     if not (isinstance(seed, Integral) and -(2**63) <= seed <= LARGEST_SEED):  # torch takes negative seeds too.
-        raise Refusal(f"--seed is {seed!r}. Give a whole number from 0 to {LARGEST_SEED:,}.")
+        raise Refusal(f"{option('seed')} is {seed!r}. Give a whole number from 0 to {LARGEST_SEED:,}.")
 
 
 def _check_may_spawn(spawn: int, placement: Placement) -> None:
     if placement.world_size > 1:
         raise Refusal(
-            f"--spawn {spawn} starts ranks itself, but {placement.launcher} has already started "
-            f"{placement.world_size}. Drop --spawn, or run the script without the launcher."
+            f"{option('spawn', spawn)} starts ranks itself, but {placement.launcher} has already started "
+            f"{placement.world_size}. Drop {option('spawn')}, or run the script without the launcher."
         )
     if getattr(multiprocessing.current_process(), "_inheriting", False):
         raise Refusal('Each new rank imports this script. Call devkit.launch under `if __name__ == "__main__":`.')

@@ -173,8 +173,8 @@ def _print_sharing(rt):
     ("allows_sharing", "share_device", "status", "said"),
     [
         (True, True, 0, "[True, True]"),
-        (True, False, 2, "rehearse the layout with --share-device"),
-        (False, True, 2, "--share-device cannot run here"),
+        (True, False, 2, "rehearse the layout with share_device=True"),
+        (False, True, 2, "share_device=True cannot run here"),
     ],
 )
 def test_ranks_share_a_device_only_when_asked_and_able(allows_sharing, share_device, status, said):

@@ -69,15 +69,12 @@ def test_stragglers_are_those_that_the_waiting_depend_on():
     chance = random.Random(0)
     for _ in range(300):
         counts = [{group: chance.randrange(3) for group in chance.sample("abcde", 2)} for _ in range(6)]
-        heartbeats = {rank: Heartbeat(0, ("", 0, 0.0), "", own) for rank, own in enumerate(counts)}
-        behind = {
-            rank: {other for other in heartbeats if is_ahead(heartbeats[rank], heartbeats[other])}
-            for rank in heartbeats
-        }
+        beats = {rank: Heartbeat(0, ("", 0, 0.0), "", own) for rank, own in enumerate(counts)}
+        behind = {rank: {other for other in beats if is_ahead(beats[rank], beats[other])} for rank in beats}
         awaited = behind[0]
-        for _ in heartbeats:
+        for _ in beats:
             awaited = awaited.union(*(behind[rank] for rank in awaited))
-        assert find_stragglers(heartbeats, [0]) == sorted(rank for rank in awaited if not behind[rank])
+        assert find_stragglers(beats, [0]) == sorted(rank for rank in awaited if not behind[rank])
 
 
 def _count_pinned(sizes):

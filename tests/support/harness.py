@@ -196,14 +196,19 @@ def start_call(fn, *args, timeout=TIMEOUT, env=None, cwd=None, before=None, **op
     return Running(folder, process.pid, lambda: process.exitcode, timeout)
 
 
-def _launch(fn, *args, launch_timeout=600.0, **options):
+def _launch(fn, *args, launch_timeout=600.0, flags=True, **options):
+    from devkit.core.errors import using_flags
     from devkit.runtime.launch import launch
 
-    launch(fn, *args, timeout=launch_timeout, **options)
+    with using_flags(flags):
+        launch(fn, *args, timeout=launch_timeout, **options)
 
 
 def start_ranks(fn, ranks, *args, backend="cpu", **options):
-    """`launch(fn, *args, spawn=ranks)` in the background. `timeout` is the test's, `launch_timeout` is launch's."""
+    """`launch(fn, *args, spawn=ranks)` in the background. `timeout` is the test's, `launch_timeout` is launch's.
+
+    Messages name flags, or with `flags=False` arguments, as in a user's own script.
+    """
     return start_call(_launch, fn, *args, spawn=ranks, backend=backend, **options)
 
 

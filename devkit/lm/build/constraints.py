@@ -8,7 +8,7 @@ import torch
 from backends.cpu import CpuBackend
 from devkit.config.layout import Layout, LayoutRefusal, candidate_layouts, nearest_layout
 from devkit.config.settings import Settings
-from devkit.core.errors import Refusal
+from devkit.core.errors import Refusal, summarise
 from devkit.core.seeds import host_generators_kept
 from devkit.lm.attention.interface import AttentionContext, as_mask, can_share_attention, use_shared_attention
 from devkit.lm.parallel.tensor import vocabulary_problem
@@ -19,7 +19,6 @@ from devkit.lm.verify.tiny_config import Target
 from devkit.lm.verify.tiny_model import CannotShrink, Miniature
 from devkit.models.config.moe import expert_problem
 from devkit.models.config.spec import max_positions
-from devkit.runtime.compiling import summarise
 
 _OWN_ATTENTION = "its layers do not call transformers' attention interface"
 

@@ -8,12 +8,11 @@ import torch
 
 from devkit.config.layout import divisors
 from devkit.config.settings import Settings
-from devkit.core.errors import Failure, Refusal
+from devkit.core.errors import Failure, Refusal, summarise
 from devkit.core.messages import collected, say
 from devkit.lm.attention.interface import AttentionContext, choose_kernel, use_shared_attention
 from devkit.lm.engine.step import Passes
 from devkit.lm.verify.kernel_parity import TOLERANCES, WIDE_TOLERANCE, Reading, Trial, disagreement
-from devkit.runtime.compiling import summarise
 from devkit.runtime.fp8 import FP8_MULTIPLE
 from devkit.runtime.runtime import Runtime
 

@@ -12,9 +12,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from backends.base import Backend
+from devkit.core.errors import summarise
 from devkit.data.formats.conversation import IGNORE
 from devkit.lm.loss.base import Chunk, Head, scaled_and_capped
-from devkit.runtime.compiling import summarise
 
 _ALIGNMENT = 64  # With rows of an odd length, such as GPT-2's 50,257 logits, a GPU takes much slower multiplies.
 _VARIANTS = 64  # Each head and each number of rows compiles its own. torch's limit of 8 is for a single model.

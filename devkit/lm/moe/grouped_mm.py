@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from backends.base import Backend
-from devkit.runtime.compiling import summarise
+from devkit.core.errors import summarise
 
 _KERNEL_ALIGNMENT = 16  # bytes, of each row that the grouped kernel reads
 _KERNEL_TOLERANCE = 2e-2  # Either route rounds its result to bf16 once.

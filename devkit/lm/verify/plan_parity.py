@@ -12,7 +12,7 @@ from torch import nn
 
 from devkit.config.layout import Layout
 from devkit.config.settings import Settings
-from devkit.core.errors import Refusal
+from devkit.core.errors import Refusal, summarise
 from devkit.core.messages import collected, say
 from devkit.core.seeds import host_generators_kept, random_state_kept
 from devkit.core.shards import local, local_region
@@ -23,7 +23,6 @@ from devkit.lm.verify.kernel_parity import Trial
 from devkit.lm.verify.tiny_config import Target
 from devkit.lm.verify.tiny_model import CannotShrink, Miniature, Probe
 from devkit.models.config.spec import ModelSpec
-from devkit.runtime.compiling import summarise
 from devkit.runtime.runtime import Runtime
 
 T = TypeVar("T")

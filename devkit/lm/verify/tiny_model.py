@@ -9,14 +9,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from devkit.core.errors import Refusal
+from devkit.core.errors import Refusal, summarise
 from devkit.core.seeds import derive_seed
 from devkit.lm.plans.plan import from_transformers
 from devkit.lm.verify.tiny_config import Target, shrunken_configs
 from devkit.models.config.architecture import auto_class
 from devkit.models.config.size import count_parameters
 from devkit.models.weights.build import empty_model
-from devkit.runtime.compiling import summarise
 
 _MOST_PARAMETERS = 100_000_000
 
