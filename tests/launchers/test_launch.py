@@ -209,7 +209,7 @@ def test_ranks_that_pals_starts_find_each_other_without_an_address(tmp_path):
 def test_spawn_inside_a_launcher_is_refused_once(tmp_path):
     results = [job.wait() for job in [_start_as_pals(tmp_path, rank, spawn=2) for rank in (0, 1)]]
     assert [result.returncode for result in results] == [2, 2]
-    assert "".join(result.output for result in results).count("Drop --spawn") == 1
+    assert "".join(result.output for result in results).count("Drop spawn=") == 1
 
 
 def test_a_loop_of_your_own_learns_alike_on_any_number_of_ranks_without_transformers():
