@@ -11,7 +11,7 @@ from devkit.core.private import fp8_master_weight
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-HOLDERS = "experts"  # the name of a mesh's expert-parallel axis
+EXPERT_AXIS = "experts"  # the name of a mesh's expert-parallel axis
 
 
 def is_dtensor(tensor: torch.Tensor) -> TypeGuard["DTensor"]:
@@ -62,10 +62,10 @@ def local_region(tensor: torch.Tensor) -> tuple[slice, ...]:
     return tuple(slice(span.start, span.stop) for span in region)
 
 
-def holder_count(tensor: torch.Tensor) -> int | None:
+def expert_parallel_size(tensor: torch.Tensor) -> int | None:
     """The number of expert-parallel ranks that share a stack of experts, or None for any other tensor."""
-    if is_dtensor(tensor) and HOLDERS in (names := tensor.device_mesh.mesh_dim_names or ()):
-        return tensor.device_mesh.size(names.index(HOLDERS))
+    if is_dtensor(tensor) and EXPERT_AXIS in (names := tensor.device_mesh.mesh_dim_names or ()):
+        return tensor.device_mesh.size(names.index(EXPERT_AXIS))
     return None
 
 
@@ -76,7 +76,7 @@ def with_sharding_of(other: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
     return type(other).from_local(part, other.device_mesh, other.placements, shape=other.shape, stride=other.stride())
 
 
-def settled(tensor: torch.Tensor) -> torch.Tensor:
+def reduce_partial(tensor: torch.Tensor) -> torch.Tensor:
     """The whole of a tensor whose ranks each hold a term of a sum, which is a collective. Any other as it is."""
     if is_dtensor(tensor) and any(how.is_partial() for how in tensor.placements):
         return tensor.full_tensor()

@@ -7,30 +7,32 @@ from typing import Any
 
 from devkit.core.errors import Failure, Refusal
 from devkit.loop.shared_errors import SharedErrors
-from devkit.runtime.loader import Loader, Part
+from devkit.runtime.loader import DistributedLoader, LocalBatch
 
 
 @dataclass(frozen=True)
-class Source:
-    parts_after: Callable[[int], Iterator[Part]]  # given the number of steps that are done
+class BatchSource:
+    parts_after: Callable[[int], Iterator[LocalBatch]]  # given the number of steps that are done
     per_epoch: int | None = None
     identity: dict[str, Any] = field(default_factory=dict)  # It must not change at a resume.
     follows_from_step: bool = True  # If so, reading a batch early changes nothing.
 
 
-def as_source(given: Any, is_in_state: bool) -> Source:
+def as_source(given: Any, is_in_state: bool) -> BatchSource:
     if given is None:
-        return Source(lambda done: map(Part, itertools.count(done + 1)))
-    if isinstance(given, Loader):
+        return BatchSource(lambda done: map(LocalBatch, itertools.count(done + 1)))
+    if isinstance(given, DistributedLoader):
         _require_some(len(given))
-        return Source(given.parts_from, len(given), given.describe())
+        return BatchSource(given.parts_from, len(given), given.describe())
     if is_in_state and isinstance(given, Iterable):
-        return Source(lambda done: map(Part, _over_and_over(given)), follows_from_step=False)
+        return BatchSource(lambda done: map(LocalBatch, _over_and_over(given)), follows_from_step=False)
     if isinstance(given, Sequence):
         _require_some(count := len(given))
-        return Source(lambda done: (Part(given[n % count], epoch=n // count) for n in itertools.count(done)), count)
+        return BatchSource(
+            lambda done: (LocalBatch(given[n % count], epoch=n // count) for n in itertools.count(done)), count
+        )
     if callable(given):
-        return Source(lambda done: _from_function(given, done + 1))
+        return BatchSource(lambda done: _from_function(given, done + 1))
     raise Refusal(
         f"loop.batches cannot find its place again in a {type(given).__name__} after a resume. Give it "
         "rt.loader(dataset, ...), a function from the first step to its batches, or an iterable that has a "
@@ -43,9 +45,9 @@ def _require_some(batches: int) -> None:
         raise Refusal("The data does not fill one batch. Give more, a smaller batch_size, or drop_last=False.")
 
 
-def _from_function(function: Callable[[int], Iterable[Any]], first_step: int) -> Iterator[Part]:
+def _from_function(function: Callable[[int], Iterable[Any]], first_step: int) -> Iterator[LocalBatch]:
     for data in function(first_step):
-        yield Part(data)
+        yield LocalBatch(data)
 
 
 def _over_and_over(batches: Iterable[Any]) -> Iterator[Any]:
@@ -58,12 +60,12 @@ def _over_and_over(batches: Iterable[Any]) -> Iterator[Any]:
 
 
 def read_together(
-    source: Source, done: int, steps: int, errors: SharedErrors, ranks: int
-) -> Generator[Part, None, None]:
+    source: BatchSource, done: int, steps: int, errors: SharedErrors, ranks: int
+) -> Generator[LocalBatch, None, None]:
     """The batches after step `done`. One that a rank cannot read stops all ranks before that step, not inside it."""
     parts = source.parts_after(done)
 
-    def read(step: int) -> Part | None:
+    def read(step: int) -> LocalBatch | None:
         if step <= steps:
             with errors.held():
                 if (part := next(parts, None)) is None:

@@ -15,7 +15,7 @@ from devkit.config.options import LoopOptions
 from devkit.config.values import checked
 from devkit.core.errors import Failure, Refusal
 from devkit.core.messages import say
-from devkit.loop.batches import Source, as_source, read_together
+from devkit.loop.batches import BatchSource, as_source, read_together
 from devkit.loop.checkpoint.parts import Parts
 from devkit.loop.checkpoint.state import TrainingState
 from devkit.loop.description import describe_job, describe_models, describe_start
@@ -26,7 +26,7 @@ from devkit.loop.run_folder import RunFolder
 from devkit.loop.shared_errors import SharedError, SharedErrors
 from devkit.loop.step_end import Upkeep
 from devkit.loop.validation import Validate, Validation
-from devkit.runtime.loader import Part
+from devkit.runtime.loader import LocalBatch
 from devkit.runtime.runtime import Runtime
 from devkit.runtime.spikes import SpikeDetector
 
@@ -97,7 +97,7 @@ class Loop:
         self._errors = SharedErrors(rt)
         self._upkeep: Upkeep | None = None
         self._validation: Validation | None = None
-        self._part: Part | None = None  # handed out, and not yet reported
+        self._part: LocalBatch | None = None  # handed out, and not yet reported
         self._waited = 0.0
         self.folder = folder.path
         self.epoch = 0  # of the batch at hand, counted from 0
@@ -228,7 +228,7 @@ class Loop:
         """Print a line from rank 0, above the progress bar."""
         say(text)
 
-    def _settle(self, source: Source) -> int:
+    def _settle(self, source: BatchSource) -> int:
         """The number of steps. Refuses data that is not the checkpoint's."""
         if self._options.epochs is not None:
             if source.per_epoch is None:

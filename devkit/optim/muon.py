@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.optim.adamw import adamw
 
-from devkit.core.shards import holder_count, local, plain
+from devkit.core.shards import expert_parallel_size, local, plain
 from devkit.optim.orthogonalise import Team
 
 MOMENTUM = 0.95
@@ -40,7 +40,7 @@ class Muon(torch.optim.Optimizer):
         super().__init__(groups, defaults | {"weight_decay": 0.0})
         self._teams: list[Team | None] = []
         for group in self.param_groups:
-            ranks = team if holder_count(group["params"][0]) is None else expert_team
+            ranks = team if expert_parallel_size(group["params"][0]) is None else expert_team
             self._teams.append(Team(group["params"], ranks, dtype) if group["muon"] else None)
         # As torch's fused optimizers do, it takes `grad_scale` and `found_inf`, and skips a step on the device.
         self._step_supports_amp_scaling = fused

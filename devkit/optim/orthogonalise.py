@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
-from devkit.core.shards import holder_count, local_region
+from devkit.core.shards import expert_parallel_size, local_region
 
 # A quintic whose slope at 0 is as steep as can be. Five rounds bring the singular values to between 0.7 and 1.2.
 _A, _B, _C, _ROUNDS = 3.4445, -4.7750, 2.0315, 5
@@ -31,7 +31,7 @@ def newton_schulz(matrices: torch.Tensor) -> torch.Tensor:
 
 def _team_part(weight: torch.Tensor) -> tuple[torch.Size, Region]:
     """The shape that a team holds between its ranks, and this rank's place in it. Other teams have other experts."""
-    (first, *others), rows = local_region(weight), len(weight) // (holder_count(weight) or 1)
+    (first, *others), rows = local_region(weight), len(weight) // (expert_parallel_size(weight) or 1)
     start = first.start % rows if rows < len(weight) else first.start
     return torch.Size([rows, *weight.shape[1:]]), (slice(start, start + first.stop - first.start), *others)
 

@@ -19,7 +19,7 @@ from devkit.core.seeds import derive_seed, host_generators_kept, seed_host_gener
 
 
 @dataclass(frozen=True)
-class Part:
+class LocalBatch:
     """A rank's part of a batch, with what is known of the whole."""
 
     data: Any
@@ -30,7 +30,7 @@ class Part:
     checksum: int | None = None
 
 
-class Loader:
+class DistributedLoader:
     """Yields this rank's part of each batch, on its device. Each pass over it is the next epoch."""
 
     def __init__(
@@ -38,7 +38,7 @@ class Loader:
         dataset: Dataset,
         backend: Backend,
         placement: Placement,
-        open_loops: list["Loader"],
+        open_loops: list["DistributedLoader"],
         *,
         batch_size: int,
         shuffle: bool,
@@ -73,7 +73,7 @@ class Loader:
         names = ("size", "batch_size", "shuffle", "drop_last", "seed")
         return {name: getattr(self, f"_{name}") for name in names}
 
-    def parts_from(self, position: int) -> Iterator[Part]:
+    def parts_from(self, position: int) -> Iterator[LocalBatch]:
         """Epoch after epoch, leaving out the first `position` batches without reading them.
 
         What a sample draws at random depends on the seed, the epoch and its index alone: not on the ranks, on the
@@ -89,7 +89,7 @@ class Loader:
                 with host_generators_kept():
                     data = self._to_device(next(reading))
                 checksum = zlib.crc32(batch.numpy().tobytes())
-                yield Part(
+                yield LocalBatch(
                     data,
                     partial(self._weighted, self._weight_in(batch)),
                     self._weight_in(batch),

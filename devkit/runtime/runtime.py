@@ -22,7 +22,7 @@ from devkit.core.shards import whole
 from devkit.launchers.job import Job
 from devkit.runtime import prepare
 from devkit.runtime.compiling import wrap_blocks
-from devkit.runtime.loader import Loader
+from devkit.runtime.loader import DistributedLoader
 from devkit.runtime.precision import DTYPES, LossScaler
 from devkit.runtime.replicas import Replicas
 from devkit.runtime.spikes import SpikeDetector
@@ -52,7 +52,7 @@ class Runtime:
         self.spike_detector: SpikeDetector | None = None
         self.updates: list[Update] | None = None
         self._record: StepRecord | None = None
-        self._open_loops: list[Loader] = []  # innermost last
+        self._open_loops: list[DistributedLoader] = []  # innermost last
         self.backend.seed(seed)
 
     def describe(self) -> str:
@@ -136,10 +136,10 @@ class Runtime:
 
     def loader(
         self, dataset: Dataset, batch_size: int, *, shuffle: bool = True, drop_last: bool = False, **options: Any
-    ) -> Loader:
+    ) -> DistributedLoader:
         """A loader of this rank's part of each batch. `batch_size` counts over all ranks; `options` go to torch's."""
         options = {"batch_size": batch_size, "shuffle": shuffle, "drop_last": drop_last, "seed": self.seed, **options}
-        return Loader(dataset, self.backend, self.job.placement, self._open_loops, **options)
+        return DistributedLoader(dataset, self.backend, self.job.placement, self._open_loops, **options)
 
     def autocast(self) -> AbstractContextManager[object]:
         return nullcontext() if self.precision == "fp32" else torch.autocast(self.device.type, self.dtype)

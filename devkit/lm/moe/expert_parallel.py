@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, Shard
 from devkit.config.layout import ExpertRanks, Layout
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
-from devkit.core.shards import HOLDERS, local
+from devkit.core.shards import EXPERT_AXIS, local
 from devkit.launchers.cpu_collectives import first_problem
 from devkit.lm.moe.experts import ExpertContext, take_over
 from devkit.lm.moe.grouped_mm import kernel_problem
@@ -68,9 +68,9 @@ def lay_out_experts(rt: Runtime, model: Any, meshes: Meshes, count: int, sequenc
     ranks = layout.expert_ranks(count)
     # Named apart from the other mesh's axes, because torch 2.8 finds a mesh's parent by its ranks and names.
     sizes = {"expert_stage": layout.pp, "expert_replicate": ranks.replicas, "expert_shard": ranks.shards}
-    sizes = {axis: size for axis, size in sizes.items() if size > 1} | {HOLDERS: ranks.holders}
+    sizes = {axis: size for axis, size in sizes.items() if size > 1} | {EXPERT_AXIS: ranks.holders}
     mesh = rt.backend.create_mesh(tuple(sizes.values()), tuple(sizes))
-    holders = mesh[HOLDERS]
+    holders = mesh[EXPERT_AXIS]
     for module in modules:
         for key, weight in list(module.named_parameters()):
             own = weight.detach().chunk(ranks.holders)[holders.get_local_rank()].clone()

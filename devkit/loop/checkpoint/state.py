@@ -8,7 +8,7 @@ import xxhash
 from torch import nn
 
 from devkit.core.messages import say
-from devkit.core.shards import local, settled
+from devkit.core.shards import local, reduce_partial
 from devkit.loop.checkpoint.generators import collect_generators, restore_generators
 from devkit.loop.checkpoint.loading import Loading, of_rank
 from devkit.loop.checkpoint.manifest import Checkpoint
@@ -47,7 +47,7 @@ class TrainingState:
         tensors |= collect_generators(self._rt)
         values |= {name: each.state_dict() for name, each in self._own_parts().items()}
         self._may_be_infinite = tensors.keys() - trained
-        return {name: Piece.of(settled(tensor)) for name, tensor in tensors.items()}, values
+        return {name: Piece.of(reduce_partial(tensor)) for name, tensor in tensors.items()}, values
 
     def buffers(self) -> set[str]:
         """Of the last `collect`, the tensors that may hold infinities on purpose, as a mask does."""
