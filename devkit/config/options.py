@@ -69,7 +69,7 @@ class LayoutOptions(Options):
     tp: int = _ranks(1, "tensor-parallel ranks")
     cp: int = _ranks(1, "context-parallel ranks")
     pp: int = _ranks(1, "pipeline stages")
-    ep: int = _ranks(1, "data-parallel ranks that share out a mixture's experts")
+    ep: int = _ranks(1, "data-parallel ranks that share out an MoE model's experts")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,8 @@ import errno
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 PARTIAL = ".partial-"  # the prefix of whatever is not yet written, or not yet deleted
@@ -34,14 +36,21 @@ def publish(staged: Path, path: Path) -> None:
     sync(path.parent)
 
 
-def write_text(path: Path, text: str) -> None:
-    """A reader, or a restart after a crash, finds either the old file or the whole new one."""
+@contextmanager
+def staging(path: Path) -> Iterator[Path]:
+    """A place to write to, which becomes `path` if the block ends well, and is erased otherwise."""
     staged = partial_path(path)
     try:
-        staged.write_text(text, encoding="utf-8")
+        yield staged
         publish(staged, path)
     finally:
         erase(staged)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write a file so that a reader, or a restart after a crash, finds either the old one or the whole new one."""
+    with staging(path) as staged:
+        staged.write_text(text, encoding="utf-8")
 
 
 def erase(path: Path) -> None:

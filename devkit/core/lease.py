@@ -39,7 +39,7 @@ def hold(
     """Hold the lock file `path`, whose folder must exist. Raises `Busy` if a live holder outlasts `patience` seconds.
 
     Once `until()` is true the wait ends, and the block runs without the lock.
-    `on_lost` is called from a thread if the lock is deleted, or if another process takes it while this one stands still.
+    `on_lost` is called from a thread if the lock is deleted, or taken while this process stands still.
     """
     lease = _lease(path, on_lost)
     with path.open("ab") as file:

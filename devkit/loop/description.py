@@ -46,7 +46,7 @@ def installed(package: str) -> str | None:
 
 
 def describe_models(rt: Runtime, parts: Parts) -> dict[str, Any]:
-    """Before any is restored. All ranks call it together."""
+    """The models' type, size and fingerprint, before any is restored. All ranks call it together."""
     modules = [model for model in parts.models.values() if isinstance(model, nn.Module)]
     weights = list({id(weight): weight for model in modules for weight in model.parameters()}.values())
     samples = [sample_region(weight).to(rt.device) / count_copies(weight) for weight in weights if weight.numel()]
@@ -65,13 +65,13 @@ def describe_start(start: Start, run: Mapping[str, Any], record: type) -> Iterat
             yield "The last attempt in this folder ended before its first checkpoint. Starting from step 1."
         return
     yield f"{'Branching' if start.is_new_branch else 'Resuming'} from {start.checkpoint.path}, after step {start.step}."
-    before, now = _machinery(start.checkpoint.manifest), _machinery(run)
+    before, now = _environment(start.checkpoint.manifest), _environment(run)
     changes = [f"{name} was {before[name]} and is now {now[name]}" for name in now if before[name] != now[name]]
     if changes := [*changed_settings(start.settings, run["settings"], record).values(), *changes]:
         yield f"Changed since then: {'; '.join(changes)}."
 
 
-def _machinery(run: Mapping[str, Any]) -> dict[str, Any]:
+def _environment(run: Mapping[str, Any]) -> dict[str, Any]:
     """What changes the rounding, besides the flags."""
     backend = {f"the {name}": run["backend"][name] for name in ("device", "precision", "collective")}
     return backend | {"the number of ranks": run["world_size"], "torch": run["versions"]["torch"]}
@@ -90,7 +90,7 @@ def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any], record: 
     }
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
     if value is None or value == []:

@@ -19,12 +19,12 @@ from devkit.loop.batches import BatchSource, as_source, read_together
 from devkit.loop.checkpoint.parts import Parts
 from devkit.loop.checkpoint.state import TrainingState
 from devkit.loop.description import describe_job, describe_models, describe_start
-from devkit.loop.optimizer_hooks import OptimizerWatch
+from devkit.loop.optimizer_hooks import OptimizerHooks
 from devkit.loop.report.numbers import check_numbers
 from devkit.loop.report.reporter import Reporter, StepReport, Workload, check_settings
 from devkit.loop.run_folder import RunFolder
 from devkit.loop.shared_errors import SharedError, SharedErrors
-from devkit.loop.step_end import Upkeep
+from devkit.loop.step_end import StepEnd
 from devkit.loop.validation import Validate, Validation
 from devkit.runtime.loader import LocalBatch
 from devkit.runtime.runtime import Runtime
@@ -36,14 +36,14 @@ _OPTIONS = ("save_every", "log_every", "eval_every", "keep", "tracker", "on_nonf
 
 
 class Loop:
-    """A context manager that every rank enters. docs/api.md describes each argument."""
+    """A resumable training loop: a context manager that every rank enters. docs/api.md describes each argument."""
 
     def __init__(
         self,
         rt: Runtime,
         folder: str | Path | RunFolder,
         *,
-        state: Mapping[str, Any],
+        state: Mapping[str, object],
         steps: int | None = None,
         epochs: float | None = None,
         save_every: int = 500,
@@ -95,7 +95,8 @@ class Loop:
         self._config, self._record = json.loads(json.dumps([dict(config or {}), dict(record or {})], default=str))
         self._workload = Workload(loss_is_share=loss_is_share, flops_per_token=flops_per_token)
         self._errors = SharedErrors(rt)
-        self._upkeep: Upkeep | None = None
+        self._spikes = None if on_spike == "ignore" else SpikeDetector(rt.device, skips=on_spike == "skip")
+        self._step_end: StepEnd | None = None
         self._validation: Validation | None = None
         self._part: LocalBatch | None = None  # handed out, and not yet reported
         self._waited = 0.0
@@ -103,16 +104,13 @@ class Loop:
         self.epoch = 0  # of the batch at hand, counted from 0
 
     def __enter__(self) -> Self:
-        """Loads the checkpoint into `state`."""
+        """Lock the folder, and load its checkpoint into `state`."""
         rt, folder = self._rt, self._folder
         with ExitStack() as stack:
             if self._enters_folder:
                 stack.enter_context(folder)
             self._parts.check_trained_weights()
-            stack.callback(vars(rt).update, spike_detector=None, updates=None)
-            if self._options.on_spike != "ignore":
-                rt.spike_detector = SpikeDetector(rt.device, skips=self._options.on_spike == "skip")
-            self._state = TrainingState(rt, self._parts)
+            self._state = TrainingState(rt, self._parts, self._spikes)
             if "model" not in self._record:
                 # A run that goes on from a checkpoint began with that one's weights, not with those just built.
                 self._record["model"] = (
@@ -134,7 +132,7 @@ class Loop:
 
     @property
     def status(self) -> str:
-        """starting, running, finished, interrupted or failed"""
+        """One of starting, running, finished, interrupted and failed."""
         return self._folder.status
 
     @property
@@ -151,29 +149,28 @@ class Loop:
         if self.status != "starting":
             raise RuntimeError("A loop runs once over its batches, through all epochs. To train again, enter another.")
         stream = as_source(source, self._parts.holds(source))
-        steps = self._settle(stream)
+        steps = self._resolve_steps(stream)
         folder, validates = self._folder, self._validate is not None
         if folder.has_reached(steps) and not (validates and folder.owes_validation()):
             folder.confirm_finished(self._on_finish)
             say(f"The run in {self.folder} is already finished, at step {self.step}. Give more steps to extend it.")
             return
-        upkeep = self._begin()
-        if not upkeep.stop_reason and self.step < steps:
+        step_end = self._begin()
+        if not step_end.stop_reason and self.step < steps:
             with closing(read_together(stream, self.step, steps, self._errors, self._rt.world_size)) as parts:
                 asked_at = time.perf_counter()
                 for part in parts:
                     self._part, self.epoch, self._waited = part, part.epoch, time.perf_counter() - asked_at
-                    self._watch.begin_step()
-                    self._rt.updates = []
-                    with part.in_use():
+                    self._hooks.begin_step()
+                    with self._rt.record_step(self._spikes) as self._step_record, part.in_use():
                         yield part.data
                     if self._part is not None:
                         raise RuntimeError(f"Step {self.step} was not reported. Call report once for each batch.")
                     self.end_step()
-                    if upkeep.stop_reason:
+                    if step_end.stop_reason:
                         break
                     asked_at = time.perf_counter()
-        upkeep.end()
+        step_end.end()
 
     def report(
         self,
@@ -183,16 +180,16 @@ class Loop:
         lr: torch.Tensor | float | None = None,
         tokens: int | None = None,
         batch_checksum: int | None = None,
-        **extra: Any,
+        **extra: torch.Tensor | float,
     ) -> None:
         """Note this step's numbers, without waiting for the device. Each is this rank's mean, and is logged as the
         whole batch's. `tokens` counts over all ranks. The norm and the rate default to those of this step's update."""
         part = self._part
-        if part is None or self._upkeep is None:
+        if part is None or self._step_end is None:
             raise RuntimeError("Call report once for each batch of `batches`.")
         check_numbers({"loss": loss, **extra})
-        self._watch.check_new_groups()
-        updates = self._rt.updates or []
+        self._hooks.check_new_groups()
+        updates = self._step_record.updates
         spikes = [update.is_spike for update in updates if update.is_spike is not None]
         counts = {"tokens": tokens, "samples": part.samples}
         if batch_checksum is None and part.checksum is not None:
@@ -201,25 +198,25 @@ class Loop:
             step=self.step,
             loss=torch.as_tensor(loss),
             weight=part.weight,
-            grad_norm=_guarded_norm(grad_norm, [update.grad_norm for update in updates]),
+            grad_norm=_norm_to_log(grad_norm, [update.grad_norm for update in updates]),
             is_spike=torch.stack(spikes).any() if spikes[1:] else next(iter(spikes), None),
-            lr=self._watch.lr if lr is None else lr,
+            lr=self._hooks.lr if lr is None else lr,
             counts={unit: int(count) for unit, count in counts.items() if count is not None},
             checksum=batch_checksum,
             waited=self._waited,
             extra=extra,
         )
-        self._upkeep.record(report)
+        self._step_end.record(report)
         self._part = None
 
     def end_step(self) -> None:
         """Save, validate and log if they are due. That happens by itself at the end of the loop's body."""
-        if self._upkeep is not None and self._part is None:
-            self._upkeep.end_step(self._watch.is_accumulating)
+        if self._step_end is not None and self._part is None:
+            self._step_end.end_step(self._hooks.is_accumulating)
 
     def interruptible(self, batches: Iterable[T]) -> Iterator[T]:
-        """For the batches of `validate`, of which every rank must have equally many. A signal or the time limit ends
-        the validation between two of them, and the next launch runs it again."""
+        """The batches of `validate`, between which a signal or the time limit can end it. The next launch then runs
+        it again. Every rank must have equally many."""
         if self._validation is None or not self._validation.is_running:
             return iter(batches)
         return self._validation.interruptible(batches)
@@ -228,7 +225,7 @@ class Loop:
         """Print a line from rank 0, above the progress bar."""
         say(text)
 
-    def _settle(self, source: BatchSource) -> int:
+    def _resolve_steps(self, source: BatchSource) -> int:
         """The number of steps. Refuses data that is not the checkpoint's."""
         if self._options.epochs is not None:
             if source.per_epoch is None:
@@ -254,7 +251,7 @@ class Loop:
         assert self._options.steps is not None
         return self._options.steps
 
-    def _begin(self) -> Upkeep:
+    def _begin(self) -> StepEnd:
         rt, folder, options = self._rt, self._folder, self._options
         own = {name: getattr(options, name) for name in _OPTIONS} | {"seed": rt.seed}
         settings = json.loads(json.dumps(own | self._config | {"steps": options.steps}))
@@ -270,36 +267,36 @@ class Loop:
             say(line)
         if self._validate is not None:
             self._validation = Validation(rt, self._validate, self._parts, folder.stopper, self._errors)
-        upkeep = Upkeep(
+        step_end = StepEnd(
             rt, folder, options, self._state, reporter, self._errors, self._validation, self._files, self._on_finish
         )
-        self._upkeep = self._stack.enter_context(upkeep)
+        self._step_end = self._stack.enter_context(step_end)
         self._stack.push(self._leave)
-        self._watch = self._stack.enter_context(OptimizerWatch(self._parts))
+        self._hooks = self._stack.enter_context(OptimizerHooks(self._parts))
         # A validation may have changed what else is in the state, such as a scheduler, after the checkpoint was taken.
-        upkeep.begin(repeat_validation=bool(self._parts.others))
-        return upkeep
+        step_end.begin(repeat_validation=bool(self._parts.others))
+        return step_end
 
     def _leave(self, error_type: type[BaseException] | None, error: BaseException | None, *_: object) -> None:
-        upkeep = self._upkeep
-        if upkeep is None or self.status != "running":
+        step_end = self._step_end
+        if step_end is None or self.status != "running":
             return
         if error is None:  # The loop was left by `break`.
             try:
                 self.end_step()
-                return upkeep.end(inside_step=self._part is not None)
+                return step_end.end(inside_step=self._part is not None)
             except SharedError as shared:
                 error = shared
         if isinstance(error, SharedError):
-            raise error.kind(f"{error} {upkeep.rescue()}") from error.__cause__
+            raise error.kind(f"{error} {step_end.rescue()}") from error.__cause__
         # An error of the user's own, after a step's report.
-        is_sound = upkeep.has_open_step and not self._watch.is_accumulating and isinstance(error, Exception)
-        if is_sound and self._errors.struck_all_ranks(f"{self.folder}/{self.step}"):
+        is_sound = step_end.is_pending and not self._hooks.is_accumulating and isinstance(error, Exception)
+        if is_sound and self._errors.is_on_all_ranks(f"{self.folder}/{self.step}"):
             with suppress(Failure):
-                say(upkeep.rescue())
+                say(step_end.rescue())
 
 
-def _guarded_norm(given: Any, of_updates: Sequence[torch.Tensor]) -> torch.Tensor | None:
+def _norm_to_log(given: torch.Tensor | float | None, of_updates: Sequence[torch.Tensor]) -> torch.Tensor | None:
     """The norm to log. It is not finite if that of any update is not, so that no skipped update goes unnoticed."""
     if len(of_updates) == 1 and (given is None or given is of_updates[0]):
         return of_updates[0]

@@ -1,25 +1,28 @@
 """Watches the optimizers' steps: for the rate that a step used, and for what a checkpoint would miss."""
 
-from typing import Any, Self
+from typing import Self
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from devkit.core.messages import say
 from devkit.core.optimizers import parameter_groups, parameters_of, with_inner_optimizers
 from devkit.loop.checkpoint.parts import Parts
+from devkit.loop.private import has_optimizer_hooks
 
 
-class OptimizerWatch:
+class OptimizerHooks:
+    """A context manager that hears every torch optimizer's step."""
+
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         optimizers = list(parts.optimizers.values())
         self._members = with_inner_optimizers(optimizers)
-        # Only torch's own step tells its hooks.
-        self._hears_steps = any(hasattr(each, "_optimizer_step_post_hooks") for each in self._members)
+        self._hears_steps = any(map(has_optimizer_hooks, self._members))
         self._groups = parameter_groups(optimizers)
         self._group_count = self._count_groups()
         self._has_stepped = self._has_warned = False
-        self._lr: Any = None
+        self._lr: Tensor | float | None = None
 
     def __enter__(self) -> Self:
         self._hook = register_optimizer_step_post_hook(self._hear)
@@ -37,8 +40,8 @@ class OptimizerWatch:
             self._parts.check_trained_weights()
 
     @property
-    def lr(self) -> Any:
-        """The first group's, as it was when this step updated the weights."""
+    def lr(self) -> Tensor | float | None:
+        """The first group's learning rate, as it was when this step updated the weights."""
         if self._lr is None and self._groups:
             return self._groups[0].get("lr")
         return self._lr
@@ -53,7 +56,7 @@ class OptimizerWatch:
     def _count_groups(self) -> int:
         return sum(len(getattr(each, "param_groups", ())) for each in self._members)
 
-    def _hear(self, optimizer: Any, *_: object) -> None:
+    def _hear(self, optimizer: Optimizer, *_: object) -> None:
         if any(optimizer is each for each in self._members):
             self._has_stepped, self._lr = True, self.lr
         elif optimizer.state and not self._has_warned:

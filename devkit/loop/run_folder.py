@@ -10,16 +10,16 @@ from devkit.config.values import checked
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.launchers.stopping import Stopper
-from devkit.loop.checkpoint.lock import check_shared, claim
+from devkit.loop.checkpoint.lock import claim
 from devkit.loop.checkpoint.manifest import OWN_KEYS, Checkpoint
-from devkit.loop.checkpoint.resume import find_start, is_complete, tidy
-from devkit.loop.checkpoint.status import Progress
+from devkit.loop.checkpoint.resume import check_shared, find_start, tidy
+from devkit.loop.checkpoint.status import RunStatus
 from devkit.loop.report.metrics import read_metrics, rewind_metrics
 from devkit.runtime.runtime import Runtime
 
 
 class RunFolder:
-    """`Loop` makes one from a path. Enter one yourself to read the checkpoint's record before a slow start-up."""
+    """A run's locked folder. `Loop` makes one; enter one yourself to read the checkpoint before a slow start-up."""
 
     def __init__(
         self,
@@ -39,14 +39,14 @@ class RunFolder:
             self.stopper = stack.enter_context(Stopper(rt.job, self._asked.time_limit, self._asked.requeue))
             if rt.is_main:
                 stack.enter_context(claim(self.path))
-            check_shared(self.path, rt.job.cpu_collectives, rt.is_main)
+            check_shared(rt, self.path)
             self.start = find_start(rt, self.path, resume)
             self.command_repeats = resume == "auto" or self.start.continues_branch(resume)
             if self._asked.requeue and not self.command_repeats:
                 raise Refusal(
                     f"--requeue runs this command again, which --resume {resume} would then refuse. Drop --resume."
                 )
-            self.progress = Progress(rt, self.path, self.start.step)
+            self.run_status = RunStatus(rt, self.path, self.start.step)
             stack.push(self._leave)
             self._stack = stack.pop_all()
         return self
@@ -56,13 +56,13 @@ class RunFolder:
 
     @property
     def checkpoint(self) -> Checkpoint | None:
-        """The one that this job starts from. Its `manifest` holds what run.json said then."""
+        """The checkpoint that this job starts from. Its `manifest` holds what run.json said then."""
         return self.start.checkpoint
 
     @property
     def step(self) -> int:
         """The number of steps that are done."""
-        return self.progress.step
+        return self.run_status.step
 
     @property
     def is_new_branch(self) -> bool:
@@ -70,8 +70,8 @@ class RunFolder:
 
     @property
     def status(self) -> str:
-        """starting, running, finished, interrupted or failed"""
-        return self.progress.status
+        """One of starting, running, finished, interrupted and failed."""
+        return self.run_status.status
 
     def say(self, text: str) -> None:
         """Print a line from rank 0."""
@@ -79,7 +79,15 @@ class RunFolder:
 
     def has_reached(self, steps: int) -> bool:
         """Whether no step is left to train. Refuses a length that the run could never end at."""
-        return is_complete(self.start, steps)
+        start = self.start
+        if start.checkpoint is None or start.step < steps:
+            return False
+        if start.is_new_branch or start.step not in (steps, start.settings["steps"]):
+            raise Refusal(
+                f"{start.checkpoint.path} is already at step {start.step}, so --steps {steps} leaves nothing to "
+                "train. Give more --steps or --epochs, or take its weights with `devkit checkpoint export`."
+            )
+        return True
 
     def owes_validation(self) -> bool:
         """Whether a validation was due after the checkpoint's step, and never ended. All ranks call it together."""
@@ -90,17 +98,17 @@ class RunFolder:
         return not self._rt.broadcast(any(line["step"] == held["step"] and line.keys() - held.keys() for line in lines))
 
     def open(self, record: dict[str, Any]) -> None:
-        """Nothing can be refused any more, so the folder may change."""
+        """Mark the run as running, once nothing can be refused any more."""
         with self._rt.suspend_watchdog():
             if self._rt.is_main:
                 tidy(self.path, self.start)
-        self.progress.begin(record, saved_step=0 if self.is_new_branch else self.start.step)
+        self.run_status.begin(record, saved_step=0 if self.is_new_branch else self.start.step)
 
     def confirm_finished(self, finish: Callable[[], object] | None, is_whole: bool = True) -> None:
-        """For a run at its end: repair what a job that was killed after its last checkpoint left undone."""
+        """Complete what a job that was killed after the run's last checkpoint left undone."""
         assert self.checkpoint
         if self._rt.broadcast(is_whole and self.start.status == "finished" and not self.start.damaged):
-            self.progress.status = "finished"
+            self.run_status.status = "finished"
             return
         record = {key: value for key, value in self.checkpoint.manifest.items() if key not in OWN_KEYS}
         settings = record["settings"] | {"steps": self.start.step}
@@ -110,8 +118,8 @@ class RunFolder:
         if finish:
             with self._rt.suspend_watchdog():
                 finish()
-        self.progress.update("finished")
+        self.run_status.update("finished")
 
     def _leave(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type is not None:
-            self.progress.end_badly("interrupted" if issubclass(error_type, KeyboardInterrupt) else "failed")
+            self.run_status.end_badly("interrupted" if issubclass(error_type, KeyboardInterrupt) else "failed")

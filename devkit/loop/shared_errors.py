@@ -1,4 +1,4 @@
-"""An error that leaves the weights sound must reach every rank between two steps, so that they can save together."""
+"""Brings an error that leaves the weights sound to every rank between two steps, so that they can save together."""
 
 import threading
 import traceback
@@ -17,7 +17,7 @@ _SAME_ERROR_SECONDS = 5.0
 
 
 class SharedError(Exception):
-    """Raised on all ranks at the same place."""
+    """One rank's error, raised on all ranks at the same place."""
 
     def __init__(self, cause: str, kind: type[Exception]) -> None:
         super().__init__(cause)
@@ -31,14 +31,14 @@ class SharedErrors:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """An error inside waits for the next vote. The block must make no collective."""
+        """A block whose error waits for the next vote. It must make no collective."""
         try:
             yield
         except Exception as error:
             self._error = self._error or error
 
     def start_vote(self) -> Callable[[], None]:
-        """All ranks call it together. The function that is returned raises if any rank held an error at this call."""
+        """A function that raises if any rank held an error at this call. All ranks call it together."""
         result = self._start()
         return lambda: self._count(result())
 
@@ -46,7 +46,7 @@ class SharedErrors:
         self.start_vote()()
 
     def join_next_vote(self, error: Exception) -> NoReturn:
-        """For an error in the middle of work that votes now and then. Raised as it is if the others never get there."""
+        """Share an error at the others' next vote, or raise it as it is if they never get there."""
         self._error, results = error, []
         result = self._start()
 
@@ -60,12 +60,12 @@ class SharedErrors:
             self._count(results[0])
         raise error
 
-    def struck_all_ranks(self, place: str) -> bool:
-        """For an error in the user's own code. It asks the store, since ranks without one have gone on elsewhere."""
+    def is_on_all_ranks(self, place: str) -> bool:
+        """Whether every rank has an error here. It asks the store, since ranks without one have gone on elsewhere."""
         channel = self._rt.job.cpu_collectives.watchdog.channel
         if channel is None:
             return True
-        channel.count(key := f"struck/{place}", 1)
+        channel.count(key := f"error/{place}", 1)
         return poll(lambda: channel.count(key) >= self._rt.world_size, _SAME_ERROR_SECONDS)
 
     def _start(self) -> Callable[[], list[int]]:

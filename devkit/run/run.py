@@ -50,7 +50,7 @@ class Run:
 
     @property
     def status(self) -> str:
-        """starting, running, finished, interrupted or failed"""
+        """One of starting, running, finished, interrupted and failed."""
         return self._folder.status
 
     def __enter__(self) -> Self:
@@ -156,7 +156,7 @@ class Run:
         return self._feed.training(self._corpus.train, first_step, self._origin.step, self._origin.rows_done)
 
     def _validate(self) -> dict[str, float]:
-        """Without --val-data, a mixture's loss is the mean of its sources', by their weights."""
+        """The validation losses. Without --val-data, a data mix's is the mean of its sources', by their weights."""
         losses = {
             name: self._model.validation_loss(self._loop.interruptible(self._feed.validation(rows)))
             for name, rows in self._validations.items()

@@ -22,7 +22,7 @@ def no_flock(monkeypatch):
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
 
 
-def test_of_many_that_ask_at_once_one_holds_it_at_a_time(tmp_path, no_flock):
+def test_concurrent_contenders_hold_the_lock_one_at_a_time(tmp_path, no_flock):
     inside, seen, gate = [], [], threading.Barrier(12)
 
     def take():
@@ -46,6 +46,13 @@ def test_a_wait_ends_when_the_holders_work_is_done(tmp_path, no_flock):
     with lease.hold(tmp_path / "lock"), lease.hold(tmp_path / "lock", until=lambda: next(answers)):
         assert len(os.listdir(tmp_path)) == 2 and not lease.is_free(tmp_path / "lock")
     assert lease.is_free(tmp_path / "lock")
+
+
+def test_empty_marker_from_a_power_cut_expires(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 0.2)
+    (tmp_path / "lock.lease").touch()
+    with lease.hold(tmp_path / "lock", patience=0.01):
+        assert (tmp_path / "lock.lease").stat().st_size
 
 
 def _on_host(name, seconds, argv):
@@ -77,7 +84,7 @@ def test_a_job_on_another_host_is_kept_out_and_erases_nothing(tmp_path):
     assert first.wait().returncode == 0 and not list(out.glob(".lock?*"))
 
 
-def test_a_job_that_stood_still_gives_way_to_the_one_that_took_its_folder(tmp_path):
+def test_suspended_job_that_lost_its_lease_exits_without_writing(tmp_path):
     """To the second job, the first is no different from one that was killed."""
     out, flag = tmp_path / "run", tmp_path / "paused"
     first = start_on("a", out, 1, before=kit.at_step(1, partial(_pause, flag)))

@@ -140,7 +140,7 @@ def test_a_kill_within_a_save_loses_only_the_steps_since_the_last(tmp_path, refe
 
 
 def _limit_file_size(run):
-    run._loop._upkeep._writer.wait()
+    run._loop._step_end._writer.wait()
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
@@ -157,13 +157,13 @@ def test_a_write_that_fails_is_explained_and_harms_nothing(tmp_path, reference_o
 
 def _fill_the_disk(run):
     """From here on, the kernel answers each write of a checkpoint as a full disk does."""
-    run._loop._upkeep._writer.wait()
+    run._loop._step_end._writer.wait()
     opened = storage._HashedFile.__init__
     storage._HashedFile.__init__ = lambda file, path: opened(file, Path("/dev/full"))
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
-def test_a_full_disk_is_called_one(tmp_path):
+def test_a_full_disk_is_named_as_the_cause(tmp_path):
     result = train(tmp_path / "run", "--keep", 1, status=1, before=kit.at_step(3, _fill_the_disk))
     assert "the disk is full" in result.stderr and "step-00000002 is whole" in result.stderr
     assert saved_steps(tmp_path / "run") == [2]
@@ -192,7 +192,7 @@ def test_a_step_that_is_not_finite_stops_the_run(tmp_path, what, flags):
     assert (saved_steps(tmp_path / "run"), run_json(tmp_path / "run")["status"]) == ([2], "failed")
 
 
-def test_a_skipped_step_is_loud_and_changes_nothing(tmp_path):
+def test_a_skipped_step_warns_and_changes_nothing(tmp_path):
     out = tmp_path / "run"
     result = train(
         out, *TWO, "--on-nonfinite", "skip", "--save-every", 1, "--steps", 4, before=partial(_poison, "gradient")

@@ -58,7 +58,7 @@ def test_a_run_moves_from_fsdp_to_ddp_and_matches_plain_pytorch(moved):
     assert len((folder / "metrics.csv").read_text().splitlines()) == 13
 
 
-def test_the_commands_work_on_its_folder(moved, tmp_path, capsys):
+def test_commands_work_on_a_loops_folder(moved, tmp_path, capsys):
     folder, _, ((*_, weights), *_) = moved
     on_ranks(1, kit.train, tmp_path / "one")
     for words in (

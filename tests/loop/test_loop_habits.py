@@ -93,7 +93,7 @@ def results(tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", ["owners", "from-one", "first", "all", "delegating"])
-def test_it_trains_as_plain_pytorch_does(results, case):
+def test_wrapped_optimizers_and_unfrozen_layers_match_plain_pytorch(results, case):
     model, (inputs, targets) = kit.new_net(), kit.samples().tensors
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     for _ in range(4):
@@ -106,7 +106,7 @@ def test_it_trains_as_plain_pytorch_does(results, case):
 
 
 @pytest.mark.parametrize("dp_mode", ["ddp", "fsdp"])
-def test_a_moving_average_can_teach_on_any_ranks(results, dp_mode):
+def test_ema_teacher_is_the_same_on_any_ranks(results, dp_mode):
     for _, teachers in results[2]:
         torch.testing.assert_close(teachers[dp_mode], results[1], rtol=0, atol=1e-6)
 
@@ -121,6 +121,6 @@ def _alone_again(rt, folder):
             loop.report(loss=1.0, accuracy=1.0)
 
 
-def test_state_left_behind_and_a_name_given_twice_are_told(results, capsys):
+def test_per_rank_optimizer_state_and_duplicate_metric_names_are_reported(results, capsys):
     harness.run_ranks(_alone_again, 1, results[0], precision="fp32", threads=1)
     assert "optimizer differed between the 2 ranks" in capsys.readouterr().out

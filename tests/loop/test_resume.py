@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import devkit
-from devkit.loop.checkpoint import lock
+from devkit.loop.checkpoint import resume
 from tests.support import checkpoint_kit as kit
 from tests.support import harness
 from tests.support.checkpoint_kit import DROPOUT, STEPS, checkpoint, refused, run_json, saved_steps, train
@@ -189,7 +189,7 @@ def test_two_live_jobs_cannot_share_a_folder(tmp_path):
 def _go_to_own_folder(root, rank):
     (root / str(rank)).mkdir()
     os.chdir(root / str(rank))
-    lock._SHARING_PATIENCE = 0.2
+    resume._SHARING_PATIENCE = 0.2
 
 
 def test_a_folder_that_not_all_ranks_see_is_refused(tmp_path):

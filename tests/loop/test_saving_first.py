@@ -63,9 +63,7 @@ def _kill_once_saved(folder):
         (_kill_once_saved, ("--save-every", 4), 1, "killed by SIGKILL"),
     ],
 )
-def test_a_validation_that_does_not_end_loses_nothing_and_is_made_up_for(
-    tmp_path, reference, action, flags, status, said
-):
+def test_interrupted_validation_loses_no_step_and_runs_at_the_resume(tmp_path, reference, action, flags, status, said):
     out = tmp_path / "run"
     action = partial(action, out) if action is _kill_once_saved else action
     assert said in train(out, *TWO, *flags, status=status, before=partial(_in_validation, action, 1)).output

@@ -58,7 +58,7 @@ def step_in_name(path: Path) -> int | None:
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """A run's checkpoints, oldest first."""
     steps = (step_in_name(path) for path in (folder / CHECKPOINTS).glob("step-*"))
     return [checkpoint_path(folder, step) for step in sorted(step for step in steps if step is not None)]
 

@@ -52,7 +52,7 @@ def collect_generators(rt: Runtime) -> dict[str, torch.Tensor]:
 
 
 def restore_generators(rt: Runtime, reader: TensorReader, manifest: dict[str, Any]) -> None:
-    """Each rank goes on with the streams that it had. A new rank joins those that all ranks share, or gets its own."""
+    """Give each rank the streams that it had. A new rank joins those that all ranks share, or gets its own."""
     generators = {name: each for name, each in _generators(rt.backend).items() if _entry(0, name) in reader.entries}
     saved_ranks = manifest["world_size"]
     shared = set()

@@ -16,7 +16,7 @@ def of_rank(rank: int, name: str) -> str:
 
 
 class Loading:
-    """Tensors are handed out empty, and all are read at `fill`."""
+    """A checkpoint being read. Tensors are handed out empty, and all are read at `fill`."""
 
     def __init__(self, rt: Runtime, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.reader = checkpoint, TensorReader(checkpoint)

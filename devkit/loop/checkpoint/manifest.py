@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypedDict
 
 from devkit.core.errors import Refusal
 from devkit.loop.checkpoint.folder import CHECKPOINTS, RUN_FILE, check_format, list_checkpoints, step_in_name
@@ -15,6 +15,11 @@ MANIFEST = "manifest.json"
 METADATA = ".metadata"  # torch.distributed.checkpoint's index of the tensors
 # The rest of a manifest is what run.json says of the run.
 OWN_KEYS = ("format_version", "step", "tokens", "samples", "line", "saved_at", "values", "files", "checksum")
+
+
+class FileRecord(TypedDict):
+    bytes: int
+    sha256: str
 
 
 class Damaged(Refusal):
@@ -33,7 +38,7 @@ class Checkpoint:
         return self.manifest["step"]
 
     @property
-    def files(self) -> dict[str, dict[str, Any]]:
+    def files(self) -> dict[str, FileRecord]:
         return self.manifest["files"]
 
     def find_fault(self, names: Iterable[str]) -> str | None:
@@ -58,7 +63,7 @@ def _unreadable(path: Path, error: PermissionError) -> Refusal:
     return Refusal(f"{path} cannot be read: {error.strerror}. Change its permissions.")
 
 
-def describe_file(path: Path) -> dict[str, Any]:
+def describe_file(path: Path) -> FileRecord:
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256")
         return {"bytes": file.tell(), "sha256": digest.hexdigest()}
@@ -75,7 +80,7 @@ def write_manifest(folder: Path, content: dict[str, Any]) -> None:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Reads and checks the manifest alone."""
+    """The checkpoint in a folder, of which only the manifest is read and checked."""
     try:
         content = json.loads((path / MANIFEST).read_bytes())
     except PermissionError as error:
@@ -96,7 +101,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def verify(path: Path) -> Checkpoint:
-    """Reads every byte, and raises Damaged unless all are as they were written."""
+    """The checkpoint in a folder, after reading every byte. Raises `Damaged` unless all are as they were written."""
     checkpoint = read_checkpoint(path)
     if fault := checkpoint.find_fault(checkpoint.files):
         raise Damaged(path, fault)

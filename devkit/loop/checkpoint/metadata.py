@@ -2,32 +2,25 @@
 
 import pickle
 from importlib import import_module
-from typing import Any
 
 import torch
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from devkit.loop.checkpoint.manifest import METADATA, Checkpoint, Damaged
+from devkit.loop.private import INDEX_RECORDS
 
 # Plain records, none of which does anything when it is made.
+_RECORDS = ("ChunkStorageMetadata", "Metadata", "MetadataIndex", "TensorProperties", "TensorStorageMetadata")
 _ALLOWED = {
-    "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
-    "torch.serialization": {"_get_layout"},
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.distributed.checkpoint.metadata": {
-        "ChunkStorageMetadata",
-        "Metadata",
-        "MetadataIndex",
-        "TensorProperties",
-        "TensorStorageMetadata",
-        "_MEM_FORMAT_ENCODING",
-    },
+    *INDEX_RECORDS,
+    *(("torch.distributed.checkpoint.metadata", name) for name in _RECORDS),
+    *(("torch", name) for name, value in vars(torch).items() if isinstance(value, torch.dtype) or value is torch.Size),
 }
 
 
 class _RecordsOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if name not in _ALLOWED.get(module, ()):
+    def find_class(self, module: str, name: str) -> object:
+        if (module, name) not in _ALLOWED:
             raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
         return getattr(import_module(module), name)
 

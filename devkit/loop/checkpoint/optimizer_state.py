@@ -51,7 +51,7 @@ class OptimizerState:
         return tree, records
 
     def restore(self, loading: Loading) -> list[str]:
-        """Returns what the user should be told."""
+        """Load the optimizer, and return what the user should be told."""
         notes: list[str] = []
         with self._marked() as groups:
             current = self.optimizer.state_dict()
@@ -84,7 +84,7 @@ class OptimizerState:
                 del group[_MARK]
 
     def _record(self, encoder: Encoder, path: str, weight: torch.Tensor, state: Any, group: dict[str, Any]) -> Any:
-        """Of the group's options only those that training has changed: the others come from the program each time."""
+        """A weight's state, and the options that training has changed. The others come from the program each time."""
         built = self._as_built.get(id(group), {})
         changed = {
             key: value for key, value in _options(group).items() if key not in built or _differ(value, built[key])
@@ -179,7 +179,7 @@ def _place_like(loading: Loading, weight: torch.Tensor, name: str, on_host: bool
 
 @contextmanager
 def _groups_kept(optimizer: Any) -> Iterator[None]:
-    """torch's `load_state_dict` makes new groups. A wrapper that shares the old ones would set rates in vain."""
+    """Keep the group objects, which torch's `load_state_dict` replaces, and which a wrapper may share."""
     members = [each for each in (optimizer, *inner_optimizers(optimizer)) if "param_groups" in vars(each)]
     before = [(each, each.param_groups, list(each.param_groups)) for each in members]
     yield

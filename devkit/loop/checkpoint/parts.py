@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from devkit.core.errors import Refusal
 from devkit.core.optimizers import inner_optimizers, is_optimizer, parameters_of
 from devkit.core.shards import local
+from devkit.loop.private import has_optimizer_hooks
 from devkit.runtime.prepare import unwrap
 from devkit.runtime.runtime import Runtime
 
@@ -27,15 +28,17 @@ class NamedTensors(Protocol):
 
 @dataclass(frozen=True)
 class Stateful:
-    """Anything else, behind the two calls."""
+    """An entry that is neither a model nor an optimizer, as its two calls."""
 
     state_dict: Callable[[], Any]
     load_state_dict: Callable[[Any], object]
 
 
 class Parts:
-    def __init__(self, rt: Runtime, state: Mapping[str, Any]) -> None:
-        self.models: dict[str, Any] = {}
+    """The entries of a loop's `state`, by name: its models, its optimizers and the others."""
+
+    def __init__(self, rt: Runtime, state: Mapping[str, object]) -> None:
+        self.models: dict[str, nn.Module | NamedTensors] = {}
         self.optimizers: dict[str, Any] = {}
         self.others: dict[str, Stateful] = {}
         self._rt, self._given = rt, dict(state)
@@ -54,7 +57,7 @@ class Parts:
         return model.state_dict(keep_vars=True) if isinstance(model, nn.Module) else model.tensors()
 
     def weight_names(self) -> dict[int, str]:
-        """By `id`. A tied weight goes by its first name."""
+        """Each weight's name, by its `id`. A tied weight goes by its first name."""
         names: dict[int, str] = {}
         for name in self.models:
             for key, tensor in self.tensors_of(name).items():
@@ -88,7 +91,7 @@ class Parts:
             kept |= {id(each) for each in tensors if local(each) is not each or not isinstance(model, nn.Module)}
         return kept
 
-    def _add(self, name: str, part: Any) -> None:
+    def _add(self, name: str, part: object) -> None:
         if isinstance(part, nn.Module):
             self.models[name] = unwrap(part)
         elif isinstance(part, NamedTensors):
@@ -119,7 +122,7 @@ class Parts:
                 return
             # It inherited a state_dict that knows nothing of the optimizers inside it.
             inner = [each for each in inner if each.state is not getattr(optimizer, "state", None)]
-            if not hasattr(optimizer, "_optimizer_state_dict_pre_hooks"):  # Optimizer.__init__ was not called.
+            if not has_optimizer_hooks(optimizer):
                 del self.optimizers[name]
                 inner = inner_optimizers(optimizer)
         if not inner and name not in self.optimizers:

@@ -9,6 +9,7 @@ from devkit.core import durable
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.launchers.cpu_collectives import first_problem
+from devkit.launchers.store import name_ranks, poll
 from devkit.loop.checkpoint.folder import (
     ADAPTER,
     CHECKPOINTS,
@@ -24,10 +25,13 @@ from devkit.loop.checkpoint.manifest import Checkpoint, Damaged, checkpoints_at,
 from devkit.runtime.runtime import Runtime
 
 _ANOTHER_OUT = "give another --out"
+_SHARING_PATIENCE = 10.0  # seconds that a network filesystem may take to show a new file on another host
 
 
 @dataclass(frozen=True)
 class Start:
+    """Where a job begins: its checkpoint, and what its folder already held."""
+
     checkpoint: Checkpoint | None = None
     damaged: dict[Path, str] = field(default_factory=dict)  # the newer ones that were passed over, with their faults
     status: str | None = None  # of the run that the folder already holds
@@ -41,7 +45,7 @@ class Start:
 
     @property
     def first_logged_step(self) -> int:
-        """A resume logs no extra line, so that its metrics equal those of a run that never stopped."""
+        """The step that is logged out of turn. A resume has none, so its metrics equal an unbroken run's."""
         return self.step + 1 if self.is_new_branch else 1
 
     def continues_branch(self, resume: str) -> bool:
@@ -59,11 +63,12 @@ class Start:
 
 
 def find_start(rt: Runtime, folder: Path, resume: str) -> Start:
-    """Called by all ranks, which share the reading and get the same answer. It changes nothing on the disk."""
+    """The job's starting point. All ranks call it, and share the reading. It changes nothing on the disk."""
     resume = os.path.expanduser(resume)
     # One rank lists the folder: on a network filesystem the others' view of it may be stale.
     earlier, candidates, new_branch = rt.broadcast(_survey(folder, resume) if rt.is_main else ({}, [], False))
-    origin = str(Path(resume).resolve()) if new_branch else earlier.get("branched_from")
+    named = str(Path(resume).resolve())
+    origin = named if new_branch else earlier.get("branched_from")
     damaged: dict[Path, str] = {}
     for path in reversed(candidates):
         try:
@@ -71,7 +76,7 @@ def find_start(rt: Runtime, folder: Path, resume: str) -> Start:
             goes_back = bool(damaged) or earlier.get("saved_step", 0) > checkpoint.step
             return Start(checkpoint, damaged, earlier.get("status"), origin, new_branch, goes_back)
         except Damaged as damage:
-            if new_branch or (resume != "auto" and origin != str(Path(resume).resolve())):
+            if new_branch or (resume != "auto" and origin != named):
                 raise
             damaged[path] = damage.fault
     if damaged:
@@ -80,20 +85,30 @@ def find_start(rt: Runtime, folder: Path, resume: str) -> Start:
     return Start(status=earlier.get("status"))
 
 
-def is_complete(start: Start, steps: int) -> bool:
-    """Whether no step is left to train. Refuses a length that the run could never end at."""
-    if start.checkpoint is None or start.step < steps:
-        return False
-    if start.is_new_branch or start.step not in (steps, start.settings["steps"]):
+def check_shared(rt: Runtime, folder: Path) -> None:
+    """Refuse a folder in which some rank does not see a file that rank 0 has just made."""
+    with rt.suspend_watchdog():
+        pass  # Rank 0 may still be waiting out a dead job's lease.
+    probe = rt.broadcast(durable.partial_path(folder / "probe").name)
+    try:
+        if rt.is_main:
+            (folder / probe).touch()
+    except OSError as error:
+        raise Refusal(f"--out {folder} cannot be written to: {durable.explain(error)}. Give another folder.") from None
+    rt.barrier()
+    # Listing the folder makes NFS forget that the file was missing.
+    seen = rt.gather(poll(lambda: any(folder.glob(probe + "*")), _SHARING_PATIENCE))
+    if rt.is_main:
+        durable.erase(folder / probe)
+    if blind := [rank for rank, found in enumerate(seen) if not found]:
         raise Refusal(
-            f"{start.checkpoint.path} is already at step {start.step}, so --steps {steps} leaves nothing to "
-            "train. Give more --steps or --epochs, or take its weights with `devkit checkpoint export`."
+            f"--out {folder} is not the same folder on every rank: what rank 0 wrote there is not seen by "
+            f"{name_ranks(blind)}. Give an absolute path on a filesystem that all hosts share."
         )
-    return True
 
 
 def tidy(folder: Path, start: Start) -> None:
-    """On rank 0, once the job is sure to go ahead."""
+    """Clear away leftovers and set damage aside, on rank 0, once the job is sure to go ahead."""
     durable.erase_partials(folder)
     durable.erase_partials(folder / CHECKPOINTS)
     for path, fault in start.damaged.items():
@@ -151,7 +166,7 @@ def _read_earlier(folder: Path, has_checkpoints: bool) -> dict[str, Any]:
 
 
 def _require_nothing_to_lose(folder: Path, earlier: dict[str, Any]) -> None:
-    """With no checkpoint in it, the folder is about to be trained in from the start."""
+    """Refuse to train from the start in a folder that has no checkpoint, but has results."""
     if earlier.get("saved_step") or list_set_aside(folder):
         raise Refusal(
             f"The run in {folder} has no checkpoint left in {CHECKPOINTS}/, and starting again would overwrite it. "

@@ -1,7 +1,8 @@
 """Copies of a rank's pieces on the host, from which a thread writes them while training goes on."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -11,10 +12,10 @@ _ALIGNMENT = 64  # bytes, which suits every dtype
 
 
 class Staging:
-    """torch rounds each page-locked allocation up to a power of two, and never gives it back to the system.
+    """The host memory into which a rank's pieces are copied.
 
-    A tensor each could so take twice the state's size. Instead the pieces are packed into a few blocks whose sizes are
-    powers of two already, and every save uses the same blocks.
+    torch rounds each pinned allocation up to a power of two, and never gives it back, so a tensor each could take twice
+    the state's size. The pieces are packed into a few blocks whose sizes are powers of two, which every save reuses.
     """
 
     def __init__(self, pinned: bool) -> None:
@@ -22,11 +23,10 @@ class Staging:
         self._blocks: list[torch.Tensor] = []
 
     def copy(self, pieces: dict[str, Piece]) -> Mapping[str, Piece]:
-        """The copies are valid from the device's next `synchronize` until the next call."""
+        """Copies of the pieces, valid from the device's next `synchronize` until the next call."""
         if not self._pinned:
-            return {
-                name: replace(piece, data=_empty_like(piece.data).copy_(piece.data)) for name, piece in pieces.items()
-            }
+            copy = partial(torch.Tensor.to, device="cpu", copy=True, memory_format=torch.contiguous_format)
+            return {name: replace(piece, data=copy(piece.data)) for name, piece in pieces.items()}
         needed = sum(_aligned(piece.data.nbytes) for piece in pieces.values())
         for size in block_sizes(needed - sum(map(len, self._blocks))):
             self._blocks.append(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True))
@@ -37,7 +37,10 @@ class Staging:
             for part in parts:
                 part.copy_(source[: len(part)], non_blocking=True)
                 source = source[len(part) :]
-            packed[name] = _Packed(parts, piece.data.shape, piece.data.dtype, piece.offsets, piece.whole)
+            packed[name] = (
+                replace(piece, data=torch.empty(piece.data.shape, dtype=piece.data.dtype, device="meta")),
+                parts,
+            )
         return _Copies(packed)
 
 
@@ -50,31 +53,20 @@ def block_sizes(size: int) -> list[int]:
     return [2**bit for bit in reversed(range(total.bit_length())) if total & 2**bit]
 
 
-@dataclass(frozen=True)
-class _Packed:
-    parts: list[torch.Tensor]  # more than one where a block ends within the piece
-    shape: torch.Size
-    dtype: torch.dtype
-    offsets: torch.Size
-    whole: torch.Size
-
-    def unpack(self) -> Piece:
-        if len(self.parts) == 1:
-            # A storage of its own, over the same memory: DCP clones a tensor that is only part of its storage.
-            data = torch.frombuffer(self.parts[0].view(torch.uint8).numpy(), dtype=self.dtype)
-        else:
-            data = torch.cat([torch.empty(0, dtype=self.dtype, device="cpu"), *self.parts])
-        return Piece(data.view(self.shape), self.offsets, self.whole)
-
-
 class _Copies(Mapping[str, Piece]):
-    """Joins a piece's parts only when asked for it, which the writing thread does."""
+    """The staged pieces. One that spans several blocks is joined only when the writing thread asks for it."""
 
-    def __init__(self, packed: dict[str, _Packed]) -> None:
+    def __init__(self, packed: dict[str, tuple[Piece, list[torch.Tensor]]]) -> None:
         self._packed = packed
 
     def __getitem__(self, name: str) -> Piece:
-        return self._packed[name].unpack()
+        like, parts = self._packed[name]
+        if len(parts) == 1:
+            # A storage of its own, over the same memory: DCP clones a tensor that is only part of its storage.
+            data = torch.frombuffer(parts[0].view(torch.uint8).numpy(), dtype=like.data.dtype)
+        else:
+            data = torch.cat([torch.empty(0, dtype=like.data.dtype, device="cpu"), *parts])
+        return replace(like, data=data.view(like.data.shape))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._packed)
@@ -97,7 +89,3 @@ def _take(free: list[torch.Tensor], size: int) -> list[torch.Tensor]:
 
 def _aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
-
-
-def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")

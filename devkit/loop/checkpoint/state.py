@@ -17,16 +17,18 @@ from devkit.loop.checkpoint.parts import MAIN_MODEL, RESERVED, Parts
 from devkit.loop.checkpoint.storage import Piece, TensorReader
 from devkit.loop.checkpoint.tree import Encoder, decode
 from devkit.runtime.runtime import Runtime
+from devkit.runtime.spikes import SpikeDetector
 
 WEIGHTS = f"{MAIN_MODEL}."
 _SAMPLES = 64
 
 
 class TrainingState:
-    """This rank's part. The position in the data needs no entry: it follows from the step."""
+    """This rank's share of a loop's state. The position in the data needs no entry: it follows from the step."""
 
-    def __init__(self, rt: Runtime, parts: Parts) -> None:
+    def __init__(self, rt: Runtime, parts: Parts, spikes: SpikeDetector | None) -> None:
         self._rt, self._parts = rt, parts
+        self._own_entries = {name: each for name, each in [("loss_scaler", rt.scaler), ("spikes", spikes)] if each}
         self._names = parts.weight_names()
         self._optimizers = [OptimizerState(name, each, self._names) for name, each in parts.optimizers.items()]
         self._may_be_infinite: set[str] = set()
@@ -45,16 +47,16 @@ class TrainingState:
                 table = tensors if name in tensors else values
                 table[of_rank(self._rt.rank, name)] = table.pop(name)
         tensors |= collect_generators(self._rt)
-        values |= {name: each.state_dict() for name, each in self._own_parts().items()}
+        values |= {name: each.state_dict() for name, each in self._own_entries.items()}
         self._may_be_infinite = tensors.keys() - trained
         return {name: Piece.of(reduce_partial(tensor)) for name, tensor in tensors.items()}, values
 
     def buffers(self) -> set[str]:
-        """Of the last `collect`, the tensors that may hold infinities on purpose, as a mask does."""
+        """The tensors of the last `collect` that may hold infinities on purpose, as a mask does."""
         return self._may_be_infinite
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """All but the random generators."""
+        """Load all but the random generators."""
         loading, parts = Loading(self._rt, checkpoint), self._parts
         self._reader = loading.reader
         stored = {name.partition(".")[0] for name in (*loading.reader.entries, *loading.values)}
@@ -77,19 +79,15 @@ class TrainingState:
             say(f"warning: {note}")
         for name in parts.optimizers:
             self._warn_of_other_ranks(loading, name)
-        for name, each in self._own_parts().items():
+        for name, each in self._own_entries.items():
             if name in loading.values:
                 each.load_state_dict(loading.values[name])
 
     def restore_generators(self, checkpoint: Checkpoint) -> None:
-        """After `restore`, whose index it uses and then lets go of."""
+        """Load the random generators, after `restore`, whose index it uses and then lets go of."""
         assert self._reader is not None
         restore_generators(self._rt, self._reader, checkpoint.manifest)
         self._reader = None
-
-    def _own_parts(self) -> dict[str, Any]:
-        own = {"loss_scaler": self._rt.scaler, "spikes": self._rt.spike_detector}
-        return {name: each for name, each in own.items() if each is not None}
 
     def _encode(self) -> tuple[dict[str, torch.Tensor], dict[str, Any], set[str], list[str]]:
         """The tensors, the values, the names of what is trained, and those of what ranks may hold differently."""
@@ -117,7 +115,7 @@ class TrainingState:
     def _sample_optimizers(
         self, tensors: dict[str, torch.Tensor], values: dict[str, Any], trained: set[str]
     ) -> dict[str, int]:
-        """Some optimizers, such as distributed Muons, update each weight on one rank, and only there keep its state.
+        """Digests that tell whether ranks keep different optimizer state, as distributed Muons do.
 
         Which weights have state shows that, and a few values show the copies that an earlier resume left elsewhere.
         """
@@ -151,7 +149,7 @@ class TrainingState:
         model.load_state_dict(state_dict)
 
     def _check_stage(self, loading: Loading, name: str, tensors: dict[str, torch.Tensor]) -> None:
-        """The configs were equal, but an edited recipe or another transformers can build another model from one."""
+        """Refuse other weights. An edited recipe or another transformers can build them from the same config."""
         entries = loading.reader.entries
         saved = {key.partition(".")[2]: tuple(entries[key].size) for key in entries if key.startswith(f"{name}.")}
         built = {key: _shape(tensor) for key, tensor in tensors.items()}

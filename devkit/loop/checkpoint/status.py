@@ -12,8 +12,8 @@ from devkit.loop.checkpoint.folder import RUN_FILE, write_run
 from devkit.runtime.runtime import Runtime
 
 
-class Progress:
-    """Every rank has one. Until `begin` it writes nothing, so that a refusal leaves no trace."""
+class RunStatus:
+    """The status and step of a run, on every rank. Until `begin` nothing is written, so a refusal leaves no trace."""
 
     def __init__(self, rt: Runtime, folder: Path, step: int) -> None:
         self.status = "starting"
@@ -43,7 +43,7 @@ class Progress:
             self.status = status
 
     def end_badly(self, status: str) -> None:
-        """Never raises: the error that ends the job matters more than this note of it."""
+        """Note a failure or an interruption. It never raises: the error that ends the job matters more."""
         with self._lock, suppress(OSError):
             if self.status == "running":
                 self.status = status

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.filesystem import FileSystem, _StoragePrefix
+from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     MetadataIndex,
@@ -25,8 +25,9 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from devkit.core import durable
 from devkit.core.shards import local, local_region, plain
-from devkit.loop.checkpoint.manifest import Checkpoint, Damaged
+from devkit.loop.checkpoint.manifest import Checkpoint, Damaged, FileRecord
 from devkit.loop.checkpoint.metadata import read_metadata
+from devkit.loop.private import file_prefix
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Piece:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Piece":
-        """Shares the tensor's memory."""
+        """This rank's block of a tensor, sharing its memory."""
         data, region = local(plain(tensor).detach()), local_region(tensor)
         if data.numel() and data.shape != tuple(span.stop - span.start for span in region):
             raise RuntimeError(f"A shard of {data.shape} is not the block {region} of a tensor of {tensor.shape}.")
@@ -60,7 +61,7 @@ class Written:
 
     items: list[dcp.WriteItem]
     results: list[WriteResult]
-    files: dict[str, dict[str, Any]]  # the size and checksum of each
+    files: dict[str, FileRecord]  # the size and checksum of each
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
@@ -88,7 +89,7 @@ class _HashingFileSystem(FileSystem):
     """Takes each checksum from the bytes on their way out, so that nothing is read back."""
 
     def __init__(self) -> None:
-        self.written: dict[str, dict[str, Any]] = {}
+        self.written: dict[str, FileRecord] = {}
 
     @contextmanager
     def create_stream(self, path: str | os.PathLike, mode: str) -> Iterator[io.IOBase]:
@@ -102,22 +103,20 @@ class _HashingFileSystem(FileSystem):
 
 
 class _Writer(dcp.FileSystemWriter):
-    """Used without `dcp.save`, which needs a process group of all ranks, and sends each of them the whole index."""
+    """DCP's writer, used without `dcp.save`, which needs a process group and sends each rank the whole index."""
 
     fs: _HashingFileSystem
 
     def __init__(self, folder: Path) -> None:
-        super().__init__(
-            folder, sync_files=False, per_thread_copy_ahead=0
-        )  # With no copy-ahead it leaves the GPU alone.
+        super().__init__(folder, sync_files=False, per_thread_copy_ahead=0)  # Copying ahead would use the GPU.
         self.fs = _HashingFileSystem()
 
     def storage_meta(self) -> None:
-        """It would pickle the path of the staging folder."""
+        """Nothing, where DCP would pickle the path of the staging folder."""
 
 
 def write_pieces(pieces: Mapping[str, Piece], folder: Path, rank: int) -> Written:
-    """This rank's file, without the help of other ranks."""
+    """Write this rank's file, without the help of other ranks."""
     items = [
         dcp.WriteItem(
             index=MetadataIndex(name, piece.offsets),
@@ -130,14 +129,14 @@ def write_pieces(pieces: Mapping[str, Piece], folder: Path, rank: int) -> Writte
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise WriteError(durable.explain(error)) from error
-    writer, plan = _Writer(folder), dcp.SavePlan(items, storage_data=_StoragePrefix(f"__{rank}_"))
+    writer, plan = _Writer(folder), dcp.SavePlan(items, storage_data=file_prefix(rank))
     return Written(items, writer.write_data(plan, _SavePlanner(pieces)).wait(), writer.fs.written)
 
 
-def write_index(parts: Sequence[Written], folder: Path) -> dict[str, dict[str, Any]]:
-    """On one rank, once all have written. Returns the size and checksum of every file."""
+def write_index(by_rank: Sequence[Written], folder: Path) -> dict[str, FileRecord]:
+    """Write the index, on one rank, once all have written. Returns the size and checksum of every file."""
     entries: dict[str, Any] = {}
-    for item in (item for part in parts for item in part.items):
+    for item in (item for written in by_rank for item in written.items):
         assert item.tensor_data
         entry = entries.setdefault(
             item.index.fqn, TensorStorageMetadata(item.tensor_data.properties, item.tensor_data.size, [])
@@ -147,10 +146,9 @@ def write_index(parts: Sequence[Written], folder: Path) -> dict[str, dict[str, A
         if sum(chunk.sizes.numel() for chunk in entry.chunks) != entry.size.numel():
             raise RuntimeError(f"The ranks' pieces of {name} do not add up to a tensor of {tuple(entry.size)}.")
     writer = _Writer(folder)
-    writer.finish(
-        dcp.Metadata(entries, planner_data={name: (name,) for name in entries}), [part.results for part in parts]
-    )
-    return {name: file for part in parts for name, file in part.files.items()} | writer.fs.written
+    metadata = dcp.Metadata(entries, planner_data={name: (name,) for name in entries})
+    writer.finish(metadata, [written.results for written in by_rank])
+    return {name: file for written in by_rank for name, file in written.files.items()} | writer.fs.written
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):

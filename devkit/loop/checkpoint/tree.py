@@ -87,7 +87,7 @@ class Encoder:
 
 
 def decode(stored: Any, current: Any, tensor: TensorSource) -> Any:
-    """`current` is what the object holds at this place now, or None. The tensors may be filled afterwards."""
+    """The value that was encoded. `current` is what stands in its place now. Tensors may be filled afterwards."""
     if isinstance(stored, list):
         return [decode(item, _child(current, index), tensor) for index, item in enumerate(stored)]
     if not isinstance(stored, dict):

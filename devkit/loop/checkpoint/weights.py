@@ -1,5 +1,6 @@
 """Takes one module's weights out of the checkpoint of a loop of your own, in one process."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -23,33 +24,24 @@ def read_state(checkpoint: Checkpoint, name: str | None) -> Any:
         name = MAIN_MODEL if MAIN_MODEL in names else names[0]
     if name not in names:
         raise Refusal(f"{checkpoint.path} holds no {name or 'model'}. Give --name with one of: {', '.join(names)}.")
-    reader, read = TensorReader(checkpoint), {}
-
-    def tensor(entry: str, *_: object) -> torch.Tensor:
-        if entry not in read:
-            read[entry] = reader.read(entry)
-        return read[entry]
-
-    return decode(values[name], None, tensor)
+    read = functools.cache(TensorReader(checkpoint).read)  # Tied weights stay tied.
+    return decode(values[name], None, lambda entry, *_: read(entry))
 
 
 def export_state(checkpoint: Checkpoint, name: str | None, out: Path) -> None:
-    """To a .pt or a .safetensors file, or to model.safetensors in a folder."""
+    """Write an entry to a .pt or a .safetensors file, or to model.safetensors in a folder."""
     state, suffix = read_state(checkpoint, name), out.suffix.lower()
     is_torch = suffix in (".pt", ".pth")
     if not is_torch and not (isinstance(state, dict) and all(isinstance(v, torch.Tensor) for v in state.values())):
         raise Refusal(f"safetensors holds tensors alone, and this state has other values. Name a .pt file, not {out}.")
     path = out if is_torch or suffix == ".safetensors" else out / "model.safetensors"
-    staged = durable.partial_path(path)
     try:
         path.parent.mkdir(exist_ok=True)
-        if is_torch:
-            with staged.open("wb") as file:
-                torch.save(state, file)
-        else:
-            save_file({key: tensor.clone() for key, tensor in state.items()}, staged)  # It refuses tied tensors.
-        durable.publish(staged, path)
+        with durable.staging(path) as staged:
+            if is_torch:
+                with staged.open("wb") as file:
+                    torch.save(state, file)
+            else:
+                save_file({key: tensor.clone() for key, tensor in state.items()}, staged)  # It refuses tied tensors.
     except (OSError, RuntimeError, SafetensorError) as error:
         raise Failure(f"{path} could not be written: {durable.explain(error)}. Make room, and try again.") from None
-    finally:
-        durable.erase(staged)

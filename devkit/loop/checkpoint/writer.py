@@ -21,9 +21,11 @@ from devkit.loop.checkpoint.state import TrainingState
 from devkit.loop.checkpoint.storage import Piece, WriteError, Written, write_index, write_pieces
 from devkit.runtime.runtime import Runtime
 
+_Key = tuple[str, torch.Size]  # a piece's name and offsets
+
 
 class Writer:
-    """Made and called on every rank. At most one save is under way at a time."""
+    """The background saver of one rank. All ranks make the same calls, and one save at most is under way."""
 
     def __init__(
         self,
@@ -48,7 +50,7 @@ class Writer:
     def save(self, manifest: dict[str, Any]) -> None:
         """Copy the state as it is now, and start to write it. `manifest` must hold the step."""
         asked = time.monotonic()
-        self._finish_last()
+        self.wait(is_stall=False)
         started = time.monotonic()
         pieces, values = self._state.collect()
         copies = self._staging.copy({name: pieces[name] for name in self._share_of(pieces)})
@@ -67,33 +69,30 @@ class Writer:
             raise self._outcome
         self._on_saved(*self._outcome, self._stall)
 
-    def wait(self) -> None:
-        """Return once the last save is published."""
-        self._finish_last(count_stall=True)
-
-    def salvage(self, seconds: float) -> None:
-        """After an error, which may be this rank's alone: give the save under way the time to be published."""
-        if self._thread is not None:
-            self._thread.join(seconds)
-
-    def _finish_last(self, count_stall: bool = False) -> None:
+    def wait(self, is_stall: bool = True) -> None:
+        """Return once the last save is published. `is_stall` charges the wait to that save."""
         with self._rt.job.cpu_collectives.watchdog.suspended():  # The thread's own collectives time out.
             since = time.monotonic()
             if self._thread is not None:
                 self._thread.join()
-            self._stall += (time.monotonic() - since) * count_stall
+            self._stall += (time.monotonic() - since) * is_stall
             self.poll()
 
+    def salvage(self, seconds: float) -> None:
+        """Give the save under way time to be published, after an error that may be this rank's alone."""
+        if self._thread is not None:
+            self._thread.join(seconds)
+
     def _share_of(self, pieces: dict[str, Piece]) -> list[str]:
-        """Of the pieces that several ranks hold, each is copied and written by one."""
+        """The names of the pieces that this rank writes. Of the ranks that hold the same piece, only one does."""
         held = [name for name, piece in pieces.items() if piece.data.numel() or not piece.whole.numel()]
         collectives = self._rt.job.cpu_collectives
         (has_changed,) = collectives.start_maximum([int(held != self._held)])()
         if has_changed:
-            sizes = {(name, *pieces[name].offsets): pieces[name].data.nbytes for name in held}
+            sizes = {(name, pieces[name].offsets): pieces[name].data.nbytes for name in held}
             offers = collectives.gather_to_main(sizes)
             share = collectives.scatter(share_out(offers) if offers else None)
-            self._held, self._own = held, {name for name, *_ in share}
+            self._held, self._own = held, {name for name, _ in share}
         return [name for name in held if name in self._own]
 
     # From here on: the background thread
@@ -110,8 +109,8 @@ class Writer:
         staged = path.with_name(durable.PARTIAL + path.name)
         try:
             self._require_finite(pieces, buffers, manifest["step"])
-            parts = self._collectives.gather_to_main((self._write(pieces, staged), values))
-            error = self._publish(staged, path, manifest, parts) if parts else None
+            by_rank = self._collectives.gather_to_main((self._write(pieces, staged), values))
+            error = self._publish(staged, path, manifest, by_rank) if by_rank else None
             if error := self._collectives.broadcast(error):
                 raise WriteError(error)
             self._outcome = (manifest["step"], time.monotonic() - since)
@@ -145,15 +144,15 @@ class Writer:
             return f"{error}, on rank {self._rt.rank}"
 
     def _publish(
-        self, staged: Path, path: Path, manifest: dict[str, Any], parts: list[tuple[Written | str, dict[str, Any]]]
+        self, staged: Path, path: Path, manifest: dict[str, Any], by_rank: list[tuple[Written | str, dict[str, Any]]]
     ) -> str | None:
-        """On rank 0, once all ranks have written. Returns what went wrong, if anything did."""
-        if errors := [outcome for outcome, _ in parts if isinstance(outcome, str)]:
+        """Publish the checkpoint, on rank 0, once all ranks have written. Returns what went wrong, if anything did."""
+        if errors := [outcome for outcome, _ in by_rank if isinstance(outcome, str)]:
             return errors[0]
-        values = {name: value for _, held in parts for name, value in held.items()}
+        values = {name: value for _, held in by_rank for name, value in held.items()}
         saved_at = datetime.now(UTC).isoformat(timespec="seconds")
         try:
-            files = write_index([outcome for outcome, _ in parts if isinstance(outcome, Written)], staged)
+            files = write_index([outcome for outcome, _ in by_rank if isinstance(outcome, Written)], staged)
             for name, content in self._model_files.items():
                 (staged / name).parent.mkdir(parents=True, exist_ok=True)
                 (staged / name).write_bytes(content)
@@ -171,16 +170,16 @@ class Writer:
         return f"{whole[-1]} is whole." if whole else "The run has no checkpoint yet."
 
 
-def share_out(offers: list[dict[Any, int]]) -> list[set[Any]]:
-    """Given the size of each piece that each rank holds, which ones each rank takes, for even loads."""
-    holders: dict[Any, list[int]] = {}
+def share_out(offers: list[dict[_Key, int]]) -> list[set[_Key]]:
+    """The pieces that each rank takes, for even loads, given the size of each piece that each rank holds."""
+    ranks_with: dict[_Key, list[int]] = {}
     for rank, sizes in enumerate(offers):
         for key in sizes:
-            holders.setdefault(key, []).append(rank)
-    shares: list[set[Any]] = [set() for _ in offers]
+            ranks_with.setdefault(key, []).append(rank)
+    shares: list[set[_Key]] = [set() for _ in offers]
     loads = [0] * len(offers)
-    for key in sorted(holders, key=lambda key: (len(holders[key]), -offers[holders[key][0]][key])):
-        rank = min(holders[key], key=loads.__getitem__)
+    for key in sorted(ranks_with, key=lambda key: (len(ranks_with[key]), -offers[ranks_with[key][0]][key])):
+        rank = min(ranks_with[key], key=loads.__getitem__)
         shares[rank].add(key)
         loads[rank] += offers[rank][key]
     return shares

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class Clock:
-    """Every second goes to one phase: training, unless a `phase` block is open."""
+    """A stopwatch that gives every second to one phase: training, unless a `phase` block is open."""
 
     def __init__(self, started_at: float) -> None:
         """`started_at` is the `time.time()` at which the job began."""

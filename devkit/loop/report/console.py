@@ -5,6 +5,8 @@ import sys
 import threading
 from typing import Any
 
+from tqdm import tqdm
+
 from devkit.core.messages import progress_bars, say
 from devkit.loop.report.metrics import Line
 
@@ -16,22 +18,13 @@ _FORMATS = {
     "tokens_per_s": "{:,.0f} tokens/s",
     "samples_per_s": "{:,.0f} samples/s",
     "steps_per_s": "{:.3g} steps/s",
-    "tflops_per_device": "{:.3g} TFLOP/s",
     "mfu": "MFU {:.1%}",
+    "tflops_per_device": "{:.3g} TFLOP/s",
     "peak_memory_gib": "memory {:.2f} GiB",
     "data_wait_s": "data wait {:.2f} s",
     "loss_scale": "loss_scale {:.0f}",
 }
-_ON_THE_BAR = (
-    "loss",
-    "tokens_per_s",
-    "samples_per_s",
-    "steps_per_s",
-    "mfu",
-    "tflops_per_device",
-    "peak_memory_gib",
-    "data_wait_s",
-)
+_NOT_ON_THE_BAR = ("val_loss", "grad_norm", "lr", "loss_scale")
 _NOT_SHOWN = ("step", "tokens", "samples", "batch_checksum", "time", "skipped_steps", "spikes")
 
 
@@ -42,9 +35,7 @@ def format_duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
-def _open_bar(done: int, steps: int) -> Any:
-    from tqdm import tqdm
-
+def _open_bar(done: int, steps: int) -> tqdm:
     class Bar(tqdm):
         monitor_interval = 0
 
@@ -70,14 +61,13 @@ class Console:
 
     def show(self, line: Line) -> None:
         parts = {field: form.format(line[field]) for field, form in _FORMATS.items() if line.get(field) is not None}
-        extra = {
-            name: value for name, value in line.items() if name not in (*_FORMATS, *_NOT_SHOWN) and value is not None
-        }
+        extra = [name for name, value in line.items() if name not in (*_FORMATS, *_NOT_SHOWN) and value is not None]
         if self._bar is not None:
-            self._bar.set_postfix_str(", ".join(parts[field] for field in _ON_THE_BAR if field in parts), refresh=False)
+            shown = (text for field, text in parts.items() if field not in _NOT_ON_THE_BAR)
+            self._bar.set_postfix_str(", ".join(shown), refresh=False)
         if self._bar is None or any(name.startswith("val_") for name in line) or line["step"] == self._steps:
             step = f"step {line['step']:>{len(str(self._steps))}}/{self._steps}"
-            say("  ".join([step, *parts.values(), *(f"{name} {value:.4g}" for name, value in extra.items())]))
+            say("  ".join([step, *parts.values(), *(f"{name} {line[name]:.4g}" for name in extra)]))
 
     def close(self) -> None:
         if self._bar is not None:

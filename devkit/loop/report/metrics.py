@@ -30,12 +30,12 @@ def series(lines: list[Line], field: str) -> tuple[list[int], list[float]]:
 
 
 def speed_unit(lines: list[Line]) -> str:
-    """tokens, samples or steps"""
+    """What the run's speed counts: tokens, samples or steps."""
     return next((unit for unit in ("samples", "steps") if lines and f"{unit}_per_s" in lines[-1]), "tokens")
 
 
 def typical_speed(lines: list[Line]) -> float:
-    """The median, without the first line, which pays for compiling and warming up."""
+    """The median speed, without the first line, which pays for compiling and warming up."""
     rates = series(lines, f"{speed_unit(lines)}_per_s")[1]
     return statistics.median(rates[1:] or rates)
 

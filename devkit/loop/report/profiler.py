@@ -5,16 +5,13 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from devkit.config.options import LoopOptions
 from devkit.core.errors import Refusal
-
-if TYPE_CHECKING:
-    from devkit.runtime.runtime import Runtime
+from devkit.runtime.runtime import Runtime
 
 
 def steps_to_profile(settings: LoopOptions) -> range:
@@ -30,9 +27,9 @@ def steps_to_profile(settings: LoopOptions) -> range:
 
 
 class Profiler:
-    """Records from its creation until `finish`."""
+    """A trace that records from its creation until `stop`."""
 
-    def __init__(self, rt: "Runtime") -> None:
+    def __init__(self, rt: Runtime) -> None:
         self._rt = rt
         self._steps: list[int] = []
         self._hooks, self._step_range, self._part_range = ExitStack(), ExitStack(), ExitStack()
@@ -66,7 +63,7 @@ class Profiler:
         path.stat()  # torch only logs a write that fails.
         return path
 
-    def _open_optimizer_range(self, *_: Any) -> None:
+    def _open_optimizer_range(self, *_: object) -> None:
         self._part_range.enter_context(self.range("optimizer"))
 
     def _end_step(self) -> None:

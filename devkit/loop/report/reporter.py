@@ -39,7 +39,7 @@ class StepReport:
     weight: float = 1.0  # of this rank's part of the batch, against an even share
     grad_norm: torch.Tensor | None = None
     is_spike: torch.Tensor | None = None
-    lr: Any = None
+    lr: torch.Tensor | float | None = None
     counts: Mapping[str, int] = field(default_factory=dict)  # the whole batch's tokens or samples
     checksum: int | None = None  # summed over the ranks, it identifies the batch
     waited: float = 0.0  # seconds, for the batch
@@ -65,7 +65,7 @@ def check_settings(settings: LoopOptions) -> None:
 
 
 class Reporter:
-    """Every rank has one and makes the same calls. Rank 0's does the writing."""
+    """The log of a run. Every rank has one and makes the same calls, and rank 0's does the writing."""
 
     def __init__(
         self,
@@ -83,7 +83,8 @@ class Reporter:
         self._first_step = first_step
         self._buffer = StepBuffer(rt)
         self._clock = Clock(rt.job.started_at)
-        self._speed = Speed(rt, settings, workload.flops_per_token, workload.number_format, first_step - 1, counts)
+        peak_tflops = settings.peak_tflops or rt.backend.peak_tflops(workload.number_format)
+        self._speed = Speed(rt.world_size, workload.flops_per_token, peak_tflops, first_step - 1, counts)
         self._console: Console | None = None
         self._trackers: Trackers | None = None
         self._profiler: Profiler | None = None
@@ -142,7 +143,7 @@ class Reporter:
             self._report_nonfinite(bad)
 
     def gather(self) -> list[RankReport] | None:
-        """All ranks call it together. Rank 0 gets what `make_line` needs, unless the last step has had its line."""
+        """What `make_line` needs, on rank 0, unless the last step has had its line. All ranks call it together."""
         self.check()
         if (last := self._last) is None:
             return None
@@ -181,7 +182,7 @@ class Reporter:
         return {name: value for name, value in line.items() if value is not None} | extra
 
     def write(self, line: Line) -> None:
-        """On rank 0."""
+        """Send a line to the file, the console and the trackers, on rank 0."""
         assert self._console and self._trackers
         if line["step"] < self._first_step:  # It was written before, without the validation that it now has.
             rewind_metrics(self._folder, line["step"])
@@ -198,7 +199,7 @@ class Reporter:
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
-        """Time that is not training. It waits for the device, so that queued work counts where it belongs."""
+        """A block of time that is not training. It waits for the device, so queued work counts where it belongs."""
         self._rt.backend.synchronize()
         with self._clock.phase(phase), self._profiler.range(phase) if self._profiler else nullcontext():
             yield
@@ -231,16 +232,14 @@ class Reporter:
         if self._settings.on_nonfinite == "stop":
             fix = "Use --precision bf16 or fp32, lower --lr" if self._rt.scaler else "Lower --lr"
             raise Failure(f"{problem}. It did not change the weights. {fix}, or pass it with --on-nonfinite skip.")
-        others = f", like {len(steps) - 1} more up to step {steps[-1].number}" if steps[1:] else ""
-        say(f"warning: {problem} and was skipped{others}.")
+        say(f"warning: {problem} and was skipped{_like_others(steps)}.")
 
     def _report_spikes(self, steps: list[Step]) -> None:
         self._spikes += len(steps)
         first = steps[0]
-        others = f", like {len(steps) - 1} more up to step {steps[-1].number}" if steps[1:] else ""
         outcome = "It was skipped" if self._settings.on_spike == "skip" else "--on-spike skip would drop it"
         problem = f"Step {first.number} is a spike, with a gradient norm of {first.grad_norm:.4g}"
-        say(f"warning: {problem}. {outcome}{others}.")
+        say(f"warning: {problem}. {outcome}{_like_others(steps)}.")
 
     def _combine(self, name: str, reports: list[RankReport], last: StepReport) -> float:
         if not self._workload.loss_is_share:
@@ -279,3 +278,7 @@ class Reporter:
                 say(f"Wrote a profiler trace for each rank to {profiler.save(self._folder, self._step).parent}.")
             except OSError as error:
                 say(f"warning: Rank {self._rt.rank} could not write its profiler trace: {error}.", stderr=True)
+
+
+def _like_others(steps: list[Step]) -> str:
+    return f", like {len(steps) - 1} more up to step {steps[-1].number}" if steps[1:] else ""

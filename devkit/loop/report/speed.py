@@ -2,30 +2,23 @@
 
 from collections.abc import Mapping
 
-from devkit.config.options import LoopOptions
-from devkit.runtime.runtime import Runtime
-
-UNITS = ("tokens", "samples", "steps")
-
 
 class Speed:
     def __init__(
         self,
-        rt: Runtime,
-        settings: LoopOptions,
+        devices: int,
         flops_per_token: float | None,
-        number_format: str,
+        peak_tflops: float | None,
         step: int,
         counts: Mapping[str, int],
     ) -> None:
         """`step` and `counts` are where this launch begins."""
-        self._flops_per_token, self._devices = flops_per_token, rt.world_size
-        self._peak = settings.peak_tflops or rt.backend.peak_tflops(number_format)
+        self._devices, self._flops_per_token, self._peak = devices, flops_per_token, peak_tflops
         self._at_start = self._at_last_line = {**counts, "steps": step}
         self._seconds_at_last_line = 0.0
 
     def since_last_line(self, seconds: float, step: int, counts: Mapping[str, int]) -> dict[str, float | None]:
-        """`seconds` is the training time of this launch."""
+        """The rates since the last call. `seconds` is the training time of this launch."""
         now, unit = {**counts, "steps": step}, _finest(counts)
         rate = (now[unit] - self._at_last_line.get(unit, 0)) / (seconds - self._seconds_at_last_line)
         self._at_last_line, self._seconds_at_last_line = now, seconds
@@ -43,4 +36,4 @@ class Speed:
 
 
 def _finest(counts: Mapping[str, int]) -> str:
-    return next(unit for unit in UNITS if unit in counts or unit == "steps")
+    return next((unit for unit in ("tokens", "samples") if unit in counts), "steps")

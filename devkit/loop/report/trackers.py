@@ -90,7 +90,7 @@ class TensorBoardTracker:
 
 
 class WandbTracker:
-    """W&B cannot take a step back, so the folder keeps the run's id and the last step that was sent."""
+    """A W&B run. It cannot take a step back, so the folder keeps its id and the last step that was sent."""
 
     def __init__(self, folder: Path, config: Config, first_step: int) -> None:
         import wandb
@@ -140,7 +140,7 @@ def check_installed(settings: LoopOptions) -> None:
 
 
 class Trackers:
-    """One that fails is dropped with a warning, and training goes on."""
+    """The run's trackers. One that fails is dropped with a warning, and training goes on."""
 
     def __init__(self, folder: Path, names: Sequence[str], config: Config, first_step: int) -> None:
         self._open: dict[str, Tracker] = {}
