@@ -10,7 +10,7 @@ from torch import nn
 
 from devkit.config.policy import flag_name, policies
 from devkit.core.fingerprint import sample_region
-from devkit.loop.checkpoint.parts import Parts
+from devkit.loop.checkpoint.entries import StateEntries
 from devkit.loop.checkpoint.resume import Start
 from devkit.runtime.runtime import Runtime
 from devkit.runtime.update import count_copies
@@ -45,7 +45,7 @@ def installed(package: str) -> str | None:
         return None
 
 
-def describe_models(rt: Runtime, parts: Parts) -> dict[str, Any]:
+def describe_models(rt: Runtime, parts: StateEntries) -> dict[str, Any]:
     """The models' type, size and fingerprint, before any is restored. All ranks call it together."""
     modules = [model for model in parts.models.values() if isinstance(model, nn.Module)]
     weights = list({id(weight): weight for model in modules for weight in model.parameters()}.values())

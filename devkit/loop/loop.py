@@ -16,7 +16,7 @@ from devkit.config.values import checked
 from devkit.core.errors import Failure, Refusal
 from devkit.core.messages import say
 from devkit.loop.batches import BatchSource, as_source, read_together
-from devkit.loop.checkpoint.parts import Parts
+from devkit.loop.checkpoint.entries import StateEntries
 from devkit.loop.checkpoint.state import TrainingState
 from devkit.loop.description import describe_job, describe_models, describe_start
 from devkit.loop.optimizer_hooks import OptimizerHooks
@@ -88,7 +88,7 @@ class Loop:
             folder = RunFolder(rt, folder, resume=resume, time_limit=time_limit, requeue=requeue)
         elif (resume, time_limit, requeue) != ("auto", None, False):
             raise Refusal("Give resume=, time_limit= and requeue= to the RunFolder, which has already been entered.")
-        self._rt, self._folder, self._parts = rt, folder, Parts(rt, state)
+        self._rt, self._folder, self._parts = rt, folder, StateEntries(rt, state)
         self._validate, self._on_finish, self._files = validate, on_finish, dict(files or {})
         self._config_class = type(config) if isinstance(config, LoopOptions) else LoopOptions
         config = asdict(config) if isinstance(config, LoopOptions) else config

@@ -7,14 +7,14 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from devkit.core.messages import say
 from devkit.core.optimizers import parameter_groups, parameters_of, with_inner_optimizers
-from devkit.loop.checkpoint.parts import Parts
+from devkit.loop.checkpoint.entries import StateEntries
 from devkit.loop.private import has_optimizer_hooks
 
 
 class OptimizerHooks:
     """A context manager that hears every torch optimizer's step."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: StateEntries) -> None:
         self._parts = parts
         optimizers = list(parts.optimizers.values())
         self._members = with_inner_optimizers(optimizers)

@@ -10,7 +10,7 @@ from torch import nn
 from devkit.core.errors import Refusal
 from devkit.core.seeds import host_generators_kept, random_state_kept
 from devkit.launchers.stopping import Stopper
-from devkit.loop.checkpoint.parts import Parts
+from devkit.loop.checkpoint.entries import StateEntries
 from devkit.loop.report.numbers import RankReport, as_numbers, check_numbers, mean_over_ranks
 from devkit.loop.report.reporter import OWN_FIELDS
 from devkit.loop.shared_errors import SharedError, SharedErrors
@@ -25,7 +25,9 @@ class Interrupted(BaseException):
 
 
 class Validation:
-    def __init__(self, rt: Runtime, validate: Validate, parts: Parts, stopper: Stopper, errors: SharedErrors) -> None:
+    def __init__(
+        self, rt: Runtime, validate: Validate, parts: StateEntries, stopper: Stopper, errors: SharedErrors
+    ) -> None:
         self._rt, self._validate, self._stopper, self._errors = rt, validate, stopper, errors
         self._modules = [model for model in parts.models.values() if isinstance(model, nn.Module)]
         self.is_running = False

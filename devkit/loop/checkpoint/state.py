@@ -9,11 +9,11 @@ from torch import nn
 
 from devkit.core.messages import say
 from devkit.core.shards import local, reduce_partial
+from devkit.loop.checkpoint.entries import MAIN_MODEL, RESERVED, StateEntries
 from devkit.loop.checkpoint.generators import collect_generators, restore_generators
 from devkit.loop.checkpoint.loading import Loading, of_rank
 from devkit.loop.checkpoint.manifest import Checkpoint
 from devkit.loop.checkpoint.optimizer_state import OptimizerState
-from devkit.loop.checkpoint.parts import MAIN_MODEL, RESERVED, Parts
 from devkit.loop.checkpoint.storage import Piece, TensorReader
 from devkit.loop.checkpoint.tree import Encoder, decode
 from devkit.runtime.runtime import Runtime
@@ -26,7 +26,7 @@ _SAMPLES = 64
 class TrainingState:
     """This rank's share of a loop's state. The position in the data needs no entry: it follows from the step."""
 
-    def __init__(self, rt: Runtime, parts: Parts, spikes: SpikeDetector | None) -> None:
+    def __init__(self, rt: Runtime, parts: StateEntries, spikes: SpikeDetector | None) -> None:
         self._rt, self._parts = rt, parts
         self._own_entries = {name: each for name, each in [("loss_scaler", rt.scaler), ("spikes", spikes)] if each}
         self._names = parts.weight_names()

@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 
 from devkit.core import durable
 from devkit.core.errors import Failure, Refusal
+from devkit.loop.checkpoint.entries import MAIN_MODEL, RESERVED
 from devkit.loop.checkpoint.manifest import Checkpoint
-from devkit.loop.checkpoint.parts import MAIN_MODEL, RESERVED
 from devkit.loop.checkpoint.storage import TensorReader
 from devkit.loop.checkpoint.tree import decode
 

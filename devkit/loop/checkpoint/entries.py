@@ -34,7 +34,7 @@ class Stateful:
     load_state_dict: Callable[[Any], object]
 
 
-class Parts:
+class StateEntries:
     """The entries of a loop's `state`, by name: its models, its optimizers and the others."""
 
     def __init__(self, rt: Runtime, state: Mapping[str, object]) -> None:
