@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from devkit.config.policy import flag_name, policies, setting
-from devkit.core.errors import Refusal
+from devkit.config.policy import policies, setting
+from devkit.core.errors import Refusal, option
+from devkit.core.urls import is_url, redacted
 
 MOST_RANKS = 2**20
 MOST_SPAWNED = 1024
@@ -35,9 +36,9 @@ class Options:
         for name, policy in policies(settings_class).items():
             value = getattr(self, name)
             if value is not None and policy.least is not None and not policy.least <= value < math.inf:
-                raise Refusal(f"{flag_name(name)} is {value}. Give a number that is at least {policy.least}.")
+                raise Refusal(f"{option(name)} is {value}. Give a number that is at least {policy.least}.")
             if value is not None and policy.most is not None and value > policy.most:
-                raise Refusal(f"{flag_name(name)} is {value}, beyond its limit. Give at most {policy.most:,}.")
+                raise Refusal(f"{option(name)} is {value}, beyond its limit. Give at most {policy.most:,}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +98,7 @@ class RunLength(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.epochs == 0:
-            raise Refusal("--epochs is 0, so there is nothing to train. Give a number above 0.")
+            raise Refusal(f"{option('epochs')} is 0, so there is nothing to train. Give a number above 0.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,3 +160,9 @@ class LoopOptions(RunLength):
     peak_tflops: float | None = _speed(
         None, "one device's peak, for MFU on an unknown device", least=0, names_run=False
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for place in (self.out, self.resume):
+            if place and is_url(place):
+                raise Refusal(f"{redacted(place)} is a URL, and runs are kept in folders. Give a path.")

@@ -31,7 +31,10 @@ class RunFolder:
         requeue: bool = False,
     ) -> None:
         self.path = Path(path).expanduser()
-        self._rt, self._asked = rt, checked(LoopOptions, resume=resume, time_limit=time_limit, requeue=requeue)
+        self._rt, self._asked = (
+            rt,
+            checked(LoopOptions, out=path, resume=resume, time_limit=time_limit, requeue=requeue),
+        )
 
     def __enter__(self) -> Self:
         rt, resume = self._rt, self._asked.resume
