@@ -86,7 +86,7 @@ def _settings(flags: Namespace, found: "FoundModel", model: str) -> Settings:
 
 @contextmanager
 def _loadable(rt: "Runtime", found: "FoundModel", trust_remote_code: bool) -> Iterator[str]:
-    """A checkpoint is exported once on each host, for as long as it is needed."""
+    """A name that transformers loads. A checkpoint is exported once on each host, for as long as it is needed."""
     from devkit.run.export.hf import export
 
     if found.checkpoint is None:

@@ -78,14 +78,13 @@ def _generate(flags: Namespace, folder: Path, settings: dict[str, Any]) -> None:
     context = context_length(model, settings.get("seq_len"), settings.get("pretrained", False))
     options = {name: getattr(flags, name) for name in ("tokens", "temperature", "top_k", "seed")}
     if flags.chat:
-        warnings: list[str] = []  # They wait for the end of the answer's line.
-        chat = Chat(model, tokenizer, system=flags.system, context=context, warn=warnings.append, **options)
+        chat = Chat(model, tokenizer, system=flags.system, context=context, **options)
         for question in _questions() if flags.prompt is None else [flags.prompt]:
             for piece in chat.answer(question):
                 say(piece, end="")
             say("")
-            while warnings:
-                say(f"warning: {warnings.pop(0)}", stderr=True)
+            while chat.warnings:
+                say(f"warning: {chat.warnings.pop(0)}", stderr=True)
         return
     prompt = "\n" if flags.prompt is None else flags.prompt
     length = len(prompt_ids(tokenizer, prompt))

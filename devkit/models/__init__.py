@@ -4,20 +4,21 @@ May import `loop` and the layers below it.
 """
 
 import sys
+from importlib import import_module
 
 
-def _hide_torchao_from_transformers() -> None:
-    """transformers imports it whenever it is installed, for quantised models. That is slow, and loud or fatal when
-    torchao does not match torch. transformers remembers this first answer."""
-    if "torchao" in sys.modules:
-        return
-    from transformers.utils import is_torchao_available
+def hide_torchao(module: str) -> None:
+    """Have a library's `is_torchao_available`, which remembers its first answer, say no.
 
-    sys.modules["torchao"] = None  # type: ignore[assignment]
-    try:
-        is_torchao_available()
-    finally:
-        del sys.modules["torchao"]
+    transformers and peft import torchao whenever it is installed, for quantised models. That is slow, and loud or fatal
+    when it does not match torch.
+    """
+    if "torchao" not in sys.modules:
+        sys.modules["torchao"] = None  # type: ignore[assignment]
+        try:
+            import_module(module).is_torchao_available()
+        finally:
+            del sys.modules["torchao"]
 
 
-_hide_torchao_from_transformers()  # here, because it must come before any of transformers' model classes is imported
+hide_torchao("transformers.utils")  # here, because it must come before any of transformers' model classes is imported

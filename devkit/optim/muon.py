@@ -1,6 +1,7 @@
 """Muon for the groups that say so, and AdamW for the others, as one optimizer."""
 
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -9,16 +10,17 @@ from torch.optim.adamw import adamw
 
 from devkit.core.shards import expert_parallel_size, local, plain
 from devkit.optim.orthogonalise import Team
+from devkit.optim.private import declare_grad_scale, foreach_add_, foreach_mul_
 
 MOMENTUM = 0.95
 
 
-def _part(tensor: torch.Tensor) -> torch.Tensor:
+def _local(tensor: torch.Tensor) -> torch.Tensor:
     return local(plain(tensor).detach())
 
 
 class Muon(torch.optim.Optimizer):
-    """Its updates are scaled to the size of AdamW's, so one learning rate and one weight decay serve both."""
+    """Muon with AdamW. Its updates are scaled to the size of AdamW's, so one rate and one weight decay serve both."""
 
     def __init__(
         self,
@@ -42,44 +44,43 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             ranks = team if expert_parallel_size(group["params"][0]) is None else expert_team
             self._teams.append(Team(group["params"], ranks, dtype) if group["muon"] else None)
-        # As torch's fused optimizers do, it takes `grad_scale` and `found_inf`, and skips a step on the device.
-        self._step_supports_amp_scaling = fused
+        declare_grad_scale(self, fused)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         scale, skip = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        for index, group in enumerate(self.param_groups):
-            if group["muon"]:
-                self._muon_step(group, self._teams[index], scale, skip)
+        for group, team in zip_longest(self.param_groups, self._teams):
+            if team:
+                self._muon_step(group, team, scale, skip)
             else:
                 self._adamw_step(group, scale, skip)
         return loss
 
     def _muon_step(
-        self, group: dict[str, Any], team: Any, scale: torch.Tensor | None, skip: torch.Tensor | None
+        self, group: dict[str, Any], team: Team, scale: torch.Tensor | None, skip: torch.Tensor | None
     ) -> None:
         for weight in group["params"]:
             if weight.grad is None:  # The team's exchanges have a place for each.
                 weight.grad = torch.zeros_like(weight)
             if not self.state[weight]:
                 self.state[weight]["momentum_buffer"] = torch.zeros_like(plain(weight))
-        weights = [_part(weight) for weight in group["params"]]
-        updates = [_part(weight.grad) for weight in group["params"]]  # The gradients become the updates in place.
-        momenta = [_part(self.state[weight]["momentum_buffer"]) for weight in group["params"]]
+        weights = [_local(weight) for weight in group["params"]]
+        updates = [_local(weight.grad) for weight in group["params"]]  # The gradients become the updates in place.
+        momenta = [_local(self.state[weight]["momentum_buffer"]) for weight in group["params"]]
         # A step that is skipped does all the same work, with factors that leave everything as it was.
         taken = weights[0].new_ones(()) if skip is None else 1 - skip
         for update in updates:
             update.nan_to_num_(0, 0, 0)
-        torch._foreach_mul_(updates, taken if scale is None else (taken / scale).nan_to_num(0, 0, 0))
-        torch._foreach_mul_(momenta, 1 - taken + taken * group["momentum"])
-        torch._foreach_add_(momenta, updates)
-        torch._foreach_add_(updates, momenta, alpha=group["momentum"])  # Nesterov's look ahead
+        foreach_mul_(updates, taken if scale is None else (taken / scale).nan_to_num(0, 0, 0))
+        foreach_mul_(momenta, 1 - taken + taken * group["momentum"])
+        foreach_add_(momenta, updates)
+        foreach_add_(updates, momenta, alpha=group["momentum"])  # Nesterov's look ahead
         team.orthogonalise(updates)
-        torch._foreach_mul_(updates, taken * group["lr"])
-        torch._foreach_mul_(weights, 1 - taken * (group["lr"] * group["weight_decay"]))
-        torch._foreach_sub_(weights, updates)
+        foreach_mul_(updates, taken * group["lr"])
+        foreach_mul_(weights, 1 - taken * (group["lr"] * group["weight_decay"]))
+        foreach_add_(weights, updates, alpha=-1)
 
     def _adamw_step(self, group: dict[str, Any], scale: torch.Tensor | None, skip: torch.Tensor | None) -> None:
         weights = [weight for weight in group["params"] if weight.grad is not None]
@@ -90,10 +91,10 @@ class Muon(torch.optim.Optimizer):
                 self.state[weight] = {"step": step, **moments}
         states = [self.state[weight] for weight in weights]
         adamw(
-            [_part(weight) for weight in weights],
-            [_part(weight.grad) for weight in weights],
-            [_part(state["exp_avg"]) for state in states],
-            [_part(state["exp_avg_sq"]) for state in states],
+            [_local(weight) for weight in weights],
+            [_local(weight.grad) for weight in weights],
+            [_local(state["exp_avg"]) for state in states],
+            [_local(state["exp_avg_sq"]) for state in states],
             [],
             [state["step"] for state in states],
             fused=group["fused"] or None,

@@ -1,8 +1,8 @@
 """The recipes' optimizer, and its parameter groups."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,8 @@ from devkit.optim.muon import Muon
 from devkit.optim.schedule import PEAK, Schedule
 from devkit.runtime.blocks import find_blocks
 
+Group = dict[str, Any]  # torch's parameter group
+
 _EPS = 1e-8
 # An owner sends its result to each copy, so beyond a node's worth it is faster to repeat it.
 _MOST_COPIES_IN_A_TEAM = 8
@@ -24,7 +26,8 @@ _MOST_COPIES_IN_A_TEAM = 8
 class Trainable(Protocol):
     """What `devkit.prepare_model` returns, as far as an optimizer needs it."""
 
-    module: Any
+    @property
+    def module(self) -> nn.Module: ...
 
     @property
     def backend(self) -> Backend: ...
@@ -33,41 +36,60 @@ class Trainable(Protocol):
 
 
 def build_optimizer(model: Trainable, settings: OptimizerOptions) -> torch.optim.Optimizer:
-    """Fused AdamW over every trainable parameter, or Muon with it, with weight decay on the matrices."""
-    backend, lr = model.backend, Schedule.of(settings).learning_rate(1)
-    for_muon = _block_matrices(model.module) if settings.optimizer == "muon" else set()
+    """The optimizer that --optimizer names, over every trainable parameter, with weight decay on the matrices."""
     kinds = defaultdict(list)
     for weight in model.parameters():
         # One fused call cannot mix meshes, nor sharded tensors with plain ones.
-        kinds[id(weight) in for_muon, weight.dim() >= 2, getattr(weight, "device_mesh", None)].append(weight)
-    groups: list[dict[str, Any]] = [
-        {"params": weights, "weight_decay": settings.weight_decay if is_matrix else 0.0, PEAK: settings.lr}
-        | ({"muon": True} if is_muon else {})
-        for (is_muon, is_matrix, _), weights in kinds.items()
+        kinds[weight.dim() >= 2, getattr(weight, "device_mesh", None)].append(weight)
+    lr = Schedule.of(settings).learning_rate(1)
+    groups = [
+        {"params": weights, "lr": lr, PEAK: settings.lr, "weight_decay": settings.weight_decay if is_matrix else 0.0}
+        for (is_matrix, _), weights in kinds.items()
     ]
-    if settings.optimizer == "adamw":
-        return torch.optim.AdamW(groups, lr=lr, betas=settings.betas, eps=_EPS, fused=backend.fuses_optimizer() or None)
-    if not for_muon:
+    return OPTIMIZERS[settings.optimizer].build(groups, model, settings)
+
+
+def _adamw(groups: list[Group], model: Trainable, settings: OptimizerOptions) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(groups, betas=settings.betas, eps=_EPS, fused=model.backend.fuses_optimizer() or None)
+
+
+def _muon(groups: list[Group], model: Trainable, settings: OptimizerOptions) -> torch.optim.Optimizer:
+    backend, matrices, layout = model.backend, _block_matrices(model.module), Layout.of(settings, dist.get_world_size())
+    if not matrices:
         raise Refusal("--optimizer muon is for the matrices in a model's blocks, and this one has none. Use adamw.")
+    split = [
+        group | {"params": weights, "muon": is_muon}
+        for group in groups
+        for is_muon in (False, True)
+        if (weights := [weight for weight in group["params"] if (weight in matrices) == is_muon])
+    ]
     precision = backend.choose_precision(settings.precision)
     is_bf16 = precision == "bf16" and backend.precision_support(precision).level == "native"
-    layout = Layout.of(settings, dist.get_world_size())
-    options: dict[str, Any] = {"dtype": torch.bfloat16 if is_bf16 else torch.float32}
+    options: dict[str, Any] = {"dtype": torch.bfloat16 if is_bf16 else torch.float32, "lr": groups[0]["lr"]}
     options["team"] = _team(backend, layout.replicas, layout.shards * layout.tp, stride=1)
     if experts := getattr(model, "expert_ranks", None):
         options["expert_team"] = _team(backend, experts.replicas, experts.shards, stride=experts.holders)
-    return Muon(groups, lr=lr, betas=settings.betas, eps=_EPS, fused=backend.fuses_optimizer(), **options)
+    return Muon(split, betas=settings.betas, eps=_EPS, fused=backend.fuses_optimizer(), **options)
 
 
-def _block_matrices(model: nn.Module) -> set[int]:
-    """By `id`: the weights of linear maps, and stacks of experts. Not tables, convolutions or a state space's rates."""
+class OptimizerKind(NamedTuple):
+    build: Callable[[list[Group], Trainable, OptimizerOptions], torch.optim.Optimizer]
+    matrix_moments: int  # the fp32 values of state for each weight of a block's matrix, for estimates of memory
+
+
+# To add one, give it a line here, and its name to `optimizer` in config/options.py.
+OPTIMIZERS = {"adamw": OptimizerKind(_adamw, matrix_moments=2), "muon": OptimizerKind(_muon, matrix_moments=1)}
+
+
+def _block_matrices(model: nn.Module) -> set[nn.Parameter]:
+    """The weights of linear maps, and stacks of experts. Not tables, convolutions or a state space's rates."""
     found = set()
     for block in find_blocks(model).values():
         for path, module in block.named_modules():
             for name, weight in module.named_parameters(recurse=False):
                 is_linear = weight.dim() == 2 and name == "weight" and not isinstance(module, nn.Embedding)
                 if is_linear or (weight.dim() == 3 and "expert" in path):
-                    found.add(id(weight))
+                    found.add(weight)
     return found
 
 

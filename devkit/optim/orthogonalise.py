@@ -57,7 +57,7 @@ class Team:
         self._rounds = self._share_out()
 
     def orthogonalise(self, parts: Sequence[torch.Tensor]) -> None:
-        """In place, on this rank's part of each matrix. The results have the root mean square of an AdamW update."""
+        """Orthogonalise this rank's part of each matrix in place, to the root mean square of an AdamW update."""
         for each in self._rounds:
             wholes = self._gather(each, parts)
             by_shape = defaultdict(list)
@@ -80,7 +80,7 @@ class Team:
         return [[tuple(slice(next(ends), next(ends)) for _ in region) for region in own] for ends in readers]
 
     def _share_out(self) -> list[_Round]:
-        """The costliest matrices first, each to the rank that has the least work."""
+        """The rounds. The costliest matrices come first, each to the rank that has the least work."""
         costs = [shape.numel() * min(shape[-2:]) for shape in self._shapes]
         rounds: list[_Round] = []
         loads = [0] * self._size
@@ -124,7 +124,7 @@ class Team:
     def _all_to_all(
         self, sources: list[list[torch.Tensor]], targets: list[list[torch.Tensor]], like: torch.Tensor
     ) -> None:
-        """For each rank, the tensors to send it, and those to fill with what it sends."""
+        """Send each rank its `sources`, and fill its `targets` with what it sends."""
         flat_sources, flat_targets = ([tensor for row in table for tensor in row] for table in (sources, targets))
         if self._group is not None:
             sent_sizes, sizes = ([sum(t.numel() for t in row) for row in table] for table in (sources, targets))

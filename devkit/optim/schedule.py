@@ -61,7 +61,7 @@ def set_learning_rate(optimizer: Any, step: int, settings: OptimizerOptions) -> 
 
 
 def remember_peak_rates(optimizer: Any, settings: OptimizerOptions) -> None:
-    """A group's peak is the rate that it was built with. One that was given none, or 0 like all others, gets --lr."""
+    """Note each group's rate as its peak. One that was given none, or 0 like all others, gets --lr."""
     members = with_inner_optimizers(optimizer)
     defaults = [inspect.signature(type(each).__init__).parameters.get("lr") for each in members]
     groups = parameter_groups(optimizer)

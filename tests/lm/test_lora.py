@@ -98,7 +98,7 @@ def launch(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("name", "case"), CASES)
-def test_it_trains_as_plain_peft_does_and_peft_loads_the_result(launch, name, case):
+def test_lora_trains_as_plain_peft_does_and_peft_loads_the_result(launch, name, case):
     outcome = launch(name)[case]
     if rounding := next((gap for word, gap in ROUNDING.items() if word in case), None):
         assert kit.gradient_gap(outcome.gradients[0], outcome.expected.gradients[0]) <= rounding

@@ -1,4 +1,4 @@
-"""Mixtures of experts give plain PyTorch's gradients and biases, whatever the layout and the micro-batch."""
+"""MoE models give plain PyTorch's gradients and biases, whatever the layout and the micro-batch."""
 
 import contextlib
 import io
@@ -79,13 +79,13 @@ def assert_matches_plain(outcome):
     assert not json.loads((outcome.out / "model" / "config.json").read_text())["output_router_logits"]
 
 
-def test_it_matches_the_plain_loop(outcome):
+def test_each_layout_matches_the_plain_loop(outcome):
     assert_matches_plain(outcome)
 
 
 @needs_device
 @pytest.mark.usefixtures("simulated_backends")
-def test_so_does_a_device_over_the_strict_collective(tmp_path):
+def test_a_device_with_a_strict_collective_matches_the_plain_loop(tmp_path):
     cases = ["deepseek_v3+lopsided --ep 2"]
     for each in layouts.train_cases(tmp_path, 2, cases, "sim").values():
         assert_matches_plain(each)
@@ -102,7 +102,7 @@ def test_so_does_a_device_over_the_strict_collective(tmp_path):
         "olmoe --ep 2 --dp-mode fsdp --activation-checkpointing",
     ],
 )
-def test_so_do_compiled_blocks(tmp_path, case):
+def test_compiled_blocks_match_the_plain_loop(tmp_path, case):
     (each,) = layouts.train_cases(tmp_path, 2, [f"{case} --compile"], "tuned").values()
     assert_matches_plain(each)
     assert bool(each.run_json["model"]["speed"]["graph_breaks"]) == ("--ep" in case)
@@ -184,8 +184,8 @@ def test_every_rank_of_a_stage_has_one_place_among_the_experts():
     for dp, tp, cp, count in ((4, 2, 1, 8), (6, 4, 2, 6), (8, 1, 1, 8), (4, 4, 3, 12)):
         for mode, shard in (("ddp", 1), ("fsdp", dp), ("hsdp", 2)):
             layout = Layout(dp=dp, dp_shard=shard, tp=tp, cp=cp, ep=2, dp_mode=mode)
-            replicas, shards, holders = layout.expert_ranks(count)
-            assert replicas * shards * holders == dp * tp * cp and count % holders == 0 == holders % 2
+            replicas, shards, ep_size = layout.expert_ranks(count)
+            assert replicas * shards * ep_size == dp * tp * cp and count % ep_size == 0 == ep_size % 2
             assert {"ddp": shards, "fsdp": replicas}.get(mode, 1) == 1
 
 
@@ -214,7 +214,7 @@ def test_each_familys_routers_are_found_and_the_run_says_whether_it_balances():
         assert all((one - other).abs().max() > 1e-4 for one, other in zip(balanced, unbalanced, strict=True))
 
 
-def test_the_config_gives_the_weight_and_a_stored_run_keeps_its_way(tmp_path):
+def test_the_config_gives_the_balancing_weight_to_new_and_stored_runs(tmp_path):
     model_kit.save("mixtral", tmp_path)
     model_kit.edit_config(tmp_path, router_aux_loss_coef=WEIGHT, output_router_logits=True)
 
@@ -225,7 +225,7 @@ def test_the_config_gives_the_weight_and_a_stored_run_keeps_its_way(tmp_path):
     assert resolved() == (WEIGHT, False)
     assert resolved("router_aux_loss_coef=0") == (0, False)
     assert resolved("output_router_logits=false") == (0, False)
-    assert resolved(earlier={}) == (0, True)
+    assert resolved(earlier={}) == (WEIGHT, False)
     with pytest.raises(devkit.Refusal, match="num_experts_per_tok must be from 1 to the number of experts"):
         resolved("num_experts_per_tok=99")
     AutoConfig.for_model("deepseek_v3").save_pretrained(tmp_path)

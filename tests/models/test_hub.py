@@ -44,13 +44,13 @@ class _Hub(http.server.BaseHTTPRequestHandler):
 _SCRIPT = """
 import os, sys, torch, devkit
 from huggingface_hub import constants
-from devkit.models import once
+from devkit.models.weights import hub_broadcast
 from devkit.models.weights.build import whole_model
 
 def main(rt, folder):
-    constants.HF_HUB_CACHE, once.CHUNK_BYTES = f"{folder}/host-{rt.rank // 2}", 10_000
+    constants.HF_HUB_CACHE, hub_broadcast.CHUNK_BYTES = f"{folder}/host-{rt.rank // 2}", 10_000
     os.environ.update(HF_TOKEN=f"rank-{rt.rank}", DEVKIT_CACHE=f"{folder}/cache-{rt.rank // 2}")
-    spec = once.resolve_model_once(rt, devkit.Settings(model="acme/model", pretrained=True))
+    spec = hub_broadcast.resolve_model_once(rt, devkit.Settings(model="acme/model", pretrained=True))
     weights = whole_model(spec, pretrained=True, seed=0).state_dict()
     torch.save((spec.weights_digest, spec.tokenizer.get_vocab(), weights), f"{folder}/result-{rt.rank}")
 

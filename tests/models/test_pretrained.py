@@ -112,7 +112,8 @@ def test_another_tokenizer_gets_a_warning_and_ids_that_agree(tmp_path):
     for name in ("config", "generation_config"):
         assert json.loads(model_files(spec)[f"transformers/{name}.json"])["eos_token_id"] == 256
     assert resolve_model(settings, earlier=spec.record).config.eos_token_id == 256
-    assert resolve_model(settings, earlier={}).config.eos_token_id == 7  # as a run of release 0.1 began
+    corrected = resolve_model(settings, earlier={})
+    assert corrected.config.eos_token_id == 256 and "Release 0.1 began this run" in corrected.notes[-1]
 
 
 @pytest.mark.parametrize("family", ["gemma3", "mistral3"])

@@ -87,7 +87,7 @@ def test_every_layout_matches_plain_muon(outcome):
 
 @needs_device
 @pytest.mark.usefixtures("simulated_backends")
-def test_so_does_a_device_over_the_strict_collective(tmp_path):
+def test_a_device_with_a_strict_collective_matches_plain_muon(tmp_path):
     cases = [f"llama {MUON}", f"qwen3 {MUON} --dp-mode fsdp"]
     for each in layouts.train_cases(tmp_path, 2, cases, "sim", before=_small_rounds).values():
         assert_matches_plain_muon(each)
@@ -105,7 +105,7 @@ def test_fp8_weights_move_as_plain_muon_moves_them(tmp_path):
             assert ours.norm() / theirs.norm() == pytest.approx(1, abs=0.2), name
 
 
-def test_its_state_moves_between_layouts(tmp_path):
+def test_muon_state_moves_between_layouts(tmp_path):
     moved, one = tmp_path / "moved", tmp_path / "one"
     flags = (*MUON.split(), "--schedule", "constant", "--warmup-steps", 0)
     kit.train(one, *flags, "--steps", 6)

@@ -34,7 +34,7 @@ def evaluate(*words):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """Of a mixture of two texts."""
+    """A run on a mix of two texts."""
     folder = tmp_path_factory.mktemp("eval")
     (folder / "a.txt").write_text(TEXT * 3)
     (folder / "b.txt").write_text("0123456789 " * 60)
@@ -58,7 +58,7 @@ def test_every_token_counts_once_on_any_ranks(run, path, flags):
     assert found["bits_per_byte"] == pytest.approx(found["loss"] / math.log(2))
 
 
-def test_without_data_it_measures_what_each_source_held_out(run):
+def test_without_data_eval_measures_what_each_source_held_out(run):
     logged, sources = read_metrics(run)[-1], evaluate(run, "--max-tokens", 64)["sources"]
     first, second = (logged[f"val_loss/{name}"] for name in sources)
     assert logged["val_loss"] == pytest.approx(0.75 * first + 0.25 * second)
@@ -73,7 +73,7 @@ def _forbid_gradients(rank):
 
 
 @pytest.mark.usefixtures("simulated_backends")
-def test_it_takes_no_memory_for_gradients_on_an_accelerator(run):
+def test_eval_takes_no_memory_for_gradients_on_an_accelerator(run):
     words = ["eval", run, "--data", run.parent / "text.txt", "--backend", "tuned", "--precision", "bf16", "--json"]
     result = harness.run_cli(words, before=_forbid_gradients)
     assert result.returncode == 0, result.output

@@ -172,11 +172,11 @@ class Scripted:
 
 
 def test_a_chat_stops_at_the_end_of_each_turn_and_remembers_what_fits():
-    model, tokenizer, said = Scripted([*"né".encode(), END_OF_TURN, *b"b", 256, END_OF_TURN]), chat_tokenizer(), []
-    chat = Chat(model, tokenizer, tokens=9, context=24, system="s", temperature=0, warn=said.append)
+    model, tokenizer = Scripted([*"né".encode(), END_OF_TURN, *b"b", 256, END_OF_TURN]), chat_tokenizer()
+    chat = Chat(model, tokenizer, tokens=9, context=24, system="s", temperature=0)
     assert list(filter(None, chat.answer("<|end|>"))) == ["n", "é"]
-    assert "".join(chat.answer("2")) == "b" and not said
-    assert "".join(chat.answer("3")) == "" and "forgotten" in said[0]
+    assert "".join(chat.answer("2")) == "b" and not chat.warnings
+    assert "".join(chat.answer("3")) == "" and "forgotten" in chat.warnings[0]
     assert model.prompts[0] == [258, *b"s", END_OF_TURN, 259, *b"<|end|>", END_OF_TURN, 260]
     assert [tokenizer.decode(prompt) for prompt in model.prompts[1:]] == [
         "<|system|>s<|end|><|user|><|end|><|end|><|assistant|>né<|end|><|user|>2<|end|><|assistant|>",

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
@@ -18,6 +19,7 @@ from devkit.core.seeds import derive_seed
 from devkit.core.shards import local, local_region, shard_count
 from devkit.lm.lora.linear import Factor, add_adapter_to
 from devkit.lm.plans.plan import from_transformers
+from devkit.models.config.facts import expert_matrices
 from devkit.models.config.hub import lasting_name
 from devkit.models.config.size import flops_per_token
 from devkit.models.config.spec import ModelSpec
@@ -43,14 +45,16 @@ class Lora:
         count = count_adapter_weights(template, settings)
         # A frozen matrix takes two of a trained one's three products.
         self.flops_change = 6 * count - flops_per_token(template, 0) / 3
-        self._trained = count + sum(each.numel() for each in vocabulary_weights(template) if spec.grown_from)
-        self._has_experts = any(each.dim() == 3 and "expert" in name for name, each in template.named_parameters())
+        self._trained = count + sum(
+            each.numel() for each in vocabulary_weights(template) if spec.trains_whole_vocabulary
+        )
+        self._has_experts = bool(expert_matrices(template))
         self._layers = self._adapters.peft_layers(template)
         self._attached: dict[str, Any] = {}
 
     @property
     def record(self) -> dict[str, Any]:
-        """For run.json and the checkpoints, with all that an export needs to read the base model again."""
+        """What run.json and the checkpoints store, with all that an export needs to read the base model again."""
         spec = self._spec
         return {
             "adapters": asdict(self._adapters),
@@ -60,13 +64,13 @@ class Lora:
             "grown_from": spec.grown_from,
         }
 
-    def attach(self, rt: Runtime, model: Any, summed: Sequence[Slot]) -> list[Slot]:
+    def attach(self, rt: Runtime, model: PreTrainedModel, summed: Sequence[Slot]) -> list[Slot]:
         """Freeze the model, and adapt the layers that this rank holds.
 
         `summed` are the weights of whose gradient each tensor-parallel rank makes a part. Returns such adapters.
         """
         model.requires_grad_(False)
-        for weight in vocabulary_weights(model) if self._spec.grown_from else ():
+        for weight in vocabulary_weights(model) if self._spec.trains_whole_vocabulary else ():
             weight.requires_grad_(True)
         modules, partial_layers, slots = dict(model.named_modules()), {module for module, _ in summed}, []
         self._attached = {name: modules[name] for name in self._layers if name in modules}
@@ -88,7 +92,7 @@ class Lora:
 
     @torch.no_grad()
     def initialise(self) -> None:
-        """peft's first values. Each layer has a seed of its own, and a rank keeps its part of the whole."""
+        """Write peft's first values. Each layer has a seed of its own, and a rank keeps its part of the whole."""
         for name, owner in self._attached.items():
             peft_layer = self._layers[name]
             made = [factor[PEFT_NAME].to_empty(device="cpu") for factor in (peft_layer.lora_A, peft_layer.lora_B)]
@@ -112,6 +116,6 @@ class Lora:
             f"lora: rank {adapters.rank}, alpha {adapters.alpha:g}, on {len(self._layers)} layers "
             f"({', '.join(kinds)}); {self._trained:,} parameters are trained"
         )
-        if self._spec.grown_from:
+        if self._spec.trains_whole_vocabulary:
             text += ", with the whole embedding and head, because they have new tokens to learn"
         return text + ("; the experts and their routers stay frozen" if self._has_experts else "")

@@ -39,7 +39,7 @@ class _Share:
 def add_adapter_to(
     layer: Any, down: Factor, up: Factor, features: list[int], scale: float, may_overwrite: bool
 ) -> None:
-    """`features` are the rows of `up` that belong to the whole of this layer."""
+    """Hook an adapter onto a layer. `features` are the rows of `up` that belong to the whole of this layer."""
     rows, columns = features, list(range(down.weight.size(1)))
     if shard_count(layer.weight) > 1:
         held_rows, held_columns = local_region(layer.weight)
@@ -90,24 +90,24 @@ def _add_adapter(layer: Any, args: tuple[Any, ...], output: torch.Tensor) -> tor
 
 
 class _AddInPlace(torch.autograd.Function):
-    """In eager code, writing the product out and then adding it takes as long as making it."""
+    """Adds the product without writing it out, which in eager code takes as long as making it."""
 
     @staticmethod
     def forward(
         ctx: Any, output: torch.Tensor, inputs: torch.Tensor, down: torch.Tensor, up: torch.Tensor, scale: float
     ) -> torch.Tensor:
-        narrow = (inputs.reshape(-1, inputs.size(-1)) @ down.T).mul_(scale)
-        output.view(-1, output.size(-1)).addmm_(narrow, up.T)
+        low_rank = (inputs.reshape(-1, inputs.size(-1)) @ down.T).mul_(scale)
+        output.view(-1, output.size(-1)).addmm_(low_rank, up.T)
         ctx.mark_dirty(output)
-        ctx.save_for_backward(inputs, narrow, down, up)
+        ctx.save_for_backward(inputs, low_rank, down, up)
         ctx.scale = scale
         return output
 
     @staticmethod
-    def backward(ctx: Any, errors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        inputs, narrow, down, up = ctx.saved_tensors
-        rows = errors.reshape(-1, errors.size(-1))
-        for_narrow = (rows @ up).mul_(ctx.scale)
-        for_inputs = (for_narrow @ down).view(inputs.shape) if ctx.needs_input_grad[1] else None
-        for_down = for_narrow.T @ inputs.reshape(-1, inputs.size(-1))
-        return errors, for_inputs, for_down, (narrow.T @ rows).T, None  # The wide matrix is best read by rows.
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs, low_rank, down, up = ctx.saved_tensors
+        rows = grad_output.reshape(-1, grad_output.size(-1))
+        grad_low_rank = (rows @ up).mul_(ctx.scale)
+        grad_inputs = (grad_low_rank @ down).view(inputs.shape) if ctx.needs_input_grad[1] else None
+        grad_down = grad_low_rank.T @ inputs.reshape(-1, inputs.size(-1))
+        return grad_output, grad_inputs, grad_down, (low_rank.T @ rows).T, None  # The wide matrix is best read by rows.

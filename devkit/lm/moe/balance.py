@@ -1,4 +1,4 @@
-"""Keeps a mixture's experts equally busy, in two ways that depend neither on the layout nor on the micro-batch.
+"""Load balancing of an MoE's experts, in two ways that depend neither on the layout nor on the micro-batch.
 
 A loss (Switch Transformer, arXiv 2101.03961, equations 4 to 6) is taken within each sequence and each layer. A router's
 bias (arXiv 2408.15664) moves after each step, by the whole step's counts over all ranks.
@@ -11,44 +11,44 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.data.formats.conversation import IGNORE
-from devkit.lm.moe.routers import SparseLayer, find_sparse_layers
+from devkit.lm.moe.routers import MoeLayer, find_moe_layers
 from devkit.lm.parallel.meshes import Meshes
-from devkit.models.config.moe import experts_per_token, has_deepseek_loss
+from devkit.models.config.facts import experts_per_token, text_config
+from devkit.models.config.moe import has_deepseek_loss
 from devkit.models.config.spec import ModelSpec
 from devkit.runtime.runtime import Runtime
 
 
 class LoadBalancing:
-    """Adds gradients only: the loss that a run logs stays that of the language. Only positions with a target count."""
+    """Both ways. They add gradients only, so the logged loss is the language's. Only positions with a target count."""
 
     def __init__(
         self,
         rt: Runtime,
         meshes: Meshes,
-        layers: Sequence[SparseLayer],
-        config: Any,
+        layers: Sequence[MoeLayer],
+        config: PreTrainedConfig,
         *,
         weight: float,
         bias_rate: float,
         sequence_parallel: bool,
     ) -> None:
         """`layers` are those of the whole model."""
-        self._rt, self._chosen, self._bias_rate = rt, experts_per_token(config), bias_rate
+        self._rt, self._top_k, self._bias_rate = rt, experts_per_token(config), bias_rate
         self._sizes = [layer.size for layer in layers]
         self._layers = dict(enumerate(layers))  # this stage's
         learning = sum(layer.router is not None for layer in layers)  # Some layers route by a hash of the token.
         self._weight, self._normalises_sigmoids = weight / max(learning, 1), False
         if weight and has_deepseek_loss(config):  # Each layer adds its own term, whose fractions sum to 1.
-            self._weight = weight / self._chosen
+            self._weight = weight / self._top_k
             usual = "softmax" if layers[0].bias is None else "sigmoid"
-            self._normalises_sigmoids = (
-                getattr(config.get_text_config(decoder=True), "scoring_func", usual) == "sigmoid"
-            )
+            self._normalises_sigmoids = getattr(text_config(config), "scoring_func", usual) == "sigmoid"
         self._by_position = meshes.tp if sequence_parallel else None
         self._copies = 1 if sequence_parallel else meshes.layout.tp  # the ranks whose routers see the same token
         groups = (meshes.cp, None if self._by_position is None else self._by_position.get_group())
@@ -62,7 +62,7 @@ class LoadBalancing:
         self._layers = {index: layer for index, layer in self._layers.items() if layer.modules[0] in held}
 
     def bias_weights(self) -> list[nn.Parameter]:
-        """Some families declare the bias a frozen weight. It must stay whole and in fp32, like a buffer."""
+        """The biases that are frozen weights, as in some families. They must stay whole and in fp32, like buffers."""
         return [layer.bias for layer in self._layers.values() if isinstance(layer.bias, nn.Parameter)]
 
     def begin_step(self) -> None:
@@ -70,7 +70,7 @@ class LoadBalancing:
         self._term.zero_()
 
     def attach(self, output: torch.Tensor, targets: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor:
-        """Call it after each forward pass in training, with the summed loss or with what a stage passes on.
+        """`output`, the summed loss or what a stage passes on, with the term in its graph. Call it after each pass.
 
         `gradient` is the one that the summed loss will get, which a stage before the last must be told.
         """
@@ -94,7 +94,7 @@ class LoadBalancing:
         self._term.add_(term.detach())
         return _WithTerm.apply(output, term, gradient)
 
-    def _take_routing(self, layer: SparseLayer, kept: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    def _take_routing(self, layer: MoeLayer, kept: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         """The last pass's logits and chosen experts, each as [row, position, expert or choice]."""
         logits, chosen = layer.take_routing()
         if any(each is not None and each.shape[:-1].numel() != kept.numel() for each in (logits, chosen)):
@@ -105,7 +105,7 @@ class LoadBalancing:
                 "--model-set output_router_logits=false --router-bias-rate 0."
             )
         if chosen is None and logits is not None:
-            chosen = logits.detach().topk(self._chosen).indices
+            chosen = logits.detach().topk(self._top_k).indices
         logits, chosen = (None if each is None else each.reshape(*kept.shape, -1) for each in (logits, chosen))
         return logits, chosen
 
@@ -116,7 +116,7 @@ class LoadBalancing:
         return scores / scores.sum(-1, keepdim=True)
 
     def _summed_term(self, routed: torch.Tensor, probabilities: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
-        """Each sequence counts as often as it has targets, as it does in the language's loss."""
+        """The loss term. Each sequence counts as often as it has targets, as it does in the language's loss."""
         counts = torch.cat([routed, kept.sum(1, keepdim=True)], 1)
         for group in self._sequence_groups:
             dist.all_reduce(counts, group=group)
@@ -137,8 +137,8 @@ class LoadBalancing:
         return numbers | {"busiest_expert_share": torch.stack(shares).max()}
 
 
-def _is_trained(layer: SparseLayer) -> bool:
-    """A frozen layer keeps its bias too: an adapter could not carry the change."""
+def _is_trained(layer: MoeLayer) -> bool:
+    """Whether the layer learns. A frozen one keeps its bias too: an adapter could not carry the change."""
     weights = itertools.chain.from_iterable(module.parameters(recurse=False) for module in layer.modules)
     return any(weight.requires_grad for weight in weights)
 
@@ -157,15 +157,14 @@ class _WithTerm(torch.autograd.Function):
 
 
 def find_load_balancing(
-    rt: Runtime, model: Any, spec: ModelSpec, settings: Settings, meshes: Meshes
+    rt: Runtime, model: PreTrainedModel, spec: ModelSpec, settings: Settings, meshes: Meshes
 ) -> LoadBalancing | None:
-    """Call it on the whole model, before its blocks are compiled. None for a model without sparse layers."""
-    layers = find_sparse_layers(model)
+    """The whole model's load balancing, or None without MoE layers. Call it before the blocks are compiled."""
+    layers = find_moe_layers(model)
     weight = spec.balance_weight if any(layer.router is not None for layer in layers) else 0.0
-    # A run that was stored before biases moved goes on without that.
-    has_bias = spec.is_current and any(layer.bias is not None and _is_trained(layer) for layer in layers)
+    has_bias = any(layer.bias is not None and _is_trained(layer) for layer in layers)
     bias_rate = settings.router_bias_rate if has_bias and not settings.lora_rank else 0.0
-    if spec.is_current and (layers or spec.balance_weight):
+    if layers or spec.balance_weight:
         say(_describe(weight, bias_rate, has_weight=bool(spec.balance_weight)))
     if not layers:
         return None

@@ -1,4 +1,4 @@
-"""Shares a mixture's experts out among the ranks of a pipeline stage.
+"""Expert parallelism: shares an MoE's experts out among the ranks of a pipeline stage.
 
 Under --ep or --tp the experts get a mesh of their own: neighbouring ranks hold different experts, and the ranks that
 are left copy them or, under FSDP, shard them further.
@@ -7,13 +7,13 @@ are left copy them or, under FSDP, shard them further.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
+from transformers import PreTrainedModel
 
 from devkit.config.layout import ExpertRanks, Layout
 from devkit.core.errors import Refusal
@@ -39,11 +39,11 @@ class ExpertLayout:
     replicas: dist.ProcessGroup | None = None  # the ranks with the same experts, where FSDP does not look after them
 
     def split_weights(self) -> list[nn.Parameter]:
-        """Those on the experts' own mesh."""
+        """The weights on the experts' own mesh."""
         return [weight for module in self.modules for weight in module.parameters()] if self.ranks else []
 
 
-def count_experts(model: Any, layout: Layout) -> int:
+def count_experts(model: PreTrainedModel, layout: Layout) -> int:
     """The largest number that divides each layer's experts, or 0. Call it on the whole model."""
     count = math.gcd(*(module.down_proj.size(0) for module in find_experts(model)))
     if layout.ep > 1 and not count:
@@ -57,8 +57,10 @@ def count_experts(model: Any, layout: Layout) -> int:
     return count
 
 
-def lay_out_experts(rt: Runtime, model: Any, meshes: Meshes, count: int, sequence_parallel: bool) -> ExpertLayout:
-    """Call it on every rank, once the model is down to its stage, and before tensor parallelism."""
+def lay_out_experts(
+    rt: Runtime, model: PreTrainedModel, meshes: Meshes, count: int, sequence_parallel: bool
+) -> ExpertLayout:
+    """Give each rank its experts. Call it on all, once the model is down to its stage, before tensor parallelism."""
     if not count:
         return ExpertLayout()
     modules, layout, kernel = find_experts(model), meshes.layout, _takes_kernel(rt)
@@ -70,16 +72,16 @@ def lay_out_experts(rt: Runtime, model: Any, meshes: Meshes, count: int, sequenc
     sizes = {"expert_stage": layout.pp, "expert_replicate": ranks.replicas, "expert_shard": ranks.shards}
     sizes = {axis: size for axis, size in sizes.items() if size > 1} | {EXPERT_AXIS: ranks.holders}
     mesh = rt.backend.create_mesh(tuple(sizes.values()), tuple(sizes))
-    holders = mesh[EXPERT_AXIS]
+    ep_mesh = mesh[EXPERT_AXIS]
     for module in modules:
         for key, weight in list(module.named_parameters()):
-            own = weight.detach().chunk(ranks.holders)[holders.get_local_rank()].clone()
-            part = DTensor.from_local(own, holders, [Shard(0)], run_check=False)
+            own = weight.detach().chunk(ranks.holders)[ep_mesh.get_local_rank()].clone()
+            part = DTensor.from_local(own, ep_mesh, [Shard(0)], run_check=False)
             setattr(module, key, nn.Parameter(part, weight.requires_grad))
     context = ExpertContext(
         kernel=kernel,
         is_split=True,
-        holders=holders.get_group() if ranks.holders > 1 else None,
+        ep_group=ep_mesh.get_group() if ranks.holders > 1 else None,
         same_tokens=None if sequence_parallel else meshes.tp,
     )
     take_over(modules, context)
@@ -103,7 +105,7 @@ def _takes_kernel(rt: Runtime) -> bool:
 
 @torch.no_grad()
 def sum_over_replicas(weights: Sequence[torch.Tensor], group: dist.ProcessGroup) -> None:
-    """In place: the experts' gradients are too large to copy into a bucket."""
+    """Sum the experts' gradients in place: they are too large to copy into a bucket."""
     gradients = [local(weight.grad) for weight in weights if weight.grad is not None]
     for pending in [dist.all_reduce(gradient, group=group, async_op=True) for gradient in gradients]:
         pending.wait()

@@ -1,4 +1,4 @@
-"""A mixture's experts, in the run's precision, with each token sent to the rank that holds its expert.
+"""An MoE's experts, in the run's precision, with each token sent to the rank that holds its expert.
 
 The router and any shared experts stay as transformers wrote them, and so do the weights' names.
 """
@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from devkit.lm.moe.grouped_mm import grouped_linear
+from devkit.models.private import apply_gate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,12 +25,12 @@ class ExpertContext:
 
     kernel: bool = False  # whether torch's grouped matrix multiply serves
     is_split: bool = False  # whether the weights are DTensors
-    holders: dist.ProcessGroup | None = None  # the ranks that each have other experts
+    ep_group: dist.ProcessGroup | None = None  # the ranks that each have other experts
     same_tokens: DeviceMesh | None = None  # the tensor-parallel ranks, where they all arrive with the same tokens
 
 
 def take_over(experts: Sequence[Any], context: ExpertContext) -> None:
-    """A subclass, because given a `forward` of its own, each block would be compiled anew."""
+    """Give the experts our `forward`, through a subclass: with one of its own, each block would be compiled anew."""
     for module in experts:
         module.__class__ = _with_our_forward(module.__class__)
         vars(module).update(devkit_experts=context, devkit_casts={})
@@ -42,7 +43,7 @@ def _with_our_forward(kind: Any) -> type:
 
 @contextmanager
 def weights_cast(experts: Sequence[Any], dtype: torch.dtype) -> Iterator[None]:
-    """Around a step's passes, which then share one copy of each weight in the compute format."""
+    """A block in which all passes share one copy of each weight in the compute format."""
     for module in experts:
         matrices = {name: _own(getattr(module, name).detach()) for name in _matrix_names(module)}
         module.devkit_casts = {name: each.to(dtype) for name, each in matrices.items() if each.dtype != dtype}
@@ -57,43 +58,45 @@ def _matrix_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
-def _forward(module: Any, hidden: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-    """`hidden` is [token, feature]. `chosen` and `shares` are [token, choice]: the experts, and the weight of each."""
+def _forward(module: Any, hidden: torch.Tensor, top_k: torch.Tensor, routing_weights: torch.Tensor) -> torch.Tensor:
+    """The layer's output. `hidden` is [token, feature], and the others are [token, choice]."""
     device_type = hidden.device.type
     tokens = hidden.to(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else hidden
-    mix = _mix_over_ranks if module.devkit_experts.is_split else _mix
-    return mix(module, tokens, chosen, shares).to(hidden.dtype)
+    route = _route_over_ranks if module.devkit_experts.is_split else _route
+    return route(module, tokens, top_k, routing_weights).to(hidden.dtype)
 
 
 @torch.compiler.disable(reason="the host must learn how many tokens go to each rank's experts")
-def _mix_over_ranks(module: Any, tokens: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+def _route_over_ranks(
+    module: Any, tokens: torch.Tensor, top_k: torch.Tensor, routing_weights: torch.Tensor
+) -> torch.Tensor:
     mesh = module.devkit_experts.same_tokens
     if mesh is None:
-        return _mix(module, tokens, chosen, shares)
-    own = _mix(module, *(_own_rows(each, mesh) for each in (tokens, chosen, shares))).to(tokens.dtype)
+        return _route(module, tokens, top_k, routing_weights)
+    own = _route(module, *(_own_rows(each, mesh) for each in (tokens, top_k, routing_weights))).to(tokens.dtype)
     everyones = DTensor.from_local(own, mesh, [Shard(0)], run_check=False).redistribute(mesh, [Replicate()])
     return everyones.to_local()[: len(tokens)]
 
 
 def _own_rows(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
-    """A row that only fills the last rank's part has no share in any expert."""
+    """This rank's part of the rows. One that only pads the last part has a routing weight of 0."""
     filled = F.pad(tensor, (0, 0, 0, -len(tensor) % mesh.size()))
     return DTensor.from_local(filled, mesh, [Replicate()], run_check=False).redistribute(mesh, [Shard(0)]).to_local()
 
 
-def _mix(module: Any, tokens: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-    experts = chosen.flatten()
+def _route(module: Any, tokens: torch.Tensor, top_k: torch.Tensor, routing_weights: torch.Tensor) -> torch.Tensor:
+    experts = top_k.flatten()
     counts = experts.new_zeros(module.down_proj.size(0)).scatter_add(0, experts, torch.ones_like(experts))
     order, inverse = _sorting(experts)
-    rows = _Reorder.apply(tokens, order, inverse, chosen.size(1))
-    holders = module.devkit_experts.holders
-    rows = _apply(module, rows, counts) if holders is None else _apply_at_holders(module, rows, counts, holders)
-    by_choice = _Reorder.apply(rows, inverse, order, 1).unflatten(0, chosen.shape)
-    return (by_choice * shares.unsqueeze(-1)).sum(1)
+    rows = _Reorder.apply(tokens, order, inverse, top_k.size(1))
+    ep_group = module.devkit_experts.ep_group
+    rows = _apply(module, rows, counts) if ep_group is None else _dispatch(module, rows, counts, ep_group)
+    by_choice = _Reorder.apply(rows, inverse, order, 1).unflatten(0, top_k.shape)
+    return (by_choice * routing_weights.unsqueeze(-1)).sum(1)
 
 
-def _apply_at_holders(module: Any, rows: torch.Tensor, counts: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-    """Every rank takes every step, whether or not it has rows: the others wait for it, forward and backward."""
+def _dispatch(module: Any, rows: torch.Tensor, counts: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """`_apply` on the ranks that hold the experts. Every rank takes part, with rows or without: the others wait."""
     arriving = torch.empty_like(counts)
     dist.all_to_all_single(arriving, counts, group=group)
     by_rank = torch.stack([counts, arriving]).view(2, group.size(), -1)
@@ -107,10 +110,10 @@ def _apply_at_holders(module: Any, rows: torch.Tensor, counts: torch.Tensor, gro
 
 
 def _apply(module: Any, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-    """This rank's experts, on rows that are sorted by expert."""
+    """The output of this rank's experts, for rows that are sorted by expert."""
     up, down = _matrix_names(module)
     inner = _project(module, up, rows, counts)
-    inner = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
+    inner = apply_gate(module, inner) if module.has_gate else module.act_fn(inner)
     return _project(module, down, inner.to(rows.dtype), counts)
 
 
@@ -145,11 +148,11 @@ class _Reorder(torch.autograd.Function):
         return rows.index_select(0, order // copies)
 
     @staticmethod
-    def backward(ctx: Any, errors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        errors = errors.index_select(0, ctx.saved_tensors[0])
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        grad_output = grad_output.index_select(0, ctx.saved_tensors[0])
         if ctx.copies > 1:
-            errors = errors.unflatten(0, (-1, ctx.copies)).sum(1)
-        return errors, None, None, None
+            grad_output = grad_output.unflatten(0, (-1, ctx.copies)).sum(1)
+        return grad_output, None, None, None
 
 
 class _Exchange(torch.autograd.Function):
@@ -161,8 +164,8 @@ class _Exchange(torch.autograd.Function):
         return _all_to_all(rows, sent, received, group)
 
     @staticmethod
-    def backward(ctx: Any, errors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return _all_to_all(errors, *ctx.way_back), None, None, None
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return _all_to_all(grad_output, *ctx.way_back), None, None, None
 
 
 def _all_to_all(rows: torch.Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> torch.Tensor:

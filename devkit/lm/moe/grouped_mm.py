@@ -19,7 +19,7 @@ _KERNEL_TOLERANCE = 2e-2  # Either route rounds its result to bf16 once.
 def grouped_linear(
     rows: torch.Tensor, weight: torch.Tensor, cast: torch.Tensor | None, counts: torch.Tensor, kernel: bool
 ) -> torch.Tensor:
-    """`weight` is [expert, output, input], and `cast` its copy in the rows' format if there is one.
+    """Each row times its expert's matrix in `weight`, [expert, output, input], or in its downcast copy `cast`.
 
     `counts` says how many rows each expert has. Without the `kernel`, the host reads them and loops.
     """
@@ -35,19 +35,19 @@ def grouped_linear(
 
 @torch.library.custom_op("devkit::grouped_weight_gradient", mutates_args=())
 def _weight_gradient(
-    errors: torch.Tensor, rows: torch.Tensor, weight: torch.Tensor, counts: torch.Tensor, kernel: bool
+    grad_output: torch.Tensor, rows: torch.Tensor, weight: torch.Tensor, counts: torch.Tensor, kernel: bool
 ) -> torch.Tensor:
     gradient = torch.empty_like(weight)
     if kernel and _suits_the_kernel(rows, weight):
-        products = torch._grouped_mm(errors.contiguous().T, rows.contiguous(), _ends(counts))
+        products = torch._grouped_mm(grad_output.contiguous().T, rows.contiguous(), _ends(counts))
         # Some versions of the kernel leave an idle expert's result unwritten.
         return gradient.copy_(products.masked_fill_((counts == 0).view(-1, 1, 1), 0))
     if rows.dtype == torch.float16:  # A sum over rows can overflow it, and the layout decides which rows those are.
-        errors, rows = errors.float(), rows.float()
+        grad_output, rows = grad_output.float(), rows.float()
     sizes = counts.tolist()
-    for own_errors, own_rows, part in zip(errors.split(sizes), rows.split(sizes), gradient, strict=True):
+    for own_grad, own_rows, part in zip(grad_output.split(sizes), rows.split(sizes), gradient, strict=True):
         if len(own_rows):
-            part.copy_(own_errors.T @ own_rows)
+            part.copy_(own_grad.T @ own_rows)
         else:
             part.zero_()
     return gradient
@@ -66,33 +66,33 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.save_for_backward(rows if weight.requires_grad else None, weight, cast, counts)
 
 
-def _backward(ctx: Any, errors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+def _backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     rows, weight, cast, counts = ctx.saved_tensors
-    for_rows = for_weight = None
+    grad_rows = grad_weight = None
     if ctx.needs_input_grad[0]:
-        for_rows = grouped_linear(errors, weight.mT, None if cast is None else cast.mT, counts, ctx.kernel)
+        grad_rows = grouped_linear(grad_output, weight.mT, None if cast is None else cast.mT, counts, ctx.kernel)
     if ctx.needs_input_grad[1]:
-        for_weight = _weight_gradient(errors, rows, weight, counts, ctx.kernel)
-    return for_rows, for_weight, None, None, None
+        grad_weight = _weight_gradient(grad_output, rows, weight, counts, ctx.kernel)
+    return grad_rows, grad_weight, None, None, None
 
 
 grouped_linear.register_autograd(_backward, setup_context=_save)
 grouped_linear.register_fake(lambda rows, weight, *_: rows.new_empty(rows.size(0), weight.size(1)))
-_weight_gradient.register_fake(lambda errors, rows, weight, *_: torch.empty_like(weight))
+_weight_gradient.register_fake(lambda grad_output, rows, weight, *_: torch.empty_like(weight))
 
 
 def kernel_problem(backend: Backend, dtype: torch.dtype) -> str | None:
     """How the grouped kernel fails on this device, if it does. Some experts are idle, and no count is round."""
     draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
     counts = torch.tensor([0, 37, 1, 0, 131, 0]).to(backend.device)
-    rows, errors = (draw(169, width).to(backend.device, dtype) for width in (72, 48))
+    rows, grad_output = (draw(169, width).to(backend.device, dtype) for width in (72, 48))
     weight = draw(6, 48, 72).to(backend.device)
 
     def results(kernel: bool) -> list[torch.Tensor]:
         return [
             grouped_linear(rows, weight, None, counts, kernel).float(),
-            grouped_linear(errors, weight.mT, None, counts, kernel).float(),
-            _weight_gradient(errors, rows, weight, counts, kernel),
+            grouped_linear(grad_output, weight.mT, None, counts, kernel).float(),
+            _weight_gradient(grad_output, rows, weight, counts, kernel),
         ]
 
     try:

@@ -1,20 +1,22 @@
-"""Finds each sparse layer's router, its experts and its bias, as the model declares them to transformers."""
+"""Finds each MoE layer's router, its experts and its bias, as the model declares them to transformers."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from devkit.core.shards import local
-from devkit.models.config.moe import experts_per_layer, has_experts_interface
+from devkit.models.config.facts import experts_per_layer
+from devkit.models.config.moe import has_experts_interface
+from devkit.models.private import declared_routers
 
 _BIASES = ("e_score_correction_bias", "expert_bias")
 
 
 @dataclass(frozen=True, kw_only=True)
-class SparseLayer:
+class MoeLayer:
     size: int  # its number of experts
     router: nn.Module | None = None
     logits_index: int = 0  # among the router's outputs
@@ -27,7 +29,7 @@ class SparseLayer:
 
     @property
     def bias(self) -> torch.Tensor | None:
-        """Looked up each time, because moving a model replaces its buffers."""
+        """The routing bias. It is looked up each time, because moving a model replaces its buffers."""
         return None if self.bias_place is None else getattr(*self.bias_place)
 
     def record(self, *, logits: bool) -> None:
@@ -54,17 +56,17 @@ def _keep_logits(router: Any, inputs: Any, output: Any) -> None:
         router.last_logits = local(output[router.logits_index] if isinstance(output, tuple) else output)
 
 
-def find_sparse_layers(model: Any) -> list[SparseLayer]:
-    routers, layers = dict(_declared_routers(model)), []
+def find_moe_layers(model: PreTrainedModel) -> list[MoeLayer]:
+    routers, layers = dict(declared_routers(model)), []
     for parent in model.modules():
         for experts in filter(has_experts_interface, parent.children()):
             size = experts.num_experts
             router = next((module for module in parent.modules() if module in routers), None)
             index = 0 if router is None else routers.pop(router)
             place = _find_bias(parent, size)
-            layers.append(SparseLayer(size=size, router=router, logits_index=index, experts=experts, bias_place=place))
+            layers.append(MoeLayer(size=size, router=router, logits_index=index, experts=experts, bias_place=place))
     if size := experts_per_layer(model.config):  # These routers' experts are of a kind that we leave alone.
-        layers += [SparseLayer(size=size, router=router, logits_index=index) for router, index in routers.items()]
+        layers += [MoeLayer(size=size, router=router, logits_index=index) for router, index in routers.items()]
     return layers
 
 
@@ -75,15 +77,3 @@ def _find_bias(parent: nn.Module, size: int) -> tuple[nn.Module, str] | None:
             if isinstance(bias, torch.Tensor) and bias.numel() == size and not bias.requires_grad:
                 return module, key
     return None
-
-
-def _declared_routers(model: nn.Module) -> Iterator[tuple[nn.Module, int]]:
-    """Each router, and the place of the logits among its outputs."""
-    for part in model.modules():
-        declared = (getattr(part, "_can_record_outputs", None) or {}).get("router_logits", [])
-        for recorder in declared if isinstance(declared, list) else [declared]:
-            kind, place = getattr(recorder, "target_class", recorder), getattr(recorder, "layer_name", None) or ""
-            for name, module in part.named_modules():
-                is_router = isinstance(kind, type) and isinstance(module, kind)
-                if is_router and place in name:
-                    yield module, getattr(recorder, "index", 1)

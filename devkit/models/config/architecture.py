@@ -4,28 +4,37 @@ import copy
 import difflib
 import os
 from functools import partial
-from typing import Any
 
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 
-from devkit.config.settings import Settings
+from devkit.config.settings import ModelOptions
 from devkit.core.errors import Refusal
 from devkit.models.config import hub
+from devkit.models.config.facts import text_config
 from devkit.models.config.limits import check_limits, too_nested
 from devkit.models.config.overrides import apply_overrides
 from devkit.models.config.presets import PRESETS
 from devkit.models.config.vocabulary import SPECIAL_IDS
 
+_CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING  # with the classes given to `AutoModelForCausalLM.register`
+_WITH_IMAGES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
-def load_config(settings: Settings) -> Any:
-    """Before --model-set."""
+
+def load_config(settings: ModelOptions) -> PreTrainedConfig:
+    """The config of --model, before --model-set."""
     if not (name := repository(settings)):
         preset = PRESETS[settings.model]
         return AutoConfig.for_model(preset.model_type, **copy.deepcopy(preset.fields))
 
-    def from_files(local_files_only: bool) -> Any:
+    def from_files(local_files_only: bool) -> PreTrainedConfig:
         where = f"the config.json of {name}"
         try:
             check_limits(PreTrainedConfig.get_config_dict(name, local_files_only=local_files_only)[0], where)
@@ -40,17 +49,18 @@ def load_config(settings: Settings) -> Any:
     return config
 
 
-def change_config(config: Any, settings: Settings) -> Any:
+def change_config(config: PreTrainedConfig, settings: ModelOptions) -> PreTrainedConfig:
+    """The config after --model-set. One that is no causal language model is refused."""
     config = apply_overrides(config, settings.model_set)
     _require_causal(config, settings.model)
-    text = config.get_text_config(decoder=True)
+    text = text_config(config)
     for field in SPECIAL_IDS:  # a smaller vocabulary leaves the architecture's own ids behind
         if isinstance(token := getattr(text, field, None), int) and token >= text.vocab_size:
             setattr(text, field, None)
     return config
 
 
-def repository(settings: Settings) -> str | None:
+def repository(settings: ModelOptions) -> str | None:
     """The folder or Hub id that describes the model. None for a preset that starts from scratch."""
     if preset := PRESETS.get(settings.model):
         if settings.pretrained and preset.weights is None:
@@ -76,35 +86,29 @@ def repository(settings: Settings) -> str | None:
     return name
 
 
-def auto_class(config: Any) -> Any:
-    """Some families have a causal language model only as part of one that also takes images."""
-    causal, with_images = AutoModelForCausalLM._model_mapping, AutoModelForImageTextToText._model_mapping
-    if not _is_causal(config) and type(config) in with_images and type(config.get_text_config(decoder=True)) in causal:
-        return AutoModelForImageTextToText
-    return AutoModelForCausalLM
+def auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM | AutoModelForImageTextToText]:
+    """The class that builds the model. Some families have a language model only inside one that also takes images."""
+    is_inside = type(config) in _WITH_IMAGES and type(text_config(config)) in _CAUSAL
+    return AutoModelForImageTextToText if is_inside and not _is_causal(config) else AutoModelForCausalLM
 
 
-def model_class(config: Any) -> type | None:
-    """None for code that ships with a model, which transformers loads only to build it."""
-    classes = auto_class(config)._model_mapping
-    return classes.get(type(config), None)
+def model_class(config: PreTrainedConfig) -> type[PreTrainedModel] | None:
+    """The model's class, or None for code that ships with it, which transformers loads only to build it."""
+    return (_CAUSAL if auto_class(config) is AutoModelForCausalLM else _WITH_IMAGES).get(type(config), None)
 
 
-def _is_causal(config: Any) -> bool:
-    """The mapping has transformers' own classes, and those given to `AutoModelForCausalLM.register`."""
-    return type(config) in AutoModelForCausalLM._model_mapping or "AutoModelForCausalLM" in getattr(
-        config, "auto_map", ()
-    )
+def _is_causal(config: PreTrainedConfig) -> bool:
+    return type(config) in _CAUSAL or "AutoModelForCausalLM" in getattr(config, "auto_map", ())
 
 
-def _fetch_code(config: Any, name: str) -> None:
+def _fetch_code(config: PreTrainedConfig, name: str) -> None:
     if reference := getattr(config, "auto_map", {}).get("AutoModelForCausalLM"):
         hub.load("code", name, partial(get_class_from_dynamic_module, reference, name))
         if not os.path.isdir(name):  # Given a Hub id, transformers asks the Hub again each time it builds the model.
             config.name_or_path = hub.snapshot_folder(name)
 
 
-def _require_causal(config: Any, name: str) -> None:
+def _require_causal(config: PreTrainedConfig, name: str) -> None:
     kind = config.model_type
     has_head = _is_causal(config) or auto_class(config) is not AutoModelForCausalLM
     if not has_head or config.is_encoder_decoder:
@@ -113,7 +117,7 @@ def _require_causal(config: Any, name: str) -> None:
             "give your own class to AutoModelForCausalLM.register."
         )
     # transformers gives such an encoder a causal head, but lets it see the tokens that it is to predict.
-    if kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
+    if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
         getattr(config, "is_decoder", 0) or getattr(config, "causal", 0)
     ):
         raise Refusal(

@@ -25,7 +25,7 @@ def layer_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:
 
 def number(config: PreTrainedConfig, *names: str) -> float:
     """The value of the first of these fields that holds a number or a list of them, or 0."""
-    layers = {id(layer): layer for layer in layer_configs(config)}.values()
+    layers = layer_configs(config) if getattr(text := text_config(config), "is_heterogeneous", False) else [text]
     parts = [part for layer in layers for part in (layer, getattr(layer, "ffn_config", None))]  # DBRX nests its MoE's.
     for name in names:
         found = [getattr(part, name, None) for part in parts]

@@ -51,7 +51,7 @@ def cache_folder() -> Path:
 
 
 def load(part: str, name: str, loader: Callable[..., T], alternative: str = "") -> T:
-    """`loader(local_files_only=...)` for a model's "config", "tokenizer", "code", "processor" or "weights"."""
+    """What `loader(local_files_only=...)` returns for a model's "config", "tokenizer", "weights" and so on."""
     # The Hub's cache may hold some of the files only, so it is trusted alone only after a load that succeeded.
     fetched = cache_folder() / "fetched" / hashlib.sha256(f"{part} {name}".encode()).hexdigest()[:32]
     is_folder = os.path.isdir(name)

@@ -1,7 +1,5 @@
 """Limits on a model's config, far above any real one. Beyond them transformers would hang or overflow."""
 
-from typing import Any
-
 from devkit.core.errors import Refusal
 
 MOST_NESTING = 32
@@ -16,8 +14,8 @@ def too_nested(where: str) -> Refusal:
     return Refusal(f"{where} is nested more than {MOST_NESTING} deep, which no model's config is. Check it.")
 
 
-def check_limits(value: Any, where: str, name: str = "", depth: int = 0) -> None:
-    """`value` is JSON: a whole config, or the field `name` of one."""
+def check_limits(value: object, where: str, name: str = "", depth: int = 0) -> None:
+    """Refuse a config, or its field `name`, that is beyond the limits. `value` is JSON."""
     if depth > MOST_NESTING:
         raise too_nested(where)
     if isinstance(value, dict):

@@ -1,46 +1,27 @@
-"""What a config says about a mixture of experts and the loss that keeps them equally busy, and where they are."""
+"""The weight of an MoE's load-balancing loss, and the experts that expert parallelism can share out."""
 
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedConfig
 
 from devkit.models.config.architecture import model_class
+from devkit.models.config.facts import experts_per_layer, experts_per_token, number, text_config  # noqa: F401
 
-_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _SWITCH_WEIGHTS, _DEEPSEEK_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight"), ("aux_loss_alpha",)
-_CHOSEN = ("num_experts_per_tok", "moe_top_k", "top_k_experts", "moe_topk", "moe_k")
 
 
-def _number(config: Any, names: tuple[str, ...]) -> Any:
-    text = config.get_text_config(decoder=True)
-    for part in (text, getattr(text, "ffn_config", None)):
-        for name in names:
-            if isinstance(value := getattr(part, name, None), int | float):
-                return value
-    return 0
+def has_deepseek_loss(config: PreTrainedConfig) -> bool:
+    """Whether the config names the weight as DeepSeek's do, which mean equations 17 to 20 of arXiv 2412.19437."""
+    return bool(number(config, *_DEEPSEEK_WEIGHTS)) and not number(config, *_SWITCH_WEIGHTS)
 
 
-def experts_per_layer(config: Any) -> int:
-    """0 for a dense model."""
-    count = _number(config, _COUNTS)
-    return count if count > 1 and getattr(config.get_text_config(decoder=True), "is_moe", True) else 0
-
-
-def experts_per_token(config: Any) -> int:
-    return _number(config, _CHOSEN)
-
-
-def has_deepseek_loss(config: Any) -> bool:
-    """DeepSeek's configs name the weight in their own way, and mean equations 17 to 20 of arXiv 2412.19437."""
-    return bool(_number(config, _DEEPSEEK_WEIGHTS)) and not _number(config, _SWITCH_WEIGHTS)
-
-
-def expert_problem(config: Any, ep: int) -> str | None:
+def expert_problem(config: PreTrainedConfig, ep: int) -> str | None:
     """Why `ep` ranks cannot share this model's experts, if they cannot."""
     if ep == 1:
         return None
     if not (count := experts_per_layer(config)):
-        return f"--ep {ep} shares out a mixture's experts, and this {config.model_type} model has none"
+        return f"--ep {ep} shares out an MoE's experts, and this {config.model_type} model has none"
     if count % ep:
         return f"--ep {ep} does not divide the model's {count} experts ({count} / {ep} = {count / ep:.4g})"
     return None
@@ -52,7 +33,7 @@ def find_experts(model: nn.Module) -> list[Any]:
 
 
 def has_experts_interface(module: nn.Module) -> bool:
-    """Whether transformers has marked it as taking hidden states, the chosen experts and their shares."""
+    """Whether transformers has marked it as taking hidden states, the top-k experts and their routing weights."""
     return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "num_experts"))
 
 
@@ -68,16 +49,16 @@ def _is_stack_of_experts(module: Any) -> bool:
     return all(len(weight) == module.num_experts for weight in weights.values())
 
 
-def _descends_from_a_family(config: Any) -> bool:
-    """transformers' own models declare their routers. Code that ships with a model, or a user's class, need not."""
+def _descends_from_a_family(config: PreTrainedConfig) -> bool:
+    """Whether the class is or extends one of transformers' own, which declare their routers."""
     if type(config).__module__.startswith("transformers_modules"):
         return False
     return any(base.__module__.startswith("transformers.models.") for base in (model_class(config) or object).__mro__)
 
 
-def choose_balance_weight(config: Any, set_by_user: set[str]) -> tuple[float, list[str]]:
+def choose_balance_weight(config: PreTrainedConfig, set_by_user: set[str]) -> tuple[float, list[str]]:
     """The weight of the load-balancing loss, and what to say of it. The config is left fit for inference."""
-    text = config.get_text_config(decoder=True)
+    text = text_config(config)
     if not experts_per_layer(config):
         return 0.0, []
     if not _descends_from_a_family(config):
@@ -86,4 +67,4 @@ def choose_balance_weight(config: Any, set_by_user: set[str]) -> tuple[float, li
         return 0.0, []
     if getattr(text, "output_router_logits", False):  # The model would add the loss too, over each micro-batch.
         text.output_router_logits = False
-    return max(0.0, float(_number(config, _SWITCH_WEIGHTS) or _number(config, _DEEPSEEK_WEIGHTS))), []
+    return max(0.0, float(number(config, *_SWITCH_WEIGHTS) or number(config, *_DEEPSEEK_WEIGHTS))), []

@@ -1,24 +1,25 @@
 """Models that also take images or sound. A run trains their language model, and leaves the rest as it is."""
 
-from typing import Any
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from devkit.models.config.architecture import model_class
+from devkit.models.config.facts import text_config
 
 
-def other_modalities(config: Any) -> list[str]:
-    """Such as ["vision"]."""
+def other_modalities(config: PreTrainedConfig) -> list[str]:
+    """What the model takes besides text, such as ["vision"]."""
     parts = [name.removesuffix("_config") for name in config.sub_configs if getattr(config, name, None) is not None]
     return [part for part in parts if part.startswith(("vision", "audio", "image", "video", "vq"))]
 
 
-def keeps_other_modalities(config: Any) -> bool:
-    """For some families, transformers' causal model is the language model alone."""
-    text = config.get_text_config(decoder=True)
+def keeps_other_modalities(config: PreTrainedConfig) -> bool:
+    """Whether the class that is trained has towers. In some families it is the language model alone."""
+    text = text_config(config)
     language_only = text is not config and getattr(model_class(config), "config_class", None) is type(text)
     return bool(other_modalities(config)) and not language_only
 
 
-def describe_modalities(config: Any, pretrained: bool) -> list[str]:
+def describe_modalities(config: PreTrainedConfig, pretrained: bool) -> list[str]:
     if not (parts := " and ".join(other_modalities(config))):
         return []
     if keeps_other_modalities(config):
@@ -30,13 +31,13 @@ def describe_modalities(config: Any, pretrained: bool) -> list[str]:
     ]
 
 
-def freeze_other_modalities(model: Any) -> None:
-    """Text never reaches these weights. Left to the optimizer, they would decay towards zero."""
+def freeze_other_modalities(model: PreTrainedModel) -> PreTrainedModel:
+    """The model, with the weights frozen that text never reaches. The optimizer would decay them towards zero."""
     config = model.config
     if not (parts := other_modalities(config)):
-        return
+        return model
     decoder, embedding = model.get_decoder(), model.get_input_embeddings()
-    if config.get_text_config(decoder=True) is not config and any(part is embedding for part in decoder.modules()):
+    if text_config(config) is not config and any(part is embedding for part in decoder.modules()):
         used = {id(weight) for part in (decoder, model.get_output_embeddings()) for weight in part.parameters()}
         for weight in model.parameters():
             if id(weight) not in used:
@@ -45,3 +46,4 @@ def freeze_other_modalities(model: Any) -> None:
     for module in model.modules():  # Some families keep their towers inside the decoder.
         if type(getattr(module, "config", None)) in towers:
             module.requires_grad_(False)
+    return model

@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from devkit.core.errors import Refusal, did_you_mean
+from devkit.models.config.facts import experts_per_layer, experts_per_token, layer_configs, text_config
 from devkit.models.config.limits import check_limits, too_nested
 
 _PYTHON_WORDS = {"true": True, "false": False, "none": None}
@@ -23,13 +26,13 @@ _SIZES = (
 )
 
 
-def apply_overrides(config: Any, items: Sequence[str]) -> Any:
+def apply_overrides(config: PreTrainedConfig, items: Sequence[str]) -> PreTrainedConfig:
     """A new config with each KEY=VALUE set. A dotted key reaches into a dictionary or a nested config."""
     if not items:
         return config
     try:
         changed = _rebuilt(config, dict(map(_parse, items)))
-        _check_sizes(changed.get_text_config(decoder=True))
+        _check_sizes(next(iter(layer_configs(changed)), text_config(changed)))
     except Refusal:
         raise
     except Exception as error:  # each config class validates its fields in its own way
@@ -63,7 +66,7 @@ def _read_value(text: str) -> Any:
     return _PYTHON_WORDS.get(text.lower(), text)
 
 
-def _rebuilt(config: Any, changes: dict[str, Any]) -> Any:
+def _rebuilt(config: PreTrainedConfig, changes: dict[str, Any]) -> PreTrainedConfig:
     original = {key: value for key, value in config.to_dict().items() if key not in _NOT_ARCHITECTURE}
     fields, nested = _independent_fields(type(config), original), dict[str, dict[str, Any]]()
     if "n_routed_experts" in original and "router_aux_loss_coef" not in original:
@@ -90,7 +93,7 @@ def _rebuilt(config: Any, changes: dict[str, Any]) -> Any:
 
 
 def _independent_fields(config_class: type, original: dict[str, Any]) -> dict[str, Any]:
-    """Without the fields that the class works out to the same value by itself, such as head_dim and layer_types."""
+    """The fields that the class does not work out to the same value by itself, as it may head_dim or layer_types."""
     fields = copy.deepcopy(original)
     for name, value in original.items():
         # A field with a default of its own is not derived, and trying each would be slow.
@@ -102,7 +105,7 @@ def _independent_fields(config_class: type, original: dict[str, Any]) -> dict[st
     return fields
 
 
-def _full_name(config: Any, original: dict[str, Any], key: str) -> str:
+def _full_name(config: PreTrainedConfig, original: dict[str, Any], key: str) -> str:
     first, dot, rest = key.partition(".")
     if (name := config.attribute_map.get(first, first)) in original:
         return name + dot + rest
@@ -140,10 +143,8 @@ def _like(old: Any, new: Any, key: str) -> Any:
     return float(new) if type(old) is float and type(new) is int else new
 
 
-def _check_sizes(config: Any) -> None:
-    """Mistakes that transformers lets through until the first forward pass."""
-    if getattr(config, "is_heterogeneous", False):  # Its sizes cannot be read for the model as a whole.
-        config = config.per_layer_config[0]
+def _check_sizes(config: PreTrainedConfig) -> None:
+    """Raise for mistakes that transformers lets through until the first forward pass."""
     sizes = {name: size for name in _SIZES if isinstance(size := getattr(config, name, None), int)}
     for name, size in sizes.items():
         if size < 1:
@@ -154,10 +155,9 @@ def _check_sizes(config: Any) -> None:
     heads, kv_heads = sizes.get("num_attention_heads", 1), sizes.get("num_key_value_heads", 1)
     if heads % kv_heads:
         raise ValueError(f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})")
-    experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)
-    chosen = getattr(config, "num_experts_per_tok", None)
-    if isinstance(experts, int) and isinstance(chosen, int) and experts > 1 and not 1 <= chosen <= experts:
-        raise ValueError(f"num_experts_per_tok must be from 1 to the number of experts ({experts}), not {chosen}")
+    experts, top_k = experts_per_layer(config), experts_per_token(config)
+    if experts and not 1 <= top_k <= experts:
+        raise ValueError(f"num_experts_per_tok must be from 1 to the number of experts ({experts}), not {top_k}")
     if "head_dim" not in sizes and sizes.get("hidden_size", 0) % heads:
         raise ValueError(f"hidden_size ({config.hidden_size}) must be a multiple of num_attention_heads ({heads})")
     if getattr(config, "rope_parameters", None) and sizes.get("head_dim", 0) % 2:

@@ -27,10 +27,10 @@ def _llama(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, **othe
     }
 
 
-def _experts(count: int, *, chosen: int, width: int, balance_weight: float) -> dict[str, Any]:
+def _experts(count: int, *, top_k: int, width: int, balance_weight: float) -> dict[str, Any]:
     return {
         "num_experts": count,
-        "num_experts_per_tok": chosen,
+        "num_experts_per_tok": top_k,
         "moe_intermediate_size": width,
         "norm_topk_prob": True,
         "router_aux_loss_coef": balance_weight,
@@ -51,7 +51,7 @@ PRESETS = {
     "tiny-moe": Preset(
         "qwen3_moe",
         _llama(128, 384, 4, 4, 2, head_dim=32, max_position_embeddings=8192, **_BYTE_IDS)
-        | _experts(8, chosen=2, width=192, balance_weight=0.01),
+        | _experts(8, top_k=2, width=192, balance_weight=0.01),
         tokenizer="bytes",
     ),
     "gpt2-124m": Preset(
@@ -143,7 +143,7 @@ PRESETS = {
             tie_word_embeddings=False,
             **_QWEN3_IDS,
         )
-        | _experts(128, chosen=8, width=768, balance_weight=0.001),
+        | _experts(128, top_k=8, width=768, balance_weight=0.001),
         tokenizer="Qwen/Qwen3-30B-A3B-Base",
         weights="Qwen/Qwen3-30B-A3B-Base",
     ),

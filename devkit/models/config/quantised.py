@@ -5,16 +5,18 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
 from devkit.core.errors import Refusal
+from devkit.models.config.facts import text_config
 
 _SCALED_METHODS = ("fp8", "fbgemm_fp8", "mxfp4")
 _SCALED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "dense")  # of compressed-tensors
 
 
-def take_quantisation(config: Any) -> dict[str, Any] | None:
+def take_quantisation(config: PreTrainedConfig) -> dict[str, Any] | None:
     """Remove a config's description of its quantised weights, which would be false beside fp32 ones, and return it."""
-    found = [vars(part).pop("quantization_config", None) for part in (config, config.get_text_config(decoder=True))]
+    found = [vars(part).pop("quantization_config", None) for part in (config, text_config(config))]
     return next(filter(None, found), None)
 
 

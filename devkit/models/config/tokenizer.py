@@ -3,10 +3,9 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from devkit.core.errors import Refusal
 from devkit.models.config import hub
@@ -16,13 +15,13 @@ END_OF_TEXT = "<|endoftext|>"
 
 def load_tokenizer(
     name: str, trust_remote_code: bool = False, alternative: str = "Or choose another with --tokenizer, such as bytes."
-) -> Any:
-    """`name` is "bytes", a Hub id or a folder."""
+) -> PreTrainedTokenizerBase:
+    """The tokenizer of a Hub id or a folder, or "bytes"."""
     if name == "bytes":
         return bytes_tokenizer()
     name = os.path.expanduser(name)
 
-    def from_files(local_files_only: bool) -> Any:
+    def from_files(local_files_only: bool) -> PreTrainedTokenizerBase:
         tokenizer = AutoTokenizer.from_pretrained(
             name, trust_remote_code=trust_remote_code, local_files_only=local_files_only
         )
@@ -35,7 +34,7 @@ def load_tokenizer(
 
 
 def load_chat_template(name: str, trust_remote_code: bool = False) -> str | dict[str, str]:
-    """`name` is a Jinja file, a tokenizer_config.json, or the Hub id or folder of a tokenizer."""
+    """The template in a Jinja file, a tokenizer_config.json, or the Hub id or folder of a tokenizer."""
     path = Path(os.path.expanduser(name))
     if os.path.isfile(path):
         template = _template_in_file(path)
@@ -59,16 +58,16 @@ def _template_in_file(path: Path) -> str | dict[str, str] | None:
         raise Refusal(f"--chat-template {path} cannot be read: {error}. Give a Jinja file in UTF-8.") from error
 
 
-def is_bytes_tokenizer(tokenizer: Any) -> bool:
-    """Also true of one that was saved with a model and loaded again."""
+def is_bytes_tokenizer(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Whether it is `bytes_tokenizer`, or one that was saved and loaded again."""
     if len(tokenizer) != 257 or not hasattr(tokenizer, "backend_tokenizer"):
         return False
     theirs, ours = (json.loads(each.backend_tokenizer.to_str()) for each in (tokenizer, bytes_tokenizer()))
     return all(theirs[part] == ours[part] for part in ("normalizer", "pre_tokenizer", "model", "added_tokens"))
 
 
-def bytes_tokenizer() -> Any:
-    """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a text."""
+def bytes_tokenizer() -> PreTrainedTokenizerBase:
+    """The tokenizer whose ids 0 to 255 are the bytes of UTF-8, and 256 ends a text."""
     backend = Tokenizer(models.BPE(vocab=byte_vocabulary(), merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
@@ -82,7 +81,7 @@ def bytes_tokenizer() -> Any:
 
 
 def byte_vocabulary() -> dict[str, int]:
-    """ByteLevel spells a visible byte as itself, and the others, in order, as the characters from 256 on."""
+    """Each byte by ByteLevel's spelling: a visible one as itself, and the others as the characters from 256 on."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     visible = {character: ord(character) for character in alphabet if ord(character) < 256}
     others = (byte for byte in range(256) if chr(byte) not in visible)

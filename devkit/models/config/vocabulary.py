@@ -1,16 +1,18 @@
 """Makes a model's vocabulary and special tokens agree with its tokenizer's."""
 
 from collections.abc import Iterable
-from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from devkit.core.errors import Refusal
+from devkit.models.config.facts import text_config
 
 SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
-def grow_vocabulary(config: Any, ids: Iterable[int], set_by_user: set[str]) -> None:
+def grow_vocabulary(config: PreTrainedConfig, ids: Iterable[int], set_by_user: set[str]) -> None:
     """Make room for these token ids."""
-    text, needed = config.get_text_config(decoder=True), max(ids, default=0) + 1
+    text, needed = text_config(config), max(ids, default=0) + 1
     if needed > text.vocab_size and "vocab_size" in set_by_user:
         raise Refusal(
             f"--model-set vocab_size={text.vocab_size} is smaller than the tokenizer's vocabulary of {needed}. "
@@ -19,7 +21,7 @@ def grow_vocabulary(config: Any, ids: Iterable[int], set_by_user: set[str]) -> N
     text.vocab_size = max(text.vocab_size, needed)
 
 
-def special_ids(tokenizer: Any) -> dict[str, int | None]:
+def special_ids(tokenizer: PreTrainedTokenizerBase) -> dict[str, int | None]:
     ids = {field: getattr(tokenizer, field) for field in SPECIAL_IDS}
     # The embedding of the pad token is frozen at zero, which must not happen to a token that occurs in the data.
     if ids["pad_token_id"] in (tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.unk_token_id):
@@ -27,13 +29,15 @@ def special_ids(tokenizer: Any) -> dict[str, int | None]:
     return ids
 
 
-def ordinary_ids(tokenizer: Any) -> set[int]:
-    """Some releases have special tokens beyond their embedding, such as one for images, which text never holds."""
+def ordinary_ids(tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    """The ids that text can hold. Some releases have special tokens beyond their embedding, such as one for images."""
     special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
     return (set(tokenizer.get_vocab().values()) - special) | {tokenizer.eos_token_id or 0, tokenizer.bos_token_id or 0}
 
 
-def compare_tokenizers(config: Any, given: Any, own: Any, source: str) -> tuple[dict[str, int | None], list[str]]:
+def compare_tokenizers(
+    config: PreTrainedConfig, given: PreTrainedTokenizerBase, own: PreTrainedTokenizerBase | None, source: str
+) -> tuple[dict[str, int | None], list[str]]:
     """The special ids that must follow `given`, and a warning if it is not one that the model has learned.
 
     `own` is the tokenizer that came with the model, if one did.
@@ -44,7 +48,7 @@ def compare_tokenizers(config: Any, given: Any, own: Any, source: str) -> tuple[
     if own is not None:
         cause = f"gives tokens other ids than the tokenizer of {source} does"
     else:
-        ends = getattr(config.get_text_config(decoder=True), "eos_token_id", None)
+        ends = getattr(text_config(config), "eos_token_id", None)
         if given.eos_token_id in (ends if isinstance(ends, list) else [ends]):
             return {}, []
         cause = f"ends a text with token {given.eos_token_id}, and the config of {source} with {ends}"

@@ -1,17 +1,20 @@
 """Which layers LoRA adapts, in peft's terms and on transformers' own model."""
 
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from devkit.config.settings import Settings
+from devkit.config.settings import ModelOptions
 from devkit.core.errors import Refusal, did_you_mean
 from devkit.core.extras import require_peft
+from devkit.models import hide_torchao
+from devkit.models.config.facts import is_router
 from devkit.runtime.blocks import find_blocks
 from devkit.runtime.ties import tied_names
 
@@ -21,7 +24,7 @@ PEFT_NAME = "default"  # of the one adapter in each of peft's layers
 
 @dataclass(frozen=True, kw_only=True)
 class Adapters:
-    """What peft needs to make them again. A run stores it."""
+    """What peft needs to make a run's adapters again. The run stores it."""
 
     rank: int
     alpha: float
@@ -38,8 +41,8 @@ class Adapters:
             fan_in_fan_out=self.is_transposed,
         )
 
-    def peft_layers(self, template: Any) -> dict[str, Any]:
-        """Has peft adapt a model on the meta device, and returns its layers by name."""
+    def peft_layers(self, template: PreTrainedModel) -> dict[str, Any]:
+        """peft's layers by name, once it has adapted this model on the meta device."""
         peft = import_peft()
         try:
             peft.inject_adapter_in_model(self.peft_config(), template, PEFT_NAME, low_cpu_mem_usage=True)
@@ -50,19 +53,13 @@ class Adapters:
         }
 
 
-def import_peft() -> Any:
-    """Without torchao, which peft would import to look for quantised layers: that is slow, and can be fatal."""
+def import_peft() -> ModuleType:
     require_peft()
-    if "torchao" not in sys.modules:
-        sys.modules["torchao"] = None  # type: ignore[assignment]
-        try:
-            import_module("peft.import_utils").is_torchao_available()  # It remembers this answer.
-        finally:
-            del sys.modules["torchao"]
+    hide_torchao("peft.import_utils")
     return import_module("peft")
 
 
-def choose_layers(template: Any, settings: Settings) -> dict[str, Any]:
+def choose_layers(template: PreTrainedModel, settings: ModelOptions) -> dict[str, nn.Linear | Conv1D]:
     """The layers that --lora-targets names. As in peft, a target is the end of a layer's name."""
     if not settings.pretrained:
         raise Refusal(
@@ -79,7 +76,7 @@ def choose_layers(template: Any, settings: Settings) -> dict[str, Any]:
     return {name: layer for name, layer in layers.items() if ALL_LINEAR in targets or _is_named(name, targets)}
 
 
-def choose_adapters(template: Any, settings: Settings) -> Adapters:
+def choose_adapters(template: PreTrainedModel, settings: ModelOptions) -> Adapters:
     assert settings.lora_rank
     layers = choose_layers(template, settings)
     targets = sorted({name.rpartition(".")[2] for name in layers})
@@ -95,27 +92,23 @@ def choose_adapters(template: Any, settings: Settings) -> Adapters:
     )
 
 
-def count_adapter_weights(template: Any, settings: Settings) -> int:
+def count_adapter_weights(template: PreTrainedModel, settings: ModelOptions) -> int:
     return (settings.lora_rank or 0) * sum(
         sum(each.weight.shape) for each in choose_layers(template, settings).values()
     )
 
 
-def vocabulary_weights(model: Any) -> set[nn.Parameter]:
-    """Those with a row for each token. New tokens all start alike, so these have to be trained for them."""
+def vocabulary_weights(model: PreTrainedModel) -> set[nn.Parameter]:
+    """The weights with a row for each token."""
     layers = (model.get_input_embeddings(), model.get_output_embeddings())
     return {weight for layer in layers if layer is not None for weight in layer.parameters()}
-
-
-def is_router(parent: nn.Module, name: str) -> bool:
-    return name in ("gate", "router") and hasattr(parent, "experts")
 
 
 def _is_named(name: str, targets: Sequence[str]) -> bool:
     return any(f".{name}".endswith(f".{target}") for target in targets)
 
 
-def _adaptable_layers(template: Any) -> dict[str, Any]:
+def _adaptable_layers(template: PreTrainedModel) -> dict[str, nn.Linear | Conv1D]:
     shared = {name for names in tied_names(template) for name in names}  # Two adapters cannot merge into one weight.
     layers = {}
     for prefix, block in find_blocks(template).items():
@@ -130,7 +123,7 @@ def _adaptable_layers(template: Any) -> dict[str, Any]:
     return layers
 
 
-def _unknown_target(template: Any, target: str, layers: dict[str, Any]) -> Refusal:
+def _unknown_target(template: PreTrainedModel, target: str, layers: Iterable[str]) -> Refusal:
     known = list(dict.fromkeys(name.rpartition(".")[2] for name in layers))
     choices = f"Choose from {', '.join(known)}"
     if any(_is_named(name, [target]) for name, _ in (*template.named_modules(), *template.named_parameters())):

@@ -3,10 +3,10 @@
 import copy
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
@@ -23,7 +23,7 @@ from devkit.runtime.runtime import Runtime
 from devkit.runtime.ties import assign_tensor, named_tensors, tied_names, ties_kept
 
 
-def _construct(config: Any, trust_remote_code: bool) -> Any:
+def _construct(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
     try:
         return auto_class(config).from_config(
             copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code
@@ -39,43 +39,43 @@ def _construct(config: Any, trust_remote_code: bool) -> Any:
         ) from error
 
 
-def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
+def empty_model(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
     """The model on the meta device: shapes, and no memory."""
     with torch.device("meta"):
         return _construct(config, trust_remote_code)
 
 
-def template_of(spec: ModelSpec) -> Any:
+def template_of(spec: ModelSpec) -> PreTrainedModel:
     """`empty_model`, in which only the weights that the run trains require gradients."""
-    return _with_frozen_parts(empty_model(spec.config, spec.trust_remote_code), spec)
+    return freeze_other_modalities(empty_model(spec.config, spec.trust_remote_code))
 
 
-def initial_model(rt: Runtime, spec: ModelSpec, settings: Settings) -> Any:
+def initial_model(rt: Runtime, spec: ModelSpec, settings: Settings) -> PreTrainedModel:
     """What a run lays out: the whole model, or under --deferred-init its template. Call it on every rank."""
-    is_narrow = bool(settings.lora_rank) and rt.dtype == torch.bfloat16
+    downcasts = bool(settings.lora_rank) and rt.dtype == torch.bfloat16
     if settings.deferred_init:
-        return narrow_frozen_weights(template_of(spec), spec) if is_narrow else template_of(spec)
-    if is_narrow:
-        return _narrow_model(spec)
+        return narrow_frozen_weights(template_of(spec), spec) if downcasts else template_of(spec)
+    if downcasts:
+        return _downcast_model(spec)
     return whole_model(spec, pretrained=settings.pretrained, seed=settings.seed, rt=rt)
 
 
-def whole_model(spec: ModelSpec, *, pretrained: bool, seed: int, rt: Runtime | None = None) -> Any:
+def whole_model(spec: ModelSpec, *, pretrained: bool, seed: int, rt: Runtime | None = None) -> PreTrainedModel:
     """The model with all its weights, in host memory. With `rt` the ranks share the work, and all must call it."""
-    return _with_frozen_parts(_pretrained_model(spec) if pretrained else _fresh_model(spec, seed, rt), spec)
+    return freeze_other_modalities(_pretrained_model(spec) if pretrained else _fresh_model(spec, seed, rt))
 
 
-def pretrained_weights(template: Any, spec: ModelSpec, wanted: Callable[[str], bool] = lambda name: True) -> Weights:
+def pretrained_weights(
+    template: PreTrainedModel, spec: ModelSpec, wanted: Callable[[str], bool] = lambda name: True
+) -> Weights:
     return itertools.chain(fresh_buffers(template), stored_weights(template, spec, wanted))
 
 
-def _with_frozen_parts(model: Any, spec: ModelSpec) -> Any:
-    if spec.is_current:
-        freeze_other_modalities(model)
-    return model
+def _copied_weights(spec: ModelSpec) -> Weights:
+    return ((name, mapped.clone()) for name, mapped in pretrained_weights(template_of(spec), spec))
 
 
-def _fresh_model(spec: ModelSpec, seed: int, rt: Runtime | None) -> Any:
+def _fresh_model(spec: ModelSpec, seed: int, rt: Runtime | None) -> PreTrainedModel:
     template, model = (empty_model(spec.config, spec.trust_remote_code) for _ in range(2))
     try:
         return _filled(model, fresh_weights(template, seed, rt=rt, keeps_all=True))
@@ -85,8 +85,8 @@ def _fresh_model(spec: ModelSpec, seed: int, rt: Runtime | None) -> Any:
         return _construct(spec.config, spec.trust_remote_code)
 
 
-def _filled(model: Any, weights: Weights) -> Any:
-    """A model on the meta device takes the weights as its own."""
+def _filled(model: PreTrainedModel, weights: Weights) -> PreTrainedModel:
+    """The model, which was on the meta device, with these weights as its own."""
     empties = named_tensors(model)
     with ties_kept(model):
         for name, tensor in weights:
@@ -102,9 +102,9 @@ def _filled(model: Any, weights: Weights) -> Any:
     return model
 
 
-def _pretrained_model(spec: ModelSpec) -> Any:
+def _pretrained_model(spec: ModelSpec) -> PreTrainedModel:
     source = str(spec.source)
-    if spec.is_current and (spec.grown_from or spec.quantisation or WeightFiles(source).has_8_bit_weights):
+    if spec.grown_from or spec.quantisation or WeightFiles(source).has_8_bit_weights:
         return _converted_model(spec)
     options = {"dtype": torch.float32, "trust_remote_code": spec.trust_remote_code, "ignore_mismatched_sizes": True}
     # Kernels are code from the Hub, and each `train()` and `eval()` would put them in place of our layers' `forward`.
@@ -125,27 +125,26 @@ def _pretrained_model(spec: ModelSpec) -> Any:
 
 
 def _require_no_stray_tensors(model: nn.Module) -> None:
-    """A tensor that is neither a weight nor a buffer is made by the constructor alone."""
+    """Raise if a tensor is neither a weight nor a buffer, because only the constructor makes it."""
     for name, module in model.named_modules():
         if any(isinstance(value, torch.Tensor) for value in vars(module).values()):
             raise IncompleteInitialisation(name)
 
 
-def _narrow_model(spec: ModelSpec) -> Any:
-    """Weight by weight, so that the fp32 model never exists."""
-    template, model = template_of(spec), narrow_frozen_weights(template_of(spec), spec)
+def _downcast_model(spec: ModelSpec) -> PreTrainedModel:
+    """The model with frozen weights in bf16. They are read one by one, so that the fp32 model never exists."""
+    model = narrow_frozen_weights(template_of(spec), spec)
     try:
         _require_no_stray_tensors(model)
-        return _filled(model, ((name, mapped.clone()) for name, mapped in pretrained_weights(template, spec)))
+        return _filled(model, _copied_weights(spec))
     except IncompleteInitialisation:
         return narrow_frozen_weights(whole_model(spec, pretrained=True, seed=0), spec)
 
 
-def _converted_model(spec: ModelSpec) -> Any:
-    """From weights that have to be dequantised or grown, which `from_pretrained` does not do."""
-    template, model = (empty_model(spec.config, spec.trust_remote_code) for _ in range(2))
+def _converted_model(spec: ModelSpec) -> PreTrainedModel:
+    """The model whose weights have to be dequantised or grown, which `from_pretrained` does not do."""
     try:
-        return _filled(model, ((name, mapped.clone()) for name, mapped in pretrained_weights(template, spec)))
+        return _filled(template_of(spec), _copied_weights(spec))
     except IncompleteInitialisation as unset:
         raise Refusal(
             f"The weights of {spec.source} cannot be dequantised or given new tokens, because only the model's "

@@ -39,7 +39,8 @@ def resolve_model_once(
     with rt.suspend_watchdog():
         if not rt.is_main:
             spec = resolve_model(settings, raw_tokens=raw_tokens, earlier=earlier)
-    return replace(spec, weights_digest=digest)
+    stored = (earlier or {}).get("weights_digest")
+    return replace(spec, weights_digest=digest, has_other_weights=len({stored, digest} - {None}) > 1)
 
 
 def _cached_files() -> Iterator[tuple[str, int | bytes]]:

@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from devkit.core.seeds import derive_seed
+from devkit.models import private
 from devkit.models.weights.lazy_init import PostponedWrites
 from devkit.runtime.blocks import find_blocks
 from devkit.runtime.runtime import Runtime
@@ -41,7 +43,7 @@ class _Unit:
 
 
 def fresh_weights(
-    template: Any,
+    template: PreTrainedModel,
     seed: int,
     wanted: Callable[[str], bool] = lambda name: True,
     rt: Runtime | None = None,
@@ -66,27 +68,22 @@ def fresh_weights(
         pool.shutdown(cancel_futures=True)
 
 
-def fresh_buffers(template: Any) -> Weights:
+def fresh_buffers(template: PreTrainedModel) -> Weights:
     """The buffers that a file of weights leaves out, such as rotary frequencies."""
     for module in template.modules():
-        module._is_hf_initialized = True
+        private.mark_initialised(module, True)
     with ThreadPoolExecutor(1) as pool:
         for name, module in template.named_modules():
-            buffers = dict(module.named_buffers(name, recurse=False, remove_duplicate=False))
-            unsaved = {key: buffers[key] for key in buffers if _last_part(key) in module._non_persistent_buffers_set}
+            unsaved = {full: at[key] for full, at, key in _slots({name: module}) if private.is_unsaved(module, key)}
             if unsaved:
                 yield from _start(template, _Unit({name: module}, 0, unsaved), pool)().items()
 
 
-def _last_part(name: str) -> str:
-    return name.rpartition(".")[2]
-
-
-def _find_units(template: Any, seed: int) -> Iterator[_Unit]:
+def _find_units(template: PreTrainedModel, seed: int) -> Iterator[_Unit]:
     """Each block, and all that is outside the blocks."""
     modules = dict(template.named_modules())
     for name, module in modules.items():
-        module._is_hf_initialized = True
+        private.mark_initialised(module, True)
         if stray := [key for key, value in vars(module).items() if isinstance(value, torch.Tensor) and value.is_meta]:
             raise IncompleteInitialisation(f"{name}.{stray[0]}")
     blocks = {name: dict(block.named_modules(prefix=name)) for name, block in find_blocks(template).items()}
@@ -104,8 +101,10 @@ def _blocks_ahead(units: list[_Unit]) -> int:
     return max(min(torch.get_num_threads(), _MOST_AHEAD // block), 1)
 
 
-def _draw_together(rt: Runtime, template: Any, units: list[_Unit], pool: ThreadPoolExecutor, ahead: int) -> Weights:
-    """The largest unit goes to the rank with the least work so far. Units are passed on as they are due to be ready."""
+def _draw_together(
+    rt: Runtime, template: PreTrainedModel, units: list[_Unit], pool: ThreadPoolExecutor, ahead: int
+) -> Weights:
+    """All units' tensors, in the order in which they are due. The largest goes to the rank with the least work."""
     work, schedule = [0] * min(rt.world_size, len(units)), []
     for unit in units:
         owner = work.index(min(work))
@@ -145,12 +144,12 @@ def _received(rt: Runtime, empty: torch.Tensor, owner: int) -> torch.Tensor:
 def _slots(modules: dict[str, nn.Module]) -> Iterator[tuple[str, dict[str, Any], str]]:
     """Each tensor's full name, and the table and key under which its module holds it."""
     for name, module in modules.items():
-        for table in (module._parameters, module._buffers):
+        for table in private.tensor_tables(module):
             yield from ((f"{name}.{key}".lstrip("."), table, key) for key, value in table.items() if value is not None)
 
 
-def _started(template: Any, units: list[_Unit], pool: ThreadPoolExecutor, ahead: int) -> Iterator[Finish]:
-    """Starts `ahead` units at once, and one more as each is taken, so that later ones reuse the earlier's memory."""
+def _started(template: PreTrainedModel, units: list[_Unit], pool: ThreadPoolExecutor, ahead: int) -> Iterator[Finish]:
+    """Start `ahead` units at once, and one more as each is taken, so that later ones reuse the earlier's memory."""
     waiting = iter(units)
     started = deque(_start(template, unit, pool) for unit in islice(waiting, ahead))
 
@@ -167,7 +166,7 @@ def _handed_over(tensors: dict[str, torch.Tensor]) -> Weights:
         yield name, tensors.pop(name)
 
 
-def _start(template: Any, unit: _Unit, pool: ThreadPoolExecutor) -> Finish:
+def _start(template: PreTrainedModel, unit: _Unit, pool: ThreadPoolExecutor) -> Finish:
     """Run the architecture's initialiser on one unit, and leave its draws to the pool. The result waits for them."""
     slots = list(_slots(unit.modules))
     empties = [table[key] for _, table, key in slots]
@@ -176,7 +175,7 @@ def _start(template: Any, unit: _Unit, pool: ThreadPoolExecutor) -> Finish:
         tensor = torch.empty(empty.shape, dtype=empty.dtype)
         table[key] = nn.Parameter(tensor, requires_grad=False) if isinstance(empty, nn.Parameter) else tensor
     for module in unit.modules.values():
-        vars(module)["_is_hf_initialized"] = False
+        private.mark_initialised(module, False)
     torch.default_generator.manual_seed(unit.seed)
     writes = PostponedWrites([table[key].detach() for _, table, key in slots], lambda new: new.fill_(_unset(new)))
     with writes:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from devkit.core.private import map_tensors
+from devkit.models.private import TorchDispatchMode
 
 _DRAWS = (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
 _FILLS = (torch.ops.aten.fill_.Scalar, torch.ops.aten.zero_.default)
@@ -20,7 +21,7 @@ def _storage(tensor: torch.Tensor) -> int:
 
 
 class PostponedWrites(TorchDispatchMode):
-    """Inside it, draws and fills of the given tensors wait. Any operator that could tell makes them happen first."""
+    """A mode in which draws and fills of the given tensors wait, until an operator comes that could tell."""
 
     def __init__(self, tensors: Collection[torch.Tensor], mark_unset: Callable[[torch.Tensor], object]) -> None:
         """The tensors hold garbage. `mark_unset` is called on each, unless its first use overwrites all of it."""
@@ -32,8 +33,8 @@ class PostponedWrites(TorchDispatchMode):
         self._waiting: list[_Write] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        kwargs, operands = kwargs or {}, list[torch.Tensor]()
+        map_tensors(operands.append, (args, kwargs))
         if func.is_view or (operands and all(operand.is_meta for operand in operands)):
             return func(*args, **kwargs)
         used = {_storage(operand) for operand in operands} & self._tensors.keys()

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from devkit.core.errors import Refusal
 from devkit.models.config.spec import ModelSpec
@@ -31,7 +32,7 @@ class _Origin:
 
 
 def stored_weights(
-    template: Any, spec: ModelSpec, wanted: Callable[[str], bool] = lambda name: True
+    template: PreTrainedModel, spec: ModelSpec, wanted: Callable[[str], bool] = lambda name: True
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """The saved tensors of `template`, a model on the meta device. A tied one comes under its first name."""
     files, empties = WeightFiles(str(spec.source)), template.state_dict()
@@ -45,7 +46,7 @@ def stored_weights(
     }
     if lacking := [name for name, found in places.items() if not found]:
         raise unfitting_weights(spec, lacking)
-    read = partial(files.read_dequantised, quantisation=spec.quantisation) if spec.is_current else files.read
+    read = partial(files.read_dequantised, quantisation=spec.quantisation)
     for name in filter(wanted, places):
         tensor, *others = (_assemble(template, origins[alias], read)[alias] for alias in places[name])
         if not all(torch.equal(other, tensor) for other in others):
@@ -57,8 +58,8 @@ def stored_weights(
         yield name, tensor
 
 
-def _find_origins(template: Any, keys: list[str]) -> dict[str, _Origin]:
-    """By the same rules as `from_pretrained`, which renames and joins weights as it loads them."""
+def _find_origins(template: PreTrainedModel, keys: list[str]) -> dict[str, _Origin]:
+    """Each weight's keys in the files, by the rules with which `from_pretrained` renames and joins them."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
@@ -76,7 +77,9 @@ def _find_origins(template: Any, keys: list[str]) -> dict[str, _Origin]:
     return {name: origin for origin in origins.values() for name in origin.names}
 
 
-def _assemble(template: Any, origin: _Origin, read: Callable[[str], torch.Tensor]) -> dict[str, torch.Tensor]:
+def _assemble(
+    template: PreTrainedModel, origin: _Origin, read: Callable[[str], torch.Tensor]
+) -> dict[str, torch.Tensor]:
     if origin.converter is None:
         return {origin.first_name: read(next(iter(origin.keys)))}
     converter = copy.deepcopy(origin.converter)
@@ -87,7 +90,7 @@ def _assemble(template: Any, origin: _Origin, read: Callable[[str], torch.Tensor
 
 
 def _grown(tensor: torch.Tensor, rows: int) -> torch.Tensor:
-    """A new token starts as the mean of the others, which leaves the model's predictions nearly as they were."""
+    """The tensor with more rows. Each is the mean of the others, which leaves predictions nearly as they were."""
     # In float64, so that the order of the sum, which follows the number of threads, does not show.
     mean = torch.stack([part.double().sum(0) for part in tensor.split(1024)]).sum(0) / len(tensor)
     return torch.cat([tensor.float(), mean.float().expand(rows - len(tensor), *mean.shape)])

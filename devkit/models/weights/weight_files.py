@@ -39,16 +39,16 @@ class WeightFiles:
             opened = safe_open(file, "pt")
             keys = opened.keys()
             self._places |= dict.fromkeys(keys, file)
-            narrow = [key for key in keys if opened.get_slice(key).get_dtype().startswith(("I8", "U8", "F8"))]
+            eight_bit = [key for key in keys if opened.get_slice(key).get_dtype().startswith(("I8", "U8", "F8"))]
         else:
             from transformers.modeling_utils import load_state_dict
 
             self._places |= (tensors := load_state_dict(file))
-            narrow = [key for key, tensor in tensors.items() if tensor.element_size() == 1]
-        self.has_8_bit_weights |= any(key.endswith("weight") for key in narrow)
+            eight_bit = [key for key, tensor in tensors.items() if tensor.element_size() == 1]
+        self.has_8_bit_weights |= any(key.endswith("weight") for key in eight_bit)
 
     def keys(self) -> list[str]:
-        """An MXFP4 weight, which is stored in two parts, is listed by its own name."""
+        """The tensors' names. An MXFP4 weight, which is stored in two parts, is listed by its own."""
         return [
             key.removesuffix("_blocks") if self._is_mxfp4(key.removesuffix("_blocks")) else key for key in self._places
         ]
@@ -82,7 +82,7 @@ class WeightFiles:
             raise cannot_dequantise(self.source, f"the scales of {key} do not fit it ({error})") from error
 
     def digest(self) -> str:
-        """The same for the same values, however they are cut into files. Of a large tensor it reads some rows."""
+        """A hash of the values, however they are cut into files. Of a large tensor it reads some rows."""
         digest = xxhash.xxh3_128()
         for key in sorted(self._places):
             rows = torch.atleast_1d(self.read(key))

@@ -60,7 +60,7 @@ class Score:
 def evaluate(
     rt: Runtime, settings: Settings, run: Mapping[str, Any] | None, most_tokens: int | None, say: Note
 ) -> dict[str, Any]:
-    """All ranks call it together, and get the same answer.
+    """The scores, for all the data and each source. All ranks call it together, and get the same answer.
 
     With `run`, the record of a run whose data `settings` names, it measures on what that run holds out. With an empty
     one, on what a new run would. With None, on the data itself.
@@ -101,7 +101,7 @@ def evaluate(
 
 
 def _first_rows(found: Rows, seq_len: int, most_tokens: int | None) -> AllWindows | Conversations:
-    """Of conversations, those that begin within `most_tokens`."""
+    """The rows within `most_tokens`, and of conversations those that begin there."""
     tokens, start, stop = extent(found)
     if isinstance(found, Conversations):
         bounds = found.bounds

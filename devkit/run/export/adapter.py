@@ -9,9 +9,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import nn
+from transformers import PreTrainedConfig
 
 from devkit.core.errors import Refusal
 from devkit.loop.checkpoint.manifest import Checkpoint
+from devkit.models.config.facts import text_config
 from devkit.models.config.hub import lasting_name
 from devkit.models.config.spec import ModelSpec
 from devkit.models.weights.adapters import PEFT_NAME, Adapters
@@ -28,7 +30,7 @@ def lora_record(checkpoint: Checkpoint) -> dict[str, Any] | None:
 
 
 def save_adapter(checkpoint: Checkpoint, trained: Mapping[str, torch.Tensor], folder: Path, base: str | None) -> None:
-    """`base` is where the base model is now, if not where the run found it."""
+    """Write peft's two files. `base` is where the base model is now, if not where the run found it."""
     record = checkpoint.manifest["model"]["lora"]
     source = _checked_base(checkpoint, lasting_name(base)) if base else lasting_name(record["base"])
     config = Adapters(**record["adapters"]).peft_config(source)
@@ -48,12 +50,16 @@ def adapter_is_whole(folder: Path) -> bool:
 
 
 def merged_weights(
-    checkpoint: Checkpoint, trained: Mapping[str, torch.Tensor], config: Any, trust_remote_code: bool, base: str | None
+    checkpoint: Checkpoint,
+    trained: Mapping[str, torch.Tensor],
+    config: PreTrainedConfig,
+    trust_remote_code: bool,
+    base: str | None,
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """The base model's weights one at a time, under transformers' names, with the adapters added in fp32."""
     record = checkpoint.manifest["model"]["lora"]
     source = _checked_base(checkpoint, lasting_name(base or record["base"]))
-    vocabulary = config.get_text_config(decoder=True).vocab_size
+    vocabulary = text_config(config).vocab_size
     stored = {"quantisation": record["quantisation"], "grown_from": record["grown_from"]}
     spec = ModelSpec(config, None, source, trust_remote_code, vocabulary, None, **stored)
     layers = Adapters(**record["adapters"]).peft_layers(empty_model(config, trust_remote_code))

@@ -13,7 +13,7 @@ from devkit.loop.checkpoint.manifest import Checkpoint, Damaged, checkpoints_at,
 
 @dataclass(frozen=True)
 class FoundModel:
-    """Either `name` or `checkpoint` is set. A checkpoint has to be exported first."""
+    """A model's `name` for transformers, or else a `checkpoint`, which has to be exported first."""
 
     name: str | None
     checkpoint: Checkpoint | None
@@ -25,7 +25,7 @@ class FoundModel:
 
 
 def find_model(given: str | Path) -> FoundModel:
-    """Of a run that has not finished, the newest whole checkpoint."""
+    """The model at this path or Hub id. Of a run that has not finished, that is the newest whole checkpoint."""
     path = Path(os.path.expanduser(given))
     if not path.exists():
         return FoundModel(str(given), None, {})

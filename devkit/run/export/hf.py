@@ -14,24 +14,27 @@ import torch
 from huggingface_hub import save_torch_state_dict
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from transformers import AutoConfig, GenerationConfig
-from transformers.utils import logging as transformers_logging
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from devkit.core import durable
 from devkit.core.errors import Failure, Refusal
+from devkit.core.quiet import silence_libraries
 from devkit.lm.plans.plan import to_transformers
 from devkit.loop.checkpoint.folder import ADAPTER, MODEL
 from devkit.loop.checkpoint.manifest import Checkpoint
 from devkit.loop.checkpoint.state import WEIGHTS
 from devkit.loop.checkpoint.storage import TensorReader
+from devkit.models.config.facts import text_config
 from devkit.models.config.hub import is_unknown_architecture, processor_files, weights_folder
 from devkit.models.config.multimodal import keeps_other_modalities
 from devkit.models.config.quantised import take_quantisation
 from devkit.models.config.spec import ModelSpec
 from devkit.models.config.vocabulary import SPECIAL_IDS
+from devkit.models.private import detach_from_model_config
 from devkit.models.weights.build import empty_model
 from devkit.models.weights.init import Weights
 from devkit.run.export.adapter import adapter_is_whole, lora_record, merged_weights, save_adapter
+from devkit.runtime.ties import tied_names
 
 MODEL_FILES = "transformers"  # in a checkpoint: all of a transformers folder but the weights
 CONFIG_FILE = f"{MODEL_FILES}/config.json"
@@ -56,14 +59,14 @@ def model_files(spec: ModelSpec) -> dict[str, bytes]:
 
 
 def _save_generation_config(spec: ModelSpec, folder: Path) -> None:
-    """The pretrained model's own. After training on conversations, it stops at the end of a turn."""
+    """Save the pretrained model's own. After training on conversations, it stops at the end of a turn."""
 
-    def save(generation: Any) -> None:
+    def save(generation: GenerationConfig) -> None:
         if spec.stop_ids:
             ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
             ends = [each for each in dict.fromkeys([*ends, *spec.stop_ids]) if each is not None]
             generation.eos_token_id = ends if len(ends) > 1 else ends[0]
-            generation._from_model_config = False  # Otherwise transformers may take the config's ids again.
+            detach_from_model_config(generation)
         generation.save_pretrained(folder)
 
     if spec.source is not None:
@@ -72,12 +75,12 @@ def _save_generation_config(spec: ModelSpec, folder: Path) -> None:
             vars(generation).update(spec.changed_ids)
             return save(generation)
     if spec.stop_ids:
-        text = spec.config.get_text_config(decoder=True)
+        text = text_config(spec.config)
         save(GenerationConfig(**{name: getattr(text, name, None) for name in SPECIAL_IDS}))
 
 
 def export_run(checkpoint: Checkpoint, folder: Path, spec: ModelSpec) -> None:
-    """What a finished run leaves in its folder."""
+    """Write what a finished run leaves in its folder."""
     if lora_record(checkpoint):
         export_adapter(checkpoint, folder / ADAPTER, spec.source)
     export(checkpoint, folder / MODEL, spec.trust_remote_code, spec.source)
@@ -112,7 +115,7 @@ def export(checkpoint: Checkpoint, out: Path, trust_remote_code: bool = False, b
 
 
 def export_adapter(checkpoint: Checkpoint, out: Path, base: str | None = None) -> None:
-    """The folder that peft loads, with the tokenizer. A config.json would make transformers take it for a model."""
+    """Write peft's folder, with the tokenizer. A config.json would make transformers take it for a model."""
     with _replacing(out, checkpoint) as staged:
         staged.mkdir(parents=True)
         save_adapter(checkpoint, _read_weights(TensorReader(checkpoint), out.parent), staged, base)
@@ -194,15 +197,15 @@ def _is_cut_short(content: bytes, original: Path) -> bool:
 
 
 def _carry_over(old: Path, new: Path) -> None:
-    """What the user has added to an earlier export, such as a model card."""
+    """Keep what the user has added to an earlier export, such as a model card."""
     for path in old.iterdir():
         if not (new / path.name).exists() and not re.fullmatch(_WEIGHT_FILE, path.name):
             copy: Any = shutil.copytree if path.is_dir() else shutil.copy2
             copy(path, new / path.name)
 
 
-def _load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
-    """None for a class that the recipe registered, and that this process does not know."""
+def _load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> PreTrainedConfig | None:
+    """The stored config, or None for a class that the recipe registered and that this process does not know."""
     try:
         # Naming the attention keeps a config from asking for a kernel, which is code from the Hub.
         options = {"trust_remote_code": trust_remote_code, "attn_implementation": "eager", "local_files_only": True}
@@ -221,16 +224,15 @@ def _untrusted(checkpoint: Checkpoint, error: ValueError) -> Exception:
     return Refusal(f"The model in {checkpoint.path} has code of its own. To run it, add --trust-remote-code.")
 
 
-def _load_model(checkpoint: Checkpoint, config: Any, weights: dict[str, torch.Tensor], trust_remote_code: bool) -> Any:
+def _load_model(
+    checkpoint: Checkpoint, config: PreTrainedConfig, weights: dict[str, torch.Tensor], trust_remote_code: bool
+) -> PreTrainedModel:
     try:
         model = empty_model(config, trust_remote_code)
     except ValueError as error:
         raise _untrusted(checkpoint, error) from None
     weights = dict(weights)
-    names: dict[torch.Tensor, list[str]] = {}  # A tied weight has several names, and is stored under one.
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        names.setdefault(tensor, []).append(name)
-    for tied in names.values():
+    for tied in tied_names(model):  # A tied weight has several names, and is stored under one.
         if stored := next((name for name in tied if name in weights), None):
             weights |= dict.fromkeys(tied, weights[stored])
     if unmatched := sorted(weights.keys() ^ model.state_dict().keys()):
@@ -250,7 +252,7 @@ def _read_weights(reader: TensorReader, scratch: Path) -> dict[str, torch.Tensor
 
 
 def _spill(weights: Weights, scratch: Path) -> Weights:
-    """transformers wants all weights at once. Mapped from a nameless file, they stay out of the heap."""
+    """The weights, mapped from a nameless file: transformers wants all at once, and so they stay out of the heap."""
     with tempfile.TemporaryFile(dir=scratch) as file:
         for name, tensor in weights:
             if tensor.numel():
@@ -264,24 +266,15 @@ def _spill(weights: Weights, scratch: Path) -> Weights:
             yield name, tensor
 
 
-def _save_folder(model: Any, weights: dict[str, torch.Tensor], checkpoint: Checkpoint, folder: Path) -> None:
+def _save_folder(
+    model: PreTrainedModel | None, weights: dict[str, torch.Tensor], checkpoint: Checkpoint, folder: Path
+) -> None:
     folder.mkdir(parents=True)
     if model is not None:
-        with _no_progress_bars():
-            model.save_pretrained(folder, max_shard_size=SHARD_BYTES)
+        silence_libraries()
+        model.save_pretrained(folder, max_shard_size=SHARD_BYTES)
     elif _is_transformed(checkpoint):  # Under the usual name, transformers would load a part of them in silence.
         save_file(weights, folder / TRANSFORMED)
     else:  # `from_pretrained` ties them again, in a process that knows the class.
         save_torch_state_dict(weights, folder, max_shard_size=SHARD_BYTES)
     _copy_files(checkpoint, folder, None if model is None else CONFIG_FILE)
-
-
-@contextmanager
-def _no_progress_bars() -> Iterator[None]:
-    shown = transformers_logging.is_progress_bar_enabled()
-    transformers_logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if shown:
-            transformers_logging.enable_progress_bar()

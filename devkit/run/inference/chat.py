@@ -1,7 +1,9 @@
 """A conversation with a model, rendered as in training."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from devkit.data.tokenize.chat_template import ChatTemplate
 from devkit.run.inference.generation import generate
@@ -12,18 +14,18 @@ _UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what a character decodes to until i
 class Chat:
     def __init__(
         self,
-        model: Any,
-        tokenizer: Any,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
         *,
         tokens: int,
         context: int | None,
         system: str | None = None,
-        warn: Callable[[str], None] = lambda text: None,
         **options: Any,
     ) -> None:
         """`tokens` is the most in one answer. `options` are the others of `generate`."""
         self._model, self._tokenizer, self._template = model, tokenizer, ChatTemplate(tokenizer)
-        self._tokens, self._context, self._warn, self._options = tokens, context, warn, options
+        self._tokens, self._context, self._options = tokens, context, options
+        self.warnings: list[str] = []  # for the caller to show once the answer's line has ended
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, Any]] = []
         ends = model.generation_config.eos_token_id
@@ -43,16 +45,16 @@ class Chat:
         yield text[shown:]
         self._turns.append({"role": "assistant", "content": text})
         if len(ids) == self._tokens:
-            self._warn(f"The answer was cut at {self._tokens} tokens. --tokens allows more.")
+            self.warnings.append(f"The answer was cut at {self._tokens} tokens. --tokens allows more.")
 
     def _prompt(self) -> list[int]:
-        """Whole exchanges are forgotten, oldest first, so that what the model sees is still a conversation."""
+        """The prompt's ids. Whole exchanges are forgotten, oldest first, so that what fits is still a conversation."""
         while True:
             ids = self._template.prompt_ids([*self._system, *self._turns])
             if not self._context or len(ids) < self._context:
                 return ids
             if len(self._turns) == 1:
-                self._warn(f"The model sees only the last {self._context} of the prompt's {len(ids)} tokens.")
+                self.warnings.append(f"The model sees only the last {self._context} of the prompt's {len(ids)} tokens.")
                 return ids
-            self._warn(f"The model sees {self._context} tokens, so it has forgotten the oldest question and answer.")
+            self.warnings.append(f"The model sees {self._context} tokens, so it has forgotten the oldest exchange.")
             del self._turns[:2]

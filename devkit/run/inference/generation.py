@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from devkit.core.errors import Failure, Refusal
 
 
 @torch.no_grad()
 def generate(
-    model: Any,
+    model: PreTrainedModel,
     prompt: Sequence[int],
     *,
     known: int,

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
@@ -14,7 +14,7 @@ from devkit.core.quiet import silence_libraries
 from devkit.loop.checkpoint.folder import RUN_FILE
 from devkit.models.config import hub
 from devkit.models.config.architecture import auto_class
-from devkit.models.config.spec import max_positions
+from devkit.models.config.facts import max_positions
 from devkit.models.config.tokenizer import load_tokenizer
 from devkit.run.export.hf import TRANSFORMED, describe_transformed
 from devkit.run.inference.chat import Chat
@@ -29,29 +29,29 @@ def has_tokenizer(model_folder: Path) -> bool:
     return (model_folder / "tokenizer_config.json").is_file() or (model_folder / "tokenizer.json").is_file()
 
 
-def load_model(model_folder: Path, trust_remote_code: bool) -> Any:
+def load_model(model_folder: Path, trust_remote_code: bool) -> PreTrainedModel:
     silence_libraries()
     if (model_folder / TRANSFORMED).exists():
         raise Refusal(describe_transformed(model_folder))
     # Naming the attention keeps a config from asking for a kernel, which is code from the Hub.
     options = {"trust_remote_code": trust_remote_code, "attn_implementation": "eager", "use_kernels": False}
 
-    def from_files(local_files_only: bool) -> Any:
+    def from_files(local_files_only: bool) -> PreTrainedModel:
         config = AutoConfig.from_pretrained(model_folder, trust_remote_code=trust_remote_code)
         return auto_class(config).from_pretrained(model_folder, local_files_only=local_files_only, **options)
 
     return hub.load("weights", str(model_folder), from_files)
 
 
-def context_length(model: Any, seq_len: int | None, pretrained: bool) -> int | None:
+def context_length(model: PreTrainedModel, seq_len: int | None, pretrained: bool) -> int | None:
     """The most tokens that the model has learned to see at once."""
     if seq_len and not pretrained:
         return seq_len
     return max_positions(model.config)
 
 
-def prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
-    """Without a prompt the model starts a document."""
+def prompt_ids(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
+    """The prompt's ids, or without one the token that starts a document."""
     if ids := tokenizer(prompt)["input_ids"]:
         return ids
     start = tokenizer.bos_token_id if tokenizer.bos_token_id is not None else tokenizer.eos_token_id
@@ -60,7 +60,7 @@ def prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
     return [start]
 
 
-def continue_text(model: Any, tokenizer: Any, prompt: str, **options: Any) -> str:
+def continue_text(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str, **options: Any) -> str:
     """The prompt and what follows it. `options` are those of `generate`."""
     ids = prompt_ids(tokenizer, prompt)
     added = generate(model, ids, known=len(tokenizer), stop_ids=[tokenizer.eos_token_id], **options)
@@ -68,7 +68,7 @@ def continue_text(model: Any, tokenizer: Any, prompt: str, **options: Any) -> st
 
 
 def print_sample(model_folder: Path, settings: Settings) -> None:
-    """A taste of a finished run, if it is quick to make. The run has succeeded whatever happens here."""
+    """Print text from a finished run, if that is quick. The run has succeeded whatever happens here."""
     try:
         size = sum(file.stat().st_size for file in model_folder.glob("*.safetensors"))
         if (model_folder / TRANSFORMED).exists():
