@@ -38,7 +38,7 @@ def declared_routers(model: nn.Module) -> Iterator[tuple[nn.Module, int]]:
         for recorder in declared if isinstance(declared, list) else [declared]:
             kind, place = getattr(recorder, "target_class", recorder), getattr(recorder, "layer_name", None) or ""
             for name, module in part.named_modules():
-                if isinstance(kind, type) and isinstance(module, kind) and place in name:
+                if kind in type(module).__mro__ and place in name:
                     yield module, getattr(recorder, "index", 1)
 
 

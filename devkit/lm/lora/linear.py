@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 from devkit.core.shards import local_region, shard_count
+from devkit.lm.moe.private import is_view
 
 Spans = tuple[tuple[int, int], ...]
 
@@ -84,7 +85,7 @@ def _add_adapter(layer: Any, args: tuple[Any, ...], output: torch.Tensor) -> tor
                 return output + DTensor.from_local(own, output.device_mesh, cut, run_check=False)
             own = product(inputs.to_local())
             return output + DTensor.from_local(own, output.device_mesh, [Partial()], run_check=False)
-        if torch.compiler.is_compiling() or not share.may_overwrite or output._is_view() or output.dtype != dtype:
+        if torch.compiler.is_compiling() or not share.may_overwrite or is_view(output) or output.dtype != dtype:
             return output + product(inputs)
         return _AddInPlace.apply(output, inputs.to(dtype), down, up, share.scale)
 

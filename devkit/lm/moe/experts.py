@@ -15,6 +15,8 @@ import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from devkit.core.shards import local
+from devkit.lm.all_to_all import all_to_all
 from devkit.lm.moe.grouped_mm import grouped_linear
 from devkit.models.private import apply_gate
 
@@ -45,7 +47,7 @@ def _with_our_forward(kind: Any) -> type:
 def weights_cast(experts: Sequence[Any], dtype: torch.dtype) -> Iterator[None]:
     """A block in which all passes share one copy of each weight in the compute format."""
     for module in experts:
-        matrices = {name: _own(getattr(module, name).detach()) for name in _matrix_names(module)}
+        matrices = {name: local(getattr(module, name).detach()) for name in _matrix_names(module)}
         module.devkit_casts = {name: each.to(dtype) for name, each in matrices.items() if each.dtype != dtype}
     try:
         yield
@@ -101,12 +103,12 @@ def _dispatch(module: Any, rows: torch.Tensor, counts: torch.Tensor, group: dist
     dist.all_to_all_single(arriving, counts, group=group)
     by_rank = torch.stack([counts, arriving]).view(2, group.size(), -1)
     sent, received = by_rank.sum(2).tolist()
-    rows = _Exchange.apply(rows, sent, received, group)
+    rows = all_to_all(rows, group, sent, received)
     # They come sorted by sender first, and by expert within that.
     experts = torch.arange(by_rank.size(2), device=rows.device).repeat(group.size())
     order, inverse = _sorting(experts.repeat_interleave(arriving, output_size=len(rows)))
     rows = _apply(module, _Reorder.apply(rows, order, inverse, 1), by_rank[1].sum(0))
-    return _Exchange.apply(_Reorder.apply(rows, inverse, order, 1), received, sent, group)
+    return all_to_all(_Reorder.apply(rows, inverse, order, 1), group, received, sent)
 
 
 def _apply(module: Any, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
@@ -118,18 +120,14 @@ def _apply(module: Any, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tenso
 
 
 def _project(module: Any, name: str, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-    weight, cast = _own(getattr(module, name)), module.devkit_casts.get(name)
+    weight, cast = local(getattr(module, name)), module.devkit_casts.get(name)
     if module.is_transposed:
         weight, cast = weight.mT, None if cast is None else cast.mT
     products = grouped_linear(rows, weight, cast, counts, module.devkit_experts.kernel)
     if not module.has_bias:
         return products
-    bias = _own(getattr(module, f"{name}_bias")).float()  # so that its gradient is summed in fp32
+    bias = local(getattr(module, f"{name}_bias")).float()  # so that its gradient is summed in fp32
     return products + bias.repeat_interleave(counts, 0, output_size=len(rows)).to(rows.dtype)
-
-
-def _own(weight: torch.Tensor) -> torch.Tensor:
-    return weight.to_local() if isinstance(weight, DTensor) else weight
 
 
 def _sorting(experts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -153,22 +151,3 @@ class _Reorder(torch.autograd.Function):
         if ctx.copies > 1:
             grad_output = grad_output.unflatten(0, (-1, ctx.copies)).sum(1)
         return grad_output, None, None, None
-
-
-class _Exchange(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, rows: torch.Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup
-    ) -> torch.Tensor:
-        ctx.way_back = received, sent, group
-        return _all_to_all(rows, sent, received, group)
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return _all_to_all(grad_output, *ctx.way_back), None, None, None
-
-
-def _all_to_all(rows: torch.Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> torch.Tensor:
-    arrived = rows.new_empty(sum(received), rows.size(1))
-    dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group)
-    return arrived

@@ -103,17 +103,25 @@ def snapshot_folder(name: str, local_files_only: bool = True) -> str:
 
 
 def _fetch_weights(name: str, local_files_only: bool) -> str:
-    """File by file, because many repositories hold the same weights in several formats."""
+    """The snapshot's folder. It fetches file by file, because many repositories hold several formats."""
     folder = snapshot_folder(name, local_files_only)
-    fetch_if_there = partial(_fetch_if_there, name, folder, local_files_only=local_files_only)
-    fetch_if_there("generation_config.json")
-    first = next(filter(None, map(fetch_if_there, WEIGHT_FILES)), None)
+    _fetch_if_there(name, folder, "generation_config.json", local_files_only)
+    for file in WEIGHT_FILES:
+        if _fetch_if_there(name, folder, file, local_files_only):
+            break
+    for shard in list_weight_files(Path(folder)):
+        file = shard.relative_to(folder).as_posix()
+        hf_hub_download(name, file, revision=os.path.basename(folder), local_files_only=local_files_only)
+    return folder
+
+
+def list_weight_files(folder: Path) -> list[Path]:
+    first = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
     if first is None:
         raise ValueError(f"it has no {WEIGHT_FILES[0]} or {WEIGHT_FILES[2]}")
-    if first.endswith(".json"):
-        for shard in sorted(set(json.loads(Path(first).read_bytes())["weight_map"].values())):
-            hf_hub_download(name, shard, revision=os.path.basename(folder), local_files_only=local_files_only)
-    return folder
+    if first.suffix != ".json":
+        return [first]
+    return [folder / name for name in sorted(set(json.loads(first.read_bytes())["weight_map"].values()))]
 
 
 def _fetch_if_there(name: str, snapshot: str, file: str, local_files_only: bool) -> str | None:

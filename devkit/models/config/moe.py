@@ -6,7 +6,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from devkit.models.config.architecture import model_class
-from devkit.models.config.facts import experts_per_layer, experts_per_token, number, text_config  # noqa: F401
+from devkit.models.config.facts import experts_per_layer, number, text_config
 
 _SWITCH_WEIGHTS, _DEEPSEEK_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight"), ("aux_loss_alpha",)
 

@@ -51,7 +51,7 @@ def load_chat_template(name: str, trust_remote_code: bool = False) -> str | dict
 
 def _template_in_file(path: Path) -> str | dict[str, str] | None:
     try:
-        text = path.read_text(json.detect_encoding(path.read_bytes()))
+        text = path.read_text("utf-8-sig")
         template = json.loads(text).get("chat_template") if path.suffix.lower() == ".json" else text
         return {each["name"]: each["template"] for each in template} if isinstance(template, list) else template
     except (OSError, ValueError, AttributeError, KeyError, TypeError) as error:

@@ -16,7 +16,13 @@ from devkit.models.config.hub import weights_folder
 from devkit.models.config.multimodal import freeze_other_modalities
 from devkit.models.config.spec import ModelSpec
 from devkit.models.weights.frozen import narrow_frozen_weights
-from devkit.models.weights.init import IncompleteInitialisation, Weights, fresh_buffers, fresh_weights
+from devkit.models.weights.init import (
+    IncompleteInitialisation,
+    Weights,
+    fresh_buffers,
+    fresh_weights,
+    require_no_stray_tensors,
+)
 from devkit.models.weights.load import stored_weights, unfitting_weights, untied_weights
 from devkit.models.weights.weight_files import WeightFiles, unreadable_weights
 from devkit.runtime.runtime import Runtime
@@ -124,18 +130,11 @@ def _pretrained_model(spec: ModelSpec) -> PreTrainedModel:
     return model.train()
 
 
-def _require_no_stray_tensors(model: nn.Module) -> None:
-    """Raise if a tensor is neither a weight nor a buffer, because only the constructor makes it."""
-    for name, module in model.named_modules():
-        if any(isinstance(value, torch.Tensor) for value in vars(module).values()):
-            raise IncompleteInitialisation(name)
-
-
 def _downcast_model(spec: ModelSpec) -> PreTrainedModel:
     """The model with frozen weights in bf16. They are read one by one, so that the fp32 model never exists."""
     model = narrow_frozen_weights(template_of(spec), spec)
     try:
-        _require_no_stray_tensors(model)
+        require_no_stray_tensors(model)
         return _filled(model, _copied_weights(spec))
     except IncompleteInitialisation:
         return narrow_frozen_weights(whole_model(spec, pretrained=True, seed=0), spec)

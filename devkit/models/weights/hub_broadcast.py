@@ -15,7 +15,7 @@ from devkit.core.errors import Failure
 from devkit.core.messages import say
 from devkit.models.config import hub
 from devkit.models.config.spec import ModelSpec, resolve_model
-from devkit.models.weights.weight_files import WeightFiles, list_weight_files
+from devkit.models.weights.weight_files import WeightFiles
 from devkit.runtime.runtime import Runtime
 
 CHUNK_BYTES = 2**26
@@ -54,7 +54,7 @@ def _cached_files() -> Iterator[tuple[str, int | bytes]]:
         snapshot, absent = (folder / part / revision.decode().strip() for part in ("snapshots", ".no_exist"))
         paths = [path for path in snapshot.rglob("*") if path.suffix not in _WEIGHT_SUFFIXES]
         if ("weights", name) in hub.session.loaded:
-            paths += list_weight_files(snapshot)
+            paths += hub.list_weight_files(snapshot)
         for path in (*paths, *absent.rglob("*")):
             if path.is_file():
                 yield str(path.relative_to(cache)), path.stat().st_size

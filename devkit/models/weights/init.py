@@ -79,13 +79,19 @@ def fresh_buffers(template: PreTrainedModel) -> Weights:
                 yield from _start(template, _Unit({name: module}, 0, unsaved), pool)().items()
 
 
+def require_no_stray_tensors(template: nn.Module) -> None:
+    """Raise for a tensor that is neither a weight nor a buffer, because only the constructor makes it."""
+    for name, module in template.named_modules():
+        if stray := [key for key, value in vars(module).items() if isinstance(value, torch.Tensor) and value.is_meta]:
+            raise IncompleteInitialisation(f"{name}.{stray[0]}")
+
+
 def _find_units(template: PreTrainedModel, seed: int) -> Iterator[_Unit]:
     """Each block, and all that is outside the blocks."""
     modules = dict(template.named_modules())
-    for name, module in modules.items():
+    require_no_stray_tensors(template)
+    for module in modules.values():
         private.mark_initialised(module, True)
-        if stray := [key for key, value in vars(module).items() if isinstance(value, torch.Tensor) and value.is_meta]:
-            raise IncompleteInitialisation(f"{name}.{stray[0]}")
     blocks = {name: dict(block.named_modules(prefix=name)) for name, block in find_blocks(template).items()}
     in_blocks = {name for block in blocks.values() for name in block}
     outside = {name: module for name, module in modules.items() if name not in in_blocks}

@@ -1,6 +1,5 @@
 """The tensors in a model's folder, under the names that they are stored by. Each is mapped only while it is held."""
 
-import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +10,7 @@ import xxhash
 from safetensors import safe_open
 
 from devkit.core.errors import Refusal
-from devkit.models.config.hub import WEIGHT_FILES, weights_folder
+from devkit.models.config.hub import list_weight_files, weights_folder
 from devkit.models.config.quantised import block_shape, cannot_dequantise, spread
 
 _DIGESTED_VALUES = 2**20  # of a tensor, about
@@ -90,12 +89,3 @@ class WeightFiles:
             digest.update(key.encode())
             digest.update(rows.float().contiguous().flatten().numpy().data)
         return digest.hexdigest()
-
-
-def list_weight_files(folder: Path) -> list[Path]:
-    first = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
-    if first is None:
-        raise ValueError(f"it has no {WEIGHT_FILES[0]} or {WEIGHT_FILES[2]}")
-    if first.suffix != ".json":
-        return [first]
-    return [folder / name for name in sorted(set(json.loads(first.read_bytes())["weight_map"].values()))]

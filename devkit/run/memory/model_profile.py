@@ -16,7 +16,8 @@ from devkit.lm.attention.interface import AttentionContext, use_shared_attention
 from devkit.lm.engine.network import Reached
 from devkit.lm.moe.experts import ExpertContext, take_over
 from devkit.lm.plans.plan import Plan, find_plan, rebuild_layers
-from devkit.models.config.moe import experts_per_token, find_experts
+from devkit.models.config.facts import attention_heads, experts_per_token
+from devkit.models.config.moe import find_experts
 from devkit.models.config.size import attention_width, flops_per_token, shallow_copy
 from devkit.models.config.spec import ModelSpec
 from devkit.models.weights.build import empty_model
@@ -82,7 +83,7 @@ def profile_model(spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> Mo
         routed_rows=experts_per_token(config) * len(find_experts(model)) / len(find_blocks(model)),
         vocabulary=vocabulary,
         width=width,
-        heads=getattr(text, "num_attention_heads", 0),
+        heads=attention_heads(config),
         drops_attention=any(getattr(text, name, 0) for name in ("attention_dropout", "attn_pdrop")),
         masks_attention=isinstance(window, int) and window < settings.seq_len,
         dtype=dtype,
@@ -136,8 +137,7 @@ def _products(block: nn.Module, plan: Plan | None, config: PretrainedConfig, dty
     for stack in find_experts(block):
         outputs = [weight.size(2 if stack.is_transposed else 1) for weight in stack.parameters() if weight.dim() == 3]
         cut += experts_per_token(config) * sum(outputs)
-    layer = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
-    return Activations(sum(widths.values()) * dtype.itemsize, 0, (cut + attention_width(layer)) * dtype.itemsize)
+    return Activations(sum(widths.values()) * dtype.itemsize, 0, (cut + attention_width(config)) * dtype.itemsize)
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:

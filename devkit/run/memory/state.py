@@ -13,6 +13,7 @@ from devkit.models.config.spec import ModelSpec
 from devkit.models.weights.adapters import count_adapter_weights, vocabulary_weights
 from devkit.models.weights.build import template_of
 from devkit.models.weights.frozen import narrow_frozen_weights
+from devkit.optim.optimizer import OPTIMIZERS
 from devkit.runtime.blocks import find_blocks
 
 FP32 = 4
@@ -103,12 +104,12 @@ def measure_state(spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> Mo
         adapters = count_adapter_weights(model, settings)
         if dtype == torch.bfloat16:
             narrow_frozen_weights(model, spec)
-        for weight in set(model.parameters()) - (vocabulary_weights(model) if spec.grown_from else set()):
+        for weight in set(model.parameters()) - (vocabulary_weights(model) if spec.trains_whole_vocabulary else set()):
             weight.requires_grad_(False)
     blocks, stacks, head = find_blocks(model), find_experts(model), model.get_output_embeddings()
     inside = {weight for block in blocks.values() for weight in block.parameters()}
     experts = {weight for stack in stacks for weight in stack.parameters()}
-    matrix_moments, share = 1 if settings.optimizer == "muon" else 2, 1 / max(len(blocks), 1)
+    matrix_moments, share = OPTIMIZERS[settings.optimizer].matrix_moments, 1 / max(len(blocks), 1)
 
     def size(weights: set[torch.nn.Parameter]) -> Weights:
         trained = [weight for weight in weights if weight.requires_grad]
