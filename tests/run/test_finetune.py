@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from devkit import commands
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
+from devkit.core.messages import printable
 from devkit.loop.checkpoint.manifest import read_checkpoint
 from devkit.loop.checkpoint.storage import TensorReader
 from devkit.loop.report.metrics import read_metrics
@@ -145,7 +146,7 @@ def test_sample_answers_each_line_of_its_input_from_a_checkpoint(home, capsys, m
     model, tokenizer = (kind.from_pretrained(home / "run/model") for kind in (AutoModelForCausalLM, AutoTokenizer))
     asked = tokenizer.apply_chat_template([{"role": "user", "content": "3?"}], add_generation_prompt=True)["input_ids"]
     drawn = model.generate(torch.tensor([asked]), max_new_tokens=5, do_sample=False)[0, len(asked) :]
-    expected = commands.printable(tokenizer.decode(drawn, skip_special_tokens=True)) + "\n"
+    expected = printable(tokenizer.decode(drawn, skip_special_tokens=True)) + "\n"
     assert commands.main([str(word) for word in ("sample", home / "run", "--prompt", "3?", *flags)]) == 0
     assert capsys.readouterr().out == expected
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbf3?\r\n\r\n4?")))

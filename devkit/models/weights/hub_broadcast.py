@@ -82,7 +82,9 @@ def _copy(rt: Runtime, path: Path, size: int, receives: bool) -> None:
     chunks = (rt.broadcast(_read_chunk(path, start) if rt.is_main else b"") for start in range(0, size, CHUNK_BYTES))
     try:
         if receives:
-            _write(path, chunks)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with durable.staging(path) as staged, staged.open("wb") as file:
+                file.writelines(chunks)
         for _ in chunks:  # The other ranks only pass them on.
             pass
     except OSError as error:
@@ -96,14 +98,3 @@ def _read_chunk(path: Path, start: int) -> bytes:
     with path.open("rb") as file:
         file.seek(start)
         return file.read(CHUNK_BYTES)
-
-
-def _write(path: Path, chunks: Iterator[bytes]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    staged = durable.partial_path(path)
-    try:
-        with staged.open("wb") as file:
-            file.writelines(chunks)
-        durable.publish(staged, path)
-    finally:
-        durable.erase(staged)

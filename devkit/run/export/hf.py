@@ -125,21 +125,19 @@ def export_adapter(checkpoint: Checkpoint, out: Path, base: str | None = None) -
 @contextmanager
 def _replacing(out: Path, checkpoint: Checkpoint) -> Iterator[Path]:
     """A place to write to, which replaces `out` only once all of it is on the disk."""
-    staged, replaced = durable.partial_path(out), durable.partial_path(out)
+    replaced = durable.partial_path(out)
     try:
-        yield staged
-        if out.is_dir():
-            _carry_over(out, staged)
-            out.rename(replaced)
-        durable.publish(staged, out)
+        with durable.staging(out) as staged:
+            yield staged
+            if out.is_dir():
+                _carry_over(out, staged)
+                out.rename(replaced)
         durable.erase(replaced)
     except (OSError, RuntimeError, SafetensorError) as error:
         raise Failure(
             f"{out} could not be written: {durable.explain(error)}. The weights are safe in {checkpoint.path}. "
             "Make room, and run the same command again."
         ) from None
-    finally:
-        durable.erase(staged)
 
 
 def export_is_whole(folder: Path, checkpoint: Checkpoint) -> bool:
