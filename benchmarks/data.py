@@ -18,6 +18,7 @@ from measure import spread
 
 from devkit.config.flags import Parser
 from devkit.config.settings import Settings
+from devkit.core.messages import collected
 from devkit.core.quiet import silence_libraries
 from devkit.data.sources.locate import locate
 from devkit.launchers.cores import allowed_cpus
@@ -42,7 +43,7 @@ def with_devkit(path: Path, tokenizer: str, cache: str) -> Callable[[], object]:
     os.environ["DEVKIT_CACHE"] = cache
     settings = Settings(data=str(path), tokenizer=tokenizer, seq_len=64)
     spec = resolve_model(settings)
-    return lambda: load_corpus(settings, spec, lambda line: None)
+    return collected()(lambda: load_corpus(settings, spec))
 
 
 def with_datasets(path: Path, tokenizer: str, cache: str) -> Callable[[], object]:

@@ -33,9 +33,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     from devkit.run.conversations import ConversationChoices
 
     spec = resolve_model(settings, raw_tokens=is_tokenised(settings))
-    suit = ConversationChoices(spec, say, chooses_seq_len=settings.seq_len is None)
+    fit = ConversationChoices(spec, chooses_seq_len=settings.seq_len is None)
     settings = replace(settings, seq_len=choose_seq_len(settings, spec.max_positions, {}))
-    corpus = load_corpus(settings, spec, say, check_all=True, suit=suit)
+    corpus = load_corpus(settings, spec, check_all=True, fit=fit)
     if settings.show:
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
         say("\n".join([*show_examples(corpus, spec.tokenizer, settings.show, colour), ""]), styled=True)

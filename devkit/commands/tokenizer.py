@@ -7,7 +7,7 @@ from typing import Any
 
 from devkit.config.flags import Parser
 from devkit.config.mix import parse_mix
-from devkit.config.settings import Settings
+from devkit.config.settings import DataOptions
 from devkit.core import durable
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
@@ -43,8 +43,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise Refusal(f"--characters is {given.characters}. Give a number that is at least 1.")
     if not all(token.strip() for token in given.add_special):
         raise Refusal("--add-special has an empty token. Spell each one out, such as '<|user|>'.")
-    options = {name: getattr(given, name) for name in ("data_config", "split", "text_column", "encoding", "out")}
-    settings = Settings(data=tuple(given.data) or None, mix=parse_mix(given.mix), **options)
+    options = {name: getattr(given, name) for name in ("data_config", "split", "text_column", "encoding")}
+    data = DataOptions(data=tuple(given.data) or None, mix=parse_mix(given.mix), **options)
     out = Path(os.path.realpath(os.path.expanduser(given.out)))
     # Runs that were trained with a tokenizer cannot be resumed without it.
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     staged = durable.partial_path(out)
     try:
         staged.mkdir(parents=True)  # before the work, which a folder that cannot be written would waste
-        tokenizer = train_tokenizer(settings, given.vocab_size, given.add_special, given.characters, say)
+        tokenizer = train_tokenizer(data, given.out, given.vocab_size, given.add_special, given.characters)
         tokenizer.save_pretrained(staged)
         durable.publish(staged, out)
     except OSError as error:

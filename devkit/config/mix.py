@@ -1,4 +1,4 @@
-"""--mix: the sources of a mixture, from flags or from a config file."""
+"""--mix: the sources of a data mix, from flags or from a config file."""
 
 import math
 from collections import Counter

@@ -137,7 +137,7 @@ class Settings(LoopOptions, DataOptions, ModelOptions, PrepareOptions, Optimizer
     )
     z_loss: float = _optimizer(0.0, "add X times the square of each token's log-partition to its loss", least=0)
     router_bias_rate: float = _optimizer(
-        1e-3, "how far a step moves the bias that balances a mixture's experts, if its router has one", least=0
+        1e-3, "how far a step moves the bias that balances an MoE's experts, if its router has one", least=0
     )
     against: Literal["bf16", "fp32"] | None = _speed(None, "also train without FP8, and compare the two")
     graphs: bool | None = _speed(None, "record a micro-batch and replay it (default: where launches dominate)")

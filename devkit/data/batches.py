@@ -6,13 +6,13 @@ import zlib
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from devkit.config.layout import Layout
-from devkit.config.settings import Settings
+from devkit.config.settings import BatchShape, Settings
 from devkit.data.formats.conversation import IGNORE
 from devkit.data.sampling.rows import Rows
 from devkit.data.tokenize.special import start_tokens
@@ -36,18 +36,28 @@ class Batch:
 
 
 class Feed:
-    def __init__(self, rt: Runtime, settings: Settings, end_of_text: int | None = None, tokenizer: Any = None) -> None:
-        """--document-attention needs the id that ends a document, and the tokenizer if there is one."""
+    """This rank's batches. --document-attention needs the id that ends a document, and any tokenizer."""
+
+    def __init__(
+        self,
+        rt: Runtime,
+        settings: Settings,
+        end_of_text: int | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+    ) -> None:
         self._end_of_text = end_of_text
         self._bos_is_eos = (
             settings.document_attention and tokenizer is not None and start_tokens(tokenizer)[:1] == [end_of_text]
         )
-        assert settings.batch_size and settings.micro_batch_size and settings.seq_len
+        shape = BatchShape.of(settings)
         self._rt, self._settings = rt, settings
         self._layout = Layout.of(settings, rt.world_size)
         self._at = self._layout.coordinates(rt.rank)
-        self._batch_size, self._micro_batch_size = settings.batch_size, settings.micro_batch_size
-        self._seq_len = settings.seq_len
+        self._batch_size, self._micro_batch_size, self._seq_len = (
+            shape.batch_size,
+            shape.micro_batch_size,
+            shape.seq_len,
+        )
 
     def training(
         self, rows: Rows, first_step: int, origin: int = 0, rows_done: int | None = None
@@ -87,8 +97,10 @@ class Feed:
             mine = self._my_rows(len(filled))
             inputs, targets = rows.read(filled[mine])
             targets = np.where(mine[:, None] < len(indices), targets, IGNORE)
-            documents = self._documents(rows, filled[mine], inputs)
-            batch = self._batch(0, inputs, targets, documents, rows.count_targets(indices))
+            documents, tokens = self._documents(rows, filled[mine], inputs), rows.count_targets(indices)
+            batch = Batch(
+                step=0, inputs=self._cut(inputs), targets=self._cut(targets), tokens=tokens, documents=documents
+            )
             yield self._to_device(batch, time.perf_counter())
 
     def _training_batch(self, rows: Rows, step: int, indices: np.ndarray) -> Batch:
@@ -97,8 +109,11 @@ class Feed:
         checksum = 0
         if self._at.pp == self._at.cp == self._at.tp == 0:
             checksum = sum(zlib.crc32(row.tobytes(), int(place)) for place, row in zip(mine, targets, strict=True))
-        documents = self._documents(rows, indices[mine], inputs)
-        return replace(self._batch(step, inputs, targets, documents, rows.count_targets(indices)), checksum=checksum)
+        documents, tokens = self._documents(rows, indices[mine], inputs), rows.count_targets(indices)
+        batch = Batch(
+            step=step, inputs=self._cut(inputs), targets=self._cut(targets), tokens=tokens, documents=documents
+        )
+        return replace(batch, checksum=checksum)
 
     def _documents(self, rows: Rows, indices: np.ndarray, inputs: np.ndarray) -> torch.Tensor | None:
         if not self._settings.document_attention:
@@ -107,13 +122,6 @@ class Feed:
         positions = self._positions_in_documents(inputs)
         rows.mark_documents(indices, positions)
         return torch.from_numpy(positions.reshape(-1, self._micro_batch_size, inputs.shape[1]))
-
-    def _batch(
-        self, step: int, inputs: np.ndarray, targets: np.ndarray, documents: torch.Tensor | None, tokens: int
-    ) -> Batch:
-        return Batch(
-            step=step, inputs=self._cut(inputs), targets=self._cut(targets), tokens=tokens, documents=documents
-        )
 
     def _positions_in_documents(self, inputs: np.ndarray) -> np.ndarray:
         ends = inputs == self._end_of_text
@@ -135,9 +143,8 @@ class Feed:
     def _to_device(self, batch: Batch, asked_at: float) -> Batch:
         def move(tensor: torch.Tensor) -> torch.Tensor:
             # Pinned here and not by the reader: a new thread would open a context on the first GPU.
-            return (tensor.pin_memory() if self._rt.backend.pin_memory else tensor).to(
-                self._rt.device, non_blocking=True
-            )
+            pinned = tensor.pin_memory() if self._rt.backend.pin_memory else tensor
+            return pinned.to(self._rt.device, non_blocking=True)
 
         inputs, targets = move(batch.inputs), move(batch.targets)
         documents = None if batch.documents is None else move(batch.documents)

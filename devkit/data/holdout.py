@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
-from devkit.config.settings import Settings
+from devkit.config.settings import DataOptions
 from devkit.core.errors import Refusal
-from devkit.data.formats.columns import Note
+from devkit.core.messages import say
 from devkit.data.sampling.conversation_rows import Answers, Conversations
 from devkit.data.sampling.rows import Rows
 from devkit.data.sources.notes import count
@@ -21,45 +21,60 @@ DEFAULT_VAL_FRACTION = 0.01
 
 
 @dataclass(frozen=True)
-class Divided:
+class SourceRows:
     train: Rows
     validation: Rows | None
     fingerprint: str  # of the training rows' content, wherever the data lies
     summary: str
 
 
-def divide(stream: Stream, held_out: Stream | None, settings: Settings, say: Note) -> Divided:
-    assert settings.seq_len is not None
+@dataclass(frozen=True)
+class RowShape:
+    """How a stream is cut into rows."""
+
+    seq_len: int
+    packs_conversations: bool  # only where they cannot see each other
+    train_on: str
+    least_rows: int = 1  # of packed conversations to train on
+
+    @classmethod
+    def of(cls, options: DataOptions, least_rows: int = 1) -> "RowShape":
+        if options.seq_len is None:
+            raise ValueError("seq_len is not filled in.")
+        return cls(options.seq_len, options.packing and options.document_attention, options.train_on, least_rows)
+
+
+def divide(stream: Stream, held_out: Stream | None, shape: RowShape, val_fraction: float | None) -> SourceRows:
     if stream.answers is not None:
-        return _divide_conversations(stream, held_out, settings, say)
-    all_rows(stream, settings, say)
+        return _divide_conversations(stream, held_out, shape, val_fraction)
+    all_rows(stream, shape)
     validation: Rows | None
     if held_out:
-        cut, validation = stream.length, all_rows(held_out, settings, say)
+        cut, validation = stream.length, all_rows(held_out, shape)
     else:
-        cut, validation = _hold_out_the_end(stream, settings.val_fraction, settings.seq_len, say)
-    train = stream.rows(settings.seq_len, 0, cut)
-    identity = f"{stream.digest} {len(stream.tokens)} {cut} {settings.packing}"
-    return Divided(
+        cut, validation = _hold_out_the_end(stream, val_fraction, shape.seq_len)
+    train = stream.rows(shape.seq_len, 0, cut)
+    identity = f"{stream.digest} {len(stream.tokens)} {cut} {stream.bounds is None}"
+    return SourceRows(
         train, validation, hashlib.sha256(identity.encode()).hexdigest(), _summary(stream, train, validation)
     )
 
 
-def _divide_conversations(stream: Stream, held_out: Stream | None, settings: Settings, say: Note) -> Divided:
+def _divide_conversations(
+    stream: Stream, held_out: Stream | None, shape: RowShape, val_fraction: float | None
+) -> SourceRows:
     assert stream.bounds is not None and stream.answers is not None
-    cut = stream.length if held_out else _conversations_to_train_on(stream, settings.val_fraction, say)
-    # In a mixture the other sources fill a batch.
-    least_rows = 1 if settings.mix else settings.batch_size or 1
-    train = _require_answers(conversation_rows(stream, settings, 0, cut, least_rows), stream.name, say)
-    validation = all_rows(held_out, settings, say) if held_out else None
+    cut = stream.length if held_out else _conversations_to_train_on(stream, val_fraction)
+    train = _require_answers(_conversation_rows(stream, shape, 0, cut, shape.least_rows), stream.name)
+    validation = all_rows(held_out, shape) if held_out else None
     if cut < stream.length:
-        end, name = conversation_rows(stream, settings, cut, stream.length), f"The held-out end of {stream.name}"
-        if len(end) or settings.val_fraction:
-            validation = _require_answers(end, name, say)
+        end, name = _conversation_rows(stream, shape, cut, stream.length), f"The held-out end of {stream.name}"
+        if len(end) or val_fraction:
+            validation = _require_answers(end, name)
         else:
             say(f"No validation: the last conversations of {stream.name} have no answer. Give --val-data.")
     marks = [xxhash.xxh3_128_hexdigest(each.data) for each in (stream.bounds, stream.answers)]
-    identity = f"{stream.digest} {marks} {cut} {train.is_packed} {settings.train_on}"
+    identity = f"{stream.digest} {marks} {cut} {train.is_packed} {shape.train_on}"
     summary = (
         f"{stream.name}: {count(stream.length, 'conversation')}, {len(stream.tokens):,} tokens; "
         f"{count(len(train), 'packed row' if train.is_packed else 'row')} of {train.seq_len} for training and "
@@ -67,19 +82,19 @@ def _divide_conversations(stream: Stream, held_out: Stream | None, settings: Set
         f"trained on, and {train.padding:.1%} of the positions are padding; {train.cut:,} cut, "
         f"{train.unanswered:,} with no answer left"
     )
-    return Divided(train, validation, hashlib.sha256(identity.encode()).hexdigest(), summary)
+    return SourceRows(train, validation, hashlib.sha256(identity.encode()).hexdigest(), summary)
 
 
-def conversation_rows(stream: Stream, settings: Settings, start: int, stop: int, least_rows: int = 1) -> Conversations:
-    """They are packed only where they cannot see each other."""
-    assert stream.bounds is not None and stream.answers is not None and settings.seq_len is not None
-    answers = Answers(stream.answers if settings.train_on == "answers" else np.array([0, len(stream.tokens)]))
-    packed = settings.packing and settings.document_attention
-    return Conversations(stream.tokens, settings.seq_len, stream.bounds[start : stop + 1], answers, packed, least_rows)
+def _conversation_rows(stream: Stream, shape: RowShape, start: int, stop: int, least_rows: int = 1) -> Conversations:
+    assert stream.bounds is not None and stream.answers is not None
+    answers = Answers(stream.answers if shape.train_on == "answers" else np.array([0, len(stream.tokens)]))
+    return Conversations(
+        stream.tokens, shape.seq_len, stream.bounds[start : stop + 1], answers, shape.packs_conversations, least_rows
+    )
 
 
-def _conversations_to_train_on(stream: Stream, asked: float | None, say: Note) -> int:
-    """In a small set each conversation may teach something that no other does, so none is held out unasked."""
+def _conversations_to_train_on(stream: Stream, asked: float | None) -> int:
+    """How many conversations train. A small set keeps all: each may teach something that no other does."""
     if asked is None:
         held = int(stream.length * DEFAULT_VAL_FRACTION)
         if not held:
@@ -94,7 +109,7 @@ def _conversations_to_train_on(stream: Stream, asked: float | None, say: Note) -
     return cut
 
 
-def _require_answers(rows: Conversations, name: str, say: Note) -> Conversations:
+def _require_answers(rows: Conversations, name: str) -> Conversations:
     longer = f"The longest has {int(np.diff(rows.bounds).max()):,} tokens: raise --seq-len."
     if not len(rows) and rows.lost_to_cut:
         raise Refusal(f"{name} has no answer that begins within --seq-len {rows.seq_len}. {longer}")
@@ -116,7 +131,7 @@ def _too_little(stream: Stream) -> str:
     )
 
 
-def warn_of_copies(train: Sequence[Stream], held_out: Sequence[Stream], say: Note) -> None:
+def warn_of_copies(train: Sequence[Stream], held_out: Sequence[Stream]) -> None:
     """Finds a validation file that is among the training files under another name, or in another format.
 
     Someone who made such a copy may mean it, as for a trial that should overfit.
@@ -138,11 +153,15 @@ def warn_of_copies(train: Sequence[Stream], held_out: Sequence[Stream], say: Not
                 return
 
 
-def all_rows(stream: Stream, settings: Settings, say: Note) -> Rows:
-    seq_len = settings.seq_len
-    assert seq_len is not None
+def all_rows(stream: Stream, shape: RowShape) -> Rows:
+    seq_len = shape.seq_len
     if stream.answers is not None:
-        return _require_answers(conversation_rows(stream, settings, 0, stream.length), stream.name, say)
+        return _require_answers(_conversation_rows(stream, shape, 0, stream.length), stream.name)
+    if stream.bounds is not None and stream.length == 1 and len(stream.tokens) - 1 > seq_len:
+        raise Refusal(
+            f"{stream.name} is one document of {len(stream.tokens) - 1:,} tokens, and --no-packing would keep only "
+            f"the first {seq_len}. Drop --no-packing, or give a file or a JSON line for each document."
+        )
     rows = stream.rows(seq_len, 0, stream.length)
     if not len(rows):
         raise Refusal(
@@ -152,7 +171,7 @@ def all_rows(stream: Stream, settings: Settings, say: Note) -> Rows:
     return rows
 
 
-def _hold_out_the_end(stream: Stream, asked: float | None, seq_len: int, say: Note) -> tuple[int, Rows | None]:
+def _hold_out_the_end(stream: Stream, asked: float | None, seq_len: int) -> tuple[int, Rows | None]:
     """Where the training data ends, and the validation rows after it."""
     if asked == 0:
         return stream.length, None

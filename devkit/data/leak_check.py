@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from devkit.data.sampling.conversation_rows import Conversations
-from devkit.data.sampling.mix import Mixture
+from devkit.data.sampling.mix import DataMix
 from devkit.data.sampling.rows import Documents, Rows, Windows
 from devkit.data.store.tokens import TokenFile, TokenFiles
 
@@ -56,7 +56,7 @@ def find_marked(sets: Iterable[Rows], marks: Sequence[str]) -> str | None:
 
 
 def _sources(sets: Iterable[Rows]) -> list[Rows]:
-    return [source for rows in sets for source in (rows.sources if isinstance(rows, Mixture) else [rows])]
+    return [source for rows in sets for source in (rows.sources if isinstance(rows, DataMix) else [rows])]
 
 
 def _spans(rows: Rows) -> Iterator[_Span]:

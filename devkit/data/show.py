@@ -2,27 +2,29 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from devkit.core.messages import printable
 from devkit.data.corpus import Corpus
 from devkit.data.formats.conversation import IGNORE
 from devkit.data.sampling.conversation_rows import Conversations
-from devkit.data.sampling.mix import Mixture
+from devkit.data.sampling.mix import DataMix
 from devkit.data.sampling.rows import Rows
 from devkit.data.sources.notes import count
 
 OPEN, CLOSE = "[[", "]]"
 
 
-def show_examples(corpus: Corpus, tokenizer: Any, number: int, colour: bool) -> Iterator[str]:
-    """The first of each source: conversations, or rows of text."""
+def show_examples(
+    corpus: Corpus, tokenizer: PreTrainedTokenizerBase | None, number: int, colour: bool
+) -> Iterator[str]:
+    """The lines that show the first conversations, or rows of text, of each source."""
     marks = (f"\x1b[32m{OPEN}", f"{CLOSE}\x1b[0m") if colour else (OPEN, CLOSE)
     yield f"The loss falls on the tokens between {OPEN} and {CLOSE}."
     train = corpus.train
-    sources = zip(corpus.weights, train.sources, strict=True) if isinstance(train, Mixture) else [("", train)]
+    sources = zip(corpus.weights, train.sources, strict=True) if isinstance(train, DataMix) else [("", train)]
     for name, rows in sources:
         for title, ids, is_trained in itertools.islice(_examples(rows), number):
             counts = f"{count(len(ids), 'token')}, {int(is_trained.sum()):,} trained"
@@ -45,7 +47,9 @@ def _examples(rows: Rows) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         yield f"conversation {index}{cut}", rows.tokens[start:end], is_trained
 
 
-def _marked(ids: list[int], is_trained: np.ndarray, tokenizer: Any, marks: tuple[str, str]) -> str:
+def _marked(
+    ids: list[int], is_trained: np.ndarray, tokenizer: PreTrainedTokenizerBase | None, marks: tuple[str, str]
+) -> str:
     def decode(first: int, stop: int) -> str:
         if tokenizer is None:
             return "".join(f" {each}" for each in ids[first:stop])

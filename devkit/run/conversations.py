@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from devkit.config.settings import Settings
-from devkit.data.formats.columns import Note
+from devkit.core.messages import say
 from devkit.lm.build.constraints import documents_problem
 from devkit.models.config.spec import ModelSpec
 
@@ -16,10 +16,9 @@ _ROW_MULTIPLE = 64  # which suits --cp, FP8 and the kernels' tiles
 
 @dataclass(frozen=True)
 class ConversationChoices:
-    """A `Suit` for `load_corpus`. `earlier` holds the settings of a checkpoint whose data the run goes on with."""
+    """The `fit` of `load_corpus`. `earlier` holds the settings of a checkpoint whose data the run goes on with."""
 
     spec: ModelSpec
-    say: Note
     chooses_seq_len: bool
     earlier: Mapping[str, Any] = field(default_factory=dict)
 
@@ -39,7 +38,7 @@ class ConversationChoices:
             problem = "the run began without document attention"
         if problem is None:
             return replace(settings, document_attention=True)
-        self.say(
+        say(
             f"note: {self.spec.config.model_type} cannot keep packed conversations from seeing each other "
             f"({problem.rstrip('.')}), so each has a padded row of its own."
         )

@@ -11,6 +11,7 @@ from devkit.config.layout import Layout
 from devkit.config.policy import as_stored, policies
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.data.corpus import Corpus
 from devkit.data.leak_check import find_marked, make_marks
 from devkit.data.sampling.rows import Rows
@@ -158,18 +159,23 @@ def _flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def find_origin(start: Checkpoint, settings: Settings, corpus: Corpus, takes_new_data: bool) -> Origin:
-    """Refuses other data without --new-data. That is judged by content too, so that the data may move."""
+    """Where the run's order of rows began. Other data, judged by content so that it may move, needs --new-data."""
     before, changed = start.manifest["data"], _changed(start, settings)
     origin = Origin(**before.get("origin", {}))
     has_same_tokens = before["fingerprint"] == corpus.fingerprint
     if not takes_new_data:
-        if not has_same_tokens:
-            names = [name for name, policy in policies(Settings).items() if policy.group == "data"]
-            causes = [changed[name] for name in (*names, "tokenizer") if name in changed]
-            causes.append(
-                f"{'--mix' if settings.mix else '--data'} gives other tokens to train on ({before['summary']} then)"
-            )
+        if has_same_tokens:
+            return origin
+        names = [name for name, policy in policies(Settings).items() if policy.group == "data"]
+        causes = [changed[name] for name in (*names, "tokenizer") if name in changed]
+        if causes or not corpus.may_be_reread(before):
+            flag = "--mix" if settings.mix else "--data"
+            causes.append(f"{flag} gives other tokens to train on ({before['summary']} then)")
             raise _refuse(start, causes, is_about_data=True)
+        say(
+            f"note: The release that began this run read its data differently ({before['summary']}), unless the data "
+            "has changed. The run goes on with today's reading."
+        )
         return origin
     has_same_rows = has_same_tokens and not changed.keys() & {"seq_len", "packing"}
     if has_same_rows and "batch_size" not in changed:

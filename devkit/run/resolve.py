@@ -34,9 +34,8 @@ def resolve_run(rt: Runtime, asked: Settings, folder: RunFolder, *, trains_all: 
     takes_new_data = asked.new_data and folder.is_new_branch
     if checkpoint:
         record.require_language_model(checkpoint)
-    manifest = checkpoint.manifest if checkpoint and not takes_new_data else None
     stored_model = checkpoint.manifest["model"] if checkpoint else None
-    spec = resolve_model_once(rt, asked, raw_tokens=is_tokenised(asked, manifest), earlier=stored_model)
+    spec = resolve_model_once(rt, asked, raw_tokens=is_tokenised(asked), earlier=stored_model)
     for note in spec.notes:
         say(note)
     shaped = choose_shape(asked, spec, rt.world_size, earlier, rt=rt)
@@ -48,9 +47,9 @@ def resolve_run(rt: Runtime, asked: Settings, folder: RunFolder, *, trains_all: 
         require_room(rt, spec, shaped, trains_all=trains_all)
 
     chooses_seq_len = asked.seq_len is None and not earlier
-    suit = ConversationChoices(spec, say, chooses_seq_len, earlier if manifest else {})
+    fit = ConversationChoices(spec, chooses_seq_len, {} if takes_new_data else earlier)
     with rt.suspend_watchdog():
-        corpus = load_corpus(shaped, spec, say, earlier=manifest, suit=suit)
+        corpus = load_corpus(shaped, spec, fit=fit)
     spec, rows, assumed_length = replace(spec, stop_ids=corpus.stop_ids), corpus.train, shaped.seq_len
     if corpus.conversations:  # Their rows may have another length, and packed ones need document attention.
         for_rows = replace(asked, seq_len=rows.seq_len, document_attention=asked.document_attention or rows.is_packed)

@@ -245,7 +245,7 @@ def test_text_and_conversations_go_through_a_mix(tmp_path):
         chats(paths)
 
 
-def test_a_text_beside_a_conversation_is_read_as_the_run_began(tmp_path):
+def test_a_text_beside_a_conversation_is_read_only_without_a_template_or_when_named(tmp_path):
     records = [{"text": "one", "instruction": "a", "output": "b", "chosen": turns("c", "d")}] * 2
     for path in containers(tmp_path, records):
         text = chats(path, text_column="text", seq_len=1)
@@ -255,14 +255,8 @@ def test_a_text_beside_a_conversation_is_read_as_the_run_began(tmp_path):
             assert "[[d<|im_end|>]]" in shown(path, text_column="chosen")[0]
             assert stream(corpus(path, said=(said := [])).train) == packed(["one"] * 2), "It has no template."
             assert "--chat-template" in "".join(said)
-            for rules in (1, 2):
-                resumed = chats(path, seq_len=1, earlier={"data": {"rules": rules}})
-                assert not resumed.conversations and resumed.rules == rules
-            assert resumed.fingerprint == text.fingerprint
     log = write(tmp_path, "log.json", json.dumps({"messages": [{"from": "Ann", "text": "one"}] * 2}))
     assert stream(corpus(log).train) == packed(["one"] * 2)
-    ids = write(tmp_path, "ids.jsonl", lines([{"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}] * 2))
-    assert stream(chats(ids, seq_len=1, earlier={"data": {"rules": 2}}).train) == [1, 2, 3] * 2
 
 
 def test_the_cache_follows_the_template_and_is_repaired(tmp_path, monkeypatch):
@@ -281,13 +275,8 @@ def test_the_cache_follows_the_template_and_is_repaired(tmp_path, monkeypatch):
     assert tokenises(text, seq_len=2) and not tokenises(text, WITH_TOOLS, seq_len=2)
 
 
-@pytest.mark.parametrize("number", [2, 3])
-def test_stored_entries_open(tmp_path, monkeypatch, number):
+def test_a_stored_entry_of_format_3_opens(tmp_path, monkeypatch):
     monkeypatch.setenv("DEVKIT_CACHE", str(tmp_path))
     monkeypatch.setattr(cache, "key_of", lambda *_: "entry")  # A key holds the file's change time.
-    shutil.copytree(harness.ROOT / f"tests/fixtures/format-{number}/token-cache", tmp_path / f"tokens-v{number}/entry")
-    path = write(tmp_path, "a.jsonl", "It is not read.")
-    if number == 2:
-        assert stream(corpus(path, earlier={"data": {"rules": 2}}).train) == packed(["one", "two"])
-    else:
-        assert stored(chats(path).train) == EXPECTED
+    shutil.copytree(harness.ROOT / "tests/fixtures/format-3/token-cache", tmp_path / "tokens-v3/entry")
+    assert stored(chats(write(tmp_path, "a.jsonl", "It is not read.")).train) == EXPECTED

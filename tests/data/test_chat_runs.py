@@ -150,14 +150,14 @@ def test_beside_text_each_kind_keeps_its_own_documents(tmp_path):
     mix = [f"{tmp_path / 'train.jsonl'}=1", f"{texts}=2"]
     run_cli("pretrain", *command(tmp_path, "run", "--mix", *mix, "--seq-len", 96, "--steps", 1, "--val-fraction", 0))
     options = {"mix": parse_mix(mix), "seq_len": 96, "document_attention": True}
-    mixture, batch = chat_kit.chats(None, chat_tokenizer, **options).train, []
-    packed, indices = chat_kit.in_rows(mixture.sources[0]), mixture.order(0, 0, BATCH)
+    data_mix, batch = chat_kit.chats(None, chat_tokenizer, **options).train, []
+    packed, indices = chat_kit.in_rows(data_mix.sources[0]), data_mix.order(0, 0, BATCH)
     assert 0 < sum(indices < len(packed)) < BATCH
     for index in indices:
         if index < len(packed):
             batch += [([*ids, 0], [-100, *targets]) for ids, targets in packed[index]]
             continue
-        (inputs,), (targets,) = mixture.read([index])
+        (inputs,), (targets,) = data_mix.read([index])
         row = [int(inputs[0]), *targets.tolist()]
         starts = [0, *(at + 1 for at, token in enumerate(row[:-2]) if token == chat_tokenizer.eos_token_id)]
         batch += [(row[start : stop + 1],) * 2 for start, stop in zip(starts, [*starts[1:], 96], strict=True)]

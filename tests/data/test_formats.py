@@ -8,7 +8,9 @@ import json
 import lzma
 import shutil
 import struct
+import sys
 import zipfile
+from types import SimpleNamespace
 
 import datasets
 import pyarrow as pa
@@ -18,8 +20,11 @@ import pytest
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.data.corpus import is_tokenised
 from devkit.data.formats import files
+from devkit.data.formats.records import read_records
+from devkit.data.formats.registry import FORMATS
 from tests.support import checkpoint_kit as kit
 from tests.support.data_inputs import LFS_POINTER, write
 from tests.support.data_kit import END, corpus, packed, tokens
@@ -92,7 +97,7 @@ FILES = {
     "marked.jsonl": JSONL.encode("utf-8-sig"),
     "marked.csv": table_text().encode("utf-8-sig"),
     "utf16.jsonl": JSONL.encode("utf-16"),
-    "utf16-unmarked.tsv": table_text(separator="\t").encode("utf-16-be"),
+    "utf32.tsv": table_text(separator="\t").encode("utf-32"),
     "windows.jsonl": JSONL.replace("\n", "\r\n"),
     "windows.csv": table_text().replace("\n", "\r\n"),
     "blank-lines.jsonl": "\n" + JSONL.replace("\n", "\n \n"),
@@ -232,8 +237,11 @@ def test_the_outermost_name_gives_a_files_split_and_runs_are_not_data(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("text", ["hi", "Привет, как дела? Это тест.\n" * 9, "一个 测试 文本 abc def\n" * 9])
-def test_utf16_needs_no_mark(tmp_path, text, encoding):
-    assert tokens(write(tmp_path, "a.txt", text.encode(encoding))) == packed([text])
+def test_utf16_without_a_mark_is_refused_until_its_encoding_is_named(tmp_path, text, encoding):
+    path = write(tmp_path, "a.txt", text.encode(encoding))
+    with pytest.raises(Refusal, match="--encoding utf-16-le"):
+        corpus(path)
+    assert tokens(path, encoding=encoding) == packed([text])
 
 
 @pytest.mark.parametrize(
@@ -318,8 +326,19 @@ def test_every_source_is_read_in_the_order_given(tmp_path):
     assert [bytes(row) for row in rows.read([0, 1, 2, 3])[0].tolist()] == [b"one", b"two", b"thr", b"fou"]
 
 
-def test_a_files_name_is_printed_without_control_characters(tmp_path):
+def test_a_files_name_is_printed_without_control_characters(tmp_path, capsys):
     write(tmp_path, "\x1b[2Jwipe.png", "")
     found = corpus([tmp_path, write(tmp_path, "\x1b]0;title\x07.txt", "text")], said=(said := []))
-    printed = "".join([*said, found.summary])
+    say("".join(said))
+    printed = capsys.readouterr().out.strip() + found.summary
     assert "wipe.png" in printed and "title" in printed and printed.isprintable()
+
+
+def test_a_new_format_is_a_reader_and_a_line_of_the_table(tmp_path, monkeypatch):
+    def read(file, column):
+        return read_records(((at, {"text": line.strip()}) for at, line in enumerate(file.lines(), 1)), file, column)
+
+    monkeypatch.setitem(sys.modules, "devkit.data.formats.lines", SimpleNamespace(read=read))
+    monkeypatch.setitem(FORMATS, ".lines", "lines")
+    write(tmp_path, "a.lines.gz", gzip.compress(b"one\ntwo\n"))
+    assert tokens(tmp_path) == packed(["one", "two"])

@@ -46,7 +46,7 @@ def test_held_out_files_train_only_when_they_are_asked_for(folder):
 
 def test_an_evaluation_reads_the_held_out_split_unless_told_otherwise(folder):
     def names(data, **options):
-        (found,) = validation_part(Settings(data=str(data), **options), print)
+        (found,) = validation_part(Settings(data=str(data), **options), None)
         return [file.name for file in found.files()]
 
     assert (names(folder), names(folder, split="test")) == (["val.jsonl"], ["test.jsonl"])

@@ -1,4 +1,4 @@
-"""Mixtures, and the tokenizer that is trained on data."""
+"""Data mixes, and the tokenizer that is trained on data."""
 
 from fractions import Fraction
 from types import SimpleNamespace
@@ -16,7 +16,7 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.data.batches import Feed
 from devkit.data.leak_check import make_marks
-from devkit.data.sampling.mix import Mixture, interleave, mean_targets
+from devkit.data.sampling.mix import DataMix, interleave, mean_targets
 from devkit.data.sampling.rows import Windows
 from devkit.lm.engine.model import LanguageModel
 from devkit.loop.report.metrics import read_metrics
@@ -56,7 +56,7 @@ def test_weights_of_many_digits_do_not_drift(weights, start):
 
 def _numbered(lengths, weights):
     """Window j of source i begins with the token 1000 * i + j."""
-    return Mixture([Windows(1000 * i + np.arange(length + 1), 1) for i, length in enumerate(lengths)], weights)
+    return DataMix([Windows(1000 * i + np.arange(length + 1), 1) for i, length in enumerate(lengths)], weights)
 
 
 def _first_tokens(rows, ranks, each, steps, seed=0, first_step=1, **branch):
@@ -176,7 +176,7 @@ def test_a_trained_tokenizer_learns_the_training_text_alone_and_loses_nothing(tm
     assert "no column named 'body'" in capsys.readouterr().err and not list(tmp_path.glob("*other*"))
 
 
-def test_a_mixture_trains_as_plain_pytorch_does_on_its_rows(tmp_path):
+def test_a_data_mix_trains_as_plain_pytorch_does_on_its_rows(tmp_path):
     """The rows are taken from what the run's two data-parallel ranks were given, and traced back to their sources."""
     texts = {"letters": "abcdefghijklmnopq" * 30, "digits": "0123456789" * 20}
     for name, text in texts.items():

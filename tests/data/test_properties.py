@@ -16,9 +16,9 @@ from devkit.config.settings import Settings
 from devkit.data.batches import Feed
 from devkit.data.formats import files
 from devkit.data.formats.files import DataFile
+from devkit.data.formats.registry import read_file
 from devkit.data.sampling.rows import Windows
 from devkit.data.sampling.sampler import step_indices
-from devkit.data.sources.files import read_file
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 _CHARACTERS = st.characters(codec="utf-8", exclude_characters="\r\0\ufeff\uffff") | st.sampled_from(',;\t"\n\\[]{} ')
@@ -56,7 +56,7 @@ def read(name, text, encoding, line_end):
     with mock.patch.object(files, "_CHUNK", 7):
         return [
             text if isinstance(text, str) else "".join(text)
-            for text in read_file(DataFile(name, lambda: io.BytesIO(content)), None, print)
+            for text in read_file(DataFile(name, lambda: io.BytesIO(content)), None)
         ]
 
 

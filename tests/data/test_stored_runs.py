@@ -1,40 +1,49 @@
-"""A run that release 0.1 began keeps its tokens. The fixture holds what that release made of the same inputs."""
+"""Runs that earlier releases began go on with today's reading, and say where that differs."""
 
 import hashlib
 import json
-import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from devkit.data import legacy
+from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
+from devkit.core.messages import collected
+from devkit.run.record import find_origin
 from tests.support import harness
-from tests.support.data_inputs import tokenizer_with_bos, write, write_what_0_1_read
-from tests.support.data_kit import corpus, packed, stream
+from tests.support.data_inputs import tokenizer_with_bos, write_what_0_1_read
+from tests.support.data_kit import corpus, stream
 
 FIXTURES = harness.ROOT / "tests" / "fixtures"
 READINGS = json.loads((FIXTURES / "format-1" / "readings.json").read_bytes())
 
 
+def _resume(found, stored, **changed):
+    """What a resume says about the data."""
+    start = SimpleNamespace(path=Path("run"), manifest={"data": {"summary": "then", **stored}, "settings": {}})
+    with collected() as said:
+        find_origin(start, Settings(**changed), found, takes_new_data=False)
+    return said
+
+
 @pytest.mark.parametrize("case", READINGS)
-def test_a_resumed_run_reads_as_it_did_and_says_when_a_new_one_would_not(tmp_path, monkeypatch, case):
+def test_a_run_of_0_1_goes_on_and_says_when_its_data_is_read_differently(tmp_path, monkeypatch, case):
+    """The fixture holds what that release made of the same inputs."""
     monkeypatch.chdir(tmp_path)
     options = write_what_0_1_read(tmp_path)[case] | {"seq_len": 4, "val_fraction": None, "vocab_size": 60_000}
     options["tokenizer"] = tokenizer_with_bos() if "tokenizer" in options else None
-    stored = {"fingerprint": READINGS[case]["fingerprint"]}
-    for _ in ("its own checkpoint", "one that was written since"):
-        found = corpus(**options, earlier={"data": stored}, said=(said := []))
-        validation = found.validation and hashlib.sha256(json.dumps(stream(found.validation)).encode()).hexdigest()
-        assert {"fingerprint": found.fingerprint, "validation": validation} == READINGS[case]
-        assert any(line.startswith("note:") for line in said) != case.startswith("same")
-        stored = found.details
-
-
-def test_its_cache_is_used_while_it_is_sound(tmp_path, monkeypatch):
-    path = write(tmp_path, "a.json", '["one", "two"]')
-    entry = shutil.copytree(FIXTURES / "format-1" / "token-cache", tmp_path / "entry")
-    monkeypatch.setattr(legacy, "_entry_of", lambda *_: entry)  # Its key holds the file's change time.
-    for content in ((entry / "tokens.bin").read_bytes(), bytes(16)):
-        (entry / "tokens.bin").write_bytes(content)
-        found = corpus(path, earlier={"data": {}}, said=(said := []))
-        assert stream(found.train) == packed(["one", "two"])
-        assert any("Tokenising" in line for line in said) != any(content)
+    if case in ("lfs", "keys.jsonl"):
+        with pytest.raises(Refusal, match=r"git lfs pull|--text-column text"):
+            corpus(**options)
+        return
+    found, stored = corpus(**options), {"fingerprint": READINGS[case]["fingerprint"]}
+    assert any("today's reading" in line for line in _resume(found, stored)) != case.startswith("same")
+    assert not _resume(found, found.details)
+    if case.startswith("same"):
+        validation = hashlib.sha256(json.dumps(stream(found.validation)).encode()).hexdigest()
+        assert validation == READINGS[case]["validation"]
+        return
+    for data, changed in ((stored, {"data": "other"}), (found.details | stored, {})):
+        with pytest.raises(Refusal, match="gives other tokens"):
+            _resume(found, data, **changed)

@@ -95,9 +95,8 @@ def test_the_cache_is_keyed_by_data_and_tokenizer_and_repairs_itself(text, tmp_p
     assert tokens(text) == packed([text.read_text("utf-8")])
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_an_entry_of_each_format_still_opens(version):
-    folder = harness.ROOT / "tests" / "fixtures" / f"format-{version}" / "token-cache"
+def test_an_entry_of_format_1_still_opens():
+    folder = harness.ROOT / "tests" / "fixtures" / "format-1" / "token-cache"
     entry = Entry(folder, cache.read_manifest(folder), "a.json")
     file = entry.open(in_full=False)
     assert file[:-1].tolist() == packed(["one", "two"]) and entry.bounds(file).tolist() == [0, 4, 8]
@@ -145,45 +144,45 @@ def test_files_may_move_or_be_touched_once_a_job_has_begun(tmp_path):
     assert (stream(found.train), stream(found.validation)) == ([4, 5, 6], packed(["held"]))
 
 
-def _count_parts(monkeypatch, fail_at=None):
-    """The list grows by one for each part that is tokenised."""
-    parts = []
+def _count_shards(monkeypatch, fail_at=None):
+    """The list grows by one for each shard that is tokenised."""
+    shards = []
 
     def counted(*args):
-        if len(parts) == fail_at:
+        if len(shards) == fail_at:
             raise KeyboardInterrupt
-        parts.append(None)
+        shards.append(None)
         return encode.encode_documents(*args)
 
     monkeypatch.setattr(cache, "encode_documents", counted)
-    return parts
+    return shards
 
 
 @pytest.mark.parametrize("kind", ["files", "dataset"])
-def test_an_interrupted_tokenisation_keeps_its_finished_parts(tmp_path, monkeypatch, kind):
+def test_an_interrupted_tokenisation_keeps_its_finished_shards(tmp_path, monkeypatch, kind):
     documents = list("abcdef")
     for number in range(3):
         write(tmp_path / "files", f"{number}.jsonl", jsonl(documents[2 * number : 2 * number + 2]))
     datasets.Dataset.from_dict({"text": documents}).save_to_disk(tmp_path / "dataset")
-    monkeypatch.setattr(hf_dataset, "_PART_ROWS", 2)
-    _count_parts(monkeypatch, fail_at=2)
+    monkeypatch.setattr(hf_dataset, "_SHARD_ROWS", 2)
+    _count_shards(monkeypatch, fail_at=2)
     with pytest.raises(KeyboardInterrupt):
         corpus(tmp_path / kind)
-    parts = _count_parts(monkeypatch)
-    assert tokens(tmp_path / kind) == packed(documents) and len(parts) == 1
+    shards = _count_shards(monkeypatch)
+    assert tokens(tmp_path / kind) == packed(documents) and len(shards) == 1
     assert corpus(tmp_path / kind).fingerprint == corpus(write(tmp_path, "all.jsonl", jsonl(documents))).fingerprint
 
 
 @pytest.mark.parametrize("files", [3, 600])
-def test_one_more_file_is_one_more_part_and_many_small_files_are_few(tmp_path, monkeypatch, files):
+def test_one_more_file_is_one_more_shard_and_many_small_files_are_few(tmp_path, monkeypatch, files):
     for number in range(files):
         write(tmp_path / "data", f"{number:03}.txt", "text")
-    parts = _count_parts(monkeypatch)
+    shards = _count_shards(monkeypatch)
     corpus(tmp_path / "data")
-    assert 1 < len(parts) < 10
-    parts.clear()
+    assert 1 < len(shards) < 10
+    shards.clear()
     write(tmp_path / "data", "001-more.txt", "more")
-    assert tokens(tmp_path / "data") == packed(["text", "more", *["text"] * (files - 1)]) and len(parts) == 1
+    assert tokens(tmp_path / "data") == packed(["text", "more", *["text"] * (files - 1)]) and len(shards) == 1
 
 
 def test_documents_get_the_bos_that_their_tokenizer_adds(tmp_path):

@@ -75,8 +75,9 @@ def write_what_0_1_read(folder):
             archive.writestr(name, contents[name])
     cases = {name: {"data": name} for name in ("flat", "repo", "lfs", "both.zip", "shards/*.bin", "lit.bin")}
     cases |= {name: {"data": name} for name in ("described.json", "keys.jsonl", "quotes.tsv")}
-    cases |= {f"same {name}": {"data": name} for name in ("a.jsonl", "named", "nano", "wide.txt")}
+    cases |= {f"same {name}": {"data": name} for name in ("a.jsonl", "named", "nano")}
     return cases | {
+        "same wide.txt": {"data": "wide.txt", "encoding": "utf-16-le"},
         "same unpacked": {"data": "named", "packing": False},
         "bos": {"data": "a.jsonl", "tokenizer": "bos"},
         "repeated": {"data": ("a.jsonl", "b.jsonl")},

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from devkit.config.settings import Settings
+from devkit.core.messages import collected
 from devkit.data.corpus import load_corpus
 from devkit.models.config.spec import ModelSpec
 from devkit.models.config.tokenizer import bytes_tokenizer
@@ -13,11 +14,15 @@ END = 256
 _bytes_tokenizer = functools.cache(bytes_tokenizer)
 
 
-def corpus(data, tokenizer=None, vocab_size=257, said=None, earlier=None, **settings):
+def corpus(data, tokenizer=None, vocab_size=257, said=None, **settings):
     names = tuple(map(str, data)) if isinstance(data, list | tuple) else data and str(data)
     settings = Settings(**{"data": names, "seq_len": 1, "val_fraction": 0, **settings})
     spec = ModelSpec(None, tokenizer or _bytes_tokenizer(), None, False, vocab_size, None)
-    return load_corpus(settings, spec, ([] if said is None else said).append, earlier=earlier)
+    with collected() as lines:
+        found = load_corpus(settings, spec)
+    if said is not None:
+        said += lines
+    return found
 
 
 def stream(rows):

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from devkit.core.errors import Refusal
 from devkit.data.formats import files
 from devkit.data.formats.chat_schemas import holds_conversations, read_row, useful_columns
-from devkit.data.formats.columns import IDS, MASK, Document, Note, choose_column, note_labels, token_row, wants_ids
+from devkit.data.formats.columns import IDS, MASK, Document, choose_column, note_labels, token_row, wants_ids
 from devkit.data.formats.conversation import Reading
 from devkit.data.formats.files import DataFile
 
@@ -29,46 +29,47 @@ _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa
 class Table:
     place: str
     schema: pa.Schema
-    batches: Callable[[list[str]], Iterable[Any]]  # from its first row, with at least these columns
+    batches: Callable[[list[str]], Iterable[pa.RecordBatch]]  # from its first row, with at least these columns
     rows_before: int = 0
 
 
-def read_parquet(file: DataFile, column: str | None, note: Note) -> Iterator[Document]:
+def read(file: DataFile, column: str | None) -> Iterator[Document]:
     with _seekable(file) as stream:
-        # Without a buffer size, pyarrow holds a whole row group, which may be the whole file.
-        table = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
-
-        def batches(columns: list[str]) -> Iterable[Any]:
-            return table.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
-
-        yield from read_table(Table(file.name, table.schema_arrow, batches), column, file.reading, note)
+        magic = stream.read(6)
+        table = (
+            _parquet(stream, file.name) if magic.startswith(b"PAR1") else _ipc(stream, file.name, magic == b"ARROW1")
+        )
+        yield from read_table(table, column, file.reading)
 
 
-def read_arrow(file: DataFile, column: str | None, note: Note) -> Iterator[Document]:
-    with _seekable(file) as stream:
-        has_footer = stream.read(6) == b"ARROW1"
-
-        def from_the_start() -> Any:
-            stream.seek(0)
-            return pa.ipc.open_file(stream) if has_footer else pa.ipc.open_stream(stream)
-
-        def batches(columns: list[str]) -> Iterable[Any]:
-            reader = from_the_start()
-            return map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
-
-        yield from read_table(Table(file.name, from_the_start().schema, batches), column, file.reading, note)
+def _parquet(stream: IO[bytes], name: str) -> Table:
+    # Without a buffer size, pyarrow holds a whole row group, which may be the whole file.
+    file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+    return Table(name, file.schema_arrow, lambda names: file.iter_batches(BATCH_ROWS, columns=names, use_threads=False))
 
 
-def read_table(table: Table, wanted: str | None, reading: Reading, note: Note) -> Iterator[Document]:
+def _ipc(stream: IO[bytes], name: str, has_footer: bool) -> Table:
+    def from_the_start() -> pa.ipc.RecordBatchFileReader | pa.ipc.RecordBatchStreamReader:
+        stream.seek(0)
+        return pa.ipc.open_file(stream) if has_footer else pa.ipc.open_stream(stream)
+
+    def batches(columns: list[str]) -> Iterable[pa.RecordBatch]:
+        reader = from_the_start()
+        return map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
+
+    return Table(name, from_the_start().schema, batches)
+
+
+def read_table(table: Table, wanted: str | None, reading: Reading) -> Iterator[Document]:
     names = table.schema.names
-    if reading != "text only" and (columns := useful_columns(names, wanted)):
+    if columns := useful_columns(names, wanted):
         records = _records(table, columns)
         sample = list(itertools.islice(records, BATCH_ROWS))
-        if holds_conversations(sample, names, wanted, reading, table.place, note):
+        if holds_conversations(sample, names, wanted, reading, table.place):
             for row, record in enumerate(itertools.chain(sample, records), table.rows_before + 1):
-                yield read_row(record, wanted, f"{table.place}, row {row}", note)
+                yield read_row(record, wanted, f"{table.place}, row {row}")
             return
-    columns = _columns_to_read(table.schema, wanted, table.place, note)
+    columns = _columns_to_read(table.schema, wanted, table.place)
     yield from _documents(table.batches(columns), columns, table.place, table.rows_before)
 
 
@@ -83,8 +84,8 @@ def _records(table: Table, columns: list[str]) -> Iterator[dict[str, Any]]:
                 yield dict(zip(columns, map(_as_in_json, row, kinds), strict=True))
 
 
-def _as_in_json(value: Any, kind: Any) -> Any:
-    """A struct has the fields of every row, and nulls for those that this row lacks."""
+def _as_in_json(value: Any, kind: pa.DataType) -> Any:
+    """The cell as JSON would have it, without the nulls that a struct has for the fields of other rows."""
     if isinstance(value, bytes):
         value = value.decode()
     if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
@@ -98,13 +99,13 @@ def _as_in_json(value: Any, kind: Any) -> Any:
     return value
 
 
-def _columns_to_read(schema: pa.Schema, wanted: str | None, place: str, note: Note) -> list[str]:
+def _columns_to_read(schema: pa.Schema, wanted: str | None, place: str) -> list[str]:
     """The column of text, or else that of token ids and any mask that marks their padding."""
     if wants_ids(schema.names, wanted) and _holds_ids(schema.field(IDS).type):
         wanted = IDS
     field = schema.field(choose_column(schema.names, wanted, place))
     if _holds_ids(field.type):
-        note_labels(schema.names, place, note)
+        note_labels(schema.names, place)
         return [field.name, MASK] if field.name != MASK and MASK in schema.names else [field.name]
     if (field.type.value_type if pa.types.is_dictionary(field.type) else field.type) not in _TEXT_TYPES:
         raise Refusal(
@@ -114,8 +115,8 @@ def _columns_to_read(schema: pa.Schema, wanted: str | None, place: str, note: No
     return [field.name]
 
 
-def _documents(batches: Iterable[Any], columns: list[str], place: str, row: int) -> Iterator[Document]:
-    """`row` counts the rows before these batches."""
+def _documents(batches: Iterable[pa.RecordBatch], columns: list[str], place: str, row: int) -> Iterator[Document]:
+    """The text or token ids of each row. `row` counts the rows before these batches."""
     for batch in batches:
         cells, *masks = (batch.column(name) for name in columns)
         for column in (cells, *masks):
@@ -139,12 +140,12 @@ def _holds_ids(kind: pa.DataType) -> bool:
     return is_list and pa.types.is_integer(kind.value_type)
 
 
-def _as_array(cell: Any) -> np.ndarray | None:
+def _as_array(cell: pa.ListScalar) -> np.ndarray | None:
     return cell.values.to_numpy(zero_copy_only=False) if cell.is_valid else None
 
 
 @contextmanager
-def _seekable(file: DataFile) -> Iterator[Any]:
+def _seekable(file: DataFile) -> Iterator[IO[bytes]]:
     with file.open() as stream:
         if isinstance(stream, io.BufferedReader):
             yield stream

@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from devkit.data.formats.columns import IDS, MASK, Note, matching_columns, token_row
+from devkit.core.messages import say
+from devkit.data.formats.columns import IDS, MASK, matching_columns, token_row
 from devkit.data.formats.conversation import IGNORE, REASONING_KEYS, Conversation, Labelled, Message, Reading, bad_row
 from devkit.data.formats.json_scanner import Number
 from devkit.data.formats.messages import (
@@ -40,7 +41,7 @@ def _first(names: Iterable[str], choices: Sequence[str]) -> str | None:
 
 
 def shape_of(names: Iterable[str]) -> Shape | None:
-    """What a row with these columns would be."""
+    """The kind of conversation that a row with these columns would be."""
     found = set(map(_plain, names))
     if IDS in found and _first(found, _LABELS):
         return "labels"
@@ -54,14 +55,14 @@ def shape_of(names: Iterable[str]) -> Shape | None:
 
 
 def useful_columns(names: Sequence[str], wanted: str | None) -> list[str]:
-    """Those that a conversation could be read from."""
+    """The columns that a conversation could be read from."""
     if wanted is None and shape_of(names) is None:
         return []
     return [name for name in names if _plain(name) in _KNOWN or (wanted and _plain(name) == _plain(wanted))]
 
 
 def _cells(record: Any, wanted: str | None) -> Record:
-    """Without nulls. --text-column may name the list of messages, and a dot in it leads into an inner object."""
+    """The record's cells that are not null. --text-column may name the messages, also in an inner object."""
     if isinstance(record, list) and wanted is None and _are_messages(record):
         return {"messages": record}
     if not isinstance(record, dict):
@@ -110,34 +111,32 @@ def _is_blank(cell: Any) -> bool:
 
 
 def holds_conversations(
-    sample: Sequence[Any], names: Sequence[str], wanted: str | None, reading: Reading, place: str, note: Note
+    sample: Sequence[Any], names: Sequence[str], wanted: str | None, reading: Reading, place: str
 ) -> bool:
-    """Decides by a table's first rows. `names` are all its columns."""
-    if reading == "text only":
-        return False
+    """Whether a table holds conversations, by its first rows. `names` are all its columns."""
     if wanted is not None and sample:
-        note_spelled_messages(_cells(sample[0], wanted).get("messages"), wanted, place, note)
+        note_spelled_messages(_cells(sample[0], wanted).get("messages"), wanted, place)
     if wanted is not None or not matching_columns(names, None):
         return any(is_conversation(record, wanted) for record in sample)
     if 2 * sum(is_conversation(record, None) for record in sample) <= len(sample):
         return False
     if reading == "text first":
-        note(f"{place}: the column 'text' is read. To read the conversations beside it, give a --chat-template.")
+        say(f"{place}: the column 'text' is read. To read the conversations beside it, give a --chat-template.")
         return False
-    note(f"{place}: its conversations are read. To read the column 'text' beside them, pass --text-column text.")
+    say(f"{place}: its conversations are read. To read the column 'text' beside them, pass --text-column text.")
     return True
 
 
-def note_spelled_messages(cell: Any, wanted: str, place: str, note: Note) -> None:
+def note_spelled_messages(cell: Any, wanted: str, place: str) -> None:
     if isinstance(cell, str) and first_role(cell) in (*_OPENING_ROLES, "assistant"):
-        note(
+        say(
             f"warning: {place}: {wanted!r} spells messages in a string, which --text-column trains on as plain text. "
             "To read conversations, call the column 'messages' and drop that flag."
         )
 
 
-def read_row(record: Any, wanted: str | None, place: str, note: Note) -> Conversation | Labelled | None:
-    """None for an empty row, and for a header that comes again, as in joined CSV files."""
+def read_row(record: Any, wanted: str | None, place: str) -> Conversation | Labelled | None:
+    """The row's conversation. None for an empty row, and for a header that comes again, as in joined CSV files."""
     cells = _cells(record, wanted)
     values = record.values() if isinstance(record, dict) else [record]
     if all(map(_is_blank, values)) or (isinstance(record, dict) and all(_is_name(*each) for each in record.items())):
@@ -150,7 +149,7 @@ def read_row(record: Any, wanted: str | None, place: str, note: Note) -> Convers
         raise bad_row(place, f"a conversation needs {needs}, and this row has {found}")
     if shape == "labels":
         return _labelled(cells, place)
-    row = _Row(cells, place, note)
+    row = _Row(cells, place)
     chat = row.pair() if shape == "pair" else row.alpaca() if shape == "alpaca" else row.messages(wanted)
     row.note_unread()
     return chat
@@ -163,9 +162,9 @@ def _is_name(name: str, cell: Any) -> bool:
 class _Row:
     """Reads a conversation from the cells that are not blank, and knows which it has used."""
 
-    def __init__(self, cells: Record, place: str, note: Note) -> None:
+    def __init__(self, cells: Record, place: str) -> None:
         self._cells = {name: cell for name, cell in cells.items() if not _is_blank(cell)}
-        self._place, self._note, self._read = place, note, list[str]()
+        self._place, self._read = place, list[str]()
 
     def messages(self, label: str | None) -> Conversation | None:
         column, cell = self._take(*_LISTS)
@@ -191,7 +190,7 @@ class _Row:
         for name in self._cells:
             if name in _KNOWN and name not in self._read:
                 read = " and ".join(repr(each) for each in self._read if each in _TEXTS)
-                self._note(f"The column {name!r} is left out of conversations that are read from {read}.")
+                say(f"The column {name!r} is left out of conversations that are read from {read}.")
 
     def _take(self, *choices: str) -> tuple[str, Any]:
         if (column := _first(self._cells, choices)) is None:
@@ -222,7 +221,7 @@ class _Row:
             messages, answers = [{"role": "system", "content": system}, *messages], [index + 1 for index in answers]
         said = [index for index in answers if not _says_nothing(messages[index])]
         if said != answers:
-            self._note("warning: Some answers are empty, and are not trained on.")
+            say("warning: Some answers are empty, and are not trained on.")
         options = with_numbers(decoded(self._take("chat_template_kwargs")[1], "'chat_template_kwargs'", place)) or {}
         if not isinstance(options, dict):
             raise bad_row(place, "'chat_template_kwargs' is not an object")

@@ -1,23 +1,22 @@
 """Finding the column that holds the text, or the token ids."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.data.formats.conversation import Conversation, Labelled
 
 IDS, MASK = "input_ids", "attention_mask"
 
 # A text file comes in chunks, a row that is tokenised already as an array, and a null row as None.
-PlainDocument = str | Iterator[str] | np.ndarray | None
-Document = PlainDocument | Conversation | Labelled
-Note = Callable[[str], None]
+Document = str | Iterator[str] | np.ndarray | Conversation | Labelled | None
 
 
 def matching_columns(names: Sequence[str], wanted: str | None) -> list[int]:
-    """Where the wanted name stands. Letter case and surrounding spaces count only if that settles it."""
+    """The positions of the wanted column. Letter case and surrounding spaces count only if that settles it."""
     wanted = wanted or "text"
     exact = [index for index, name in enumerate(names) if name == wanted]
     return exact or [index for index, name in enumerate(names) if name.strip().casefold() == wanted.strip().casefold()]
@@ -60,7 +59,7 @@ def token_row(ids: np.ndarray, mask: np.ndarray | None, place: str) -> np.ndarra
     return ids
 
 
-def note_labels(names: Sequence[str], place: str, note: Note) -> None:
+def note_labels(names: Sequence[str], place: str) -> None:
     for name in ("labels", "loss_mask"):
         if name in names:
-            note(f"warning: {place}: the column {name!r} is not read. Every token id is trained on.")
+            say(f"warning: {place}: the column {name!r} is not read. Every token id is trained on.")

@@ -12,8 +12,8 @@ IGNORE = -100  # the label of a token that is not trained on, which cross-entrop
 
 Message = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # as templates know them
-# What a table is taken for. The first is for runs that began before conversations were read.
-Reading = Literal["text only", "text first", "conversations first"]
+# Which is read of a table that has both a column 'text' and conversations. It is part of the token cache's keys.
+Reading = Literal["text first", "conversations first"]
 
 
 @dataclass(frozen=True)

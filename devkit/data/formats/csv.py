@@ -1,12 +1,13 @@
 """Documents from CSV or TSV. Every cell is text: nothing is read as a number or as missing."""
 
+import collections
 import csv
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from devkit.core.errors import Refusal
+from devkit.core.messages import collected, say
 from devkit.data.formats import files
 from devkit.data.formats.chat_schemas import (
     holds_conversations,
@@ -15,7 +16,7 @@ from devkit.data.formats.chat_schemas import (
     shape_of,
     useful_columns,
 )
-from devkit.data.formats.columns import Document, Note, choose_column, matching_columns, unclear_column
+from devkit.data.formats.columns import Document, choose_column, matching_columns, unclear_column
 from devkit.data.formats.files import DataFile
 
 _HEADER_WITHIN = 50  # lines
@@ -33,42 +34,43 @@ class _Header:
     quoted: bool = True
 
 
-def read_csv(file: DataFile, column: str | None, note: Note) -> Iterator[Document]:
+def read(file: DataFile, column: str | None) -> Iterator[Document]:
     csv.field_size_limit(max(csv.field_size_limit(), files.RECORD_LIMIT))
     filled = ((number, line) for number, line in enumerate(file.lines(), 1) if line.strip())
     top = list(itertools.islice(filled, _HEADER_WITHIN))
     if not top:
         return
-    if column is None and file.reading != "text only" and (conversations := _conversations(file, top, note)):
+    if column is None and (conversations := _conversations(file, top)):
         yield from conversations
         return
     header = _find_header(top, column, file.name)
     index = choose_column(header.names, column, f"{file.name}, line {header.line}")
-    for number, (_, cells) in enumerate(_numbered_rows(file, _settled(file, header, index, top[0][0], note))):
+    for number, (_, cells) in enumerate(_numbered_rows(file, _settled(file, header, index, top[0][0]))):
         cell = cells[index] if index < len(cells) else None
         if column is not None and number == 0:
-            note_spelled_messages(cell, column, file.name, note)
+            note_spelled_messages(cell, column, file.name)
         yield cell
 
 
-def _conversations(file: DataFile, top: list[tuple[int, str]], note: Note) -> Iterator[Document] | None:
-    """None if the table holds none."""
+def _conversations(file: DataFile, top: list[tuple[int, str]]) -> Iterator[Document] | None:
+    """The table's conversations, or None if it holds none."""
     header = _header_of_conversations(top)
     if header is None:
         return None
-    names, notes = header.names, list[str]()
-    header = _settled(file, header, names.index(useful_columns(names, None)[0]), top[0][0], notes.append)
+    names = header.names
+    with collected() as notes:  # They hold only if this is the header.
+        header = _settled(file, header, names.index(useful_columns(names, None)[0]), top[0][0])
     records = ((line, dict(zip(names, cells, strict=False))) for line, cells in _numbered_rows(file, header))
     sample = list(itertools.islice(records, _SAMPLE))
-    if not holds_conversations([record for _, record in sample], names, None, file.reading, file.name, note):
+    if not holds_conversations([record for _, record in sample], names, None, file.reading, file.name):
         return None
     for name in useful_columns(names, None):
         if len(matching_columns(names, name)) > 1:
             raise Refusal(f"{file.name}, line {header.line} has more than one column named {name!r}. Rename one.")
     for each in notes:
-        note(each)
+        say(each)
     rows = itertools.chain(sample, records)
-    return (read_row(record, None, f"{file.name}, line {line}", note) for line, record in rows)
+    return (read_row(record, None, f"{file.name}, line {line}") for line, record in rows)
 
 
 def _header_of_conversations(top: list[tuple[int, str]]) -> _Header | None:
@@ -83,13 +85,13 @@ def _header_of_conversations(top: list[tuple[int, str]]) -> _Header | None:
     return header if header is None or len(header.names) > 1 else replace(header, separator=_NO_SEPARATOR)
 
 
-def _settled(file: DataFile, header: _Header, index: int, first_line: int, note: Note) -> _Header:
-    """With the table's quoting."""
+def _settled(file: DataFile, header: _Header, index: int, first_line: int) -> _Header:
+    """The header, with the table's quoting."""
     if header.line > first_line:
-        note(f"{file.name}: the header is on line {header.line}. The lines above it are left out.")
+        say(f"{file.name}: the header is on line {header.line}. The lines above it are left out.")
     is_one_column_tsv = header.separator == _NO_SEPARATOR and ".tsv" in file.name.lower()
     if (header.separator == "\t" or is_one_column_tsv) and _has_no_quoting(file, header, index):
-        note(f"{file.name} does not quote its cells, so quotation marks are read as text.")
+        say(f"{file.name} does not quote its cells, so quotation marks are read as text.")
         return replace(header, quoted=False)
     return header
 
@@ -109,18 +111,12 @@ def _find_header(top: list[tuple[int, str]], column: str | None, name: str) -> _
 
 def _header_above(found: _Header, lines: list[_Header]) -> _Header | None:
     """A line of names that heads the same table, in which `found` is only a row with a cell such as "text"."""
-    table = [
-        line
-        for line in lines
-        if (line.separator, line.padded, len(line.names)) == (found.separator, found.padded, len(found.names))
-    ]
+    shape = (found.separator, found.padded, len(found.names))
+    table = [line for line in lines if (line.separator, line.padded, len(line.names)) == shape]
     first = table[0]
     is_unbroken = found.line - first.line == table.index(found) > 0
-    return (
-        first
-        if is_unbroken and len(first.names) > 1 and all(name.strip()[:1].isalpha() for name in first.names)
-        else None
-    )
+    are_names = len(first.names) > 1 and all(name.strip()[:1].isalpha() for name in first.names)
+    return first if is_unbroken and are_names else None
 
 
 def _likeliest_reading(number: int, line: str, column: str | None) -> _Header:
@@ -134,24 +130,24 @@ def _as_header(number: int, line: str, separator: str) -> _Header:
 
 
 def _has_no_quoting(file: DataFile, header: _Header, index: int) -> bool:
-    """Some programs quote the cells of a TSV as in CSV. To others a quotation mark is a character like any other."""
+    """Whether quotation marks are text in this TSV. Some programs quote its cells as in CSV, and others never do."""
     if not any('"' in chunk for chunk in file.chunks()):
         return False
     plain = replace(header, quoted=False)
     try:
-        if not file.legacy and _looks_unquoted(_rows(file, plain), index):
+        if _looks_unquoted(_numbered_rows(file, plain), index):
             return True
     except Refusal:
         return False
     return not _parses(file, header) and _parses(file, plain)
 
 
-def _looks_unquoted(rows: Iterator[list[str]], index: int) -> bool:
-    """The rows are given as if the table had no quoting."""
+def _looks_unquoted(rows: Iterator[tuple[int, list[str]]], index: int) -> bool:
+    """Whether these rows, which were read as if the table had no quoting, look right that way."""
     has_bare_mark = False  # A program that quotes would have quoted its cell.
     opening: list[bool] | None = None  # the shape of the row in which a quotation began that has not ended yet
     votes = 0  # for: the lines inside such a quotation that look like rows of their own. Against: the others.
-    for cells in rows:
+    for _, cells in rows:
         shape = [cell.strip().isdigit() for place, cell in enumerate(cells) if place != index]
         if opening:
             votes += 1 if shape == opening else -1
@@ -169,19 +165,14 @@ def _looks_unquoted(rows: Iterator[list[str]], index: int) -> bool:
 
 def _parses(file: DataFile, header: _Header) -> bool:
     try:
-        for _ in _rows(file, header):
-            pass
+        collections.deque(_numbered_rows(file, header), maxlen=0)
     except Refusal:
         return False
     return True
 
 
-def _rows(file: DataFile, header: _Header) -> Iterator[list[str]]:
-    return (cells for _, cells in _numbered_rows(file, header))
-
-
 def _numbered_rows(file: DataFile, header: _Header) -> Iterator[tuple[int, list[str]]]:
-    reader: Any = csv.reader(
+    reader = csv.reader(
         itertools.islice(file.lines(), header.line, None),
         delimiter=header.separator,
         skipinitialspace=header.padded,

@@ -1,11 +1,8 @@
 """Opening a data file, whatever its compression, encoding and line ends."""
 
 import bz2
-import codecs
-import collections
 import gzip
 import io
-import itertools
 import json
 import lzma
 import re
@@ -30,13 +27,13 @@ else:
 
 RECORD_LIMIT = 64_000_000  # characters in one row. A text file is streamed, so it has no limit.
 HEAD = 4096  # the bytes that tell what a file is
-_CHUNK = 1 << 18
+_CHUNK = _HEAD_OF_TEXT = 1 << 18
 _LFS_POINTER = re.compile(rb"version https://\S+/spec/v1\r?\n(ext-.*\n)*oid sha256:")
 # pyarrow reports damage as ValueError or OSError, and zipfile a password as RuntimeError.
 _DAMAGE = (OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile)
 
 
-def _open_lz4(raw: IO[bytes]) -> Any:
+def _open_lz4(raw: IO[bytes]) -> IO[bytes]:
     import pyarrow
 
     return pyarrow.CompressedInputStream(raw, "lz4")
@@ -59,8 +56,7 @@ class DataFile:
     name: str
     open_raw: Callable[[], IO[bytes]]
     encoding: str | None = None
-    legacy: bool = False  # whether to read it as release 0.1 did, faults included
-    reading: Reading = "text only"
+    reading: Reading = "text first"
 
     @contextmanager
     def open(self) -> Iterator[Any]:
@@ -69,8 +65,7 @@ class DataFile:
             with self.open_raw() as raw:
                 head = raw.read(HEAD)
                 raw.seek(0)
-                if not self.legacy:
-                    refuse_lfs_pointer(self.name, head)
+                refuse_lfs_pointer(self.name, head)
                 # By the content, because a name such as part.parquet.gz often means compression inside the format.
                 compression = filetype.match(head, _COMPRESSIONS)
                 yield _DECOMPRESSORS[compression.extension](raw) if compression else raw
@@ -80,79 +75,46 @@ class DataFile:
             raise Refusal(f"{self.name} is corrupt or cut short: {error}. Copy or download it again.") from error
 
     def chunks(self) -> Iterator[str]:
-        """The text, a bounded piece at a time, without a byte-order mark and with every line end as a line feed."""
-        return self._decoded(counts_lines=False)
-
-    def _decoded(self, *, counts_lines: bool) -> Iterator[str]:
-        with self.open() as stream:
-            head = stream.read(max(_CHUNK, HEAD))
-            encoding = self._encoding_of(head)
-            decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-            line = 1
-            for data in itertools.chain([head], iter(lambda: stream.read(_CHUNK), b""), [None]):
-                try:
-                    text = decoder.decode(data or b"", final=data is None)
-                except UnicodeDecodeError as error:
-                    if not counts_lines:  # Counting takes as long as decoding, so it is left to a second reading.
-                        collections.deque(self._decoded(counts_lines=True), maxlen=0)
-                    raise self._undecodable(error, encoding.removesuffix("-sig"), line) from error
-                if counts_lines:
-                    line += text.count("\n")
-                yield text
+        """The text, a bounded chunk at a time."""
+        with self._text() as text:
+            yield from iter(partial(text.read, _CHUNK), "")
 
     def lines(self) -> Iterator[str]:
-        number, unfinished = 1, ""
-        for chunk in self.chunks():
-            *finished, rest = chunk.split("\n")
-            for line in finished:
-                yield unfinished + line + "\n"
-                unfinished = ""
-            number += len(finished)
-            unfinished += rest
-            if len(unfinished) > RECORD_LIMIT:
-                raise record_too_long(f"{self.name}, line {number}")
-        if unfinished:
-            yield unfinished
+        with self._text() as text:
+            for number, line in enumerate(iter(partial(text.readline, RECORD_LIMIT + 2), ""), 1):
+                if len(line) > RECORD_LIMIT + 1:
+                    raise record_too_long(f"{self.name}, line {number}")
+                yield line
 
-    def _encoding_of(self, head: bytes) -> str:
-        found, sample = json.detect_encoding(head), head[:HEAD]
-        if found in ("utf-8-sig", "utf-16", "utf-32"):  # It has a byte-order mark.
-            return found
-        if self.encoding:  # It may have been given for other files of the folder.
-            is_wide = re.match(r"utf-(16|32)", codecs.lookup(self.encoding).name)
-            return "utf-8" if not is_wide and _is_plainly_utf8(head) else self.encoding
-        if sample.count(0) <= max(1, len(sample) // 50):
-            return "utf-8"
-        import charset_normalizer
+    @contextmanager
+    def _text(self, errors: str = "strict") -> Iterator[IO[str]]:
+        """The open text, without a byte-order mark and with every line end as a line feed."""
+        with self.open() as stream:
+            buffered = io.BufferedReader(stream, _HEAD_OF_TEXT)
+            encoding = self._codec(buffered.peek())
+            try:
+                yield io.TextIOWrapper(buffered, encoding, errors)
+            except UnicodeError as error:
+                with self._text("replace") as text:
+                    line = next((number for number, each in enumerate(text, 1) if "\ufffd" in each), 1)
+                raise Refusal(
+                    f"{self.name}, line {line}: the text is not valid {encoding.removesuffix('-sig').upper()}. Pass "
+                    "the file's encoding, such as --encoding cp1252 (Western Windows), cp1251, shift_jis or utf-16-le."
+                ) from error
 
-        # So many zeros are UTF-16 or not text. Of a few letters, both byte orders look alike.
-        readings = charset_normalizer.from_bytes(sample, cp_isolation=["utf_16_le", "utf_16_be"], threshold=1)
-        if not readings:
-            raise self._not_text()
-        return min(readings, key=lambda each: (each.chaos, codecs.lookup(each.encoding).name != found)).encoding
-
-    def _undecodable(self, error: UnicodeDecodeError, encoding: str, line: int) -> Refusal:
-        if encoding == "utf-8" and b"\0" in error.object:
-            return self._not_text()
-        line += len(re.findall(r"\r\n?|\n", error.object[: error.start].decode(encoding, "ignore")))
-        return Refusal(
-            f"{self.name}, line {line}: byte 0x{error.object[error.start]:02x} is not valid {encoding.upper()}. Pass "
-            "the file's encoding, such as --encoding cp1252 (Western Windows), cp1251, shift_jis or gb18030."
-        )
-
-    def _not_text(self) -> Refusal:
-        return Refusal(
-            f"{self.name} is binary or corrupt, not text. Give text, JSON, CSV, Parquet, Arrow or tokens (.bin, .npy), "
-            "with that format's extension, and unpack a tar archive first. If it is text, pass its --encoding."
-        )
-
-
-def _is_plainly_utf8(head: bytes) -> bool:
-    """Text in another encoding is almost never valid UTF-8 beyond ASCII."""
-    try:
-        return not codecs.getincrementaldecoder("utf-8")().decode(head).isascii()
-    except UnicodeDecodeError:
-        return False
+    def _codec(self, head: bytes) -> str:
+        """--encoding is for the files of a folder that are neither marked nor plainly UTF-8."""
+        if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
+            return marked
+        if self.encoding and (head.isascii() or "\ufffd" in head.decode(errors="replace")[: _HEAD_OF_TEXT // 4]):
+            return self.encoding
+        if head[:HEAD].count(0) > max(1, len(head[:HEAD]) // 50):
+            raise Refusal(
+                f"{self.name} is binary or corrupt, or else UTF-16 or UTF-32 without a byte-order mark. Give text, "
+                "JSON, CSV, Parquet, Arrow or tokens (.bin, .npy), with that format's extension, and unpack a tar "
+                "archive first. If it is text, pass its encoding, such as --encoding utf-16-le."
+            )
+        return "utf-8"
 
 
 def refuse_lfs_pointer(name: str, head: bytes) -> None:

@@ -26,7 +26,7 @@ class Scanner:
     """Yields the values at the top level of a file, and the items of an array there, holding one at a time."""
 
     def __init__(self, file: DataFile) -> None:
-        self.name, self.chunks, self.legacy = file.name, file.chunks(), file.legacy
+        self.name, self.chunks = file.name, file.chunks()
         self.buffer, self.position, self.line = "", 0, 1
 
     def __iter__(self) -> Iterator[Record]:
@@ -67,7 +67,7 @@ class Scanner:
                         "Repair or remove it."
                     ) from error
         self._check_size(end)
-        if end - self.position > 2 * DEEPEST and not self.legacy and _is_too_deep(value):
+        if end - self.position > 2 * DEEPEST and _is_too_deep(value):
             raise self._too_deep()
         self._advance(end)
         return value
@@ -106,12 +106,7 @@ class Scanner:
 def _is_too_deep(value: Any) -> bool:
     level = [value] if type(value) in (dict, list) else []
     for _ in range(DEEPEST):
-        inner = []
-        for each in level:
-            for item in each.values() if type(each) is dict else each:
-                if type(item) is dict or type(item) is list:
-                    inner.append(item)
-        if not inner:
+        items = (item for each in level for item in (each.values() if type(each) is dict else each))
+        if not (level := [item for item in items if type(item) in (dict, list)]):
             return False
-        level = inner
     return True

@@ -23,7 +23,7 @@ class Answers:
         return self._through[index] - np.maximum(0, self._starts[index] + self._sizes[index] - positions)
 
     def position_of(self, counts: np.ndarray) -> np.ndarray:
-        """Of the trained token with which so many are reached."""
+        """For each count n, the position of the stream's n-th trained token."""
         index = np.searchsorted(self._through, counts, "left")
         return self._starts[index] + self._sizes[index] - 1 - (self._through[index] - counts)
 
@@ -32,7 +32,7 @@ class Answers:
 
 
 class Conversations(Rows):
-    """Conversation i is tokens `bounds[i]` up to `bounds[i + 1]`.
+    """Rows of whole conversations. Conversation i is tokens `bounds[i]` up to `bounds[i + 1]`.
 
     It is cut at `seq_len` inputs, and ends with its last target, because no loss depends on what follows that. One
     that has no target is in no row. Packed rows are at least `least_rows`, if there are that many conversations.
@@ -105,7 +105,7 @@ class Conversations(Rows):
 
 
 def _arrange(lengths: np.ndarray, seq_len: int, least_rows: int) -> np.ndarray:
-    """A batch of more rows than there are would hold some twice, and a run of a few epochs would be one step."""
+    """The row of each conversation. With fewer than `least_rows`, a batch would hold some rows twice."""
     row_of = pack(lengths, seq_len)
     if row_of.max() + 1 >= least_rows:
         return row_of

@@ -16,7 +16,7 @@ _BLOCK, _LONGEST_PERIOD = 4096, 1 << 17  # rows
 _SMALLEST_SHARE = Fraction(1, 100_000)
 
 
-class Mixture(Rows):
+class DataMix(Rows):
     """The rows of all sources, numbered one source after the other. `weights` are shares of the trained tokens."""
 
     def __init__(self, sources: Sequence[Rows], weights: Sequence[float]) -> None:
@@ -59,7 +59,7 @@ class Mixture(Rows):
         indices = np.empty(count, np.int64)
         for source in np.unique(sources).tolist():
             own = ordinals[sources == source]  # They are consecutive.
-            # The first source keeps the run's seed, so that a mixture of one is that source alone.
+            # The first source keeps the run's seed, so that a data mix of one is that source alone.
             order = shuffled(f"{seed}/{source}" if source else seed, len(self.sources[source]), int(own[0]), len(own))
             indices[sources == source] = self._starts[source] + order
         return indices
@@ -73,8 +73,8 @@ class Mixture(Rows):
 
 
 def mean_targets(rows: Rows) -> float:
-    """The targets in the average row that training draws. A mixture draws by its shares, not by its sources' sizes."""
-    if isinstance(rows, Mixture):
+    """The targets in the average row that training draws. A data mix draws by its shares, not by its sources' sizes."""
+    if isinstance(rows, DataMix):
         pairs = zip(rows.sources, rows.row_shares, strict=True)
         return float(sum(share * source.coverage()[0] / len(source) for source, share in pairs))
     return rows.coverage()[0] / len(rows)

@@ -42,7 +42,7 @@ class Rows(ABC):
         """Rows whose documents are not told apart by the end-of-text token write each input's position in its own."""
 
     def order(self, seed: int | str, start: int, count: int) -> np.ndarray:
-        """A stretch of the endless order in which the rows are trained on."""
+        """A chunk of the endless order in which the rows are trained on."""
         return shuffled(seed, len(self), start, count)
 
 

@@ -17,13 +17,13 @@ def step_indices(seed: int, rows: int, batch_size: int, step: int) -> np.ndarray
 
 
 def shuffled(seed: int | str, rows: int, start: int, count: int) -> np.ndarray:
-    """A stretch of the endless order in which each row comes once an epoch."""
+    """A chunk of the endless order in which each row comes once an epoch."""
     first, offset = divmod(start, _BLOCK)
     blocks = [_shuffled_block(seed, rows, block) for block in range(first, (start + count - 1) // _BLOCK + 1)]
     return np.concatenate(blocks)[offset : offset + count]
 
 
-@lru_cache(maxsize=256)  # one or two for each source of a mixture
+@lru_cache(maxsize=256)  # one or two for each source of a data mix
 def _shuffled_block(seed: int | str, rows: int, block: int) -> np.ndarray:
     epochs, indices = np.divmod(np.arange(block * _BLOCK, (block + 1) * _BLOCK, dtype=np.uint64), np.uint64(rows))
     seed_key = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8], "little")

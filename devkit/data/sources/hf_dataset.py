@@ -9,25 +9,29 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from devkit.core.errors import Refusal
-from devkit.data.formats.columns import Document, Note
+from devkit.data.formats.columns import Document
 from devkit.data.formats.conversation import Reading
 from devkit.data.formats.files import HEAD, refuse_lfs_pointer
-from devkit.data.sources.files import Part, Source, parse_split, splits_named
+from devkit.data.sources.files import DocumentSource, SourceShard, parse_split, splits_named
 from devkit.data.sources.locate import Location
 from devkit.data.sources.names import HELD_OUT, split_name
 from devkit.data.sources.paths import DataPath
 from devkit.models.config.hub import is_unreachable
 
-_PART_ROWS = 1 << 18
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from datasets import Dataset, DatasetBuilder
+
+_SHARD_ROWS = 1 << 18
 # pandas would read "NA" as missing and "007" as 7.
 _CSV_AS_TEXT = {"keep_default_na": False, "converters": dict.fromkeys(range(1000), str)}
 
 
-class DatasetSource(Source):
-    """`split` None means the split to validate on: a held-out one, or else the only one, but none of `trained`."""
+class DatasetSource(DocumentSource):
+    """One split of a dataset. With no `split`, that to validate on: held out or the only one, but not `trained`."""
 
     def __init__(
         self,
@@ -35,32 +39,29 @@ class DatasetSource(Source):
         config: str | None,
         split: str | None,
         column: str | None,
-        trained: Collection[str] = (),
-        legacy: bool = False,
-        reading: Reading = "text only",
+        trained: Collection[str],
+        reading: Reading,
     ) -> None:
         self.name, self.location, self.reading = location.name, location, reading
-        self.config, self.split, self.column, self.trained, self.legacy = config, split, column, trained, legacy
+        self.config, self.split, self.column, self.trained = config, split, column, trained
         self._path = self.name if location.kind == "hub" else os.path.abspath(os.path.expanduser(self.name))
         self._rows = self._read = 0
         # A Hub dataset goes by its name alone, so that a later commit there does not change a run's data.
         stamps = json.dumps([file.stamp() for file in location.files] or self.name)
         self._version = hashlib.sha256(stamps.encode()).hexdigest()
 
-    def identity(self) -> Any:
-        return self._as_read([self._version, self.config, self.split, self.column, sorted(self.trained), self.legacy])
+    def identity(self) -> object:
+        return [self._version, self.config, self.split, self.column, sorted(self.trained), False, self.reading]
 
-    def parts(self) -> Iterator[Part]:
-        if self.legacy:  # Its digest is that of all the tokens together.
-            return iter([self.whole()])
-        return (self._part(start, start + _PART_ROWS) for start in itertools.count(0, _PART_ROWS))
+    def shards(self) -> Iterator[SourceShard]:
+        return (self._shard(start, start + _SHARD_ROWS) for start in itertools.count(0, _SHARD_ROWS))
 
-    def whole(self) -> Part:
-        return self._part(0, sys.maxsize)
+    def whole(self) -> SourceShard:
+        return self._shard(0, sys.maxsize)
 
-    def _part(self, start: int, stop: int) -> Part:
+    def _shard(self, start: int, stop: int) -> SourceShard:
         documents = partial(self._documents, start, stop)
-        return Part(self.name, [self.identity(), start, stop], documents, lambda: self._read == self._rows)
+        return SourceShard(self.name, [self.identity(), start, stop], documents, lambda: self._read == self._rows)
 
     def share_read(self) -> float:
         return self._read / max(1, self._rows)
@@ -83,7 +84,7 @@ class DatasetSource(Source):
                 found.setdefault("train" if is_only_split else file.path.parent.name, []).append(file)
         return found
 
-    def _documents(self, start: int, stop: int, note: Note) -> Iterator[Document]:
+    def _documents(self, start: int, stop: int) -> Iterator[Document]:
         from devkit.data.formats import arrow
 
         self._rows, self._read, before = sum(map(len, self._tables)), start, 0
@@ -93,18 +94,18 @@ class DatasetSource(Source):
             if rows:
                 batches = partial(_batches, table.select(rows), arrow.BATCH_ROWS)
                 found = arrow.Table(self.name, table.features.arrow_schema, batches, rows.start)
-                for document in arrow.read_table(found, self.column, self.reading, note):
+                for document in arrow.read_table(found, self.column, self.reading):
                     self._read += 1
                     yield document
 
     @cached_property
-    def _builder(self) -> Any:
+    def _builder(self) -> "DatasetBuilder":
         import datasets
 
         return datasets.load_dataset_builder(self._path, self.config)
 
     @cached_property
-    def _tables(self) -> list[Any]:
+    def _tables(self) -> list["Dataset"]:
         splits = self._load()
         if self.split is None:
             return [splits[self._split_to_validate_on(splits)]]
@@ -112,20 +113,20 @@ class DatasetSource(Source):
             return list(splits.values())
         instruction = parse_split(self.split)
         try:
-            parts = instruction.to_absolute({name: len(rows) for name, rows in splits.items()})
+            slices = instruction.to_absolute({name: len(rows) for name, rows in splits.items()})
         except ValueError as error:
             raise Refusal(
                 f"{self.name} has no split {self.split!r}. Give --split one of: {', '.join(splits)}."
             ) from error
-        return [splits[part.splitname].select(range(part.from_, part.to)) for part in parts if part.to > part.from_]
+        return [splits[each.splitname].select(range(each.from_, each.to)) for each in slices if each.to > each.from_]
 
-    def _load(self) -> dict[str, Any]:
+    def _load(self) -> dict[str, "Dataset"]:
         import datasets
 
         if not sys.stderr.isatty():
             datasets.disable_progress_bars()
         for file in itertools.chain.from_iterable(self._files_by_split().values()):
-            if not self.legacy and file.path.is_file() and file.size < HEAD:
+            if file.path.is_file() and file.size < HEAD:
                 refuse_lfs_pointer(str(file), file.path.read_bytes())
         with self._explained():
             if self.location.kind == "saved":
@@ -173,5 +174,5 @@ class DatasetSource(Source):
         )
 
 
-def _batches(table: Any, rows: int, columns: list[str]) -> Iterator[Any]:
+def _batches(table: "Dataset", rows: int, columns: list[str]) -> Iterator["pa.Table"]:
     return table.select_columns(columns).with_format("arrow").iter(rows)

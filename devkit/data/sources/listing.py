@@ -17,8 +17,6 @@ _WRITTEN_BY_A_RUN = re.compile(
     r"run\.json|metrics\.(jsonl|csv)|wandb(\.json)?|checkpoints|model|adapter|tensorboard|profile|against-\w+"
 )
 
-Skips = Callable[[Path, Collection[str]], bool]  # given a folder and the names in it
-
 
 def is_pattern(name: str) -> bool:
     return bool(_WILDCARD.search(name)) and not os.path.exists(os.path.expanduser(name))
@@ -29,11 +27,7 @@ def base_of(pattern: Path) -> Path:
     return next(folder for folder in pattern.parents if not _WILDCARD.search(str(folder)))
 
 
-def matches(pattern: Path) -> list[Path]:
-    return sorted(Path(match) for match in glob.glob(str(pattern), recursive=True) if not os.path.isdir(match))
-
-
-def walk(folder: Path, skips: Skips) -> list[Path]:
+def _walk(folder: Path, skips: Callable[[Path, Collection[str]], bool]) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise Refusal(f"{error.filename} cannot be listed: {error.strerror}. Check its permissions.") from error
 
@@ -71,14 +65,14 @@ def files_in(base: Path, out: str | None, pattern: Path | None = None) -> tuple[
             return False
         return is_output(folder, os.listdir(folder)) or lies_in_output(folder.parent)
 
-    found = [path for path in matches(pattern) if not lies_in_output(path.parent)] if pattern else walk(base, is_output)
+    if pattern:
+        matches = (Path(match) for match in glob.glob(str(pattern), recursive=True) if not os.path.isdir(match))
+        found = sorted(path for path in matches if not lies_in_output(path.parent))
+    else:
+        found = _walk(base, is_output)
     if _real(base) in own or ((base / "run.json").exists() and (base / "checkpoints").exists()):
-        found = [path for path in found if not is_written_by_a_run(path, base)]
+        found = [path for path in found if not _WRITTEN_BY_A_RUN.fullmatch(path.relative_to(base).parts[0])]
     return found, outputs
-
-
-def is_written_by_a_run(path: Path, out: Path) -> bool:
-    return path.is_relative_to(out) and bool(_WRITTEN_BY_A_RUN.fullmatch(path.relative_to(out).parts[0]))
 
 
 def _real(path: str | Path) -> str:

@@ -9,18 +9,9 @@ from pathlib import Path, PurePath
 from typing import Literal
 
 from devkit.core.errors import Refusal
+from devkit.data.formats.registry import FORMATS, format_of, uncompressed
 from devkit.data.sources import listing
-from devkit.data.sources.names import (
-    FORMATS,
-    format_of,
-    is_about_the_data,
-    is_metadata,
-    is_split,
-    split_name,
-    split_of,
-    splits_in,
-    uncompressed,
-)
+from devkit.data.sources.names import is_about_the_data, is_metadata, is_split, split_name, split_of, splits_in
 from devkit.data.sources.paths import DataPath
 
 STANDARD_LIBRARY = "Python's standard library"
@@ -49,7 +40,7 @@ class Location:
 
 
 def locate_all(names: Sequence[str], out: str | None = None) -> list[Location]:
-    """Several values together, as a shell makes them of data/*: there a value's own name can give its split too."""
+    """The locations of several values, as a shell makes of data/*. There a value's own name can give its split too."""
     if len(names) <= 1:
         return [locate(names[0] if names else None, out)]
     locations = joined([_locate(name, out, _own_label(name)) for name in names])
@@ -59,7 +50,7 @@ def locate_all(names: Sequence[str], out: str | None = None) -> list[Location]:
 
 
 def locate(name: str | None, out: str | None = None) -> Location:
-    """`out` is the run's own folder, which is never data."""
+    """The location that one value names. `out` is the run's own folder, which is never data."""
     if name is None:
         modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
         local = ("_sysconfig", "sitecustomize")  # they differ between machines that have the same Python
@@ -83,10 +74,8 @@ def _union(group: Sequence[Location]) -> Location:
             splits.setdefault(split, []).extend(files)
     names = [each.name for each in group]
     name = " + ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1:,} more"
-    files, left_out = (
-        [file for each in group for file in each.files],
-        [file for each in group for file in each.left_out],
-    )
+    files = [file for each in group for file in each.files]
+    left_out = [file for each in group for file in each.left_out]
     outputs = [folder for each in group for folder in each.outputs]
     return Location(name, group[0].kind, files, splits, left_out, outputs)
 
@@ -115,7 +104,7 @@ def _locate(name: str, out: str | None, label: tuple[str, ...]) -> Location:
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
         found, outputs = listing.files_in(path, out)
-        location = as_dataset(name, path, found) or _of_files(name, path, found, label, any_format=False)
+        location = _as_dataset(name, path, found) or _of_files(name, path, found, label, any_format=False)
         return replace(location, outputs=outputs)
     if os.path.isfile(path):
         if format_of(path.name) == "zip":
@@ -135,7 +124,7 @@ def _locate(name: str, out: str | None, label: tuple[str, ...]) -> Location:
     raise Refusal(f"There is no file or folder {name!r}. Check the path, or name a Hub dataset as OWNER/NAME.")
 
 
-def as_dataset(name: str, folder: Path, found: Sequence[Path]) -> Location | None:
+def _as_dataset(name: str, folder: Path, found: Sequence[Path]) -> Location | None:
     """A folder that save_to_disk wrote, or a clone of a Hub dataset, whose README.md declares its configurations."""
     if (folder / "dataset_dict.json").is_file() or {folder / "state.json", folder / "dataset_info.json"} <= {*found}:
         return Location(name, "saved", [DataPath(path) for path in found if not path.name.startswith("cache-")])
@@ -147,7 +136,7 @@ def as_dataset(name: str, folder: Path, found: Sequence[Path]) -> Location | Non
 
 
 def _of_files(name: str, base: Path, paths: Sequence[Path], label: tuple[str, ...], any_format: bool) -> Location:
-    """One rule for folders, patterns and archives. Only a pattern takes a file of unknown format, as text."""
+    """The data files of a folder, a pattern or an archive. Only a pattern takes a file of unknown format, as text."""
     found = [file for path in paths for file in DataPath(path).unpacked()]
     known = [file for file in found if format_of(file.name) or (any_format and not file.members)]
     files = [file for file in known if not is_about_the_data(file.name)]
@@ -168,7 +157,7 @@ def _of_files(name: str, base: Path, paths: Sequence[Path], label: tuple[str, ..
 
 
 def _text_or_tokens(files: list[DataPath]) -> list[DataPath]:
-    """Token files often lie beside the text that they were made from, and text beside arrays that are not tokens."""
+    """The files of one kind. Tokens often lie beside the text they were made from, and text beside other arrays."""
     text = [file for file in files if format_of(file.name) != "tokens"]
     if len(text) == len(files):
         return files
@@ -198,7 +187,7 @@ def _kind_of(name: str, files: Sequence[DataPath]) -> Literal["files", "tokens"]
 
 
 def _by_split(base: Path, files: Sequence[DataPath], label: tuple[str, ...]) -> dict[str, list[DataPath]]:
-    """A file that is named after no split is for training."""
+    """The files of each split. A file that is named after no split is for training."""
     ways = [
         (*file.path.parts[len(base.parts) :], *(part for member in file.members for part in member.split("/")))
         for file in files

@@ -1,21 +1,12 @@
-"""What a file's name says: its format, whether it is data at all, and its split."""
+"""What a file's name says: whether it is data at all, and its split."""
 
-import os
 import re
 from collections.abc import Sequence
 
-FORMATS = {
-    **dict.fromkeys([".txt", ".text", ".md", ".rst", ".raw"], "text"),
-    **dict.fromkeys([".json", ".jsonl", ".jsonlines", ".ndjson"], "json"),
-    **dict.fromkeys([".csv", ".tsv", ".tab"], "csv"),
-    **dict.fromkeys([".parquet", ".pq"], "parquet"),
-    **dict.fromkeys([".arrow", ".feather", ".ipc"], "arrow"),
-    **dict.fromkeys([".bin", ".npy"], "tokens"),
-    ".zip": "zip",
-}
+from devkit.data.formats.registry import uncompressed
+
 HELD_OUT = ("validation", "test")  # in the order in which they are chosen to validate on
 
-_COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd|lz4)$")
 _ABOUT_THE_DATA = re.compile(
     r"""(readme([._ -].*)?|(un)?licen[cs]e([._-][a-z0-9.]+)?|copying|citation|changelog|contributing|data_?(set_)?card
          |datasheet|(.*[._-])?((sha\d*|md5|check|b2)[_-]?sums?|md5|sha\d+))(\.(txt|text|md|rst))?
@@ -35,15 +26,6 @@ _SPLITS = {
 }
 
 
-def format_of(name: str) -> str | None:
-    return FORMATS.get(os.path.splitext(uncompressed(name))[1])
-
-
-def uncompressed(name: str) -> str:
-    """In lower case, and without an ending such as .gz."""
-    return _COMPRESSED.sub("", name.lower())
-
-
 def is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name in ("__MACOSX", "__pycache__")
 
@@ -53,7 +35,7 @@ def is_about_the_data(name: str) -> bool:
 
 
 def is_metadata(name: str) -> bool:
-    """Such a file is the data only if there is no other."""
+    """Whether the name is that of metadata, which is the data only if there is no other."""
     return bool(_METADATA.fullmatch(uncompressed(name)))
 
 
@@ -79,5 +61,5 @@ def split_of(parts: Sequence[str]) -> str | None:
 
 
 def kind_of(name: str) -> str:
-    """The same for the shards of one collection, whose names differ in numbers and hashes alone."""
+    """The name without its numbers and hashes, which is the same for the shards of one collection."""
     return re.sub(r"[0-9a-f]{8,}|\d+", "", uncompressed(name))

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
-from devkit.data.formats.columns import Note
+from devkit.core.messages import say
 from devkit.data.sources.files import splits_named
 from devkit.data.sources.locate import STANDARD_LIBRARY, Location
 from devkit.data.sources.names import HELD_OUT, is_about_the_data, is_metadata, kind_of, split_name
 from devkit.data.sources.paths import DataPath
 
 
-def describe(location: Location, names: Sequence[str], split: str, say: Note) -> None:
+def describe(location: Location, names: Sequence[str], split: str) -> None:
     """`names` are the values of --data."""
     if location.is_dataset:
         return
@@ -36,7 +36,7 @@ def describe(location: Location, names: Sequence[str], split: str, say: Note) ->
         say(f"warning: {listed(doubtful)} may only describe the data, but is trained on because --data names it.")
 
 
-def note_mixed_kinds(locations: Sequence[Location], split: str, say: Note) -> None:
+def note_mixed_kinds(locations: Sequence[Location], split: str) -> None:
     """For data that validates on its own end."""
     last = locations[-1]
     files = [] if last.is_dataset else [file for each in splits_named(split) for file in last.files_of(each)]

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO
 
 from devkit.data.formats.files import DataFile, unopenable
-from devkit.data.sources.names import format_of, is_hidden
+from devkit.data.formats.registry import format_of
+from devkit.data.sources.names import is_hidden
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,11 @@ class DataPath:
 
     @cached_property
     def real(self) -> tuple[str, ...]:
-        """The same for every path that leads to this file."""
+        """A key that is the same for every path that leads to this file."""
         return os.path.realpath(self.path), *self.members
 
-    def stamp(self) -> list[Any]:
-        """The change time catches an edit that kept the size and put the modification time back."""
+    def stamp(self) -> list[str | int]:
+        """The file's place, size and times. The change time catches an edit that put the modification time back."""
         status = self._status
         return [self.path.name, *self.real, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
@@ -67,7 +68,7 @@ class DataPath:
 
 @lru_cache(maxsize=4)
 def _archive(place: DataPath, version: int) -> zipfile.ZipFile:
-    """Kept open, because its list of members would otherwise be read again for each of them."""
+    """The open archive. It is kept, because its list of members would otherwise be read again for each of them."""
     with DataFile(str(place), place.open).open() as stream:
         if not place.members and isinstance(stream, io.BufferedReader):
             return zipfile.ZipFile(place.path)

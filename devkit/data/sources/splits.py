@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from devkit.config.mix import MixSource
-from devkit.config.settings import Settings, first_given
+from devkit.config.settings import DataOptions, first_given
 from devkit.core.errors import Refusal
-from devkit.data.formats.columns import Note
+from devkit.core.messages import say
 from devkit.data.formats.conversation import Reading
-from devkit.data.sources.files import FileSource, Source, splits_named
+from devkit.data.sources.files import DocumentSource, FileSource, splits_named
 from devkit.data.sources.hf_dataset import DatasetSource
 from devkit.data.sources.locate import Location, joined, locate, locate_all
 from devkit.data.sources.names import HELD_OUT, split_name
@@ -26,12 +26,11 @@ class Selection:
     column: str | None = None
     config: str | None = None
     trained: tuple[str, ...] = ()  # the splits of that dataset which cannot validate
-    legacy: bool = False
 
-    def source(self, encoding: str | None, reading: Reading) -> Source:
+    def source(self, encoding: str | None, reading: Reading) -> DocumentSource:
         if self.location.is_dataset:
             return self._dataset(reading)
-        return FileSource(self.location, self.split or "train", self.column, encoding, self.legacy, reading)
+        return FileSource(self.location, self.split or "train", self.column, encoding, reading)
 
     def files(self) -> list[DataPath]:
         if self.location.is_dataset:
@@ -46,13 +45,13 @@ class Selection:
         places = {os.path.realpath(os.path.expanduser(each.location.name)) for each in (self, other)}
         return self.location.is_dataset and other.location.is_dataset and len(places) == 1
 
-    def _dataset(self, reading: Reading = "text only") -> DatasetSource:
-        return DatasetSource(self.location, self.config, self.split, self.column, self.trained, self.legacy, reading)
+    def _dataset(self, reading: Reading = "text first") -> DatasetSource:
+        return DatasetSource(self.location, self.config, self.split, self.column, self.trained, reading)
 
 
 @dataclass(frozen=True)
-class Sides:
-    """--data, or one source of --mix. With nothing to validate on, the end of the training data is held out."""
+class SourceSplits:
+    """What one source trains and validates on. With nothing to validate on, the end of the data is held out."""
 
     train: list[Selection]
     validation: list[Selection]
@@ -64,35 +63,35 @@ def names_of(value: str | Sequence[str] | None) -> list[str]:
     return [value] if isinstance(value, str) else list(value)
 
 
-def select(settings: Settings, say: Note) -> tuple[list[Sides], list[Selection]]:
-    """The sides of --data or of each source of --mix, and the --val-data of a mixture as a whole."""
-    _check_encoding(settings.encoding)
-    if settings.mix:
-        sources = [_of_mix(each, settings, say) for each in settings.mix]
-        everything = [each for sides in sources for each in sides.train]
-        common = _validation(names_of(settings.val_data), everything, settings.text_column, settings.out, say)
+def select(options: DataOptions, out: str | None) -> tuple[list[SourceSplits], list[Selection]]:
+    """The splits of --data or of each source of --mix, and the --val-data of a data mix as a whole."""
+    _check_encoding(options.encoding)
+    if options.mix:
+        sources = [_of_mix(each, options, out) for each in options.mix]
+        everything = [each for splits in sources for each in splits.train]
+        common = _validation(names_of(options.val_data), everything, options.text_column, out)
     else:
-        if settings.val_data and settings.val_fraction:
+        if options.val_data and options.val_fraction:
             raise Refusal("--val-data and --val-fraction both choose the validation data. Drop one of them.")
-        sources, common = [_sides(settings, say)], []
+        sources, common = [_splits_of(options, out)], []
         everything = sources[0].train
-    _check_config(settings, everything)
-    sources = [replace(sides, validation=_untrained(sides.validation, everything)) for sides in sources]
+    _check_config(options, everything)
+    sources = [replace(splits, validation=_untrained(splits.validation, everything)) for splits in sources]
     common = _untrained(common, everything)
-    held_out = [*common, *(each for sides in sources for each in sides.validation)]
-    sources = [replace(sides, train=_without(held_out, sides.train, say)) for sides in sources]
-    _refuse_repeats([each for sides in sources for each in sides.train])
+    held_out = [*common, *(each for splits in sources for each in splits.validation)]
+    sources = [replace(splits, train=_without(held_out, splits.train)) for splits in sources]
+    _refuse_repeats([each for splits in sources for each in splits.train])
     return sources, common
 
 
-def validation_part(settings: Settings, say: Note) -> list[Selection]:
+def validation_part(options: DataOptions, out: str | None) -> list[Selection]:
     """--data, read as --val-data would be: its validation or test split if it has one. --split names another."""
-    if settings.split or not settings.data:
-        return select(replace(settings, mix=(), val_data=None), say)[0][0].train
-    _check_encoding(settings.encoding)
-    found = _validation(names_of(settings.data), [], settings.text_column, settings.out, say)
-    found = [replace(each, config=_config_of(each.location, settings)) for each in found]
-    _check_config(settings, found)
+    if options.split or not options.data:
+        return select(replace(options, mix=(), val_data=None), out)[0][0].train
+    _check_encoding(options.encoding)
+    found = _validation(names_of(options.data), [], options.text_column, out)
+    found = [replace(each, config=_config_of(each.location, options)) for each in found]
+    _check_config(options, found)
     return found
 
 
@@ -103,46 +102,46 @@ def _check_encoding(name: str | None) -> None:
         raise Refusal(f"--encoding {name} is unknown. Give one such as cp1252 or utf-16-le.") from error
 
 
-def _config_of(location: Location, settings: Settings) -> str | None:
-    return settings.data_config if location.kind in ("hub", "repository") else None
+def _config_of(location: Location, options: DataOptions) -> str | None:
+    return options.data_config if location.kind in ("hub", "repository") else None
 
 
-def _check_config(settings: Settings, selections: Sequence[Selection]) -> None:
-    if settings.data_config and not any(each.config for each in selections):
+def _check_config(options: DataOptions, selections: Sequence[Selection]) -> None:
+    if options.data_config and not any(each.config for each in selections):
         name = selections[0].location.name
         raise Refusal(f"--data-config is for a Hub dataset or a clone of one, which {name} is not. Drop it.")
 
 
-def _of_mix(source: MixSource, settings: Settings, say: Note) -> Sides:
+def _of_mix(source: MixSource, options: DataOptions, out: str | None) -> SourceSplits:
     own = {
-        name: first_given(getattr(source, name), getattr(settings, name))
+        name: first_given(getattr(source, name), getattr(options, name))
         for name in ("text_column", "data_config", "split")
     }
-    sides = _sides(replace(settings, mix=(), data=source.source, val_data=source.val_data, **own), say)
-    if source.data_config and not sides.train[0].config:
+    splits = _splits_of(replace(options, mix=(), data=source.source, val_data=source.val_data, **own), out)
+    if source.data_config and not splits.train[0].config:
         raise Refusal(f"In --mix, data_config is for a Hub dataset or a clone of one, which {source.source} is not.")
-    return sides
+    return splits
 
 
-def _sides(settings: Settings, say: Note) -> Sides:
-    names, split, column = names_of(settings.data), settings.split or "train", settings.text_column
-    locations = [_each_file_once(each, say) for each in locate_all(names, settings.out)]
-    train = [Selection(each, split, column, _config_of(each, settings)) for each in locations]
-    if settings.val_data:
-        validation = _validation(names_of(settings.val_data), train, column, settings.out, say)
-    elif settings.val_fraction is None and "validation" not in map(split_name, splits_named(split)) and split != "all":
+def _splits_of(options: DataOptions, out: str | None) -> SourceSplits:
+    names, split, column = names_of(options.data), options.split or "train", options.text_column
+    locations = [_each_file_once(each) for each in locate_all(names, out)]
+    train = [Selection(each, split, column, _config_of(each, options)) for each in locations]
+    if options.val_data:
+        validation = _validation(names_of(options.val_data), train, column, out)
+    elif options.val_fraction is None and "validation" not in map(split_name, splits_named(split)) and split != "all":
         validation = [Selection(each, "validation", column) for each in locations if "validation" in each.splits]
     else:
         validation = []
     if split == "train":  # Of several values, some may be held-out files alone.
         train = [each for each in train if each.location.is_dataset or "train" in each.location.splits] or train
     for location in locations:
-        describe(location, names, split, say)
-    return Sides(train, validation)
+        describe(location, names, split)
+    return SourceSplits(train, validation)
 
 
 def _validation(
-    names: Sequence[str], train: Sequence[Selection], column: str | None, out: str | None, say: Note
+    names: Sequence[str], train: Sequence[Selection], column: str | None, out: str | None
 ) -> list[Selection]:
     locations = []
     for location in (locate(name, out) for name in names):
@@ -158,7 +157,7 @@ def _validation(
 
 
 def _untrained(validation: Sequence[Selection], train: Sequence[Selection]) -> list[Selection]:
-    """Tells each dataset which of its splits are taken."""
+    """The validation data, in which each dataset knows which of its splits are trained on."""
 
     def trained(held: Selection) -> tuple[str, ...]:
         same = [each for each in train if each.is_same_dataset(held) and each.config == held.config]
@@ -168,14 +167,14 @@ def _untrained(validation: Sequence[Selection], train: Sequence[Selection]) -> l
 
 
 def _shared_files(one: Selection, other: Selection) -> list[DataPath]:
-    """Those of `one`. The first test spares most runs the loading of a dataset."""
+    """The files of `one` that `other` reads too. The first test spares most runs the loading of a dataset."""
     if {file.real for file in one.location.files}.isdisjoint(file.real for file in other.location.files):
         return []
     theirs = {file.real for file in other.files()}
     return [file for file in one.files() if file.real in theirs]
 
 
-def _without(held_out: Sequence[Selection], train: Sequence[Selection], say: Note) -> list[Selection]:
+def _without(held_out: Sequence[Selection], train: Sequence[Selection]) -> list[Selection]:
     kept = []
     for each in train:
         location = each.location
@@ -195,8 +194,8 @@ def _without(held_out: Sequence[Selection], train: Sequence[Selection], say: Not
     return kept
 
 
-def _each_file_once(location: Location, say: Note) -> Location:
-    """The end of the data is held out, which a second copy of it would undo."""
+def _each_file_once(location: Location) -> Location:
+    """The location without repeats of a file, which would undo holding out the end of the data."""
     if location.is_dataset:
         return location
     first: dict[tuple[str, ...], DataPath] = {}

@@ -1,4 +1,4 @@
-"""The token cache: an entry for each part of a source, made by one process while any others wait."""
+"""The token cache: an entry for each shard of a source, made by one process while any others wait."""
 
 import hashlib
 import itertools
@@ -8,31 +8,30 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from devkit.core import durable
 from devkit.core.errors import Refusal
 from devkit.core.lease import hold
-from devkit.core.messages import say
-from devkit.data.formats.columns import Document, Note, PlainDocument
-from devkit.data.formats.conversation import Conversation, Labelled, text_and_conversations
-from devkit.data.sources.files import Part, Source
+from devkit.core.messages import collected, say
+from devkit.data.formats.conversation import Conversation, Labelled
+from devkit.data.sources.files import DocumentSource, SourceShard
 from devkit.data.store.cache_entry import FORMAT, Entry, read_manifest, write_manifest, write_tokens
 from devkit.data.tokenize.chat_encode import ChatEncoder
-from devkit.data.tokenize.encode import Batch, Encoder, encode_documents
+from devkit.data.tokenize.encode import Encoder, TokenChunk, encode_documents, gather_ids
 from devkit.models.config.hub import cache_folder
 
 MOST_NOTES = 10
 _ABANDONED_AFTER = 24 * 3600  # seconds without a write
 
 
-def key_of(*identity: Any) -> str:
+def key_of(*identity: object) -> str:
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
 
 
-def cached_tokens(source: Source, encoder: Encoder, chats: ChatEncoder, say: Note) -> list[Entry]:
+def cached_tokens(source: DocumentSource, encoder: Encoder, chats: ChatEncoder) -> list[Entry]:
     """The entries for these documents. What is there already is kept, so only new or changed files cost time."""
     root = cache_folder() / f"tokens-v{FORMAT}"
     search = _Search(root, source, encoder, chats)
@@ -57,29 +56,27 @@ def cached_tokens(source: Source, encoder: Encoder, chats: ChatEncoder, say: Not
 class _Search:
     """Finds the entries in their order. Asked again, it goes on from the first that was missing."""
 
-    def __init__(self, root: Path, source: Source, encoder: Encoder, chats: ChatEncoder) -> None:
+    def __init__(self, root: Path, source: DocumentSource, encoder: Encoder, chats: ChatEncoder) -> None:
         self.entries: list[Entry] = []
         self.encoder, self.chats = encoder, chats
-        self._root, self._parts = root, source.parts()
-        self.missing = next(self._parts, None)
+        self._root, self._shards = root, source.shards()
+        self.missing = next(self._shards, None)
 
     def is_complete(self) -> bool:
         while self.missing and (entry := self._find(self.missing)):
             self.entries.append(entry)
-            self.missing = None if entry.manifest.ends_source else next(self._parts, None)
+            self.missing = None if entry.manifest.ends_source else next(self._shards, None)
         return self.missing is None
 
-    def folder(self, part: Part, has_conversations: bool) -> Path:
-        """Only conversations depend on the template. Which kind a part holds is known once it has been read."""
-        identity = [part.identity, self.encoder.identity]
+    def folder(self, shard: SourceShard, has_conversations: bool) -> Path:
+        """The folder of a shard's entry. Only conversations depend on the template."""
+        identity = [shard.identity, self.encoder.identity]
         return self._root / (key_of(*identity, self.chats.identity) if has_conversations else key_of(*identity))
 
-    def _find(self, part: Part) -> Entry | None:
-        as_text = self.folder(part, False)
-        # Format 2 has the same keys for the runs that read text only, as all did then.
-        for folder in (as_text, self.folder(part, True), self._root.with_name("tokens-v2") / as_text.name):
+    def _find(self, shard: SourceShard) -> Entry | None:
+        for folder in (self.folder(shard, False), self.folder(shard, True)):
             if manifest := read_manifest(folder):
-                return Entry(folder, manifest, part.name)
+                return Entry(folder, manifest, shard.name)
         return None
 
 
@@ -117,21 +114,25 @@ def _erase_drafts(root: Path, source_key: str) -> None:
                 durable.erase(draft)
 
 
-def _build_missing(search: _Search, source: Source, draft_name: Path) -> None:
+def _build_missing(search: _Search, source: DocumentSource, draft_name: Path) -> None:
     with _progress(source) as report:
-        while part := search.missing:
-            folder = _build(part, search, durable.partial_path(draft_name), report)
-            if not search.is_complete() and search.missing is part:
+        while shard := search.missing:
+            folder = _build(shard, search, durable.partial_path(draft_name), report)
+            if not search.is_complete() and search.missing is shard:
                 raise OSError(f"{folder} does not read back as it was written")
 
 
-def _build(part: Part, search: _Search, draft: Path, report: Callable[[int], None]) -> Path:
-    notes: dict[str, None] = {}
+def _build(shard: SourceShard, search: _Search, draft: Path, report: Callable[[int], None]) -> Path:
+    def after_chunk(tokens: int) -> None:
+        notes[:] = list(dict.fromkeys(notes))[: MOST_NOTES + 1]  # Every row may say the same.
+        report(tokens)
+
     draft.mkdir()
     try:
-        manifest = write_tokens(draft, part.name, _encode(part, search, notes.setdefault), report)
-        folder = search.folder(part, manifest.answers is not None)
-        manifest.notes, manifest.ends_source = list(notes)[: MOST_NOTES + 1], part.ends_source()
+        with collected() as notes:  # They are stored, and said at every start.
+            manifest = write_tokens(draft, shard.name, _encode(shard, search), after_chunk)
+        folder = search.folder(shard, manifest.answers is not None)
+        manifest.notes, manifest.ends_source = list(dict.fromkeys(notes)), shard.ends_source()
         write_manifest(draft, manifest)
         # Another job may be making the same entry, for another source that has this file too.
         if folder.exists() and read_manifest(folder) is None:
@@ -147,28 +148,23 @@ def _build(part: Part, search: _Search, draft: Path, report: Callable[[int], Non
     return folder
 
 
-def _encode(part: Part, search: _Search, note: Note) -> Iterator[Batch]:
-    """The first row that is not null says which kind they all are."""
-    documents, nulls = part.documents(note), 0
+def _encode(shard: SourceShard, search: _Search) -> Iterator[TokenChunk]:
+    """The shard's tokens. The first row that is not null says which kind they all are."""
+    documents, nulls = shard.documents(), 0
     for first in documents:
         if first is not None:
-            every = itertools.chain(itertools.repeat(None, nulls), [first], documents)
-            if isinstance(first, Conversation | Labelled):
-                return search.chats.encode(every, part.name, note)
-            return encode_documents(_plain_only(every, part.name), search.encoder)
+            break
         nulls += 1
-    return encode_documents(itertools.repeat(None, nulls), search.encoder)
-
-
-def _plain_only(documents: Iterator[Document], name: str) -> Iterator[PlainDocument]:
-    for document in documents:
-        if isinstance(document, (Conversation, Labelled)):
-            raise text_and_conversations(name)
-        yield document
+    else:
+        return iter([TokenChunk(np.empty(0, "<u2"), np.empty(0, "<i8"), nulls)])
+    every = itertools.chain(itertools.repeat(None, nulls), [first], documents)
+    if isinstance(first, Conversation | Labelled):
+        return search.chats.encode(every, shard.name)
+    return gather_ids(every) if isinstance(first, np.ndarray) else encode_documents(every, search.encoder)
 
 
 @contextmanager
-def _progress(source: Source) -> Iterator[Callable[[int], None]]:
+def _progress(source: DocumentSource) -> Iterator[Callable[[int], None]]:
     """A bar on a terminal, and a line every half minute in a log. The writer prints it, whichever rank that is."""
     layout = "tokenising {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
     last_line, tokens = time.monotonic(), 0

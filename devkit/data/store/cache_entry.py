@@ -21,7 +21,7 @@ import xxhash
 
 from devkit.core.errors import Failure
 from devkit.data.store.tokens import BLOCK, TokenFile, checksums
-from devkit.data.tokenize.encode import Batch
+from devkit.data.tokenize.encode import TokenChunk
 
 FORMAT = 3
 
@@ -45,7 +45,7 @@ class Manifest:
     notes: list[str] = field(default_factory=list)
 
 
-def write_tokens(folder: Path, source: str, batches: Iterable[Batch], report: Callable[[int], None]) -> Manifest:
+def write_tokens(folder: Path, source: str, batches: Iterable[TokenChunk], report: Callable[[int], None]) -> Manifest:
     manifest, digest, bounds_digest = Manifest(source=source), xxhash.xxh3_128(), xxhash.xxh3_128(bytes(8))
     answers_digest = xxhash.xxh3_128()
     unchecked = np.empty(0, np.uint8)  # the start of a block that is not full yet
@@ -82,7 +82,7 @@ def write_tokens(folder: Path, source: str, batches: Iterable[Batch], report: Ca
     return manifest
 
 
-def _count(batch: Batch, manifest: Manifest) -> None:
+def _count(batch: TokenChunk, manifest: Manifest) -> None:
     manifest.dtype, manifest.is_text = batch.tokens.dtype.str, batch.is_text
     manifest.tokens += len(batch.tokens)
     manifest.documents += len(batch.ends)

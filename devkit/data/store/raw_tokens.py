@@ -15,12 +15,10 @@ _READ_IN_FULL = 1 << 29  # tokens. Of a longer stream, evenly spaced samples are
 _SAMPLES, _SAMPLE_TOKENS = 512, 1 << 13
 
 
-def open_raw_tokens(
-    paths: Sequence[Path], width: str | None, vocab_size: int, in_full: bool, legacy: bool = False
-) -> tuple[TokenFiles, str]:
+def open_raw_tokens(paths: Sequence[Path], width: str | None, vocab_size: int, in_full: bool) -> tuple[TokenFiles, str]:
     """The files as one stream, and a digest of it. `in_full` checks every id, however long that takes."""
     try:
-        headers = [read_header(path, legacy) for path in paths]
+        headers = [read_header(path) for path in paths]
         for path, header in zip(paths, headers, strict=True):
             if bool(header) != bool(headers[0]):
                 raise Refusal(f"Of {paths[0]} and {path}, only one says how wide its tokens are. Give each to --mix.")
@@ -30,7 +28,7 @@ def open_raw_tokens(
         raise unopenable(error.filename, error) from error
     digest, previous = xxhash.xxh3_128(), None
     for file, block in _blocks(tokens):
-        if file is not previous and not headers[0] and not (legacy and previous):
+        if file is not previous and not headers[0]:
             _check_width(file, block, is_given=width is not None)
         previous = file
         _check_ids(file, block, vocab_size, has_header=bool(headers[0]))

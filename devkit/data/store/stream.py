@@ -8,10 +8,10 @@ from functools import cached_property
 import numpy as np
 import xxhash
 
-from devkit.config.settings import Settings
+from devkit.config.settings import DataOptions
 from devkit.core.errors import Failure, Refusal
-from devkit.data.formats.columns import Note
-from devkit.data.formats.conversation import Reading, text_and_conversations
+from devkit.core.messages import say
+from devkit.data.formats.conversation import text_and_conversations
 from devkit.data.sampling.rows import Documents, Rows, Windows
 from devkit.data.sources.notes import count
 from devkit.data.sources.splits import Selection
@@ -60,7 +60,7 @@ def join(streams: Sequence[Stream]) -> Stream:
 
 
 def _join_answers(parts: Sequence[tuple[np.ndarray, int]]) -> np.ndarray | None:
-    """Each part comes with the number of its tokens."""
+    """The answers' edges in the joined stream. Each part comes with the number of its tokens."""
     offsets = np.cumsum([0, *(tokens for _, tokens in parts)])
     joined = [edges + offset for (edges, _), offset in zip(parts, offsets, strict=False)]
     return np.concatenate(joined) if joined else None
@@ -78,55 +78,50 @@ def _join_digests(digests: Sequence[str]) -> str:
 
 
 @dataclass(frozen=True)
-class Loader:
-    settings: Settings
+class StreamLoader:
+    """Turns selections of data into streams, through the token cache."""
+
+    options: DataOptions
     spec: ModelSpec
-    say: Note
     check_all: bool = False  # whether even a large file of tokens is read to its end
-    adds_start: bool = True
-    reads_conversations: bool = True
 
     def load(self, selections: Sequence[Selection]) -> Stream:
         return join([self._raw(each) if each.location.kind == "tokens" else self._cached(each) for each in selections])
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return Encoder(self.spec.tokenizer, self.settings.special_tokens, self.adds_start)
+        return Encoder(self.spec.tokenizer, self.options.special_tokens)
 
     @cached_property
     def chats(self) -> ChatEncoder:
         return ChatEncoder(self._encoder)
 
-    @property
-    def _reading(self) -> Reading:
-        if not self.reads_conversations:
-            return "text only"
-        return "conversations first" if self.chats.has_template else "text first"
-
     def _raw(self, selection: Selection) -> Stream:
         name, split = selection.location.name, selection.split or ""
-        if not self.settings.packing:
+        if not self.options.packing:
             raise Refusal(f"{name} holds raw tokens, which have no documents to pad. Drop --no-packing.")
         if "[" in split:
             raise Refusal(f"--split {split!r} counts documents, which raw tokens do not have. Drop the slice.")
-        paths, width = [file.path for file in selection.files()], self.settings.token_dtype
-        tokens, digest = open_raw_tokens(paths, width, self.spec.vocab_size, self.check_all, selection.legacy)
+        paths, width = [file.path for file in selection.files()], self.options.token_dtype
+        tokens, digest = open_raw_tokens(paths, width, self.spec.vocab_size, self.check_all)
         return Stream(str(paths[0]) if len(paths) == 1 else name, tokens, digest, len(tokens))
 
     def _cached(self, selection: Selection) -> Stream:
         name = selection.location.name
         for _ in range(_ATTEMPTS):
-            source = selection.source(self.settings.encoding, self._reading)
-            entries = cached_tokens(source, self._encoder, self.chats, self.say)
+            source = selection.source(
+                self.options.encoding, "conversations first" if self.chats.has_template else "text first"
+            )
+            entries = cached_tokens(source, self._encoder, self.chats)
             try:
-                return self.open_entries(name, entries)
+                return self._open(name, entries)
             except (Failure, OSError) as error:  # Another process may have found the damage, and removed the entry.
                 problem = error
-                self.say(f"The token cache of {name} is damaged.")
+                say(f"The token cache of {name} is damaged.")
         raise Refusal(f"The token cache of {name} stays unreadable ({problem}). Set DEVKIT_CACHE to another disk.")
 
-    def open_entries(self, name: str, entries: Sequence[Entry]) -> Stream:
-        """Raises a Failure if they are damaged."""
+    def _open(self, name: str, entries: Sequence[Entry]) -> Stream:
+        """The entries as one stream. Raises a Failure if they are damaged."""
         filled = [entry for entry in entries if entry.manifest.documents]
         is_small = sum(entry.manifest.tokens for entry in filled) <= _CHECKED_AT_THE_START
         files = [entry.open(in_full=is_small) for entry in filled]
@@ -139,7 +134,7 @@ class Loader:
         chats = [(entry.answers(file), len(file)) for entry, file in pairs if entry.manifest.answers is not None]
         if 0 < len(chats) < len(filled):
             raise text_and_conversations(name)
-        if chats or not self.settings.packing:
+        if chats or not self.options.packing:
             bounds = _join_bounds([entry.bounds(file) for entry, file in pairs])
         self._review(name, entries)
         tokens, documents = TokenFiles(files, self.spec.vocab_size), sum(each.manifest.documents for each in filled)
@@ -148,11 +143,6 @@ class Loader:
         if bounds is None:  # The end-of-text token goes between documents, so not after the last.
             length = len(tokens) - 1 if filled[-1].manifest.is_text else len(tokens)
             return Stream(name, tokens, digest, length, None, documents)
-        if documents == 1 and len(tokens) - 1 > (self.settings.seq_len or 0):
-            raise Refusal(
-                f"{name} is one document of {len(tokens) - 1:,} tokens, and --no-packing would keep only the first "
-                f"{self.settings.seq_len}. Drop --no-packing, or give a file or a JSON line for each document."
-            )
         return Stream(name, tokens, digest, documents, bounds, documents)
 
     def _review(self, name: str, entries: Sequence[Entry]) -> None:
@@ -160,9 +150,9 @@ class Loader:
         manifests = [entry.manifest for entry in entries]
         notes = list(dict.fromkeys(note for each in manifests for note in each.notes))
         for note in notes[:MOST_NOTES]:
-            self.say(note)
+            say(note)
         if len(notes) > MOST_NOTES:
-            self.say(f"There are more such notes on {name}.")
+            say(f"There are more such notes on {name}.")
         documents, skipped = sum(each.documents for each in manifests), sum(each.skipped for each in manifests)
         if not documents:
             reason = f"all {skipped:,} of its documents are empty or null" if skipped else "it has no documents"
@@ -172,16 +162,16 @@ class Loader:
                 place = f"With this tokenizer, {entry.name}" if entry.manifest.is_text else entry.name
                 raise Refusal(beyond_embedding(place, entry.manifest.largest_id, self.spec.vocab_size))
         if spelling := next((entry for entry in entries if entry.manifest.spelled), None):
-            self.say(
+            say(
                 f"warning: {spelling.name} spells out the special token {spelling.manifest.spelled}, which is read as "
                 "ordinary text. Pass --special-tokens to read it as that token."
             )
         if not all(each.is_text or each.answers is not None for each in manifests):
-            self.say(f"{name} holds token ids. They are trained on as they are, with nothing put between the rows.")
+            say(f"{name} holds token ids. They are trained on as they are, with nothing put between the rows.")
         if skipped > documents:
-            self.say(f"warning: most rows of {name} are empty or null. If they have text elsewhere, see --text-column.")
+            say(f"warning: most rows of {name} are empty or null. If they have text elsewhere, see --text-column.")
         if skipped:
-            self.say(f"{name}: skipped {count(skipped, 'empty or null document')}.")
+            say(f"{name}: skipped {count(skipped, 'empty or null document')}.")
 
 
 def _verify(entries: Sequence[Entry], files: Sequence[TokenFile]) -> str:

@@ -2,11 +2,10 @@
 
 import json
 import struct
-from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,15 +38,12 @@ class Header(NamedTuple):
     tokens: int | None = None
 
 
-def read_header(path: Path, legacy: bool = False) -> Header | None:
-    """None for bare ids."""
+def read_header(path: Path) -> Header | None:
+    """The header of a file of tokens, or None for bare ids."""
     with path.open("rb") as file:
         head = file.read(HEAD)
     size = path.stat().st_size
-    readers: list[Callable[[Path, bytes, int], Header | None]] = [_llm_c]
-    if not legacy:
-        readers += [_numpy, _lit_llama, _litdata, _megatron, _refuse_others]
-    for reader in readers:
+    for reader in (_llm_c, _numpy, _lit_llama, _litdata, _megatron, _refuse_others):
         if header := reader(path, head.ljust(HEAD, b"\0"), size):
             if header.tokens is not None and size != header.size + header.tokens * header.dtype.itemsize:
                 raise Refusal(
@@ -131,7 +127,7 @@ def _litdata(path: Path, head: bytes, size: int) -> Header | None:
 def _litdata_tokens(index: Path, version: int) -> dict[str, int]:
     """The number of tokens in each chunk."""
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        listed: Any = json.loads(index.read_bytes())
+        listed = json.loads(index.read_bytes())
         (kind,) = listed["config"]["data_format"]
         return {chunk["filename"]: int(chunk["dim"] or 0) if "no_header" in kind else 0 for chunk in listed["chunks"]}
     return {}

@@ -2,17 +2,17 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from devkit.config.settings import Settings
+from devkit.config.settings import DataOptions
 from devkit.core.errors import Refusal
-from devkit.data.formats.columns import Note
+from devkit.core.messages import collected, say
+from devkit.data.formats.columns import Document
 from devkit.data.formats.conversation import Conversation, Labelled
-from devkit.data.sources.files import Part
+from devkit.data.sources.files import SourceShard
 from devkit.data.sources.hf_dataset import DatasetSource
 from devkit.data.sources.splits import Selection, select
 from devkit.models.config.tokenizer import END_OF_TEXT
@@ -26,15 +26,17 @@ _WORDS = (
 )
 
 
-def train_tokenizer(settings: Settings, vocab_size: int, special: Sequence[str], characters: float, say: Note) -> Any:
-    """Reads at most so many `characters`: of each source its share, and of each of its files an equal part."""
+def train_tokenizer(
+    options: DataOptions, out: str, vocab_size: int, special: Sequence[str], characters: float
+) -> PreTrainedTokenizerFast:
+    """A tokenizer that is trained on at most so many `characters`: of each source its share, evenly from its files."""
     spellings = list(dict.fromkeys([END_OF_TEXT, *special]))
     if vocab_size < 256 + len(spellings):
         least = 256 + len(spellings)
         raise Refusal(f"--vocab-size {vocab_size} has no room for the bytes and special tokens. Give {least} or more.")
-    sources, _ = select(settings, say)
-    weights = [source.weight for source in settings.mix] or [1.0]
-    sample = _Sample(settings.encoding, spellings, say)
+    sources, _ = select(options, out)
+    weights = [source.weight for source in options.mix] or [1.0]
+    sample = _Sample(options.encoding, spellings)
     texts = (
         text
         for sides, weight in zip(sources, weights, strict=True)
@@ -56,6 +58,8 @@ def train_tokenizer(settings: Settings, vocab_size: int, special: Sequence[str],
         show_progress=False,
     )
     backend.train_from_iterator(texts, trainer)
+    for note in list(sample.notes)[:10]:
+        say(note)
     if not sample.characters:
         raise Refusal("The data holds no text. Check --data, --split and --text-column.")
     say(f"Learned {backend.get_vocab_size():,} tokens from {sample.characters:,} characters.")
@@ -70,44 +74,43 @@ def train_tokenizer(settings: Settings, vocab_size: int, special: Sequence[str],
 
 
 class _Sample:
-    def __init__(self, encoding: str | None, spellings: Sequence[str], say: Note) -> None:
-        self._encoding, self._spellings, self._say = encoding, spellings, say
-        self._notes: set[str] = set()
-        self.characters = 0
+    def __init__(self, encoding: str | None, spellings: Sequence[str]) -> None:
+        self._encoding, self._spellings = encoding, spellings
+        self.characters, self.notes = 0, dict[str, None]()
 
     def of(self, selections: Sequence[Selection], budget: float) -> Iterator[str]:
-        """What a short file leaves of its part goes to those after it."""
-        parts: list[Part] = []
+        """The texts of one source. What a short file leaves of its part goes to those after it."""
+        shards: list[SourceShard] = []
         for selection in selections:
             if selection.location.kind == "tokens":
                 raise _no_text(selection.location.name)
             source = selection.source(self._encoding, "text first")
-            parts += [source.whole()] if isinstance(source, DatasetSource) else source.parts()
+            shards += [source.whole()] if isinstance(source, DatasetSource) else source.shards()
         end = self.characters + budget
-        for index, part in enumerate(parts):
-            limit = self.characters + (end - self.characters) / (len(parts) - index)
-            for text in self._texts(part.documents(self._note), part.name):
+        for index, shard in enumerate(shards):
+            limit = self.characters + (end - self.characters) / (len(shards) - index)
+            for text in self._texts(shard.documents(), shard.name):
                 if self.characters >= limit:
                     break
                 self.characters += len(text)
                 yield text
 
-    def _texts(self, documents: Iterator[Any], name: str) -> Iterator[str]:
-        for document in documents:
-            if isinstance(document, np.ndarray | Labelled):
+    def _texts(self, documents: Iterator[Document], name: str) -> Iterator[str]:
+        while True:
+            with collected() as notes:  # for each document, because the trainer asks from threads of its own
+                batch = list(itertools.islice(documents, 1))
+            self.notes |= dict.fromkeys(notes)
+            if not batch:
+                return
+            if isinstance(document := batch[0], np.ndarray | Labelled):
                 raise _no_text(name)
             if isinstance(document, Conversation):
-                document = [message["content"] for message in document.messages]
+                document = (message["content"] for message in document.messages)
             for text in [document] if isinstance(document, str) else document or ():
                 texts = [text]
                 for spelling in self._spellings:  # It has a token already, so its letters are no evidence.
                     texts = list(itertools.chain.from_iterable(each.split(spelling) for each in texts))
                 yield from texts
-
-    def _note(self, line: str) -> None:
-        if line not in self._notes and len(self._notes) < 10:
-            self._notes.add(line)
-            self._say(line)
 
 
 def _no_text(name: str) -> Refusal:

@@ -5,16 +5,17 @@ import json
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from devkit.core.errors import Refusal
-from devkit.data.formats.columns import Document, Note
+from devkit.core.messages import say
+from devkit.data.formats.columns import Document
 from devkit.data.formats.conversation import Conversation, Labelled, text_and_conversations
 from devkit.data.tokenize.chat_template import DATE, ChatTemplate
 from devkit.data.tokenize.chat_tokens import ChatTokenizer, Span
-from devkit.data.tokenize.encode import Batch, Encoder
+from devkit.data.tokenize.encode import Encoder, TokenChunk
 
 _BATCH = 1 << 19  # characters or ids
 
@@ -45,11 +46,11 @@ class ChatEncoder:
             return self.template.tokens
         return ChatTokenizer(self._tokenizer, "", self._encoder.special_tokens)
 
-    def encode(self, documents: Iterable[Document], name: str, note: Note) -> Iterator[Batch]:
+    def encode(self, documents: Iterable[Document], name: str) -> Iterator[TokenChunk]:
         """One batch is tokenised, on all cores, while the next is rendered."""
         with ThreadPoolExecutor(1, "tokenise") as pool:
             pending = None
-            for rows in self._batched(documents, name, note):
+            for rows in self._batched(documents, name):
                 upcoming = pool.submit(self._encode_batch, rows)
                 if pending:
                     yield pending.result()
@@ -57,14 +58,12 @@ class ChatEncoder:
             if pending:
                 yield pending.result()
 
-    def _batched(
-        self, documents: Iterable[Document], name: str, note: Note
-    ) -> Iterator[list[_Rendered | Labelled | None]]:
+    def _batched(self, documents: Iterable[Document], name: str) -> Iterator[list[_Rendered | Labelled | None]]:
         rows: list[_Rendered | Labelled | None] = []
         size = 0
         for document in documents:
             if isinstance(document, Conversation):
-                rows.append(rendered := self._render(document, note))
+                rows.append(rendered := self._render(document))
                 size += len(rendered.text)
             elif document is None or isinstance(document, Labelled):
                 rows.append(document)
@@ -76,24 +75,24 @@ class ChatEncoder:
                 rows, size = [], 0
         yield rows
 
-    def _render(self, chat: Conversation, note: Note) -> _Rendered:
+    def _render(self, chat: Conversation) -> _Rendered:
         if self._tokenizer is None:
             raise Refusal(f"{chat.place} is a conversation, among rows of token ids. Give a --tokenizer to render it.")
         if self.has_template or not chat.is_plain_pair:
             if self.template.writes_date:
-                note(f"The chat template writes today's date. In training that is always {DATE:%-d %B %Y}.")
-            return _Rendered(*self.template.render(chat, note))
-        note("With no chat template, each completion directly follows its prompt, and ends with the end-of-text token.")
-        prompt, completion = (message["content"] for message in self._tokens.protect(chat, note).messages)
+                say(f"The chat template writes today's date. In training that is always {DATE:%-d %B %Y}.")
+            return _Rendered(*self.template.render(chat))
+        say("With no chat template, each completion directly follows its prompt, and ends with the end-of-text token.")
+        prompt, completion = (message["content"] for message in self._tokens.protect(chat).messages)
         *start, end = self._tokenizer.convert_ids_to_tokens([*self._encoder.start, int(self._encoder.ending[0])])
         if not prompt.startswith("".join(start)):
             prompt = "".join(start) + prompt
         return _Rendered(text := prompt + completion + end, [(len(prompt), len(text))])
 
-    def _encode_batch(self, rows: list[_Rendered | Labelled | None]) -> Batch:
+    def _encode_batch(self, rows: list[_Rendered | Labelled | None]) -> TokenChunk:
         texts = [row.text for row in rows if isinstance(row, _Rendered)]
         encodings = iter(self._tokens.encode(texts) if texts else ())
-        parts: list[Any] = []
+        parts: list[np.ndarray] = []
         answers: list[int] = []
         ends, length = [], 0
         for row in rows:
@@ -112,4 +111,4 @@ class ChatEncoder:
         tokens = np.concatenate([np.empty(0, "<u4"), *parts], dtype="<u4", casting="unsafe")
         # Two answers in a row may share a token.
         edges_in_order = np.maximum.accumulate(np.array(answers, "<i8"))
-        return Batch(tokens, np.array(ends, "<i8"), len(rows) - len(ends), None, bool(texts), edges_in_order)
+        return TokenChunk(tokens, np.array(ends, "<i8"), len(rows) - len(ends), None, bool(texts), edges_in_order)

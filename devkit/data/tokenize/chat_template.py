@@ -11,8 +11,10 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from devkit.core.errors import Refusal
-from devkit.data.formats.columns import Note
+from devkit.core.messages import collected, say
 from devkit.data.formats.conversation import REASONING_KEYS, Conversation, Message
 from devkit.data.tokenize.chat_tokens import ChatTokenizer, Span
 
@@ -36,7 +38,7 @@ class _Turn:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, special_tokens: bool = False) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, special_tokens: bool = False) -> None:
         """With `special_tokens`, a token that is spelled inside a message is read as that token."""
         stored = getattr(tokenizer, "chat_template", None)
         if not stored:
@@ -55,7 +57,8 @@ class ChatTemplate:
 
     def prompt_ids(self, messages: Sequence[Message], tools: list[dict[str, Any]] | None = None) -> list[int]:
         """The tokens after which the model writes its answer to these messages."""
-        chat = self.tokens.protect(Conversation("The prompt", list(messages), [], tools), lambda line: None)
+        with collected():
+            chat = self.tokens.protect(Conversation("The prompt", list(messages), [], tools))
         return self.tokens.encode([self._render(chat, chat.messages, prompts=True)])[0].ids
 
     @cached_property
@@ -66,21 +69,21 @@ class ChatTemplate:
         end = ends[1] if ends[0] is None else ends[0]
         return tuple(dict.fromkeys(each for each in (end, self._tokenizer.eos_token_id) if each is not None))
 
-    def render(self, chat: Conversation, note: Note) -> tuple[str, list[Span]]:
+    def render(self, chat: Conversation) -> tuple[str, list[Span]]:
         """The text, and where each answer lies in it, from the end of its role's header to its end-of-turn token."""
-        chat = self.tokens.protect(chat, note)
+        chat = self.tokens.protect(chat)
         text = self._render(chat, chat.messages)
         spans = self._spans_by_header(chat, text) or [self._span(chat, index, text) for index in chat.answers]
-        self._check_nothing_is_lost(chat, text, spans, note)
+        self._check_nothing_is_lost(chat, text, spans)
         turn = self._turn
         if turn.last_closing and self.tokens.final_id(turn.last_closing) is None:
-            note(
+            say(
                 f"warning: The chat template ends an answer with {turn.last_closing.strip()!r}, which is not one token "
                 "of this tokenizer, so generation will not stop there. Give a --chat-template that suits it."
             )
         if not turn.last_closing and chat.answers[-1:] == [len(chat.messages) - 1] and self.stop_ids:
             ending = self._tokenizer.convert_ids_to_tokens(self.stop_ids[0])
-            note(f"The chat template does not end its last answer, so {ending} is added, for the model to stop at.")
+            say(f"The chat template does not end its last answer, so {ending} is added, for the model to stop at.")
             text += ending
             spans[-1] = (spans[-1][0], len(text))
         return text, spans
@@ -186,13 +189,13 @@ class ChatTemplate:
             start = before.rindex(header) + len(header)
         return start, len(text) - len(rest) if text.endswith(rest) else None
 
-    def _check_nothing_is_lost(self, chat: Conversation, text: str, spans: list[Span], note: Note) -> None:
+    def _check_nothing_is_lost(self, chat: Conversation, text: str, spans: list[Span]) -> None:
         for index, (start, end) in zip(chat.answers, spans, strict=True):
             message, written = chat.messages[index], text[start:end]
             parts = [message.get(key) for key in ("content", *REASONING_KEYS)]
             pieces = (piece for part in parts if isinstance(part, str) for piece in re.split("</?think>", part))
             if any(piece.strip() not in written for piece in pieces):
-                note(
+                say(
                     "warning: The chat template leaves out parts of some answers, such as the reasoning of earlier "
                     "turns, and those are not trained on. Give each such turn as a 'completion' of its own."
                 )
@@ -206,9 +209,9 @@ class ChatTemplate:
             if "tool_calls" in message and not self._shows_calls(chat, index):
                 raise Refusal(f"{chat.place}: the chat template leaves out message {index + 1}'s tool call. {_FIX}")
             if role != "assistant" and message["content"].strip() not in text and not self._shows(chat, index):
-                note(f"warning: The chat template leaves out some messages of the role {role!r}.")
+                say(f"warning: The chat template leaves out some messages of the role {role!r}.")
         if chat.tools and "tools" not in self._source:
-            note("warning: The chat template does not write the 'tools' that the data describes.")
+            say("warning: The chat template does not write the 'tools' that the data describes.")
 
     def _shows_calls(self, chat: Conversation, index: int) -> bool:
         """Under names of their own, since a tool's real name may also stand in the prose."""

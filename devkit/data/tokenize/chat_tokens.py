@@ -9,22 +9,23 @@ from functools import cached_property
 from typing import Any, cast
 
 from tokenizers import Encoding, Tokenizer
+from transformers import PreTrainedTokenizerBase
 
 from devkit.core.errors import Refusal
-from devkit.data.formats.columns import Note
+from devkit.core.messages import say
 from devkit.data.formats.conversation import Conversation
+from devkit.data.formats.records import without_surrogates
 
 Span = tuple[int, int]
 # A noncharacter that breaks up a spelled token. The normaliser removes it, after the added tokens have been matched.
 _BREAK = "\ufdd0"
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _REASONING = re.compile(r"(\s*<think>)(.*?)(</think>)(.*)", re.DOTALL)
 
 
 class ChatTokenizer:
     """Control tokens are the special ones, and the other added tokens that the template spells."""
 
-    def __init__(self, tokenizer: Any, template: str, special_tokens: bool) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str, special_tokens: bool) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise Refusal("Conversations need a tokenizer with a tokenizer.json. Choose another with --tokenizer.")
         self._tokenizer, self.protects = tokenizer, not special_tokens
@@ -43,7 +44,7 @@ class ChatTokenizer:
         return match[0] if (match := self._pattern.match(text, place)) else ""
 
     def final_id(self, text: str) -> int | None:
-        """Of the control token that the text ends with."""
+        """The id of the control token that the text ends with."""
         ends = [match[0] for match in self._pattern.finditer(text) if match.end() == len(text)]
         return self._ids[ends[0]] if ends else None
 
@@ -55,11 +56,11 @@ class ChatTokenizer:
         first = self._pattern.search(text)
         return text[: first.end()] if first else ""
 
-    def protect(self, chat: Conversation, note: Note) -> Conversation:
+    def protect(self, chat: Conversation) -> Conversation:
         """The conversation with every control token that it spells broken up."""
 
         def broken(match: re.Match[str]) -> str:
-            note(
+            say(
                 f"warning: A message spells out the token {match[0]}, which is read as ordinary text. Pass "
                 "--special-tokens to read it as that token."
             )
@@ -72,9 +73,7 @@ class ChatTokenizer:
                 return [protected(item) for item in value]
             if not isinstance(value, str):
                 return value
-            if not value.isascii() and _SURROGATE.search(value):
-                note("The data has halves of surrogate pairs, which are not characters. Each is read as U+FFFD.")
-                value = _SURROGATE.sub("\ufffd", value)
+            value = without_surrogates(value)
             return self._pattern.sub(broken, value) if self.protects else value
 
         messages = []
@@ -89,7 +88,7 @@ class ChatTokenizer:
         return replace(chat, messages=messages, tools=protected(chat.tools), options=protected(chat.options))
 
     def encode(self, texts: list[str]) -> list[Encoding]:
-        """Adds no token: a template writes its own BOS."""
+        """The tokens of each text, with none added: a template writes its own BOS."""
         encodings = self._backend.encode_batch(texts, add_special_tokens=False)
         for index, text in enumerate(texts):
             if _BREAK in text:

@@ -9,13 +9,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerBase
 
 from devkit.core.errors import Refusal
-from devkit.data.formats.columns import PlainDocument
+from devkit.data.formats.columns import Document
 from devkit.data.tokenize.special import Spellings, split_at, start_tokens
 from devkit.models.config.tokenizer import is_bytes_tokenizer
 
@@ -29,7 +30,7 @@ _CUTS = [re.compile(pattern) for pattern in (r"(?<=\w)\s", r"(?<=\w)\W", r"(?s).
 Encode = Callable[[list[str]], list[np.ndarray]]
 
 
-class Batch(NamedTuple):
+class TokenChunk(NamedTuple):
     tokens: np.ndarray  # each document of text is followed by the end-of-text token
     ends: np.ndarray  # the offsets in `tokens` at which documents end
     skipped: int  # empty or null documents
@@ -48,23 +49,22 @@ class _Piece(NamedTuple):
 class Encoder:
     """A tokenizer and the way it is used. Data that is all token ids needs none."""
 
-    def __init__(self, tokenizer: Any, special_tokens: bool = False, adds_start: bool = True) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, special_tokens: bool = False) -> None:
         self.tokenizer, self.special_tokens = tokenizer, special_tokens
-        self._adds_start = adds_start and tokenizer is not None
 
     @cached_property
-    def identity(self) -> Any:
+    def identity(self) -> object:
         if self.tokenizer is None:
             return None
         return [tokenizer_identity(self.tokenizer), self.special_tokens, self.start]
 
     @cached_property
     def start(self) -> list[int]:
-        return start_tokens(self.tokenizer) if self._adds_start else []
+        return start_tokens(self.tokenizer)
 
     @cached_property
     def ending(self) -> np.ndarray:
-        return np.array([end_of_text(self.tokenizer)], token_dtype(self.tokenizer))
+        return np.array([end_of_text(self.tokenizer)], _token_dtype(self.tokenizer))
 
     @cached_property
     def spellings(self) -> Spellings:
@@ -72,7 +72,7 @@ class Encoder:
 
     @cached_property
     def encode(self) -> Encode:
-        """Adds no special token."""
+        """A function from texts to their tokens, which adds no special token."""
         tokenizer, dtype = self.tokenizer, self.ending.dtype
         if is_bytes_tokenizer(tokenizer):
             return _encode_bytes
@@ -96,11 +96,11 @@ def _encode_bytes(texts: list[str]) -> list[np.ndarray]:
     return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
 
-def token_dtype(tokenizer: Any) -> np.dtype:
+def _token_dtype(tokenizer: PreTrainedTokenizerBase) -> np.dtype:
     return np.dtype("<u2" if max(tokenizer.get_vocab().values()) < 1 << 16 else "<u4")
 
 
-def tokenizer_identity(tokenizer: Any) -> str:
+def tokenizer_identity(tokenizer: PreTrainedTokenizerBase) -> str:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = (
         backend.to_str() if backend else json.dumps([type(tokenizer).__name__, sorted(tokenizer.get_vocab().items())])
@@ -108,7 +108,7 @@ def tokenizer_identity(tokenizer: Any) -> str:
     return hashlib.sha256(f"{end_of_text(tokenizer)} {rules}".encode()).hexdigest()
 
 
-def end_of_text(tokenizer: Any) -> int:
+def end_of_text(tokenizer: PreTrainedTokenizerBase) -> int:
     for token in (tokenizer.eos_token_id, tokenizer.sep_token_id):
         if token is not None:
             return token
@@ -118,29 +118,18 @@ def end_of_text(tokenizer: Any) -> int:
     )
 
 
-def encode_documents(documents: Iterator[PlainDocument], encoder: Encoder) -> Iterator[Batch]:
-    nulls = 0
-    for first in documents:
-        if first is not None:
-            every = itertools.chain(itertools.repeat(None, nulls), [first], documents)
-            yield from _gather_ids(every) if isinstance(first, np.ndarray) else _encode_text(every, encoder)
-            return
-        nulls += 1
-    yield Batch(np.empty(0, "<u2"), np.empty(0, "<i8"), nulls)
-
-
-def _gather_ids(documents: Iterable[PlainDocument]) -> Iterator[Batch]:
-    """Nothing is added to them: rows may be whole documents, or windows that were cut from a stream."""
+def gather_ids(documents: Iterable[Document]) -> Iterator[TokenChunk]:
+    """Rows of token ids, with nothing added: they may be whole documents, or windows that were cut from a stream."""
     rows: list[np.ndarray] = []
     size = skipped = 0
 
-    def batch() -> Batch:
+    def batch() -> TokenChunk:
         tokens = np.concatenate([np.empty(0, "<u4"), *rows], dtype="<u4", casting="unsafe")
-        return Batch(tokens, np.cumsum([len(row) for row in rows], dtype="<i8"), skipped, is_text=False)
+        return TokenChunk(tokens, np.cumsum([len(row) for row in rows], dtype="<i8"), skipped, is_text=False)
 
     for document in documents:
         if document is not None and not isinstance(document, np.ndarray):
-            raise _text_and_ids()
+            raise _mixed_kinds()
         if document is None or not len(document):
             skipped += 1
             continue
@@ -152,20 +141,22 @@ def _gather_ids(documents: Iterable[PlainDocument]) -> Iterator[Batch]:
     yield batch()
 
 
-def _text_and_ids() -> Refusal:
-    return Refusal("Some rows of the data hold text and others token ids. Give each kind on its own, through --mix.")
+def _mixed_kinds() -> Refusal:
+    return Refusal(
+        "The rows are not all text, all token ids or all conversations. Give each kind on its own, through --mix."
+    )
 
 
-def _encode_text(documents: Iterable[PlainDocument], encoder: Encoder) -> Iterator[Batch]:
-    """The tokenizer spreads a batch over the cores. With two batches under way, it never waits for Python."""
+def encode_documents(documents: Iterable[Document], encoder: Encoder) -> Iterator[TokenChunk]:
+    """The tokens of texts. The tokenizer spreads a batch over the cores, and with two under way it never waits."""
     if encoder.tokenizer is None:
-        raise _text_and_ids()
+        raise _mixed_kinds()
     encode = encoder.encode
     if encoder.special_tokens:
         documents = split_at(encoder.tokenizer.convert_ids_to_tokens(int(encoder.ending[0])), documents)
     pieces = itertools.chain.from_iterable(_pieces(document, encode) for document in documents)
     with ThreadPoolExecutor(2, "tokenise") as pool:
-        pending: deque[Future[Batch]] = deque()
+        pending: deque[Future[TokenChunk]] = deque()
         for batch in _batched(pieces):
             pending.append(pool.submit(_encode_batch, batch, encoder))
             if len(pending) > 2:
@@ -173,15 +164,15 @@ def _encode_text(documents: Iterable[PlainDocument], encoder: Encoder) -> Iterat
         yield from (future.result() for future in pending)
 
 
-def _pieces(document: PlainDocument, encode: Encode) -> Iterable[_Piece]:
-    """Cuts depend on the text alone, not on the chunks that it came in, so every format gives the same tokens."""
-    if isinstance(document, np.ndarray):
-        raise _text_and_ids()
+def _pieces(document: Document, encode: Encode) -> Iterable[_Piece]:
+    """The document in pieces. The cuts depend on the text alone, so that every format gives the same tokens."""
     if document is None or isinstance(document, str):
         text = "" if not document or document.isspace() else document
         if "\r" in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n")
         return [_Piece(text, 0, True, True)] if len(text) <= _PIECE + _CONTEXT else _cut([text], encode)
+    if not isinstance(document, Iterator):
+        raise _mixed_kinds()
     return _cut(_unless_blank(document), encode)
 
 
@@ -235,7 +226,7 @@ def _batched(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
         yield batch
 
 
-def _encode_batch(pieces: list[_Piece], encoder: Encoder) -> Batch:
+def _encode_batch(pieces: list[_Piece], encoder: Encoder) -> TokenChunk:
     texts, ending = [piece.text for piece in pieces], encoder.ending
     start = np.array(encoder.start, ending.dtype)
     parts, ends, length, skipped = [ending[:0]], [], 0, 0
@@ -255,4 +246,4 @@ def _encode_batch(pieces: list[_Piece], encoder: Encoder) -> Batch:
             length += 1
             ends.append(length)
     spelled = None if encoder.special_tokens else encoder.spellings.find("\n".join(texts))
-    return Batch(np.concatenate(parts, dtype=ending.dtype), np.array(ends, "<i8"), skipped, spelled)
+    return TokenChunk(np.concatenate(parts, dtype=ending.dtype), np.array(ends, "<i8"), skipped, spelled)

@@ -4,14 +4,13 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 from operator import itemgetter
-from typing import Any
 
-import numpy as np
+from transformers import PreTrainedTokenizerBase
 
-from devkit.data.formats.columns import PlainDocument
+from devkit.data.formats.columns import Document
 
 
-def start_tokens(tokenizer: Any) -> list[int]:
+def start_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """What the tokenizer puts before every text, such as Llama's BOS. Having a bos_token does not mean that it does."""
 
     def ids(add_special_tokens: bool) -> list[int]:
@@ -26,7 +25,7 @@ def start_tokens(tokenizer: Any) -> list[int]:
 
 
 class Spellings:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         added = tokenizer.added_tokens_decoder.items()
         self._of = {number: token.content for number, token in added if token.special and token.content.strip()}
         # A tokenizer may have a thousand of them. Grouped by how they begin, they are found as fast as one is.
@@ -45,18 +44,16 @@ class Spellings:
         return token in self._of and text.lstrip().startswith(self._of[token])
 
 
-def split_at(separator: str, documents: Iterable[PlainDocument]) -> Iterator[PlainDocument]:
+def split_at(separator: str, documents: Iterable[Document]) -> Iterator[Document]:
     """Each spelled end-of-text token ends a document. The white space between two, or after the last, is none."""
     for document in documents:
         if isinstance(document, str):
             yield from [text for text in document.split(separator) if text.strip()] or [""]
-        elif document is None or isinstance(document, np.ndarray):
-            yield document
         else:
-            yield from _split_chunks(separator, document)
+            yield from _split_chunks(separator, document) if isinstance(document, Iterator) else [document]
 
 
-def _split_chunks(separator: str, chunks: Iterator[str]) -> Iterator[PlainDocument]:
+def _split_chunks(separator: str, chunks: Iterator[str]) -> Iterator[Document]:
     is_empty = True
     for _, group in itertools.groupby(_numbered(separator, chunks), key=itemgetter(0)):
         texts = map(itemgetter(1), group)
