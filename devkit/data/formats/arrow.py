@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -63,25 +64,22 @@ def _ipc(stream: IO[bytes], name: str, has_footer: bool) -> Table:
 def read_table(table: Table, wanted: str | None, reading: Reading) -> Iterator[Document]:
     names = table.schema.names
     if columns := useful_columns(names, wanted):
-        records = _records(table, columns)
+        rows = _rows(table, columns, lambda cells: [_as_in_json(cell, cells.type) for cell in cells.to_pylist()])
+        records = (dict(zip(columns, row, strict=True)) for row in rows)
         sample = list(itertools.islice(records, BATCH_ROWS))
         if holds_conversations(sample, names, wanted, reading, table.place):
             for row, record in enumerate(itertools.chain(sample, records), table.rows_before + 1):
                 yield read_row(record, wanted, f"{table.place}, row {row}")
             return
-    columns = _columns_to_read(table.schema, wanted, table.place)
-    yield from _documents(table.batches(columns), columns, table.place, table.rows_before)
+    yield from _documents(table, wanted)
 
 
-def _records(table: Table, columns: list[str]) -> Iterator[dict[str, Any]]:
-    kinds = [table.schema.field(name).type for name in columns]
+def _rows(table: Table, columns: list[str], convert: Callable[[pa.Array], Iterable[Any]]) -> Iterator[tuple[Any, ...]]:
     for batch in table.batches(columns):
         for name in columns:
-            batch.column(name).validate(full=True)
+            batch.column(name).validate(full=True)  # Damaged offsets would otherwise be followed.
         for start in range(0, len(batch), BATCH_ROWS):
-            cells = [batch.column(name).slice(start, BATCH_ROWS).to_pylist() for name in columns]
-            for row in zip(*cells, strict=True):
-                yield dict(zip(columns, map(_as_in_json, row, kinds), strict=True))
+            yield from zip(*(convert(batch.column(name).slice(start, BATCH_ROWS)) for name in columns), strict=True)
 
 
 def _as_in_json(value: Any, kind: pa.DataType) -> Any:
@@ -99,40 +97,29 @@ def _as_in_json(value: Any, kind: pa.DataType) -> Any:
     return value
 
 
-def _columns_to_read(schema: pa.Schema, wanted: str | None, place: str) -> list[str]:
-    """The column of text, or else that of token ids and any mask that marks their padding."""
-    if wants_ids(schema.names, wanted) and _holds_ids(schema.field(IDS).type):
+def _documents(table: Table, wanted: str | None) -> Iterator[Document]:
+    """The text of each row, or else its token ids. Python sees no other column, and no single id."""
+    names, place = table.schema.names, table.place
+    if wants_ids(names, wanted) and _holds_ids(table.schema.field(IDS).type):
         wanted = IDS
-    field = schema.field(choose_column(schema.names, wanted, place))
-    if _holds_ids(field.type):
-        note_labels(schema.names, place)
-        return [field.name, MASK] if field.name != MASK and MASK in schema.names else [field.name]
-    if (field.type.value_type if pa.types.is_dictionary(field.type) else field.type) not in _TEXT_TYPES:
+    field = table.schema.field(choose_column(names, wanted, place))
+    if has_ids := _holds_ids(field.type):
+        note_labels(names, place)
+    elif (field.type.value_type if pa.types.is_dictionary(field.type) else field.type) not in _TEXT_TYPES:
         raise Refusal(
             f"{place}: column {field.name!r} holds {field.type}, not text. The columns are: "
-            f"{', '.join(map(repr, schema.names))}. Name one that holds text with --text-column."
+            f"{', '.join(map(repr, names))}. Name one that holds text with --text-column."
         )
-    return [field.name]
-
-
-def _documents(batches: Iterable[pa.RecordBatch], columns: list[str], place: str, row: int) -> Iterator[Document]:
-    """The text or token ids of each row. `row` counts the rows before these batches."""
-    for batch in batches:
-        cells, *masks = (batch.column(name) for name in columns)
-        for column in (cells, *masks):
-            column.validate(full=True)  # damaged offsets would otherwise be followed
-        if _holds_ids(cells.type):
-            for index, ids in enumerate(map(_as_array, cells)):
-                row += 1
-                mask = _as_array(masks[0][index]) if masks else None
-                yield None if ids is None else token_row(ids, mask, f"{place}, row {row}")
-            continue
-        for start in range(0, len(cells), BATCH_ROWS):
-            for text in cells.slice(start, BATCH_ROWS).cast(pa.large_string()).to_pylist():
-                row += 1
-                if text and len(text) > files.RECORD_LIMIT:
-                    raise files.record_too_long(f"{place}, row {row}")
-                yield text
+    columns = [field.name, MASK] if has_ids and field.name != MASK and MASK in names else [field.name]
+    rows = _rows(
+        table, columns, partial(map, _as_array) if has_ids else lambda cells: cells.cast(pa.large_string()).to_pylist()
+    )
+    for row, (cell, *mask) in enumerate(rows, table.rows_before + 1):
+        if isinstance(cell, str) and len(cell) > files.RECORD_LIMIT:
+            raise files.record_too_long(f"{place}, row {row}")
+        yield (
+            token_row(cell, mask[0] if mask else None, f"{place}, row {row}") if isinstance(cell, np.ndarray) else cell
+        )
 
 
 def _holds_ids(kind: pa.DataType) -> bool:

@@ -114,8 +114,12 @@ def holds_conversations(
     sample: Sequence[Any], names: Sequence[str], wanted: str | None, reading: Reading, place: str
 ) -> bool:
     """Whether a table holds conversations, by its first rows. `names` are all its columns."""
-    if wanted is not None and sample:
-        note_spelled_messages(_cells(sample[0], wanted).get("messages"), wanted, place)
+    cell = _cells(sample[0], wanted).get("messages") if wanted is not None and sample else None
+    if isinstance(cell, str) and first_role(cell) in (*_OPENING_ROLES, "assistant"):
+        say(
+            f"warning: {place}: {wanted!r} spells messages in a string, which --text-column trains on as plain text. "
+            "To read conversations, call the column 'messages' and drop that flag."
+        )
     if wanted is not None or not matching_columns(names, None):
         return any(is_conversation(record, wanted) for record in sample)
     if 2 * sum(is_conversation(record, None) for record in sample) <= len(sample):
@@ -125,14 +129,6 @@ def holds_conversations(
         return False
     say(f"{place}: its conversations are read. To read the column 'text' beside them, pass --text-column text.")
     return True
-
-
-def note_spelled_messages(cell: Any, wanted: str, place: str) -> None:
-    if isinstance(cell, str) and first_role(cell) in (*_OPENING_ROLES, "assistant"):
-        say(
-            f"warning: {place}: {wanted!r} spells messages in a string, which --text-column trains on as plain text. "
-            "To read conversations, call the column 'messages' and drop that flag."
-        )
 
 
 def read_row(record: Any, wanted: str | None, place: str) -> Conversation | Labelled | None:

@@ -7,20 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from devkit.core.errors import Refusal
-from devkit.core.messages import collected, say
+from devkit.core.messages import say
 from devkit.data.formats import files
-from devkit.data.formats.chat_schemas import (
-    holds_conversations,
-    note_spelled_messages,
-    read_row,
-    shape_of,
-    useful_columns,
-)
-from devkit.data.formats.columns import Document, choose_column, matching_columns, unclear_column
+from devkit.data.formats.chat_schemas import shape_of, useful_columns
+from devkit.data.formats.columns import Document, matching_columns, unclear_column
 from devkit.data.formats.files import DataFile
+from devkit.data.formats.records import read_records
 
 _HEADER_WITHIN = 50  # lines
-_SAMPLE = 256  # rows
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\uffff"  # not a character, so the commas in a table of one column stay in its text
 
@@ -40,68 +34,32 @@ def read(file: DataFile, column: str | None) -> Iterator[Document]:
     top = list(itertools.islice(filled, _HEADER_WITHIN))
     if not top:
         return
-    if column is None and (conversations := _conversations(file, top)):
-        yield from conversations
-        return
     header = _find_header(top, column, file.name)
-    index = choose_column(header.names, column, f"{file.name}, line {header.line}")
-    for number, (_, cells) in enumerate(_numbered_rows(file, _settled(file, header, index, top[0][0]))):
-        cell = cells[index] if index < len(cells) else None
-        if column is not None and number == 0:
-            note_spelled_messages(cell, column, file.name)
-        yield cell
-
-
-def _conversations(file: DataFile, top: list[tuple[int, str]]) -> Iterator[Document] | None:
-    """The table's conversations, or None if it holds none."""
-    header = _header_of_conversations(top)
-    if header is None:
-        return None
-    names = header.names
-    with collected() as notes:  # They hold only if this is the header.
-        header = _settled(file, header, names.index(useful_columns(names, None)[0]), top[0][0])
-    records = ((line, dict(zip(names, cells, strict=False))) for line, cells in _numbered_rows(file, header))
-    sample = list(itertools.islice(records, _SAMPLE))
-    if not holds_conversations([record for _, record in sample], names, None, file.reading, file.name):
-        return None
-    for name in useful_columns(names, None):
-        if len(matching_columns(names, name)) > 1:
-            raise Refusal(f"{file.name}, line {header.line} has more than one column named {name!r}. Rename one.")
-    for each in notes:
-        say(each)
-    rows = itertools.chain(sample, records)
-    return (read_row(record, None, f"{file.name}, line {line}") for line, record in rows)
-
-
-def _header_of_conversations(top: list[tuple[int, str]]) -> _Header | None:
-    """The widest of the lines that name such columns, so not a title. None if the header of a text comes first."""
-    found = []
-    for number, line in top:
-        readings = [_as_header(number, line, separator) for separator in _SEPARATORS]
-        found += [header for header in readings if shape_of(header.names)]
-        if not found and any(matching_columns(header.names, None) for header in readings):
-            return None
-    header = max(found, key=lambda each: sum(map(bool, each.names)), default=None)
-    return header if header is None or len(header.names) > 1 else replace(header, separator=_NO_SEPARATOR)
-
-
-def _settled(file: DataFile, header: _Header, index: int, first_line: int) -> _Header:
-    """The header, with the table's quoting."""
-    if header.line > first_line:
+    if header.line > top[0][0]:
         say(f"{file.name}: the header is on line {header.line}. The lines above it are left out.")
+    names = header.names
+    used = [*(names[index] for index in matching_columns(names, column)), *useful_columns(names, column)]
+    if twice := [name for name in used if len(matching_columns(names, name)) > 1]:
+        raise Refusal(f"{file.name}, line {header.line} has more than one column named {twice[0]!r}. Rename one.")
     is_one_column_tsv = header.separator == _NO_SEPARATOR and ".tsv" in file.name.lower()
-    if (header.separator == "\t" or is_one_column_tsv) and _has_no_quoting(file, header, index):
+    if (header.separator == "\t" or is_one_column_tsv) and _has_no_quoting(file, header, names.index(used[0])):
         say(f"{file.name} does not quote its cells, so quotation marks are read as text.")
-        return replace(header, quoted=False)
-    return header
+        header = replace(header, quoted=False)
+    records = ((line, dict(zip(names, cells, strict=False))) for line, cells in _numbered_rows(file, header))
+    yield from read_records(records, file, column)
 
 
 def _find_header(top: list[tuple[int, str]], column: str | None, name: str) -> _Header:
-    """The first line that names the column, unless it is a title right above a wider line that does."""
-    headers = [_likeliest_reading(number, line, column) for number, line in top]
+    """The first line that names the columns to read, unless it is a title right above a wider line that does."""
+
+    def is_header(line: _Header) -> bool:
+        return bool(matching_columns(line.names, column) or (column is None and shape_of(line.names)))
+
+    readings = ([_as_header(number, line, separator) for separator in _SEPARATORS] for number, line in top)
+    headers = [max(each, key=lambda header: (is_header(header), len(header.names))) for each in readings]
     for header, below in itertools.zip_longest(headers, headers[1:]):
-        is_title = below and matching_columns(below.names, column) and len(below.names) > len(header.names)
-        if matching_columns(header.names, column) and not is_title:
+        is_title = below and is_header(below) and sum(map(bool, below.names)) > sum(map(bool, header.names))
+        if is_header(header) and not is_title:
             if true_header := _header_above(header, headers):
                 raise unclear_column(true_header.names, column, f"{name}, line {true_header.line}")
             return header if len(header.names) > 1 else replace(header, separator=_NO_SEPARATOR)
@@ -117,11 +75,6 @@ def _header_above(found: _Header, lines: list[_Header]) -> _Header | None:
     is_unbroken = found.line - first.line == table.index(found) > 0
     are_names = len(first.names) > 1 and all(name.strip()[:1].isalpha() for name in first.names)
     return first if is_unbroken and are_names else None
-
-
-def _likeliest_reading(number: int, line: str, column: str | None) -> _Header:
-    readings = [_as_header(number, line, separator) for separator in _SEPARATORS]
-    return max(readings, key=lambda header: (bool(matching_columns(header.names, column)), len(header.names)))
 
 
 def _as_header(number: int, line: str, separator: str) -> _Header:

@@ -10,7 +10,7 @@ from devkit.data.sources.paths import DataPath
 
 
 def describe(location: Location, names: Sequence[str], split: str) -> None:
-    """`names` are the values of --data."""
+    """Says which files of a location are not trained on. `names` are the values of --data."""
     if location.is_dataset:
         return
     name = location.name
@@ -24,20 +24,14 @@ def describe(location: Location, names: Sequence[str], split: str) -> None:
             trained = {file for each in chosen for file in location.splits.get(each, ())}
             if files := [file for file in location.splits[held_out] if file not in trained]:
                 say(f"{name}: held out by name as {held_out} data: {listed(files)}. --split all trains on every file.")
-    if len(names) <= 1:
-        return
-    given = set(names)
-    doubtful = [
-        file
-        for file in location.files
-        if str(file) in given and (is_about_the_data(file.name) or is_metadata(file.name))
-    ]
-    if doubtful:
+    given = set(names) if len(names) > 1 else set()
+    named = (file for file in location.files if str(file) in given)
+    if doubtful := [file for file in named if is_about_the_data(file.name) or is_metadata(file.name)]:
         say(f"warning: {listed(doubtful)} may only describe the data, but is trained on because --data names it.")
 
 
 def note_mixed_kinds(locations: Sequence[Location], split: str) -> None:
-    """For data that validates on its own end."""
+    """Says if data that validates on its own end has files of several kinds."""
     last = locations[-1]
     files = [] if last.is_dataset else [file for each in splits_named(split) for file in last.files_of(each)]
     if len(locations) > 1 or (len({kind_of(str(file)) for file in files}) > 1 and last.name != STANDARD_LIBRARY):

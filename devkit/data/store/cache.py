@@ -44,7 +44,11 @@ def cached_tokens(source: DocumentSource, encoder: Encoder, chats: ChatEncoder) 
         with _sole_writer(lock, search.is_complete):
             if not search.is_complete():
                 _erase_drafts(root, lock.stem)
-                _build_missing(search, source, root / lock.stem)
+            with _progress(source) as report:
+                while shard := search.missing:
+                    folder = _build(shard, search, durable.partial_path(root / lock.stem), report)
+                    if not search.is_complete() and search.missing is shard:
+                        raise OSError(f"{folder} does not read back as it was written")
     except OSError as error:
         raise Refusal(
             f"The token cache {root} cannot be written: {durable.explain(error)}. "
@@ -112,14 +116,6 @@ def _erase_drafts(root: Path, source_key: str) -> None:
             written = max(path.stat().st_mtime for path in (draft, *draft.iterdir()))
             if source_key in draft.name or time.time() - written > _ABANDONED_AFTER:
                 durable.erase(draft)
-
-
-def _build_missing(search: _Search, source: DocumentSource, draft_name: Path) -> None:
-    with _progress(source) as report:
-        while shard := search.missing:
-            folder = _build(shard, search, durable.partial_path(draft_name), report)
-            if not search.is_complete() and search.missing is shard:
-                raise OSError(f"{folder} does not read back as it was written")
 
 
 def _build(shard: SourceShard, search: _Search, draft: Path, report: Callable[[int], None]) -> Path:

@@ -45,7 +45,7 @@ class Manifest:
     notes: list[str] = field(default_factory=list)
 
 
-def write_tokens(folder: Path, source: str, batches: Iterable[TokenChunk], report: Callable[[int], None]) -> Manifest:
+def write_tokens(folder: Path, source: str, chunks: Iterable[TokenChunk], report: Callable[[int], None]) -> Manifest:
     manifest, digest, bounds_digest = Manifest(source=source), xxhash.xxh3_128(), xxhash.xxh3_128(bytes(8))
     answers_digest = xxhash.xxh3_128()
     unchecked = np.empty(0, np.uint8)  # the start of a block that is not full yet
@@ -56,39 +56,35 @@ def write_tokens(folder: Path, source: str, batches: Iterable[TokenChunk], repor
         (folder / "answers.bin").open("wb") as answers,
     ):
         bounds.write(bytes(8))
-        for batch in batches:
-            ends = batch.ends + manifest.tokens
-            tokens.write(batch.tokens.data)
-            digest.update(batch.tokens.data)
+        for chunk in chunks:
+            ends = chunk.ends + manifest.tokens
+            tokens.write(chunk.tokens.data)
+            digest.update(chunk.tokens.data)
             bounds.write(ends.data)
             bounds_digest.update(ends.data)
-            if batch.answers is not None:
-                edges = batch.answers + manifest.tokens
+            if chunk.answers is not None:
+                edges = chunk.answers + manifest.tokens
                 answers.write(edges.data)
                 answers_digest.update(edges.data)
                 manifest.answers = (manifest.answers or 0) + len(edges) // 2
             # Only what fills the open block is copied.
-            head, rest = np.split(batch.tokens, [BLOCK - len(unchecked)])
+            head, rest = np.split(chunk.tokens, [BLOCK - len(unchecked)])
             unchecked = np.concatenate([unchecked, head], dtype=head.dtype)
             if len(unchecked) == BLOCK:
                 checks.write(checksums(unchecked).data)
                 full, unchecked = np.split(rest, [len(rest) // BLOCK * BLOCK])
                 checks.write(checksums(full).data)
-            _count(batch, manifest)
-            report(len(batch.tokens))
+            manifest.dtype, manifest.is_text = chunk.tokens.dtype.str, chunk.is_text
+            manifest.tokens += len(chunk.tokens)
+            manifest.documents += len(chunk.ends)
+            manifest.skipped += chunk.skipped
+            manifest.largest_id = max(manifest.largest_id, int(chunk.tokens.max(initial=0)))
+            manifest.spelled = manifest.spelled or chunk.spelled
+            report(len(chunk.tokens))
         checks.write(checksums(unchecked).data)
     manifest.digest, manifest.bounds_digest = digest.hexdigest(), bounds_digest.hexdigest()
     manifest.answers_digest = answers_digest.hexdigest()
     return manifest
-
-
-def _count(batch: TokenChunk, manifest: Manifest) -> None:
-    manifest.dtype, manifest.is_text = batch.tokens.dtype.str, batch.is_text
-    manifest.tokens += len(batch.tokens)
-    manifest.documents += len(batch.ends)
-    manifest.skipped += batch.skipped
-    manifest.largest_id = max(manifest.largest_id, int(batch.tokens.max(initial=0)))
-    manifest.spelled = manifest.spelled or batch.spelled
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -97,7 +93,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """None unless the entry is whole: a scratch disk's clean-up may have removed or cut a file."""
+    """The manifest, or None unless the entry is whole: a scratch disk's clean-up may have removed or cut a file."""
     try:
         fields = json.loads((folder / "manifest.json").read_bytes())
         stored = fields.pop("checksum", None)
@@ -128,7 +124,7 @@ class Entry:
     name: str  # of its part of the data
 
     def open(self, in_full: bool) -> TokenFile:
-        """`in_full` says that all of it will be read, so that its checksums are best read at once."""
+        """The entry's tokens. `in_full` says that all will be read, so that the checksums are best read at once."""
         file = TokenFile(self.folder / "tokens.bin", np.dtype(self.manifest.dtype), name=self.name)
         folder, inode = self.folder, file.status.st_ino
         file.on_change = lambda: _mark_damaged(folder, inode)

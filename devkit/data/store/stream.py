@@ -1,6 +1,7 @@
 """From a selection of data to its tokens, open and checked."""
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -52,25 +53,19 @@ def join(streams: Sequence[Stream]) -> Stream:
     if len({each.answers is None for each in streams}) > 1:
         raise text_and_conversations(name)
     tokens = TokenFiles([file for each in streams for file in each.tokens.files], last.tokens.vocab_size)
-    bounds = _join_bounds([each.bounds for each in streams if each.bounds is not None])
-    length = len(tokens) - len(last.tokens) + last.length if bounds is None else len(bounds) - 1
+    sizes, digest = [len(each.tokens) for each in streams], _join_digests([each.digest for each in streams])
     documents = sum(each.documents or 0 for each in streams) if all(each.documents for each in streams) else None
-    answers = _join_answers([(each.answers, len(each.tokens)) for each in streams if each.answers is not None])
-    return Stream(name, tokens, _join_digests([each.digest for each in streams]), length, bounds, documents, answers)
+    if last.bounds is None:
+        return Stream(name, tokens, digest, sum(sizes[:-1]) + last.length, None, documents)
+    bounds = np.append(0, _join([each.bounds[1:] for each in streams if each.bounds is not None], sizes))
+    answers = [each.answers for each in streams if each.answers is not None]
+    return Stream(name, tokens, digest, len(bounds) - 1, bounds, documents, _join(answers, sizes) if answers else None)
 
 
-def _join_answers(parts: Sequence[tuple[np.ndarray, int]]) -> np.ndarray | None:
-    """The answers' edges in the joined stream. Each part comes with the number of its tokens."""
-    offsets = np.cumsum([0, *(tokens for _, tokens in parts)])
-    joined = [edges + offset for (edges, _), offset in zip(parts, offsets, strict=False)]
-    return np.concatenate(joined) if joined else None
-
-
-def _join_bounds(parts: Sequence[np.ndarray]) -> np.ndarray | None:
-    if len(parts) <= 1:
-        return parts[0] if parts else None
-    offsets = np.cumsum([0, *(bounds[-1] for bounds in parts[:-1])])
-    return np.concatenate([parts[0][:1], *(bounds[1:] + offset for bounds, offset in zip(parts, offsets, strict=True))])
+def _join(offsets: Sequence[np.ndarray], sizes: Sequence[int]) -> np.ndarray:
+    """Offsets into several runs of tokens of these sizes, as offsets into all of them together."""
+    starts = itertools.accumulate(sizes, initial=0)
+    return np.concatenate([own + start for own, start in zip(offsets, starts, strict=False)])
 
 
 def _join_digests(digests: Sequence[str]) -> str:
@@ -129,21 +124,17 @@ class StreamLoader:
         if is_small or self.check_all:
             whole = _verify(filled, files)
             digest = whole if is_small else digest  # That of the whole does not depend on how it is cut into files.
-        bounds = None
-        pairs = list(zip(filled, files, strict=True))
-        chats = [(entry.answers(file), len(file)) for entry, file in pairs if entry.manifest.answers is not None]
-        if 0 < len(chats) < len(filled):
+        pairs, sizes = list(zip(filled, files, strict=True)), list(map(len, files))
+        answers = [entry.answers(file) for entry, file in pairs if entry.manifest.answers is not None]
+        if 0 < len(answers) < len(filled):
             raise text_and_conversations(name)
-        if chats or not self.options.packing:
-            bounds = _join_bounds([entry.bounds(file) for entry, file in pairs])
+        ends = [entry.bounds(file)[1:] for entry, file in pairs if answers or not self.options.packing]
         self._review(name, entries)
         tokens, documents = TokenFiles(files, self.spec.vocab_size), sum(each.manifest.documents for each in filled)
-        if chats:
-            return Stream(name, tokens, digest, documents, bounds, documents, _join_answers(chats))
-        if bounds is None:  # The end-of-text token goes between documents, so not after the last.
-            length = len(tokens) - 1 if filled[-1].manifest.is_text else len(tokens)
-            return Stream(name, tokens, digest, length, None, documents)
-        return Stream(name, tokens, digest, documents, bounds, documents)
+        if not ends:  # The end-of-text token goes between documents, so not after the last.
+            return Stream(name, tokens, digest, len(tokens) - filled[-1].manifest.is_text, None, documents)
+        bounds = np.append(0, _join(ends, sizes))
+        return Stream(name, tokens, digest, documents, bounds, documents, _join(answers, sizes) if answers else None)
 
     def _review(self, name: str, entries: Sequence[Entry]) -> None:
         """Says, at every start, what was noticed while the data was read."""

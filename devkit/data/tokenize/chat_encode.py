@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from devkit.data.formats.columns import Document
 from devkit.data.formats.conversation import Conversation, Labelled, text_and_conversations
 from devkit.data.tokenize.chat_template import DATE, ChatTemplate
 from devkit.data.tokenize.chat_tokens import ChatTokenizer, Span
-from devkit.data.tokenize.encode import Encoder, TokenChunk
+from devkit.data.tokenize.encode import Encoder, TokenChunk, batched, encode_ahead
 
 _BATCH = 1 << 19  # characters or ids
 
@@ -47,35 +46,15 @@ class ChatEncoder:
         return ChatTokenizer(self._tokenizer, "", self._encoder.special_tokens)
 
     def encode(self, documents: Iterable[Document], name: str) -> Iterator[TokenChunk]:
-        """One batch is tokenised, on all cores, while the next is rendered."""
-        with ThreadPoolExecutor(1, "tokenise") as pool:
-            pending = None
-            for rows in self._batched(documents, name):
-                upcoming = pool.submit(self._encode_batch, rows)
-                if pending:
-                    yield pending.result()
-                pending = upcoming
-            if pending:
-                yield pending.result()
+        """The conversations' tokens. Batches are tokenised, on all cores, while the next is rendered."""
+        rows = (self._render(each, name) for each in documents)
+        return encode_ahead(self._encode_batch, batched(rows, _size_of, _BATCH))
 
-    def _batched(self, documents: Iterable[Document], name: str) -> Iterator[list[_Rendered | Labelled | None]]:
-        rows: list[_Rendered | Labelled | None] = []
-        size = 0
-        for document in documents:
-            if isinstance(document, Conversation):
-                rows.append(rendered := self._render(document))
-                size += len(rendered.text)
-            elif document is None or isinstance(document, Labelled):
-                rows.append(document)
-                size += 1 if document is None else len(document.ids)
-            else:
-                raise text_and_conversations(name)
-            if size >= _BATCH:
-                yield rows
-                rows, size = [], 0
-        yield rows
-
-    def _render(self, chat: Conversation) -> _Rendered:
+    def _render(self, chat: Document, name: str) -> _Rendered | Labelled | None:
+        if chat is None or isinstance(chat, Labelled):
+            return chat
+        if not isinstance(chat, Conversation):
+            raise text_and_conversations(name)
         if self._tokenizer is None:
             raise Refusal(f"{chat.place} is a conversation, among rows of token ids. Give a --tokenizer to render it.")
         if self.has_template or not chat.is_plain_pair:
@@ -112,3 +91,7 @@ class ChatEncoder:
         # Two answers in a row may share a token.
         edges_in_order = np.maximum.accumulate(np.array(answers, "<i8"))
         return TokenChunk(tokens, np.array(ends, "<i8"), len(rows) - len(ends), None, bool(texts), edges_in_order)
+
+
+def _size_of(row: _Rendered | Labelled | None) -> int:
+    return 0 if row is None else len(row.ids if isinstance(row, Labelled) else row.text)

@@ -3,13 +3,12 @@
 import hashlib
 import itertools
 import json
-import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -17,7 +16,8 @@ from transformers import PreTrainedTokenizerBase
 
 from devkit.core.errors import Refusal
 from devkit.data.formats.columns import Document
-from devkit.data.tokenize.special import Spellings, split_at, start_tokens
+from devkit.data.tokenize.special import Spellings, split_at, start_tokens, unless_blank
+from devkit.launchers.cores import allowed_cpus
 from devkit.models.config.tokenizer import is_bytes_tokenizer
 
 _PIECE = 16_384  # characters. A longer document is cut, so that all cores can work on it.
@@ -27,6 +27,7 @@ _BATCH_OF_IDS = 1 << 20
 # Where to cut, best first: where a word meets a space, where a word ends, anywhere.
 _CUTS = [re.compile(pattern) for pattern in (r"(?<=\w)\s", r"(?<=\w)\W", r"(?s).")]
 
+T = TypeVar("T")
 Encode = Callable[[list[str]], list[np.ndarray]]
 
 
@@ -118,27 +119,38 @@ def end_of_text(tokenizer: PreTrainedTokenizerBase) -> int:
     )
 
 
+def batched(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """The items in lists whose sizes add up to about `limit`."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item) + 32  # empty rows take memory too
+        if size >= limit:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def encode_ahead(encode: Callable[[T], TokenChunk], batches: Iterable[T]) -> Iterator[TokenChunk]:
+    """Each batch's tokens. The tokenizer spreads a batch over the cores, and with two under way it never waits."""
+    with ThreadPoolExecutor(2, "tokenise") as pool:
+        pending: deque[Future[TokenChunk]] = deque()
+        for batch in batches:
+            pending.append(pool.submit(encode, batch))
+            if len(pending) > 2:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
 def gather_ids(documents: Iterable[Document]) -> Iterator[TokenChunk]:
     """Rows of token ids, with nothing added: they may be whole documents, or windows that were cut from a stream."""
-    rows: list[np.ndarray] = []
-    size = skipped = 0
-
-    def batch() -> TokenChunk:
-        tokens = np.concatenate([np.empty(0, "<u4"), *rows], dtype="<u4", casting="unsafe")
-        return TokenChunk(tokens, np.cumsum([len(row) for row in rows], dtype="<i8"), skipped, is_text=False)
-
-    for document in documents:
-        if document is not None and not isinstance(document, np.ndarray):
+    for batch in batched(documents, lambda row: len(row) if isinstance(row, np.ndarray) else 0, _BATCH_OF_IDS):
+        if not all(row is None or isinstance(row, np.ndarray) for row in batch):
             raise _mixed_kinds()
-        if document is None or not len(document):
-            skipped += 1
-            continue
-        rows.append(document)
-        size += len(document)
-        if size >= _BATCH_OF_IDS:
-            yield batch()
-            rows, size, skipped = [], 0, 0
-    yield batch()
+        rows = [row for row in batch if isinstance(row, np.ndarray) and len(row)]
+        tokens = np.concatenate([np.empty(0, "<u4"), *rows], dtype="<u4", casting="unsafe")
+        yield TokenChunk(tokens, np.cumsum(list(map(len, rows)), dtype="<i8"), len(batch) - len(rows), is_text=False)
 
 
 def _mixed_kinds() -> Refusal:
@@ -148,20 +160,14 @@ def _mixed_kinds() -> Refusal:
 
 
 def encode_documents(documents: Iterable[Document], encoder: Encoder) -> Iterator[TokenChunk]:
-    """The tokens of texts. The tokenizer spreads a batch over the cores, and with two under way it never waits."""
     if encoder.tokenizer is None:
         raise _mixed_kinds()
     encode = encoder.encode
     if encoder.special_tokens:
         documents = split_at(encoder.tokenizer.convert_ids_to_tokens(int(encoder.ending[0])), documents)
     pieces = itertools.chain.from_iterable(_pieces(document, encode) for document in documents)
-    with ThreadPoolExecutor(2, "tokenise") as pool:
-        pending: deque[Future[TokenChunk]] = deque()
-        for batch in _batched(pieces):
-            pending.append(pool.submit(_encode_batch, batch, encoder))
-            if len(pending) > 2:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+    batches = batched(pieces, lambda piece: len(piece.text), _BATCH_PER_CORE * len(allowed_cpus()))
+    return encode_ahead(partial(_encode_batch, encoder=encoder), batches)
 
 
 def _pieces(document: Document, encode: Encode) -> Iterable[_Piece]:
@@ -173,17 +179,7 @@ def _pieces(document: Document, encode: Encode) -> Iterable[_Piece]:
         return [_Piece(text, 0, True, True)] if len(text) <= _PIECE + _CONTEXT else _cut([text], encode)
     if not isinstance(document, Iterator):
         raise _mixed_kinds()
-    return _cut(_unless_blank(document), encode)
-
-
-def _unless_blank(chunks: Iterator[str]) -> Iterator[str]:
-    """White space at the start is held back, until it is known that the document is not empty."""
-    held: list[str] = []
-    for chunk in chunks:
-        if chunk and not chunk.isspace():
-            yield from itertools.chain(held, [chunk], chunks)
-            return
-        held.append(held[-1] if held and held[-1] == chunk else chunk)  # equal chunks take no more memory
+    return _cut(unless_blank(document), encode)
 
 
 def _cut(chunks: Iterable[str], encode: Encode) -> Iterator[_Piece]:
@@ -211,19 +207,6 @@ def _find_cut(text: str, latest: int, encode: Encode) -> tuple[int, int]:
             if around.tobytes().startswith(before.tobytes()):
                 return cut, len(before)
     raise Refusal(f"The tokenizer cannot break up the text {text[latest - 40 : latest]!r}. Choose another --tokenizer.")
-
-
-def _batched(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece.text) + 32  # empty rows take memory too
-        if size >= _BATCH_PER_CORE * cores:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
 
 
 def _encode_batch(pieces: list[_Piece], encoder: Encoder) -> TokenChunk:

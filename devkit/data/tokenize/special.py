@@ -56,16 +56,22 @@ def split_at(separator: str, documents: Iterable[Document]) -> Iterator[Document
 def _split_chunks(separator: str, chunks: Iterator[str]) -> Iterator[Document]:
     is_empty = True
     for _, group in itertools.groupby(_numbered(separator, chunks), key=itemgetter(0)):
-        texts = map(itemgetter(1), group)
-        blank: list[str] = []
-        for text in texts:
-            if text.strip():
-                is_empty = False
-                yield itertools.chain(blank, [text], texts)
-                break
-            blank.append(text)
+        texts = unless_blank(map(itemgetter(1), group))
+        if (first := next(texts, None)) is not None:
+            is_empty = False
+            yield itertools.chain([first], texts)
     if is_empty:
         yield None
+
+
+def unless_blank(chunks: Iterator[str]) -> Iterator[str]:
+    """The chunks, or none if they are all white space."""
+    held: list[str] = []
+    for chunk in chunks:
+        if chunk and not chunk.isspace():
+            yield from itertools.chain(held, [chunk], chunks)
+            return
+        held.append(held[-1] if held and held[-1] == chunk else chunk)  # equal chunks take no more memory
 
 
 def _numbered(separator: str, chunks: Iterator[str]) -> Iterator[tuple[int, str]]:
