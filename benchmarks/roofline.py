@@ -26,7 +26,7 @@ from backends.cpu import CpuBackend
 from backends.peaks import cuda_peak
 from devkit.data.batches import Batch
 from devkit.lm.build import optimize, prepare
-from devkit.lm.engine.step import Passes
+from devkit.lm.engine.step import StepRunner
 from devkit.lm.loss import chunked as loss
 from devkit.runtime import fp8
 
@@ -125,9 +125,9 @@ def _leave_unwritten(tensors: Mapping[str, torch.Tensor], *others: Any, **option
     return {}
 
 
-def _passes_with_unwritten_gradients(*args: Any, **options: Any) -> Passes:
+def _passes_with_unwritten_gradients(*args: Any, **options: Any) -> StepRunner:
     with Counter():
-        return Passes(*args, **options)
+        return StepRunner(*args, **options)
 
 
 def count_step(rt: devkit.Runtime, settings: devkit.Settings) -> Step:
@@ -136,8 +136,8 @@ def count_step(rt: devkit.Runtime, settings: devkit.Settings) -> Step:
     with ExitStack() as patches:
         patches.enter_context(mock.patch.object(prepare, "fill_weights", _leave_unwritten))
         # The start-up check compares numbers, and there are none. Without it, every fast path is taken.
-        patches.enter_context(mock.patch.object(optimize, "Trial", return_value=None))
-        patches.enter_context(mock.patch.object(optimize, "Passes", _passes_with_unwritten_gradients))
+        patches.enter_context(mock.patch.object(optimize, "TrialPass", return_value=None))
+        patches.enter_context(mock.patch.object(optimize, "StepRunner", _passes_with_unwritten_gradients))
         if settings.fp8 != "off":  # Preparing runs a few tokens for real, which in FP8 takes a CPU many minutes.
             layer = fp8._import_float8().float8_linear.Float8Linear
             patches.enter_context(mock.patch.object(layer, "forward", torch.nn.Linear.forward))
@@ -197,7 +197,7 @@ def report(step: Step, gpu: Device, top: int) -> None:
         f"{settings.micro_batch_size} rows, on the {gpu.name}. The times are estimates."
     )
     parts = _grouped(step.kernels, lambda kernel: f"{kernel.part}: {kernel.kind}")
-    _table("Part", dict(sorted(parts.items())) | {"the step": step.kernels}, gpu)
+    _table("FeatureRun", dict(sorted(parts.items())) | {"the step": step.kernels}, gpu)
     others = (kernel for kernel in step.kernels if kernel.kind == "other")
     by_name = _grouped(others, lambda kernel: f"{kernel.part}: {kernel.name}")
     largest = sorted(by_name.items(), key=lambda group: -sum(kernel.bytes for kernel in group[1]))

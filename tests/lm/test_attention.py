@@ -53,20 +53,20 @@ def results(attend, queries, keys, window, dtype=torch.float32, device="cpu", wi
 
 
 @pytest.fixture(autouse=True)
-def _short_stretches(monkeypatch):
+def _short_chunks(monkeypatch):
     monkeypatch.setattr(sdpa, "_MASKED_QUERIES", 16)
     install_flash_attention()
 
 
 @pytest.mark.parametrize("attend", [plain_attention, flash_attention])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_it_follows_the_formula(attend, shape):
+def test_attention_follows_the_formula(attend, shape):
     expected = results(by_the_formula, *shape, torch.float64)
     torch.testing.assert_close(results(attend, *shape), expected, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("attend", [plain_attention, flash_attention])
-def test_the_compiler_traces_it_whole_with_its_backward_pass(attend):
+def test_the_compiler_traces_attention_whole_with_its_backward_pass(attend):
     compiled = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=False)
     torch.testing.assert_close(results(compiled, 20, 60, 9), results(attend, 20, 60, 9))
 

@@ -24,7 +24,7 @@ outcome = layouts.matrix(
 
 
 @pytest.mark.usefixtures("simulated_backends")
-def test_it_matches_the_plain_loop(outcome):
+def test_training_matches_the_plain_loop(outcome):
     layouts.assert_matches_plain(outcome)
     chosen = outcome.run_json["model"]["speed"]
     assert chosen["compile"] and chosen["fused_loss"] and chosen["checked"] and not chosen["graph_breaks"]

@@ -60,7 +60,7 @@ def test_every_layout_matches_each_document_alone(outcome):
 
 
 @pytest.mark.usefixtures("simulated_backends")
-def test_so_does_the_tuned_path(tmp_path):
+def test_the_tuned_path_matches_each_document_alone(tmp_path):
     cases = [f"mistral {ON} --no-graphs", f"mistral {ON} --graphs --no-compile"]
     compiled, recorded = layouts.train_cases(tmp_path, 1, cases, "tuned", before=layouts.trace_only).values()
     assert compiled.run_json["model"]["speed"]["compile"] and recorded.run_json["model"]["speed"]["graphs"]

@@ -18,7 +18,7 @@ from devkit.lm.build.constraints import check_layout, documents_problem
 from devkit.lm.plans import plan as plans
 from devkit.lm.plans.derive import choose_plan
 from devkit.lm.verify import plan_parity
-from devkit.lm.verify.tiny_config import Target, shrunken_configs
+from devkit.lm.verify.tiny_config import Target, tiny_configs
 from devkit.models.config.spec import ModelSpec
 from tests.support import families, harness, layouts
 from tests.support.families import LAYOUTS, Reference, small_config, step
@@ -41,8 +41,8 @@ TRAITS = {
 
 
 def assert_all_match(cases, ranks):
-    for name, verdicts in zip(cases, families.sweep(list(cases.values()), ranks, timeout=900), strict=True):
-        assert all(verdict.matches for verdict in verdicts), (name, verdicts)
+    for name, results in zip(cases, families.sweep(list(cases.values()), ranks, timeout=900), strict=True):
+        assert all(result.matches for result in results), (name, results)
 
 
 def test_each_trait_matches_plain_pytorch():
@@ -77,19 +77,19 @@ def test_every_causal_architecture_matches_or_is_refused():
         kinds = ("refused" if each[column].refusal else each[column].matches for each in found.values())
         print(layout, Counter(kinds))
     print("Under tp, cp and pp:", [name for name, each in found.items() if all(one.matches for one in each[:3])])
-    beyond = {name: each for name, verdicts in found.items() for each in verdicts if not (each.matches or each.refusal)}
+    beyond = {name: each for name, results in found.items() for each in results if not (each.matches or each.refusal)}
     print("Beyond the tolerance:", beyond)
-    assert all(verdict.matches for name in DENSE for verdict in found[name])
+    assert all(result.matches for name in DENSE for result in found[name])
     # Where plain fp32 is itself that far from float64, another computation as good may err as far the other way.
-    for name, verdicts in found.items():
-        assert all(each.matches or each.refusal or each.gap <= 2 * each.rounding for each in verdicts), name
+    for name, results in found.items():
+        assert all(each.matches or each.refusal or each.gap <= 2 * each.rounding for each in results), name
 
 
 LLAMA = devkit.Plan(decoder="model")
 FUSED = ("self_attn.qkv_proj", "mlp.gate_up_proj")
 #           family, plan, layout, what the refusal says
 MISTAKES = [
-    # The shapes fit, so without the proof this would train, on gates that belong to other features.
+    # The shapes fit, so without the parity check this would train, on gates that belong to other features.
     ("phi3", replace(LLAMA, columns=FUSED, fused=FUSED[:1]), TP, r"the gradient of model\.\S+weight is off"),
     ("granite", replace(LLAMA, columns=LLAMA.columns[:-1]), TP, r"model\.layers\.0\.mlp raises"),
     ("granite", replace(LLAMA, rows=("mlp.act_fn",)), TP, "names mlp.act_fn, which is a"),
@@ -123,12 +123,12 @@ def _mistakes(rt):
     assert ("plan: the registered plan for granite" in output.getvalue()) == rt.is_main
 
     # Where no copy can be made, a plan of the user's is trusted, with a warning, and a derived one is not.
-    with mock.patch.object(plan_parity, "Miniature", side_effect=plan_parity.CannotShrink("it is odd")):
+    with mock.patch.object(plan_parity, "TinyModel", side_effect=plan_parity.NoTinyModel("it is odd")):
         with contextlib.redirect_stdout(io.StringIO()) as output:
             assert step(rt, reference, **PP).matches
         assert ("warning: The registered plan" in output.getvalue()) == rt.is_main
         del plans._PLANS["granite"]
-        assert "cannot be proved" in step(rt, reference, **PP).refusal
+        assert "cannot be checked" in step(rt, reference, **PP).refusal
 
 
 def test_a_plan_with_a_mistake_is_refused_and_a_sound_one_leaves_no_trace():
@@ -144,9 +144,9 @@ def test_no_plan_is_derived_for_a_run_that_needs_none():
     assert choose_plan(config, devkit.Settings(tp=2)) == LLAMA
 
 
-def test_the_copy_keeps_the_traits_that_matter():
+def test_the_tiny_model_keeps_the_traits_that_matter():
     config = AutoConfig.for_model("gemma2", num_attention_heads=32, num_key_value_heads=4, tie_word_embeddings=True)
-    long, short = (next(shrunken_configs(config, Target(seq_len=length, tp=8)))() for length in (8192, 1024))
+    long, short = (next(tiny_configs(config, Target(seq_len=length, tp=8)))() for length in (8192, 1024))
     assert long.layer_types == config.layer_types and long.tie_word_embeddings
     assert long.sliding_window < Target.length <= short.sliding_window
     assert long.num_key_value_heads == 4 and long.num_attention_heads in (8, 16, 32)
@@ -202,12 +202,12 @@ def test_derived_plans_train_in_bf16(train):
         assert layouts.first_gradient_gap(outcome) < 0.15, outcome.family
 
 
-def _prove_at_full_size(rt, models):
+def _check_at_full_size(rt, models):
     for family, fields in models:
-        families.prove(rt, AutoConfig.for_model(family, **fields), tp=2, seq_len=8192)
+        families.check_plan(rt, AutoConfig.for_model(family, **fields), tp=2, seq_len=8192)
 
 
 @pytest.mark.slow
 def test_rounding_in_a_deep_model_is_not_taken_for_a_mistake():
     models = [("olmo2", {"num_hidden_layers": 126}), ("deepseek_v3", {}), ("gemma3_text", {"num_hidden_layers": 62})]
-    harness.run_ranks(_prove_at_full_size, 2, models, precision="fp32", threads=1, timeout=900)
+    harness.run_ranks(_check_at_full_size, 2, models, precision="fp32", threads=1, timeout=900)

@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import devkit
 from backends import onednn
 from backends.cpu import CpuBackend
-from devkit.lm.loss.chunked import HeadLoss, check_custom_loss, summed_loss
+from devkit.lm.loss.chunked import HeadLoss, summed_loss
+from devkit.lm.loss.custom import check_custom_loss
 from tests.support import harness, layouts
 from tests.support.simulated.plug_in import TunedBackend
 
@@ -71,7 +72,7 @@ EVERYTHING = {"scale": 2.0, "cap": 5.0, "z_loss": 0.05}
 @pytest.mark.parametrize(
     ("size", "options"), [(1, {}), (1, {"scale": 0.25}), (3, EVERYTHING), (1, {"z_loss": 0.1}), (40, {})]
 )
-def test_it_gives_autograds_loss_and_gradients(route, size, options):
+def test_the_chunked_loss_gives_autograds_loss_and_gradients(route, size, options):
     """At size 40 some targets are over 100 nats from the likeliest token, beyond what fp32 can exponentiate."""
     tensors, targets = _inputs(size)
     head = HeadLoss(**ROUTES[route], **options)
@@ -181,7 +182,7 @@ class _Largest(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("custom", [None, _smoothed])
-def test_it_never_makes_all_the_logits(custom):
+def test_the_chunked_loss_never_makes_all_the_logits(custom):
     tensors, targets = _inputs(1)
     with _Largest() as largest:
         HeadLoss(backend=NoTiles(), custom=custom)(*(tensor.requires_grad_() for tensor in tensors), targets).backward()

@@ -40,7 +40,7 @@ MORE_CASES = {
 outcome = layouts.matrix(CASES, slow=MORE_CASES)
 
 
-def test_it_matches_the_plain_loop(outcome):
+def test_training_matches_the_plain_loop(outcome):
     layouts.assert_matches_plain(outcome)
     assert outcome.run_json["model"]["loss"] == "chunked"
 
@@ -49,7 +49,7 @@ def _do_not_fuse(rank):
     CpuBackend.fuses_optimizer = lambda self: False
 
 
-def test_so_does_a_device_without_a_fused_optimizer(tmp_path):
+def test_an_unfused_optimizer_matches_the_plain_loop(tmp_path):
     for found in layouts.train_cases(
         tmp_path, 2, ["llama --dp-mode fsdp", "qwen3 --tp 2"], before=_do_not_fuse
     ).values():

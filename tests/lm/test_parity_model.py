@@ -52,5 +52,5 @@ MORE_CASES = {
 outcome = layouts.matrix(CASES, slow=MORE_CASES)
 
 
-def test_it_matches_the_plain_loop(outcome):
+def test_training_matches_the_plain_loop(outcome):
     layouts.assert_matches_plain(outcome)

@@ -30,11 +30,11 @@ every = _uncompiled(
 )
 
 
-def test_it_matches_the_plain_loop(some):
+def test_training_matches_the_plain_loop(some):
     layouts.assert_matches_plain(some)
     assert some.run_json["model"]["speed"]["mixed_precision"]
 
 
 @pytest.mark.slow
-def test_so_does_every_other_case(every):
+def test_every_layout_matches_the_plain_loop_on_the_tuned_path(every):
     layouts.assert_matches_plain(every)

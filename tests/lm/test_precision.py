@@ -95,7 +95,7 @@ def test_every_layout_skips_the_same_fp16_steps():
     assert 2**14 < alone[0][-1] < 2**22, "Some steps must be skipped, and some taken."
 
 
-def test_the_loss_scale_grows_after_a_clean_stretch():
+def test_the_loss_scale_grows_after_enough_finite_steps():
     scaler = LossScaler(torch.device("cpu"))
     for _ in range(LossScaler.GROWTH_INTERVAL):
         scaler.update(torch.tensor(True))

@@ -194,7 +194,7 @@ def _lose_the_compiler_on_one_rank(rt):
     assert list(declined) == ["fused_loss", "compile"] and "on rank 1, the loss cannot be" in declined["fused_loss"]
 
 
-def test_so_is_a_compiler_that_one_shard_lacks():
+def test_compile_failure_on_one_rank_falls_back_on_all():
     on_tuned(_lose_the_compiler_on_one_rank, 2)
 
 

@@ -21,7 +21,7 @@ from devkit.core.shards import local, local_region
 from devkit.data.batches import Batch
 from devkit.lm.build import prepare
 from devkit.lm.plans.plan import from_transformers
-from devkit.lm.verify.tiny_config import Target, shrunken_configs
+from devkit.lm.verify.tiny_config import Target, tiny_configs
 from devkit.models.config.architecture import auto_class, change_config
 from devkit.models.config.spec import ModelSpec
 from tests.support import harness
@@ -78,7 +78,7 @@ def small_config(family, **changes):
     with contextlib.suppress(Exception):  # Some configs number their layers in fields of their own, and keep them all.
         config = type(config)(**fields)
     failures = []
-    for make in shrunken_configs(config, _TARGET):
+    for make in tiny_configs(config, _TARGET):
         try:
             small = make()
             for name in ("max_position_embeddings", "n_positions", "max_seq_len"):
@@ -148,7 +148,7 @@ class Reference:
         return self._results[has_documents]
 
     def rounding(self, has_documents):
-        """How far this very computation is from itself in float64, as a `Verdict` measures it."""
+        """How far this very computation is from itself in float64, as a `Parity` measures it."""
         exact = Reference(self.config)
         exact.model.double().set_experts_implementation("eager")  # The grouped multiply has no float64.
         ours, wanted = self.result(has_documents)[1], exact.result(has_documents)[1]
@@ -160,7 +160,7 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Parity:
     gap: float = math.nan  # the largest error in any gradient, against that gradient's own largest value
     where: str = ""
     refusal: str | None = None
@@ -178,7 +178,7 @@ def _gap(error, name, wanted):
 
 
 def step(rt, reference, **fields):
-    """One step under a layout. Every rank returns the same verdict."""
+    """One step under a layout. Every rank returns the same result."""
     config = reference.config
     sizes = {"seq_len": SEQ_LEN, "batch_size": len(reference.rows), "micro_batch_size": 2, "router_bias_rate": 0.0}
     settings = devkit.Settings(**sizes | fields)
@@ -186,7 +186,7 @@ def step(rt, reference, **fields):
         spec = ModelSpec(copy.deepcopy(config), None, None, False, config.get_text_config().vocab_size, None)
         model = devkit.prepare_model(rt, spec, settings)
     except devkit.Refusal as refusal:
-        return Verdict(refusal=str(refusal))
+        return Parity(refusal=str(refusal))
     weights = from_transformers(config, reference.model.state_dict())
     with torch.no_grad():
         for name, tensor in model.tensors().items():
@@ -201,11 +201,11 @@ def step(rt, reference, **fields):
             gaps.append((_gap(local(weight.grad) - wanted[name][local_region(weight)], name, wanted), name))
     found = rt.gather((max(gaps), list(model.tensors())))
     assert {name for _, names in found for name in names} >= set(wanted), "No rank holds some weight."
-    verdict = Verdict(*max(gap for gap, _ in found))
-    return verdict if verdict.matches else replace(verdict, rounding=reference.rounding(settings.document_attention))
+    result = Parity(*max(gap for gap, _ in found))
+    return result if result.matches else replace(result, rounding=reference.rounding(settings.document_attention))
 
 
-def prove(rt, config, **fields):
+def check_plan(rt, config, **fields):
     """All that a run does before it builds the model."""
     spec = ModelSpec(config, None, None, False, getattr(config.get_text_config(), "vocab_size", 0), None)
     lay_out = prepare._lay_out
@@ -220,10 +220,10 @@ def prove(rt, config, **fields):
 def _without_a_reference(rt, family, layout):
     """No small model of the family runs in transformers, so it must be refused at its full size."""
     try:
-        prove(rt, _default_config(family), seq_len=SEQ_LEN, **layout)
+        check_plan(rt, _default_config(family), seq_len=SEQ_LEN, **layout)
     except devkit.Refusal as refusal:
-        return Verdict(refusal=str(refusal))
-    return Verdict(where="It is accepted, and nothing here checks it.")
+        return Parity(refusal=str(refusal))
+    return Parity(where="It is accepted, and nothing here checks it.")
 
 
 def _batch(rt, settings, rows):
@@ -240,23 +240,23 @@ def _batch(rt, settings, rows):
 
 def _steps(rt, cases):
     warnings.simplefilter("ignore")
-    verdicts = []
+    results = []
     for family, changes, layouts in cases:
         began = time.monotonic()
         try:
             reference = Reference(small_config(family, **changes))
             reference.result(False)
         except devkit.Refusal as refusal:
-            verdicts.append([Verdict(refusal=str(refusal))] * len(layouts))
+            results.append([Parity(refusal=str(refusal))] * len(layouts))
         except Exception:  # in transformers, before devkit has a part in it
-            verdicts.append([_without_a_reference(rt, family, layout) for layout in layouts])
+            results.append([_without_a_reference(rt, family, layout) for layout in layouts])
         else:
             with contextlib.redirect_stdout(io.StringIO()):
-                verdicts.append([step(rt, reference, **layout) for layout in layouts])
-        rt.print(f"{family} {time.monotonic() - began:.1f} s", *verdicts[-1], sep="\n  ")
-    return verdicts
+                results.append([step(rt, reference, **layout) for layout in layouts])
+        rt.print(f"{family} {time.monotonic() - began:.1f} s", *results[-1], sep="\n  ")
+    return results
 
 
 def sweep(cases, ranks=2, timeout=300, **options):
-    """A case is a family, changes to its config, and some layouts. Returns each case's verdicts."""
+    """A case is a family, changes to its config, and some layouts. Returns each case's results."""
     return harness.run_ranks(_steps, ranks, cases, precision="fp32", threads=1, timeout=timeout, **options)[0]

@@ -24,7 +24,7 @@ from devkit.core.shards import plain as unwrapped
 from devkit.data.batches import Batch
 from devkit.data.sampling.sampler import step_indices
 from devkit.lm.attention import sdpa
-from devkit.lm.plans.gpt2 import to_transformers
+from devkit.lm.plans.plan import to_transformers
 from devkit.loop.report.metrics import read_metrics
 from devkit.models.config.spec import ModelSpec
 from devkit.models.weights.build import whole_model
@@ -275,7 +275,7 @@ def _train_all(rt, commands):
     from devkit.run import run
 
     run.print_sample = lambda *args: None
-    sdpa._MASKED_QUERIES = 7  # so that a sliding window crosses several stretches of a short row
+    sdpa._MASKED_QUERIES = 7  # so that a sliding window crosses several chunks of a short row
     results = []
     for argv, extras in commands:
         with contextlib.redirect_stdout(io.StringIO()):

@@ -20,7 +20,7 @@ class History:
 
 
 class Balancing:
-    """A mixture's balancing term and its routers' biases, from what the routers return for each row alone."""
+    """An MoE's balancing term and its routers' biases, from what the routers return for each row alone."""
 
     def __init__(self, model):
         self.config, self.terms, self.busiest, self.term = model.config, [], [], 0

@@ -12,9 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
 
 from backends.base import Backend
 from devkit.core.shards import local
+from devkit.lm.private import gradient_hook_count
 
 _BUCKET_VALUES = 25 * 2**20 // 4  # DDP's 25 MiB
 _ALIGNMENT = 64  # values. Compiled code would work on a copy of a tensor that is not aligned.
@@ -46,7 +48,7 @@ class GradientBuckets:
         self._buckets: list[_Bucket] = []
         self._views: dict[nn.Parameter, torch.Tensor] = {}
         self._spans: dict[nn.Parameter, torch.Tensor] = {}  # a whole unit's values, by its first weight
-        self._hooks: list[Any] = []
+        self._hooks: list[RemovableHandle] = []
         self._sums: list[Any] = []
         self._is_last_pass = False
         members: list[Sequence[nn.Parameter]] = []
@@ -82,8 +84,7 @@ class GradientBuckets:
 
     def has_other_hooks(self) -> bool:
         """Whether someone else has a hook on a gradient, which a kernel that writes it directly would pass over."""
-        tables = [(weight._backward_hooks, weight._post_accumulate_grad_hooks) for weight in self._views]
-        return sum(len(table or ()) for pair in tables for table in pair) > len(self._hooks)
+        return sum(map(gradient_hook_count, self._views)) > len(self._hooks)
 
     def remove_hooks(self) -> None:
         for hook in self._hooks:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 from backends.base import Backend
+from devkit.core.shards import local
 
 _backends: dict[str, Backend] = {}  # by device type: an operator's arguments can only be tensors and numbers
 
@@ -37,7 +38,7 @@ class Projection:
         self._unread: dict[int, torch.Tensor] = {}
 
     def take_over(self) -> None:
-        """A subclass, because given a `forward` of its own, each block would be compiled anew."""
+        """Give the layers our subclass. Given a `forward` of their own, each block would be compiled anew."""
         for index, layer in enumerate(self.layers):
             layer.__class__ = Linear
             vars(layer).update(devkit_projection=self, devkit_index=index)
@@ -54,7 +55,7 @@ class Projection:
         return inputs.requires_grad  # The weights' gradient is made along with the input's.
 
     def output(self, index: int, inputs: torch.Tensor) -> torch.Tensor:
-        """The first layer to be called multiplies for all, and the others collect their results."""
+        """One layer's output. The first to be called multiplies for all, and the others collect their results."""
         if len(self.layers) == 1:
             return self._multiply(inputs)[0]
         if self._source is not inputs or index not in self._unread:
@@ -70,25 +71,25 @@ class Projection:
             return self._multiply_locally(inputs, 1.0)
         mesh = weight.device_mesh
         if weight.placements[0].is_shard(0):
-            outputs = self._multiply_locally(inputs.to_local(grad_placements=[Partial()]), 1.0)
-            return [DTensor.from_local(part, mesh, [Shard(part.dim() - 1)], run_check=False) for part in outputs]
+            outputs = self._multiply_locally(inputs.tolocal(grad_placements=[Partial()]), 1.0)
+            return [DTensor.fromlocal(part, mesh, [Shard(part.dim() - 1)], run_check=False) for part in outputs]
         # Cut by input feature: the ranks' outputs are summed, so each adds its share of the bias.
-        outputs = self._multiply_locally(inputs.to_local(), 1 / mesh.size())
-        return [DTensor.from_local(part, mesh, [Partial()], run_check=False) for part in outputs]
+        outputs = self._multiply_locally(inputs.tolocal(), 1 / mesh.size())
+        return [DTensor.fromlocal(part, mesh, [Partial()], run_check=False) for part in outputs]
 
     def _multiply_locally(self, inputs: torch.Tensor, bias_share: float) -> Sequence[torch.Tensor]:
         rows = inputs.to(self.switch.dtype).reshape(-1, inputs.size(-1))
         weights, bias = [layer.weight for layer in self.layers], None
         if self.layers[0].bias is not None:
-            bias = _joined([_local(layer.bias) for layer in self.layers])
+            bias = _joined([local(layer.bias) for layer in self.layers])
         # The compiler miscounts the arguments of these functions in a call that needs no gradient.
         is_differentiated = torch.is_grad_enabled() and any(
             tensor is not None and tensor.requires_grad for tensor in (rows, bias, *weights)
         )
         if self.matrix is None and is_differentiated:
-            output = _CastOnUse.apply(rows, bias, bias_share, *map(_local, weights))
+            output = _CastOnUse.apply(rows, bias, bias_share, *map(local, weights))
         elif self.matrix is None:
-            output = _cast_linear(rows, list(map(_local, weights)), _cast_bias(bias, bias_share, rows.dtype))
+            output = _cast_linear(rows, list(map(local, weights)), _cast_bias(bias, bias_share, rows.dtype))
         elif is_differentiated:
             output = _CastBefore.apply(rows, bias, bias_share, self.matrix, self.total, *weights)
         else:
@@ -109,10 +110,6 @@ class Linear(nn.Linear):
         if self.devkit_projection.serves(input):
             return self.devkit_projection.output(self.devkit_index, input)
         return F.linear(input, self.weight, self.bias)
-
-
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -146,35 +143,35 @@ class _CastBefore(torch.autograd.Function):
         return F.linear(inputs, matrix, _cast_bias(bias, bias_share, inputs.dtype))
 
     @staticmethod
-    def backward(ctx: Any, errors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs, matrix, total = ctx.saved_tensors
         if total is None:
-            for_inputs = errors @ matrix
+            grad_input = grad_output @ matrix
         elif torch.compiler.is_compiling():
-            for_inputs = torch.ops.devkit.linear_backward(errors, inputs, matrix, total)
+            grad_input = torch.ops.devkit.linear_backward(grad_output, inputs, matrix, total)
         else:
-            for_inputs = _linear_backward(errors, inputs, matrix, total)
-        for_bias = errors.sum(0, dtype=torch.float32) if ctx.has_bias else None
-        return for_inputs, for_bias, None, None, None, *[None] * ctx.count
+            grad_input = _linear_backward(grad_output, inputs, matrix, total)
+        grad_bias = grad_output.sum(0, dtype=torch.float32) if ctx.has_bias else None
+        return grad_input, grad_bias, None, None, None, *[None] * ctx.count
 
 
 def _linear_backward(
-    errors: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor, total: torch.Tensor
+    grad_output: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor, total: torch.Tensor
 ) -> torch.Tensor:
-    _backends[errors.device.type].add_product(total.data, errors.T, inputs)
-    return errors @ weight
+    _backends[grad_output.device.type].add_product(total.data, grad_output.T, inputs)
+    return grad_output @ weight
 
 
 # The addition to `total` is not declared. Declared, it would count as a change to a tensor that a pipeline's other
 # micro-batches have saved. No graph reads `total`, and the input's gradient keeps the call from being dropped.
 @torch.library.custom_op("devkit::linear_backward", mutates_args=())
 def _linear_backward_operator(
-    errors: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor, total: torch.Tensor
+    grad_output: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor, total: torch.Tensor
 ) -> torch.Tensor:
-    return _linear_backward(errors, inputs, weight, total)
+    return _linear_backward(grad_output, inputs, weight, total)
 
 
-_linear_backward_operator.register_fake(lambda errors, inputs, weight, total: errors.new_empty(inputs.shape))
+_linear_backward_operator.register_fake(lambda grad_output, inputs, weight, total: grad_output.new_empty(inputs.shape))
 
 
 class _CastOnUse(torch.autograd.Function):
@@ -189,11 +186,11 @@ class _CastOnUse(torch.autograd.Function):
         return _cast_linear(inputs, list(weights), _cast_bias(bias, bias_share, inputs.dtype))
 
     @staticmethod
-    def backward(ctx: Any, errors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs, *weights = ctx.saved_tensors
-        for_inputs, total = _cast_linear_backward(errors, inputs, weights)
-        for_bias = errors.sum(0, dtype=torch.float32) if ctx.has_bias else None
-        return for_inputs, for_bias, None, *total.split([weight.size(0) for weight in weights])
+        grad_input, total = _cast_linear_backward(grad_output, inputs, weights)
+        grad_bias = grad_output.sum(0, dtype=torch.float32) if ctx.has_bias else None
+        return grad_input, grad_bias, None, *total.split([weight.size(0) for weight in weights])
 
 
 @torch.library.custom_op("devkit::cast_linear", mutates_args=())
@@ -203,19 +200,19 @@ def _cast_linear(inputs: torch.Tensor, weights: list[torch.Tensor], bias: torch.
 
 @torch.library.custom_op("devkit::cast_linear_backward", mutates_args=())
 def _cast_linear_backward(
-    errors: torch.Tensor, inputs: torch.Tensor, weights: list[torch.Tensor]
+    grad_output: torch.Tensor, inputs: torch.Tensor, weights: list[torch.Tensor]
 ) -> tuple[torch.Tensor, torch.Tensor]:
     matrix = _joined([weight.to(inputs.dtype) for weight in weights])
     total = torch.zeros_like(matrix, dtype=torch.float32)
-    return _linear_backward(errors, inputs, matrix, total), total
+    return _linear_backward(grad_output, inputs, matrix, total), total
 
 
 _cast_linear.register_fake(
     lambda inputs, weights, bias: inputs.new_empty(inputs.size(0), sum(weight.size(0) for weight in weights))
 )
 _cast_linear_backward.register_fake(
-    lambda errors, inputs, weights: (
-        errors.new_empty(inputs.shape),
-        errors.new_empty(errors.size(1), inputs.size(1), dtype=torch.float32),
+    lambda grad_output, inputs, weights: (
+        grad_output.new_empty(inputs.shape),
+        grad_output.new_empty(grad_output.size(1), inputs.size(1), dtype=torch.float32),
     )
 )

@@ -18,6 +18,7 @@ from devkit.core.shards import local, local_region
 from devkit.lm.amp.grad_buckets import GradientBuckets
 from devkit.lm.amp.linear import Projection, Switch, use_backend
 from devkit.lm.plans.plan import Plan
+from devkit.lm.private import copy_all
 from devkit.runtime.blocks import find_blocks
 
 
@@ -26,35 +27,35 @@ def weight_dtype(dtype: torch.dtype, layout: Layout) -> torch.dtype:
     return torch.bfloat16 if layout.shards > 1 and dtype == torch.bfloat16 else torch.float32
 
 
-def narrow_the_stream(model: nn.Module, first_block: nn.Module) -> None:
-    """Embeddings are added up in fp32. From the first block on, the residual stream is in the compute format."""
-    first_block.register_forward_pre_hook(_narrow_input, prepend=True)
+def downcast_residual_stream(model: nn.Module, first_block: nn.Module) -> None:
+    """Keep the residual stream in the compute format from the first block on. Embeddings are added up in fp32."""
+    first_block.register_forward_pre_hook(_downcast_input, prepend=True)
     for module in model.modules():
         if type(module) in (nn.LayerNorm, nn.RMSNorm):
             module.register_forward_pre_hook(_match_the_weight)
 
 
-def narrow_the_output(norm: nn.Module) -> None:
-    """Inside `forward`, the cast is compiled with the norm."""
-    vars(norm)["forward"] = functools.partial(_narrow_output, norm.forward)
+def downcast_output(norm: nn.Module) -> None:
+    """Cast the norm's output inside `forward`, where it is compiled with the norm."""
+    vars(norm)["forward"] = functools.partial(_call_and_downcast, norm.forward)
 
 
-def _narrowed(hidden: torch.Tensor) -> torch.Tensor:
+def _downcast(hidden: torch.Tensor) -> torch.Tensor:
     device_type = hidden.device.type
     return hidden.to(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else hidden
 
 
-def _narrow_input(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    return (_narrowed(args[0]), *args[1:]) if args else None
+def _downcast_input(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    return (_downcast(args[0]), *args[1:]) if args else None
 
 
 def _match_the_weight(norm: Any, args: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...] | None:
-    """As CUDA's autocast does. Given 16-bit input, the CPU's kernel would sum the weight's gradient in 16 bits."""
+    """Upcast a norm's input, as CUDA's autocast does. The CPU would sum the weight's gradient in 16 bits."""
     return (args[0].to(norm.weight.dtype),) if args and getattr(norm, "weight", None) is not None else None
 
 
-def _narrow_output(forward: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-    return _narrowed(forward(*args, **kwargs))
+def _call_and_downcast(forward: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    return _downcast(forward(*args, **kwargs))
 
 
 class MixedPrecision:
@@ -99,13 +100,13 @@ class MixedPrecision:
     def is_intact(self) -> bool:
         """False once a layer computes its weight, as after pruning or a parametrisation, or has been given another."""
         return self._is_sharded or all(
-            layer._parameters.get("weight") is weight
+            layer.weight is weight
             for projection, weights in self._weights.items()
             for layer, weight in zip(projection.layers, weights, strict=True)
         )
 
     def joined_weights(self) -> list[list[nn.Parameter]]:
-        """Those whose gradients one matrix multiply makes."""
+        """The groups of weights whose gradients one matrix multiply makes."""
         return [weights for weights in self._weights.values() if all(weight.requires_grad for weight in weights)]
 
     def write_to(self, buckets: GradientBuckets) -> None:
@@ -115,7 +116,7 @@ class MixedPrecision:
 
     @torch.no_grad()
     def cast_weights(self) -> None:
-        """Before every step and every validation: anything may have changed the weights since the last."""
+        """Refresh the cast copies, before every step and validation: anything may have changed the weights."""
         if self._is_sharded:
             return
         copies, sources = [], []
@@ -130,20 +131,22 @@ class MixedPrecision:
             copies += projection.matrix.split(heights)
             sources += weights
         if copies:
-            torch._foreach_copy_(copies, sources)
+            copy_all(copies, sources)
 
     def free_copies(self) -> None:
         for projection in self._projections:
             projection.matrix = None
 
     def scatter_gradient(self, embedding: nn.Embedding) -> None:
-        """Autograd would make a gradient for the whole table in each micro-batch, and then add it."""
+        """Add rows' gradients in place. Autograd would make the whole table's in each micro-batch."""
         vars(embedding)["forward"] = functools.partial(_embed, embedding, embedding.forward, self.switch)
 
 
 def is_plain(layer: nn.Module, kind: type) -> bool:
     """Whether a layer computes what torch's own does, from weights that this rank holds."""
-    return type(layer) is kind and "forward" not in vars(layer) and "weight" in layer._parameters
+    return (
+        type(layer) is kind and "forward" not in vars(layer) and isinstance(getattr(layer, "weight", 0), nn.Parameter)
+    )
 
 
 def lookup_tables(model: nn.Module) -> list[nn.Embedding]:
@@ -185,15 +188,15 @@ class _ScatteredGradient(torch.autograd.Function):
         return look_up(indices).detach()  # Some models add to it in place, which autograd forbids for a view.
 
     @staticmethod
-    def backward(ctx: Any, errors: torch.Tensor) -> tuple[None, ...]:
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[None, ...]:
         weight, padding = ctx.embedding.weight, ctx.embedding.padding_idx
         total, indices = local(weight.grad), ctx.saved_tensors[0].flatten()
-        errors = errors.reshape(len(indices), -1)
+        grad_output = grad_output.reshape(len(indices), -1)
         if padding is not None:
-            errors = errors.masked_fill((indices == padding).unsqueeze(1), 0)
+            grad_output = grad_output.masked_fill((indices == padding).unsqueeze(1), 0)
         if len(total) != len(weight):  # This rank holds a part of the vocabulary.
             indices = indices - local_region(weight)[0].start
-            errors = errors.masked_fill(((indices < 0) | (indices >= len(total))).unsqueeze(1), 0)
+            grad_output = grad_output.masked_fill(((indices < 0) | (indices >= len(total))).unsqueeze(1), 0)
             indices = indices.clamp(0, len(total) - 1)
-        total.index_add_(0, indices, errors)
+        total.index_add_(0, indices, grad_output)
         return None, None, None, None

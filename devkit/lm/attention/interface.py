@@ -5,23 +5,27 @@ No mask function is registered beside it, so transformers builds no mask, and ne
 
 import inspect
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from transformers import AttentionInterface, PretrainedConfig
+from transformers import AttentionInterface, PretrainedConfig, PreTrainedModel
 
 from backends.attention import AttentionKernel
 from backends.base import Backend
 from devkit.core.errors import Refusal
 from devkit.core.seeds import branch_random_state
+from devkit.lm.all_to_all import all_to_all
 from devkit.lm.attention.sdpa import attention_by_document, attention_by_scores, plain_attention
+from devkit.lm.private import set_attention_implementation
+from devkit.models.config.facts import head_dim
 
 _NAME = "devkit"
 _UNSUPPORTED = ("position_bias", "indices")
+Options = dict[str, Any]  # the keywords of an `AttentionKernel`, and for some families `cap` and `sinks`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,30 +41,10 @@ class AttentionContext:
     dropout_branch: int | None = None  # set where ranks hold different heads but draw the same random numbers
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Options:
-    """What a layer asks of its attention."""
-
-    dropout: float
-    scale: float | None
-    window: int | None
-    documents: torch.Tensor | None
-    cap: float | None
-    sinks: torch.Tensor | None  # one for each query head
-
-
 def choose_kernel(backend: Backend, dtype: torch.dtype, config: PretrainedConfig) -> AttentionKernel | None:
     """The backend's fastest attention for this model's heads, or None if that is plain SDPA."""
-    text = config.get_text_config(decoder=True)
-    layers = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
-    if not getattr(layers[0], "num_attention_heads", None):
-        return None
-    return backend.attention_kernel(dtype, max(map(_head_width, layers)))
-
-
-def _head_width(config: Any) -> int:
-    width = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
-    return width or config.hidden_size // config.num_attention_heads
+    width = head_dim(config)
+    return backend.attention_kernel(dtype, width) if width else None
 
 
 def calls_the_interface(module: nn.Module) -> bool:
@@ -69,16 +53,16 @@ def calls_the_interface(module: nn.Module) -> bool:
     return any("ALL_ATTENTION_FUNCTIONS" in method.__code__.co_names for method in methods)
 
 
-def can_share_attention(model: Any) -> bool:
-    return model._supports_attention_backend or any(map(calls_the_interface, model.modules()))
+def can_share_attention(model: PreTrainedModel) -> bool:
+    return model.is_backend_compatible() or any(map(calls_the_interface, model.modules()))
 
 
-def use_shared_attention(model: Any, context: AttentionContext) -> None:
-    """A model that computes its attention by itself, or has none, is left as it is."""
+def use_shared_attention(model: PreTrainedModel, context: AttentionContext) -> None:
+    """Route the model's attention through ours. A model that computes its own, or has none, is left as it is."""
     if not can_share_attention(model):
         return
     AttentionInterface.register(_NAME, _attention)
-    model.config._attn_implementation = _NAME
+    set_attention_implementation(model.config, _NAME)
     for module in model.modules():
         module.devkit_attention = context
 
@@ -102,7 +86,7 @@ def _attention(
     sliding_window: int | None = None,
     **extras: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Takes [batch, heads, positions, features], and returns [batch, positions, heads, features]."""
+    """Attention for transformers: from [batch, heads, positions, features] to [batch, positions, heads, features]."""
     mask, documents = attention_mask, None
     if mask is not None and mask.dtype == torch.int32 and mask.shape[1:3] == (1, 1):  # from `as_mask`
         documents, mask = mask[:, 0, 0], None
@@ -123,14 +107,9 @@ def _attention(
         scaling = query.size(3) ** -0.5 if scaling is None else scaling
         widest = max(width, query.size(3))
         query, key, value = (F.pad(part, (0, widest - part.size(3))) for part in (query, key, value))
-    options = _Options(
-        dropout=dropout,
-        scale=scaling,
-        window=sliding_window,
-        documents=documents,
-        cap=extras.get("softcap"),
-        sinks=sinks,
-    )
+    options: Options = {"window": sliding_window, "dropout": dropout, "scale": scaling, "documents": documents}
+    if extras.get("softcap") is not None or sinks is not None:
+        options.update(cap=extras.get("softcap"), sinks=sinks)
     if context.cp_size == 1:
         output = _attend(query, key, value, context, options)
     elif query.size(1) % context.cp_size == 0:
@@ -143,22 +122,22 @@ def _attention(
 
 
 def _attend_by_heads(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, context: AttentionContext, options: _Options
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, context: AttentionContext, options: Options
 ) -> torch.Tensor:
-    """Ulysses: trade some positions of all heads for all positions of some heads, and back."""
+    """Ulysses attention: exchange some positions of all heads for all positions of some heads, and back."""
     copies = context.cp_size // math.gcd(key.size(1), context.cp_size)
     if copies > 1:
         key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
     query, key, value = (_exchange(part, context, cut=1, join=2) for part in (query, key, value))
-    if options.sinks is not None:
-        options = replace(options, sinks=options.sinks.chunk(context.cp_size)[context.cp_rank])
+    if options.get("sinks") is not None:
+        options = options | {"sinks": options["sinks"].chunk(context.cp_size)[context.cp_rank]}
     return _exchange(_attend(query, key, value, context, options), context, cut=2, join=1)
 
 
 def _attend_by_positions(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, context: AttentionContext, options: _Options
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, context: AttentionContext, options: Options
 ) -> torch.Tensor:
-    """Where heads do not divide, each rank keeps its queries and gathers everyone's keys and values."""
+    """Attention of this rank's queries to all ranks' keys and values, for heads that do not divide."""
     seen = (context.cp_rank + 1) * query.size(2)
     both = _exchange(torch.cat([key, value] * context.cp_size, 1), context, cut=1, join=2)
     key, value = both[:, :, :seen].chunk(2, 1)
@@ -166,24 +145,15 @@ def _attend_by_positions(
 
 
 def _attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, context: AttentionContext, options: _Options
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, context: AttentionContext, options: Options
 ) -> torch.Tensor:
-    """The queries stand at the last of the keys' positions."""
-    window, documents = options.window, options.documents
-    if window is not None and window >= key.size(2):
-        window = None
-    if documents is not None:
-        documents = documents[:, : key.size(2)]
-    arguments: dict[str, Any] = {
-        "window": window,
-        "dropout": options.dropout,
-        "scale": options.scale,
-        "documents": documents,
-    }
-    if options.cap is not None or options.sinks is not None:
-        arguments.update(cap=options.cap, sinks=options.sinks)
-    attend = _with_own_dropout if options.dropout and context.dropout_branch is not None else _by_the_fastest_route
-    return attend(context, query, key, value, **arguments)
+    """One rank's attention, with the queries at the last of the keys' positions."""
+    if options["window"] is not None and options["window"] >= key.size(2):
+        options = options | {"window": None}
+    if options["documents"] is not None:
+        options = options | {"documents": options["documents"][:, : key.size(2)]}
+    attend = _with_own_dropout if options["dropout"] and context.dropout_branch is not None else _by_the_fastest_route
+    return attend(context, query, key, value, **options)
 
 
 def _by_the_fastest_route(context: AttentionContext, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -208,23 +178,4 @@ def _with_own_dropout(context: AttentionContext, *tensors: torch.Tensor, **optio
 def _exchange(tensor: torch.Tensor, context: AttentionContext, *, cut: int, join: int) -> torch.Tensor:
     """Send each rank its part along `cut`, and join what arrives along `join`."""
     parts = tensor.unflatten(cut, (context.cp_size, -1)).movedim(cut, 0)
-    return _AllToAll.apply(parts, context.cp_group).movedim(0, join).flatten(join, join + 1)
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, parts: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-        ctx.group = group
-        return _all_to_all(parts, group)
-
-    @staticmethod
-    def backward(ctx: Any, gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _all_to_all(gradients, ctx.group), None
-
-
-def _all_to_all(parts: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-    parts = parts.contiguous()
-    received = torch.empty_like(parts)
-    dist.all_to_all_single(received, parts, group=group)
-    # torch 2.11's compiler drops, in silence, the gradient of a result that was written in place.
-    return received.clone() if torch.compiler.is_compiling() else received
+    return all_to_all(parts, context.cp_group).movedim(0, join).flatten(join, join + 1)

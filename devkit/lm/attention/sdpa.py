@@ -23,7 +23,7 @@ def plain_attention(
     documents: torch.Tensor | None = None,
     groups_heads: bool = False,
 ) -> torch.Tensor:
-    """An `AttentionKernel`. `groups_heads` says that the device's fused SDPA takes fewer KV heads than query heads."""
+    """The plain `AttentionKernel`. `groups_heads` says that the device's fused SDPA has grouped-query attention."""
     needs_mask = query.size(2) != key.size(2) or window is not None or documents is not None
     groups = query.size(1) // key.size(1)
     if groups > 1 and (needs_mask or not groups_heads):
@@ -56,18 +56,18 @@ def attention_by_document(
 def _attend_with_masks(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, window: int, dropout: float, scale: float | None
 ) -> torch.Tensor:
-    """A stretch of queries at a time, with only the keys that it sees.
+    """Masked attention for a chunk of queries at a time, with only the keys that it sees.
 
-    The backward pass keeps each stretch's mask, and together they would grow as the square. So all are views of one.
+    The backward pass keeps each chunk's mask, and together they would grow as the square. So all are views of one.
     """
-    stretch, start = min(_MASKED_QUERIES, query.size(2)), key.size(2) - query.size(2)
+    chunk, start = min(_MASKED_QUERIES, query.size(2)), key.size(2) - query.size(2)
     reach = _rounded_up(window - 1)  # the mask's columns before its first query's own
-    band = torch.ones(stretch, reach + _rounded_up(stretch), dtype=torch.bool, device=query.device)
+    band = torch.ones(chunk, reach + _rounded_up(chunk), dtype=torch.bool, device=query.device)
     band = band.tril(reach).triu(reach - window + 1)
-    # SDPA would turn a boolean mask into this, anew for each stretch.
+    # SDPA would turn a boolean mask into this, anew for each chunk.
     masks = torch.zeros_like(band, dtype=query.dtype).masked_fill(~band, -torch.inf)
     outputs = []
-    for part in query.split(stretch, 2):
+    for part in query.split(chunk, 2):
         first, stop = max(0, start - reach), start + part.size(2)
         offset = reach - (start - first)
         mask = masks[: part.size(2), offset : offset + stop - first]
@@ -88,15 +88,13 @@ def _attend_within_documents(
     dropout: float,
     scale: float | None,
 ) -> torch.Tensor:
-    """Each stretch of queries has a mask of its own. The backward pass makes them again, so that none is kept."""
+    """Attention with a document mask for each chunk of queries. The backward pass remakes them, so none is kept."""
 
     def attend(part: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, reach: torch.Tensor) -> torch.Tensor:
-        places = torch.arange(keys.size(2), device=keys.device)
-        own = places[-part.size(2) :, None]
-        mask = (places <= own) & (places >= own - reach[:, None, :, None])
+        mask = _visible(keys, reach)
         return F.scaled_dot_product_attention(part, keys, values, attn_mask=mask, dropout_p=dropout, scale=scale)
 
-    return _in_stretches(attend, query, key, value, documents, window, dropout, _MASKED_QUERIES // 2, keeps_one=True)
+    return _in_chunks(attend, query, key, value, documents, window, dropout, _MASKED_QUERIES // 2, keeps_one=True)
 
 
 def attention_by_scores(
@@ -111,22 +109,19 @@ def attention_by_scores(
     cap: float | None,
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
-    """For what SDPA cannot do: scores under a soft cap, and for each head a sink, a score that has no value.
+    """Attention with what SDPA lacks: a soft cap on the scores, and for each head a sink, a score with no value.
 
-    It takes a stretch of queries at a time. The backward pass makes their scores again, so that none is kept.
+    It takes a chunk of queries at a time. The backward pass makes their scores again, so that none is kept.
     """
     factor = query.size(-1) ** -0.5 if scale is None else scale
 
     def attend(part: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, reach: torch.Tensor) -> torch.Tensor:
-        places = torch.arange(keys.size(2), device=keys.device)
-        own = places[-part.size(2) :, None]
-        is_seen = (places <= own) & (places >= own - reach[:, None, :, None])
         # A KV head's queries go through one multiply, so that it is not copied for each.
         grouped = part.reshape(len(part), keys.size(1), -1, part.size(3))
         scores = (grouped @ keys.mT).view(*part.shape[:3], -1).float() * factor
         if cap is not None:
             scores = torch.tanh(scores / cap) * cap
-        scores = scores.masked_fill(~is_seen, -torch.inf)
+        scores = scores.masked_fill(~_visible(keys, reach), -torch.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks.float().view(1, -1, 1, 1).expand(*part.shape[:3], 1)], -1)
         shares = F.dropout(scores.softmax(-1)[..., : keys.size(2)], dropout).to(values.dtype)
@@ -134,10 +129,17 @@ def attention_by_scores(
 
     if documents is None:
         documents = torch.arange(key.size(2), device=key.device).unsqueeze(0)
-    return _in_stretches(attend, query, key, value, documents, window, dropout, _MASKED_QUERIES // 4, keeps_one=False)
+    return _in_chunks(attend, query, key, value, documents, window, dropout, _MASKED_QUERIES // 4, keeps_one=False)
 
 
-def _in_stretches(
+def _visible(keys: torch.Tensor, reach: torch.Tensor) -> torch.Tensor:
+    """The mask of the keys that the last queries see, each as far back as its `reach`."""
+    places = torch.arange(keys.size(2), device=keys.device)
+    own = places[-reach.size(1) :, None]
+    return (places <= own) & (places >= own - reach[:, None, :, None])
+
+
+def _in_chunks(
     attend: Callable[..., torch.Tensor],
     query: torch.Tensor,
     key: torch.Tensor,
@@ -145,17 +147,17 @@ def _in_stretches(
     documents: torch.Tensor,
     window: int | None,
     dropout: float,
-    stretch: int,
+    chunk: int,
     *,
     keeps_one: bool,
 ) -> torch.Tensor:
-    """`keeps_one`: whether a row of a single stretch is cheap enough to keep for the backward pass."""
+    """`attend` on chunks of queries, each checkpointed. With `keeps_one`, a row of a single chunk is not."""
     reach = documents if window is None else documents.clamp(max=window - 1)  # how far back each position sees
     start, outputs = key.size(2) - query.size(2), []
-    for part in query.split(stretch, 2):
+    for part in query.split(chunk, 2):
         first, stop = 0 if window is None else max(0, start - _rounded_up(window - 1)), start + part.size(2)
         arguments = (part, key[:, :, first:stop], value[:, :, first:stop], reach[:, start:stop])
-        if (keeps_one and key.size(2) <= stretch) or not torch.is_grad_enabled():
+        if (keeps_one and key.size(2) <= chunk) or not torch.is_grad_enabled():
             outputs.append(attend(*arguments))
         else:
             outputs.append(checkpoint(attend, *arguments, use_reentrant=False, preserve_rng_state=dropout > 0))

@@ -1,9 +1,9 @@
 """Whether a language model can be cut as a layout asks."""
 
 import math
-from typing import Any
 
 import torch
+from transformers import PretrainedConfig
 
 from backends.cpu import CpuBackend
 from devkit.config.layout import Layout, LayoutRefusal, candidate_layouts, nearest_layout
@@ -14,16 +14,16 @@ from devkit.lm.attention.interface import AttentionContext, as_mask, can_share_a
 from devkit.lm.parallel.tensor import vocabulary_problem
 from devkit.lm.plans.derive import survey
 from devkit.lm.plans.plan import find_plan, is_built_in
-from devkit.lm.plans.tp_shapes import cutting_problem, division_problem
+from devkit.lm.plans.tp_shapes import cutting_problem
 from devkit.lm.verify.tiny_config import Target
-from devkit.lm.verify.tiny_model import CannotShrink, Miniature
+from devkit.lm.verify.tiny_model import NoTinyModel, TinyModel
+from devkit.models.config.facts import max_positions
 from devkit.models.config.moe import expert_problem
-from devkit.models.config.spec import max_positions
 
 _OWN_ATTENTION = "its layers do not call transformers' attention interface"
 
 
-def model_problem(settings: Settings, config: Any) -> str | None:
+def model_problem(settings: Settings, config: PretrainedConfig) -> str | None:
     """Why this model and sequence length cannot be cut as the settings say, if they cannot."""
     if problem := expert_problem(config, settings.ep):
         return problem
@@ -31,7 +31,7 @@ def model_problem(settings: Settings, config: Any) -> str | None:
     if tp * cp * pp == 1:
         return None
     text = config.get_text_config(decoder=True)
-    if problem := _written_problem(config, tp) if _is_written(config) else _surveyed_problem(settings, config):
+    if problem := _plan_problem(settings, config):
         return problem
     if (tp - 1) * math.ceil(text.vocab_size / tp) >= text.vocab_size:
         return f"--tp {tp} leaves a rank with none of the vocabulary's {text.vocab_size} tokens"
@@ -50,24 +50,7 @@ def model_problem(settings: Settings, config: Any) -> str | None:
     return None
 
 
-def _is_written(config: Any) -> bool:
-    plan = find_plan(config)
-    return plan is not None and is_built_in(plan)
-
-
-def _written_problem(config: Any, tp: int) -> str | None:
-    """The config says all, so no model is built."""
-    heads = config.num_attention_heads
-    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    counts = {
-        "attention heads": heads,
-        "features of keys": (getattr(config, "num_key_value_heads", None) or heads) * head_width,
-        "MLP features": getattr(config, "intermediate_size", None) or getattr(config, "n_inner", None) or 0,
-    }
-    return division_problem(counts, tp)
-
-
-def _surveyed_problem(settings: Settings, config: Any) -> str | None:
+def _plan_problem(settings: Settings, config: PretrainedConfig) -> str | None:
     found = survey(config, settings.trust_remote_code)
     if found.plan is None:
         return (
@@ -79,28 +62,28 @@ def _surveyed_problem(settings: Settings, config: Any) -> str | None:
     if settings.tp == 1:
         return None
     if settings.tp not in found.cutting_problems:
-        blocks = found.model.get_submodule(found.plan.blocks)
+        blocks = found.plan.blocks_of(found.model)
         found.cutting_problems[settings.tp] = cutting_problem(blocks, found.plan, settings.tp)
     return found.cutting_problems[settings.tp] or vocabulary_problem(found.model)
 
 
-def documents_problem(config: Any, trust_remote_code: bool = False, seq_len: int | None = None) -> str | None:
+def documents_problem(
+    config: PretrainedConfig, trust_remote_code: bool = False, seq_len: int | None = None
+) -> str | None:
     """Why the model cannot have --document-attention, if it cannot. It needs no other rank.
 
-    For a family without a written plan, a shrunken copy runs packed rows, and then each document alone.
+    For a family without a written plan, a tiny model runs packed rows, and then each document alone.
     """
-    if _is_written(config):
+    if is_built_in(find_plan(config)):
         return None
     if obstacle := _documents_obstacle(config, trust_remote_code):
         return obstacle
     target, cpu = Target(seq_len=seq_len or max_positions(config) or 2**31), CpuBackend()
     with host_generators_kept(), torch.enable_grad():
         try:
-            whole = Miniature(
-                config, target, torch.device("cpu"), has_documents=True, trust_remote_code=trust_remote_code
-            )
-        except CannotShrink as error:
-            return f"no small copy of it runs, on which that could be checked ({error})"
+            whole = TinyModel(config, target, torch.device("cpu"), True, trust_remote_code)
+        except NoTinyModel as error:
+            return f"no tiny copy of it runs, on which that could be checked ({error})"
     probe = whole.first_probe
     assert probe.documents is not None
     use_shared_attention(whole.model, AttentionContext(backend=cpu, groups_heads=False))
@@ -117,8 +100,8 @@ def documents_problem(config: Any, trust_remote_code: bool = False, seq_len: int
     return None
 
 
-def _documents_obstacle(config: Any, trust_remote_code: bool) -> str | None:
-    if _is_written(config):
+def _documents_obstacle(config: PretrainedConfig, trust_remote_code: bool) -> str | None:
+    if is_built_in(find_plan(config)):
         return None
     found = survey(config, trust_remote_code)
     return found.obstacle or (None if can_share_attention(found.model) else _OWN_ATTENTION)
@@ -145,7 +128,7 @@ def batch_problem(settings: Settings, dp: int) -> str | None:
     return None
 
 
-def check_layout(settings: Settings, config: Any, world_size: int) -> Layout:
+def check_layout(settings: Settings, config: PretrainedConfig, world_size: int) -> Layout:
     """The layout, or a refusal with the arithmetic and settings that would work."""
     if settings.document_attention and (obstacle := _documents_obstacle(config, settings.trust_remote_code)):
         raise Refusal(f"--document-attention cannot serve {config.model_type}: {obstacle}. Use --no-packing.")

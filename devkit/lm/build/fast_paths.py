@@ -1,7 +1,8 @@
-"""Chooses a run's fast paths, and keeps those that give the plain path's numbers on this device."""
+"""A run's fast paths, of which it keeps those that give the plain path's numbers on this device."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Callable, Container
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ from devkit.config.layout import divisors
 from devkit.config.settings import Settings
 from devkit.core.errors import Failure, Refusal, summarise
 from devkit.core.messages import collected, say
+from devkit.launchers.cpu_collectives import first_problem
 from devkit.lm.attention.interface import AttentionContext, choose_kernel, use_shared_attention
-from devkit.lm.engine.step import Passes
-from devkit.lm.verify.kernel_parity import TOLERANCES, WIDE_TOLERANCE, Reading, Trial, disagreement
+from devkit.lm.engine.step import StepRunner
+from devkit.lm.verify.compare import TOLERANCES, WIDE_TOLERANCE, PassResult, disagreement
+from devkit.lm.verify.kernel_parity import TrialPass
 from devkit.runtime.fp8 import FP8_MULTIPLE
 from devkit.runtime.runtime import Runtime
 
@@ -23,67 +26,55 @@ _NAMES = {
     "compile": "compiled blocks",
     "graphs": "a recorded graph",
 }
+FastPaths = dict[str, Callable[[bool], None]]  # the switch of each, by its key in run.json
 
 
-@dataclass(frozen=True)
-class FastPath:
-    key: str  # in run.json
-    switch: Callable[[bool], None]
-
-
-def fast_paths(rt: Runtime, passes: Passes, attention: AttentionContext | None) -> list[FastPath]:
-    """Those that this run could take, but for graphs. Every rank has the same list."""
-    network, paths = passes.network, []
+def fast_paths(rt: Runtime, runner: StepRunner, attention: AttentionContext | None) -> FastPaths:
+    """The fast paths that this run could take, but for graphs. Every rank has the same ones."""
+    model, head_loss, paths = runner.network.model, runner.criterion.head_loss, FastPaths()
 
     def cast_once(on: bool) -> None:
-        passes.uses_precision = on
-        if passes.precision is not None and not on:
-            passes.precision.free_copies()
+        runner.uses_precision = on
+        if runner.precision is not None and not on:
+            runner.precision.free_copies()
 
     def fuse_loss(on: bool) -> None:
-        if network.head_loss is not None:
-            network.head_loss = replace(network.head_loss, fused=on, compiler=passes.compiler)
+        fused = head_loss and replace(head_loss, fused=on, compiler=runner.compiler)
+        runner.criterion = replace(runner.criterion, head_loss=fused)
 
-    def compile_blocks(on: bool) -> None:
-        passes.uses_compiler = on
-
-    if passes.precision is not None:
-        paths.append(FastPath("mixed_precision", cast_once))
-    if attention is not None and (kernel := choose_kernel(rt.backend, rt.dtype, network.model.config)) is not None:
+    if runner.precision is not None:
+        paths["mixed_precision"] = cast_once
+    if attention is not None and (kernel := choose_kernel(rt.backend, rt.dtype, model.config)) is not None:
         contexts = {False: attention, True: replace(attention, kernel=kernel)}
-        paths.append(FastPath("attention_kernel", lambda on: use_shared_attention(network.model, contexts[on])))
-    if passes.compiler is None:
-        return paths
-    if any(rt.gather(network.head_loss is not None and replace(network.head_loss, fused=True).is_fused)):
-        paths.append(FastPath("fused_loss", fuse_loss))
-    return [*paths, FastPath("compile", compile_blocks)]
+        paths["attention_kernel"] = lambda on: use_shared_attention(model, contexts[on])
+    if runner.compiler is not None:
+        if any(rt.gather(head_loss is not None and replace(head_loss, fused=True).is_fused)):
+            paths["fused_loss"] = fuse_loss
+        paths["compile"] = functools.partial(setattr, runner, "uses_compiler")
+    return paths
 
 
 def choose_fast_paths(
-    rt: Runtime, settings: Settings, passes: Passes, paths: Sequence[FastPath], trial: Trial | None, *, graphs: bool
+    rt: Runtime, settings: Settings, runner: StepRunner, paths: FastPaths, trial: TrialPass | None, *, graphs: bool
 ) -> dict[str, Any]:
-    """Switch on what passes the `trial`, or without one everything. Prints the outcome, and returns it for run.json."""
+    """Switch on what passes the parity check, or without a `trial` everything. Returns the outcome for run.json."""
     declined: dict[str, str] = {}
-    notes: list[str] = []
-    compiler = passes.compiler
-    if trial is None:
-        _switch_on(paths, paths)
-    else:
-        judge = _Judge(rt, settings, passes, trial)
-        with collected() as notes:  # The compiler's matter only if compiling is kept.
-            declined = judge.sift(paths)
-            if graphs and (problem := judge.record()):
+    with collected() as notes:  # The compiler's matter only if compiling is kept.
+        if trial is None:
+            switch_on(paths, paths)
+        else:
+            check = _ParityCheck(rt, settings, runner, trial)
+            declined = check.keep_sound(paths)
+            if graphs and (problem := check.record()):
                 declined["graphs"] = problem
     for key, problem in declined.items():
         if key in ("compile", "graphs") and getattr(settings, key):
             raise Refusal(f"--{key} does not work here: {problem}. Use --no-{key}.")
         say(f"note: training without {_NAMES[key]}, because {problem}.")
-    taken = [key for key in (*(path.key for path in paths), "graphs") if key not in declined]
-    if not graphs:
-        taken.remove("graphs")
+    taken = [key for key in _NAMES if (key in paths or (key == "graphs" and graphs)) and key not in declined]
     breaks = {}
-    if compiler is not None and "compile" in taken:
-        breaks = {kind: cause for ranks_breaks in rt.gather(compiler.breaks) for kind, cause in ranks_breaks.items()}
+    if runner.compiler is not None and "compile" in taken:
+        breaks = {kind: cause for found in rt.gather(runner.compiler.breaks) for kind, cause in found.items()}
         for note in dict.fromkeys(note for ranks_notes in rt.gather(notes) for note in ranks_notes):
             say(note)
     if taken or declined:
@@ -93,77 +84,76 @@ def choose_fast_paths(
     return {key: key in taken for key in _NAMES} | outcome
 
 
-def _switch_on(chosen: Sequence[FastPath], paths: Sequence[FastPath]) -> None:
-    for path in paths:
-        path.switch(path in chosen)
+def switch_on(chosen: Container[str], paths: FastPaths) -> None:
+    for key, switch in paths.items():
+        switch(key in chosen)
 
 
-class _Judge:
-    """Each verdict is the same on every rank: a problem on one is a problem for all."""
+class _ParityCheck:
+    """Holds fast paths to the plain one. A problem on one rank is a problem for all."""
 
-    def __init__(self, rt: Runtime, settings: Settings, passes: Passes, trial: Trial) -> None:
-        self._rt, self._settings, self._passes, self._trial = rt, settings, passes, trial
+    def __init__(self, rt: Runtime, settings: Settings, runner: StepRunner, trial: TrialPass) -> None:
+        self._rt, self._settings, self._runner, self._trial = rt, settings, runner, trial
         self._tolerance = TOLERANCES[rt.precision if settings.fp8 == "off" else "fp8"]
-        is_rounded, is_mixture = rt.precision != "fp32" or settings.fp8 != "off", passes.network.balance is not None
-        if is_rounded and (settings.pretrained or is_mixture):
+        is_rounded, is_moe = rt.precision != "fp32" or settings.fp8 != "off", runner.network.balance is not None
+        if is_rounded and (settings.pretrained or is_moe):
             self._tolerance = WIDE_TOLERANCE
-        elif is_mixture:  # Even in fp32, one token in thousands has two experts within rounding of each other.
+        elif is_moe:  # Even in fp32, one token in thousands has two experts within rounding of each other.
             self._tolerance = replace(self._tolerance, gradient=TOLERANCES["bf16"].gradient)
 
-    def sift(self, paths: Sequence[FastPath]) -> dict[str, str]:
-        """Leaves the sound paths switched on. Returns the problem of each other one."""
+    def keep_sound(self, paths: FastPaths) -> dict[str, str]:
+        """Leave the sound paths switched on. Returns the problem of each other one."""
         if not paths:
             return {}
-        _switch_on([], paths)
+        switch_on([], paths)
         plain = self._trial.read(rows=self._fewest_rows())
         # A compiled block draws other dropout masks than an eager one, so the two are compared without dropout.
         has_dropout = any(self._rt.gather(self._trial.drew_random_numbers))
         if has_dropout:
             plain = self._trial.read(rows=self._fewest_rows(), dropout=False)
-        _switch_on(paths, paths)
-        if self._verdict(lambda: self._compare(plain, has_dropout)) is None:
+        switch_on(paths, paths)
+        if self._agreed_problem(lambda: self._compare(plain, has_dropout)) is None:
             return {}
-        sound: list[FastPath] = []
+        sound: list[str] = []
         declined = {}
         for path in paths:
-            _switch_on([*sound, path], paths)
-            if self._passes.compiler is not None:  # Its failure may have been another path's doing.
-                self._passes.compiler.failure = None
-            if problem := self._verdict(lambda: self._compare(plain, has_dropout)):
-                declined[path.key] = problem
+            switch_on([*sound, path], paths)
+            if self._runner.compiler is not None:  # Its failure may have been another path's doing.
+                self._runner.compiler.failure = None
+            if problem := self._agreed_problem(lambda: self._compare(plain, has_dropout)):
+                declined[path] = problem
             else:
                 sound.append(path)
-        _switch_on(sound, paths)
+        switch_on(sound, paths)
         return declined
 
     def record(self) -> str | None:
-        """Gives the passes their graph, or returns the problem."""
+        """Give the runner its graph, or return the problem."""
 
         def attempt() -> str | None:
-            self._passes.graph, replayed, unrecorded = self._trial.record()
+            self._runner.graph, replayed, unrecorded = self._trial.record()
             return disagreement(replayed, unrecorded, self._tolerance)
 
-        if problem := self._verdict(attempt):
-            self._passes.graph = None
+        if problem := self._agreed_problem(attempt):
+            self._runner.graph = None
         return problem
 
     def _fewest_rows(self) -> int:
-        """The plain path needs more memory than the micro-batch was chosen for."""
-        settings = self._settings
-        rows, length = settings.micro_batch_size or 1, (settings.seq_len or 1) // settings.cp
-        if self._passes.network.adds_loss_terms:  # They depend on which rows share a pass.
+        """The rows of a plain pass, which needs more memory than the micro-batch was chosen for."""
+        rows, length = self._trial.shape
+        if self._runner.criterion.adds_loss_terms:  # They depend on which rows share a pass.
             return rows
-        fitting = (size for size in divisors(rows) if settings.fp8 == "off" or size * length % FP8_MULTIPLE == 0)
+        fitting = (size for size in divisors(rows) if self._settings.fp8 == "off" or size * length % FP8_MULTIPLE == 0)
         return next(fitting, rows)
 
-    def _compare(self, plain: Reading, has_dropout: bool) -> str | None:
+    def _compare(self, plain: PassResult, has_dropout: bool) -> str | None:
         if has_dropout:
             self._trial.read()  # to learn whether the training pass compiles
         problem = disagreement(self._trial.read(dropout=not has_dropout), plain, self._tolerance)
-        compiler = self._passes.compiler
+        compiler = self._runner.compiler
         return compiler.failure if compiler is not None and compiler.failure else problem
 
-    def _verdict(self, attempt: Callable[[], str | None]) -> str | None:
+    def _agreed_problem(self, attempt: Callable[[], str | None]) -> str | None:
         raised = None
         try:
             problem = attempt()
@@ -177,8 +167,5 @@ class _Judge:
                 f"in the check of the fast paths {raised}, and the other ranks cannot go on without it. "
                 "Compare its host with theirs by `devkit doctor`."
             )
-        problems = self._rt.gather(problem)
-        for rank, problem in enumerate(problems):
-            if problem is not None:
-                return problem if all(problems) else f"on rank {rank}, {problem}"
-        return None
+        found = first_problem(self._rt, problem)
+        return found and (found[1] if all(self._rt.gather(problem)) else f"on rank {found[0]}, {found[1]}")

@@ -1,23 +1,26 @@
 """Puts a laid-out model on the tuned path: mixed precision, compiling, activation checkpointing and graphs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import PretrainedConfig
 
-from devkit.config.settings import Settings, first_given
+from devkit.config.settings import BatchShape, Settings, first_given
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
-from devkit.lm.amp.mixed_precision import MixedPrecision, narrow_the_output, narrow_the_stream, shared_inputs
+from devkit.lm.amp.mixed_precision import MixedPrecision, downcast_output, downcast_residual_stream, shared_inputs
 from devkit.lm.attention.interface import AttentionContext
-from devkit.lm.build.fast_paths import choose_fast_paths, fast_paths
+from devkit.lm.build.fast_paths import choose_fast_paths, fast_paths, switch_on
+from devkit.lm.engine.criterion import Criterion
 from devkit.lm.engine.graph_capture import graph_obstacle, launches_dominate
 from devkit.lm.engine.network import Network
-from devkit.lm.engine.step import Passes
+from devkit.lm.engine.step import StepRunner
 from devkit.lm.parallel.meshes import Meshes
-from devkit.lm.plans.plan import Plan
-from devkit.lm.verify.kernel_parity import Trial
+from devkit.lm.verify.kernel_parity import TrialPass
+from devkit.models.config.facts import attention_heads
 from devkit.runtime.compiling import Compiler, wrap_blocks
 from devkit.runtime.runtime import Runtime
 
@@ -25,7 +28,7 @@ from devkit.runtime.runtime import Runtime
 def tune(
     rt: Runtime,
     network: Network,
-    blocks: Sequence[nn.Module],
+    criterion: Criterion,
     meshes: Meshes,
     settings: Settings,
     *,
@@ -35,11 +38,10 @@ def tune(
     flops_per_token: float,
     has_user_code: bool,
     trains: bool = True,
-) -> tuple[Passes, dict[str, Any]]:
-    """Returns what runs the passes, and what was chosen."""
-    assert settings.micro_batch_size and settings.seq_len
-    backend, model, plan = rt.backend, network.model, network.plan
-    shape = (settings.micro_batch_size, settings.seq_len // settings.cp)
+) -> tuple[StepRunner, dict[str, Any]]:
+    """The runner of the model's steps, and for run.json the fast paths that it takes."""
+    backend, model, blocks, batch = rt.backend, network.model, network.blocks, BatchShape.of(settings)
+    shape = (batch.micro_batch_size, batch.seq_len // settings.cp)
     if not blocks and (settings.activation_checkpointing or settings.compile):
         raise Refusal(
             f"--compile and --activation-checkpointing work block by block, but {model.config.model_type} has no list "
@@ -52,40 +54,36 @@ def tune(
     )
     graphs = _chooses_graphs(rt, settings, meshes, network, is_worth_recording)
 
-    precision = _mix_precision(rt, network, blocks, meshes, plan)
+    head_loss = criterion.head_loss
+    precision = _mix_precision(rt, network, meshes, has_chunked_head=head_loss is not None)
+    if precision is not None and head_loss is not None and (meshes.tp is None or head_loss.group is not None):
+        criterion = replace(criterion, cast_head=precision.head)
     compiler = Compiler(refuses=False) if compiles else None
     wrap_blocks(backend, blocks, compile=compiler or False, activation_checkpointing=settings.activation_checkpointing)
-    tables = [table for table in tables if "weight" in table._parameters]  # Another stage may have them.
+    tables = [table for table in tables if hasattr(table, "weight")]  # Another stage may have them.
     if compiler is not None:
-        for module in (*tables, *_final_norms(network, blocks, plan)):
+        for module in (*tables, *_final_norms(network)):
             compiler.compile(module)
     if precision is not None and meshes.fsdp is None:
         for table in tables:
             precision.scatter_gradient(table)
 
-    writes_gradients = trains and meshes.fsdp is None and (precision is not None or graphs)
-    passes = Passes(
-        rt,
-        network,
-        meshes.replicas,
-        precision,
-        compiler,
-        writes_gradients=writes_gradients,
-        has_fp8=settings.fp8 != "off",
+    writes, has_fp8 = trains and meshes.fsdp is None and (precision is not None or graphs), settings.fp8 != "off"
+    runner = StepRunner(
+        rt, network, criterion, meshes.replicas, precision, compiler, writes_gradients=writes, has_fp8=has_fp8
     )
-    paths, trial = fast_paths(rt, passes, attention), None
+    paths, trial = fast_paths(rt, runner, attention), None
     if not trains:  # Checking a fast path takes a backward pass, and none is taken unchecked.
-        for path in paths:
-            path.switch(False)
-        paths, graphs = [], False
+        switch_on([], paths)
+        paths, graphs = {}, False
     # The CPU's eager kernels are the ones that the tests hold to plain PyTorch.
     if trains and (compiles or graphs or (paths and (backend.compiles_by_default or rt.device.type != "cpu"))):
-        trial = Trial(rt, passes, meshes, shape, vocabulary, has_documents=settings.document_attention)
-    chosen = choose_fast_paths(rt, settings, passes, paths, trial, graphs=graphs)
+        trial = TrialPass(rt, runner, meshes, shape, vocabulary, settings.document_attention)
+    chosen = choose_fast_paths(rt, settings, runner, paths, trial, graphs=graphs)
     if network.balance is not None:
         chosen["grouped_experts"] = network.experts.kernel
     _note_unfused_attention(rt, model.config, settings, has_kernel=chosen["attention_kernel"])
-    return passes, chosen
+    return runner, chosen
 
 
 def _chooses_graphs(rt: Runtime, settings: Settings, meshes: Meshes, network: Network, is_worth_it: bool) -> bool:
@@ -97,37 +95,32 @@ def _chooses_graphs(rt: Runtime, settings: Settings, meshes: Meshes, network: Ne
     return settings.graphs
 
 
-def _mix_precision(
-    rt: Runtime, network: Network, blocks: Sequence[nn.Module], meshes: Meshes, plan: Plan | None
-) -> MixedPrecision | None:
+def _mix_precision(rt: Runtime, network: Network, meshes: Meshes, *, has_chunked_head: bool) -> MixedPrecision | None:
+    blocks, plan = network.blocks, network.plan
     if plan is not None and rt.dtype != torch.float32:
-        narrow_the_stream(network.model, blocks[0])
+        downcast_residual_stream(network.model, blocks[0])
         if network.is_last:
-            narrow_the_output(network.model.get_submodule(plan.final_norm))
+            downcast_output(network.model.get_submodule(plan.final_norm))
     is_sharded = meshes.fsdp is not None
     if is_sharded and rt.dtype != torch.float16:
-        return None  # FSDP casts as it gathers, and widens the gradients as it copies them to be summed.
+        return None  # FSDP casts as it gathers, and upcasts the gradients as it copies them to be summed.
     if rt.dtype == torch.float32 and not rt.backend.compiles_by_default:
         return None  # On a CPU, joined weights and gradients that stay allocated would only cost memory.
-    head_loss = network.head_loss
-    head = None if head_loss is None else network.model.get_output_embeddings()
+    head = network.model.get_output_embeddings() if has_chunked_head else None
     groups = shared_inputs(blocks, plan)
-    precision = MixedPrecision(rt.backend, network.model, groups, rt.dtype, chunked_head=head, is_sharded=is_sharded)
-    if head_loss is not None and (meshes.tp is None or head_loss.group is not None):
-        network.cast_head = precision.head
-    return precision
+    return MixedPrecision(rt.backend, network.model, groups, rt.dtype, chunked_head=head, is_sharded=is_sharded)
 
 
-def _final_norms(network: Network, blocks: Sequence[nn.Module], plan: Plan | None) -> list[nn.Module]:
-    if plan is not None:
-        return [network.model.get_submodule(plan.final_norm)] if network.is_last else []
+def _final_norms(network: Network) -> list[nn.Module]:
+    if network.plan is not None:
+        return [network.model.get_submodule(network.plan.final_norm)] if network.is_last else []
     return [module for module in network.model.base_model.children() if type(module).__name__.endswith("Norm")]
 
 
-def _note_unfused_attention(rt: Runtime, config: Any, settings: Settings, *, has_kernel: bool) -> None:
-    config, length = config.get_text_config(), settings.seq_len or 0
+def _note_unfused_attention(rt: Runtime, config: PretrainedConfig, settings: Settings, *, has_kernel: bool) -> None:
+    config, length = config.get_text_config(), BatchShape.of(settings).seq_len
     dropout = any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
-    heads = getattr(config, "num_attention_heads", 0) // settings.tp
+    heads = attention_heads(config) // settings.tp
     masks = (getattr(config, "sliding_window", None) or length) < length or heads % settings.cp != 0
     masks = masks or settings.document_attention
     if reason := rt.backend.unfused_attention(

@@ -1,4 +1,4 @@
-"""Turns a model's description into a model laid out over the ranks."""
+"""`prepare_model`: from a model's description to a model laid out over the ranks."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
-from devkit.config.settings import Settings
+from devkit.config.settings import BatchShape, Settings
 from devkit.core.errors import Refusal
 from devkit.core.fingerprint import combine_samples, sample_weight
 from devkit.core.messages import say
@@ -25,15 +26,16 @@ from devkit.lm.engine.guard import refuse_direct_calls
 from devkit.lm.engine.model import GradientSum, LanguageModel
 from devkit.lm.engine.network import Network
 from devkit.lm.engine.pipeline import Pipeline, keep_stage
+from devkit.lm.engine.step import StepRunner
 from devkit.lm.lora.adapters import Lora
-from devkit.lm.loss.chunked import RowLoss
-from devkit.lm.moe.balance import find_load_balancing
+from devkit.lm.loss.base import RowLoss
+from devkit.lm.moe.balance import LoadBalancing, find_load_balancing
 from devkit.lm.moe.expert_parallel import ExpertLayout, count_experts, lay_out_experts, sum_over_replicas
 from devkit.lm.parallel import tensor
 from devkit.lm.parallel.meshes import Meshes, create_meshes
 from devkit.lm.plans.derive import choose_plan
 from devkit.lm.plans.plan import Plan, check_plan, rebuild_layers
-from devkit.lm.verify.plan_parity import prove_plan
+from devkit.lm.verify.plan_parity import check_plan_parity
 from devkit.models.config.moe import find_experts
 from devkit.models.config.size import count_parameters, flops_per_token
 from devkit.models.config.spec import ModelSpec
@@ -64,8 +66,7 @@ def prepare_model(
     on every rank, before FP8 and any sharding: it may freeze weights, change them or add some. With `trains=False` the
     model is only for `validation_loss`, and no memory is taken for gradients.
     """
-    if not (settings.seq_len and settings.batch_size and settings.micro_batch_size):
-        raise ValueError("The batch is not filled in. Pass `run.settings`, not the settings that Run was given.")
+    BatchShape.of(settings)  # It raises unless they are filled in.
     silence_libraries()
     layout = check_layout(settings, spec.config, rt.world_size)
     if layout.pp > 1 and (obstacle := rt.backend.pipeline_obstacle(rt.job.collective)):
@@ -73,7 +74,7 @@ def prepare_model(
     meshes, plan = create_meshes(rt, layout), choose_plan(spec.config, settings)
     lay_out = functools.partial(_lay_out, meshes=meshes, plan=plan)
     if plan is not None:
-        prove_plan(rt, spec, settings, plan, lay_out)
+        check_plan_parity(rt, spec, settings, plan, lay_out)
     return lay_out(rt, spec, settings, loss=loss, transform=transform, trains=trains)
 
 
@@ -88,8 +89,7 @@ def _lay_out(
     transform: Transform | None = None,
     trains: bool = True,
 ) -> LanguageModel:
-    assert settings.seq_len
-    layout = meshes.layout
+    layout, shape = meshes.layout, BatchShape.of(settings)
     with random_state_kept(rt.backend):
         lora = Lora(spec, settings) if settings.lora_rank else None
         model = _build(rt, spec, settings, plan)
@@ -98,32 +98,34 @@ def _lay_out(
             details["transform"] = {"changed": apply_transform(rt, model, transform, settings, plan)}
 
         # What must be read from the whole model, before this rank is left with its part.
-        details["parameters"], flops = count_parameters(model), flops_per_token(model, settings.seq_len)
+        details["parameters"], flops = count_parameters(model), flops_per_token(model, shape.seq_len)
         first_names = {name: group[0] for group in tied_names(model) for name in group}
         samples, tables = _sample_weights(model), lookup_tables(model)
 
         attention = _share_attention(rt, model, meshes, settings) if plan else None
         if settings.fp8 != "off":
             details["fp8"] = _convert_to_fp8(rt, model, meshes, plan, settings.fp8)
-        network = Network(rt, model, plan, stream=(settings.seed, meshes.at.pp, meshes.at.dp, meshes.at.cp))
-        network.balance, experts = find_load_balancing(rt, model, spec, settings, meshes), count_experts(model, layout)
-        blocks = _keep_own_stage(rt, network, meshes, plan)
-        network.experts = lay_out_experts(rt, model, meshes, experts, settings.sequence_parallel)
+        balance, expert_count = find_load_balancing(rt, model, spec, settings, meshes), count_experts(model, layout)
+        blocks = _keep_own_stage(rt, model, meshes, plan, balance)
+        experts = lay_out_experts(rt, model, meshes, expert_count, settings.sequence_parallel)
+        stream = (settings.seed, meshes.at.pp, meshes.at.dp, meshes.at.cp)
+        network = Network(rt, model, plan, blocks=blocks, experts=experts, balance=balance, dropout_stream=stream)
         unsplit = _split_tensors(rt, model, blocks, meshes, plan, settings.sequence_parallel)
         if lora is not None:
             unsplit += lora.attach(rt, model, unsplit)
             details["lora"], flops = lora.record, flops + lora.flops_change
-        _shard(rt, network, blocks, meshes)
+        _shard(rt, network, meshes)
         samples = _place_weights(rt, network, spec, settings, first_names) or samples
         if lora is not None:
             lora.initialise()
-        details["fingerprint"] = _fingerprint(rt, samples)
-        details["loss"] = choose_loss(rt, network, meshes, settings, spec.vocab_size, loss)
+        # Through rank 0, because every rank's samples to every rank would grow as the square.
+        details["fingerprint"] = rt.broadcast(combine_samples(rt.job.cpu_collectives.gather_to_main(samples) or []))
+        criterion, details["loss"] = choose_loss(rt, network, meshes, settings, spec.vocab_size, loss)
         refuse_direct_calls(network, layout)
-        passes, details["speed"] = tune(
+        runner, details["speed"] = tune(
             rt,
             network,
-            blocks,
+            criterion,
             meshes,
             settings,
             attention=attention,
@@ -138,8 +140,8 @@ def _lay_out(
     if lora is not None:  # The frozen weights are in the base model's files.
         stored = {first_names.get(name, name) for name, weight in model.named_parameters() if weight.requires_grad}
     tensors = {name: value for name, value in _by_first_name(model, first_names).items() if name in stored}
-    pipeline = _create_pipeline(rt, network, meshes, settings)
-    sums = _sum_unsplit(unsplit, meshes) + _sum_experts(network.experts)
+    pipeline = _create_pipeline(rt, runner, meshes, shape)
+    sums = _partial_gradients(unsplit, meshes, experts)
     return LanguageModel(
         module=model,
         parameter_count=details["parameters"],
@@ -148,14 +150,14 @@ def _lay_out(
         expert_ranks=network.experts.ranks,
         _rt=rt,
         _meshes=meshes,
-        _passes=passes,
+        _runner=runner,
         _tensors=tensors,
         _pipeline=pipeline,
         _sums=sums + _join_stages(rt, pipeline, meshes, tensors, first_names),
     )
 
 
-def _build(rt: Runtime, spec: ModelSpec, settings: Settings, plan: Plan | None) -> Any:
+def _build(rt: Runtime, spec: ModelSpec, settings: Settings, plan: Plan | None) -> PreTrainedModel:
     with rt.suspend_watchdog():  # Weights may have to be downloaded.
         model = initial_model(rt, spec, settings)
     rebuild_layers(model)
@@ -176,18 +178,12 @@ def _sample_weights(model: nn.Module) -> Samples:
     }
 
 
-def _fingerprint(rt: Runtime, samples: Samples) -> list[float]:
-    """Through rank 0, because every rank's samples to every rank would grow as the square."""
-    by_rank = rt.job.cpu_collectives.gather_to_main(samples)
-    return rt.broadcast(combine_samples(by_rank or []))
-
-
 def _by_first_name(model: nn.Module, first_names: Mapping[str, str]) -> dict[str, torch.Tensor]:
-    """A last stage knows a tied weight as the head's. It goes by the embedding's name everywhere."""
+    """The model's tensors, with a tied weight under the embedding's name, also on a stage that has only the head."""
     return {first_names.get(name, name): value for name, value in named_tensors(model).items()}
 
 
-def _share_attention(rt: Runtime, model: Any, meshes: Meshes, settings: Settings) -> AttentionContext:
+def _share_attention(rt: Runtime, model: PreTrainedModel, meshes: Meshes, settings: Settings) -> AttentionContext:
     context = AttentionContext(
         backend=rt.backend,
         groups_heads=rt.backend.attends_grouped_heads(rt.dtype),
@@ -200,7 +196,9 @@ def _share_attention(rt: Runtime, model: Any, meshes: Meshes, settings: Settings
     return context
 
 
-def _convert_to_fp8(rt: Runtime, model: Any, meshes: Meshes, plan: Plan | None, scaling: str) -> dict[str, Any]:
+def _convert_to_fp8(
+    rt: Runtime, model: PreTrainedModel, meshes: Meshes, plan: Plan | None, scaling: str
+) -> dict[str, Any]:
     def shape_on_a_rank(name: str, shape: torch.Size) -> tuple[int, ...]:
         if plan is not None and name.endswith(plan.columns):
             return shape[0] // meshes.layout.tp, shape[1]
@@ -216,25 +214,32 @@ def _convert_to_fp8(rt: Runtime, model: Any, meshes: Meshes, plan: Plan | None, 
     )
 
 
-def _keep_own_stage(rt: Runtime, network: Network, meshes: Meshes, plan: Plan | None) -> list[nn.Module]:
-    """Returns this rank's blocks."""
+def _keep_own_stage(
+    rt: Runtime, model: PreTrainedModel, meshes: Meshes, plan: Plan | None, balance: LoadBalancing | None
+) -> list[nn.Module]:
+    """This rank's blocks, after the other stages' weights are dropped."""
     if plan is None:
-        return list(find_blocks(network.model).values())
-    blocks = list(network.model.get_submodule(plan.blocks))
+        return list(find_blocks(model).values())
+    blocks = plan.blocks_of(model)
     kept = meshes.layout.stage_blocks(meshes.at.pp, len(blocks))
     if meshes.pp is not None:
-        keep_stage(network, plan, kept, weight_dtype(rt.dtype, meshes.layout))
-        if network.balance is not None:
-            network.balance.keep_stage(network.model)
-        if not all(rt.gather(any(weight.requires_grad for weight in network.parameters()))):
+        keep_stage(model, plan, kept, weight_dtype(rt.dtype, meshes.layout))
+        if balance is not None:
+            balance.keep_stage(model)
+        if not all(rt.gather(any(weight.requires_grad for weight in model.parameters()))):
             raise Refusal("A stage of --pp has only frozen weights. Use --dp-mode fsdp, or leave some trainable.")
     return blocks[kept.start : kept.stop]
 
 
 def _split_tensors(
-    rt: Runtime, model: Any, blocks: Sequence[nn.Module], meshes: Meshes, plan: Plan | None, by_position: bool
+    rt: Runtime,
+    model: PreTrainedModel,
+    blocks: Sequence[nn.Module],
+    meshes: Meshes,
+    plan: Plan | None,
+    by_position: bool,
 ) -> list[tuple[nn.Module, str]]:
-    """Returns the weights that stay whole, but whose gradient each rank makes only a part of."""
+    """Apply tensor parallelism. Returns the weights that stay whole, but get only a part of their gradient here."""
     if plan is None or meshes.tp is None:
         return []
     tensor.split_blocks(blocks, plan, meshes.tp, by_position)
@@ -244,7 +249,7 @@ def _split_tensors(
     return tensor.needs_grad_allreduce(blocks, plan, by_position)
 
 
-def _shard(rt: Runtime, network: Network, blocks: Sequence[nn.Module], meshes: Meshes) -> None:
+def _shard(rt: Runtime, network: Network, meshes: Meshes) -> None:
     if meshes.fsdp is None:
         return
     dtype, experts = weight_dtype(rt.dtype, meshes.layout), network.experts
@@ -255,13 +260,13 @@ def _shard(rt: Runtime, network: Network, blocks: Sequence[nn.Module], meshes: M
     else:
         for module in experts.modules:
             data_parallel.shard_module(module, experts.fsdp, dtype, regather)
-    data_parallel.shard(network, blocks, meshes.fsdp, dtype, regather, ignored)
+    data_parallel.shard(network, network.blocks, meshes.fsdp, dtype, regather, ignored)
 
 
 def _place_weights(
     rt: Runtime, network: Network, spec: ModelSpec, settings: Settings, first_names: Mapping[str, str]
 ) -> Samples | None:
-    """Returns samples of the weights if they are only made now."""
+    """Move the weights to the device. Returns samples of them if they are only made now."""
     with ties_kept(network.model):
         if settings.deferred_init:
             network.to_empty(device=rt.device)
@@ -273,29 +278,36 @@ def _place_weights(
         return fill_weights(_by_first_name(network.model, first_names), spec, settings, rt)
 
 
-def _create_pipeline(rt: Runtime, network: Network, meshes: Meshes, settings: Settings) -> Pipeline | None:
+def _create_pipeline(rt: Runtime, runner: StepRunner, meshes: Meshes, shape: BatchShape) -> Pipeline | None:
     if meshes.pp is None:
         return None
-    assert settings.batch_size and settings.micro_batch_size and settings.seq_len
-    shape = (settings.micro_batch_size, settings.seq_len // settings.cp, network.width)
-    micro_batches = settings.batch_size // meshes.layout.dp // settings.micro_batch_size
-    return Pipeline(network, meshes.pp, torch.empty(shape, dtype=rt.dtype, device=rt.device), micro_batches)
+    size = (shape.micro_batch_size, shape.seq_len // meshes.layout.cp, runner.network.width)
+    micro_batches = shape.batch_size // meshes.layout.dp // shape.micro_batch_size
+    return Pipeline(runner, meshes.pp, torch.empty(size, dtype=rt.dtype, device=rt.device), micro_batches)
 
 
-def _sum_unsplit(unsplit: Sequence[tuple[nn.Module, str]], meshes: Meshes) -> list[GradientSum]:
-    if not unsplit or meshes.tp is None:
-        return []
-    weights = [getattr(module, key) for module, key in unsplit]
-    run = functools.partial(data_parallel.sum_gradients, weights, meshes.tp.get_group())
-    return [GradientSum(weights, meshes.layout.tp, run)]
-
-
-def _sum_experts(experts: ExpertLayout) -> list[GradientSum]:
-    if experts.replicas is None:
-        return []
-    weights = experts.split_weights()
-    run = functools.partial(sum_over_replicas, weights, experts.replicas)
-    return [GradientSum(weights, experts.replicas.size(), run)]
+def _partial_gradients(
+    unsplit: Sequence[tuple[nn.Module, str]], meshes: Meshes, experts: ExpertLayout
+) -> list[GradientSum]:
+    """The sums over tensor-parallel ranks and over the experts' replicas."""
+    sums = []
+    if unsplit and meshes.tp is not None:
+        weights = [getattr(module, key) for module, key in unsplit]
+        sums.append(
+            GradientSum(
+                weights,
+                meshes.layout.tp,
+                functools.partial(data_parallel.sum_gradients, weights, meshes.tp.get_group()),
+            )
+        )
+    if experts.replicas is not None:
+        weights = experts.split_weights()
+        sums.append(
+            GradientSum(
+                weights, experts.replicas.size(), functools.partial(sum_over_replicas, weights, experts.replicas)
+            )
+        )
+    return sums
 
 
 def _join_stages(
@@ -305,14 +317,14 @@ def _join_stages(
     tensors: Mapping[str, torch.Tensor],
     first_names: Mapping[str, str],
 ) -> list[GradientSum]:
-    """Has the gradient norm count each weight once. Returns the sums of the weights that two stages hold."""
+    """The sums for the weights that two stages hold. It also has the gradient norm count each weight once."""
     sums: list[GradientSum] = []
     if pipeline is None:
         return sums
-    holders = rt.gather([name for name in tensors if name in first_names])
+    held = rt.gather([name for name in tensors if name in first_names])
     for name, weight in tensors.items():
-        stages = sum(name in names for names in holders) * meshes.layout.pp // rt.world_size or 1
-        if stages > 1 and not (stages == 2 and name in holders[0] and name in holders[-1]):
+        stages = sum(name in names for names in held) * meshes.layout.pp // rt.world_size or 1
+        if stages > 1 and not (stages == 2 and name in held[0] and name in held[-1]):
             raise Refusal(f"--pp cannot share {name} between these stages. Use --dp-mode fsdp or --tp instead.")
         declare_copies(weight, stages * rt.world_size // meshes.layout.pp // shard_count(weight))
         if stages == 2:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
@@ -16,11 +17,13 @@ from devkit.lm.plans.plan import Plan
 from devkit.runtime.runtime import Runtime
 from devkit.runtime.ties import named_tensors
 
-Transform = Callable[[Any], object]
+Transform = Callable[[PreTrainedModel], object]
 
 
-def apply_transform(rt: Runtime, model: Any, transform: Transform, settings: Settings, plan: Plan | None) -> list[str]:
-    """Returns the names of the stored tensors that it has added, removed, untied or reshaped."""
+def apply_transform(
+    rt: Runtime, model: PreTrainedModel, transform: Transform, settings: Settings, plan: Plan | None
+) -> list[str]:
+    """Run the transform. Returns the names of the stored tensors that it has added, removed, untied or reshaped."""
     if settings.lora_rank:
         raise Refusal(
             "Under --lora-rank a checkpoint holds only the adapters, so the changes of this recipe's transform would "
@@ -86,16 +89,16 @@ def _agree(own: Any, other: Any) -> bool:
 
 
 def _can_be_cut(layer: nn.Module, kind: type) -> bool:
-    """An embedding may be a family's own subclass, such as Gemma's scaled one."""
+    """Whether --tp can shard the layer. An embedding may be a family's own subclass, such as Gemma's scaled one."""
     return isinstance(layer, kind) and is_plain(layer, type(layer) if kind is nn.Embedding else kind)
 
 
-def _check_tensor_parallel(model: Any, plan: Plan, changed: list[str]) -> None:
-    """Among the layers that --tp cuts, a new weight may see all features or some, and nothing tells which."""
+def _check_tensor_parallel(model: PreTrainedModel, plan: Plan, changed: list[str]) -> None:
+    """Refuse a change among the layers that --tp cuts: nothing tells whether it sees all features or some."""
     names = {module: name for name, module in model.named_modules()}
     cut = {names[model.get_input_embeddings()]: nn.Embedding, names[model.get_output_embeddings()]: nn.Linear}
     regions = list(cut)
-    for index, block in enumerate(model.get_submodule(plan.blocks)):
+    for index, block in enumerate(plan.blocks_of(model)):
         for name in (*plan.within(block).columns, *plan.within(block).rows):
             cut[f"{plan.blocks}.{index}.{name}"] = nn.Linear
             regions.append(f"{plan.blocks}.{index}.{name.rpartition('.')[0] or name}")

@@ -2,21 +2,21 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from backends.base import Backend
 from devkit.config.layout import Layout
-from devkit.config.settings import Settings
+from devkit.config.options import PrepareOptions
 from devkit.lm.engine.network import MicroBatch, Network
+from devkit.lm.private import gradient_hook_count, module_hook_count
 
 # What Python and the launches cost the host for one block, forward and backward: a generous round figure.
 _HOST_SECONDS_A_BLOCK = 1e-3
 _SHARE_OF_PEAK, _UNKNOWN_PEAK_TFLOPS = 0.5, 100.0
 
 
-def graph_obstacle(backend: Backend, settings: Settings, layout: Layout, network: Network) -> str | None:
+def graph_obstacle(backend: Backend, settings: PrepareOptions, layout: Layout, network: Network) -> str | None:
     """Why this run's micro-batch cannot be recorded, if it cannot."""
     if obstacle := backend.graph_obstacle():
         return obstacle
@@ -25,8 +25,8 @@ def graph_obstacle(backend: Backend, settings: Settings, layout: Layout, network
     if settings.activation_checkpointing:
         return "--activation-checkpointing restores the random state in the middle of a pass"
     if network.balance is not None:
-        return "the host must learn how many tokens each of a mixture's experts gets"
-    if not network.is_planned:
+        return "the host must learn how many tokens each of an MoE's experts gets"
+    if network.plan is None:
         return "an architecture without a plan may decide on the host what each pass does"
     return None
 
@@ -45,11 +45,10 @@ class Graph:
         self._network = network
         self._static = static = replace(example.map_rows(torch.clone), index=None)
         self._replay = backend.capture(lambda: run(static))
-        self._modules = list(network.modules())
         self._recorded = self._circumstances()
 
     def is_current(self, micro_batch: MicroBatch) -> bool:
-        """A replay knows nothing of a hook added since, of a weight moved or frozen, or of another shape."""
+        """Whether a replay is still right: no hook was added, no weight moved or frozen, and the shape is the same."""
         is_alike = micro_batch.tokens.shape == self._static.tokens.shape
         is_alike = is_alike and (micro_batch.documents is None) == (self._static.documents is None)
         return is_alike and self._circumstances() == self._recorded
@@ -62,10 +61,8 @@ class Graph:
         return self._replay().clone()
 
     def _circumstances(self) -> list[Hashable]:
-        facts: list[Hashable] = []
-        for module in self._modules:
-            hooks = len(module._forward_hooks), len(module._forward_pre_hooks), len(module._backward_hooks)
-            facts.append((module.training, hooks, getattr(module, "p", None), *map(id, module._modules.values())))
-            tensors: Any = (*module._parameters.values(), *module._buffers.values())
-            facts += [(t.data_ptr(), t.requires_grad, len(t._backward_hooks or ())) for t in tensors if t is not None]
-        return facts
+        modules = [
+            (each, each.training, module_hook_count(each), getattr(each, "p", None)) for each in self._network.modules()
+        ]
+        tensors = (*self._network.parameters(), *self._network.buffers())
+        return [*modules, *((each.data_ptr(), each.requires_grad, gradient_hook_count(each)) for each in tensors)]

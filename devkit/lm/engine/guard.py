@@ -1,14 +1,12 @@
 """Refuses a call of `model.module` that goes round the layout, and would give wrong numbers in silence."""
 
-from typing import Any
-
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from devkit.config.layout import Layout
 from devkit.core.errors import Refusal
 from devkit.lm.engine.network import Network
+from devkit.lm.private import tree_leaves
 
 _ADVICE = (
     "Train with model.forward_backward(batch), and give a loss of your own to prepare_model(loss=). For a forward "
@@ -17,13 +15,13 @@ _ADVICE = (
 
 
 def refuse_direct_calls(network: Network, layout: Layout) -> None:
-    """On one rank the model is whole and has no replicas, so anything may be done with it."""
+    """Hook the model, unless it is on one rank, where anything may be done with it."""
 
-    def refuse_forward(module: nn.Module, args: Any) -> None:
+    def refuse_forward(module: nn.Module, args: object) -> None:
         if not network.is_running:
             raise Refusal(f"model.module cannot be called under {layout}: a rank holds only a part. {_ADVICE}")
 
-    def watch_output(module: nn.Module, args: Any, output: Any) -> None:
+    def watch_output(module: nn.Module, args: object, output: object) -> None:
         if not network.is_running:
             for tensor in tree_leaves(output):
                 if isinstance(tensor, torch.Tensor) and tensor.requires_grad:

@@ -8,37 +8,36 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from transformers import PreTrainedModel
 
 from devkit.core.errors import Refusal
 from devkit.core.shards import local
-from devkit.lm.engine.network import MicroBatch, Network, leave_with
+from devkit.lm.engine.network import MicroBatch, leave_with
+from devkit.lm.engine.step import StepRunner
 from devkit.lm.plans.plan import Plan
+from devkit.lm.private import feed_schedule, strip_module
 
 
-def keep_stage(network: Network, plan: Plan, kept: range, weight_dtype: torch.dtype) -> None:
+def keep_stage(model: PreTrainedModel, plan: Plan, kept: range, weight_dtype: torch.dtype) -> None:
     """Take the weights out of every layer that another stage runs. Names and layer numbers stay as they were."""
-    model = network.model
-    blocks = model.get_submodule(plan.blocks)
-    network.is_first, network.is_last = kept.start == 0, kept.stop == len(blocks)
+    blocks = plan.blocks_of(model)
     before = [model.get_submodule(name) for name in plan.first_stage]
     after = [*map(model.get_submodule, (plan.final_norm, *plan.last_stage)), model.get_output_embeddings()]
-    inside = {module for outer in (blocks, *after) for module in outer.modules()}
+    inside = {module for outer in (*blocks, *after) for module in outer.modules()}
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding) and module not in inside]
-    placed = {id(weight) for module in (*tables, *before, blocks, *after) for weight in module.parameters()}
+    placed = {id(weight) for module in (*tables, *before, *blocks, *after) for weight in module.parameters()}
     if unplaced := [name for name, weight in model.named_parameters() if id(weight) not in placed]:
         raise Refusal(f"--pp does not know which stage should hold {unplaced[0]}. Use --dp-mode fsdp or --tp instead.")
 
-    def zeros(embedding: Any, indices: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def zeros(embedding: nn.Embedding, indices: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return indices.new_zeros((), dtype=weight_dtype).expand(*indices.shape, embedding.embedding_dim)
 
-    if not network.is_first:
+    if kept.start:
         for embedding in tables:
             _empty(embedding, functools.partial(zeros, embedding))
-        for module in before:
+        for module in (*before, *blocks[: kept.start]):
             _empty(module, _pass_on)
-    for block in blocks[: kept.start]:
-        _empty(block, lambda *args, **kwargs: network.received)
-    if not network.is_last:
+    if kept.stop < len(blocks):
         for module in (*blocks[kept.stop :], *after):
             # A norm without weights may serve before the blocks as well, and the model is left before its last use.
             if plan.decoder is not None or list(module.parameters()):
@@ -50,23 +49,17 @@ def _pass_on(hidden: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 def _empty(module: nn.Module, forward: Callable[..., Any]) -> None:
-    for table in (
-        module._parameters,
-        module._buffers,
-        module._modules,
-        module._forward_pre_hooks,
-        module._forward_hooks,
-    ):
-        table.clear()
+    strip_module(module)
     vars(module)["forward"] = forward
 
 
 class Pipeline:
-    def __init__(self, network: Network, group: dist.ProcessGroup, hidden: torch.Tensor, micro_batches: int) -> None:
+    def __init__(self, runner: StepRunner, group: dist.ProcessGroup, hidden: torch.Tensor, micro_batches: int) -> None:
         """`hidden` has the shape, type and device of what passes between stages for one micro-batch."""
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-        self._network, self._group, self._hidden = network, group, hidden
+        network = runner.network
+        self._runner, self._network, self._group, self._hidden = runner, network, group, hidden
         self._peers = dist.get_process_group_ranks(group)
         self._stage = dist.get_rank(group)
         self._losses: list[torch.Tensor] = []
@@ -77,14 +70,12 @@ class Pipeline:
         inputs, outputs = tokens if network.is_first else passing, loss if network.is_last else passing
         stage = PipelineStage(network, self._stage, len(self._peers), hidden.device, inputs, outputs, group=group)
         self._schedule = Schedule1F1B(stage, micro_batches, loss_fn=self._loss, scale_grads=False)
-        self._options: dict[str, Any] = {"return_outputs": False}
-        if "return_outputs" not in inspect.signature(self._schedule.step).parameters:  # torch 2.8
-            self._options, vars(self._schedule)["_merge_outputs"] = {}, lambda outputs: None
-        # The schedule can only cut tensors into micro-batches, and ours come ready made.
-        vars(self._schedule)["_split_inputs"] = self._arguments
+        can_drop_outputs = "return_outputs" in inspect.signature(self._schedule.step).parameters  # not in torch 2.8
+        self._options: dict[str, Any] = {"return_outputs": False} if can_drop_outputs else {}
+        feed_schedule(self._schedule, self._arguments)  # It can only cut tensors, and our micro-batches are ready made.
 
     def train(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
-        """Forward and backward. The last stage returns each micro-batch's summed loss."""
+        """Each micro-batch's summed loss on the last stage, after all backward passes, and nothing on the others."""
         self._losses = []
         targets = torch.empty(len(micro_batches))  # The schedule insists on some. Ours are in the micro-batches.
         self._schedule.step(micro_batches=micro_batches, target=targets, **self._options)
@@ -93,7 +84,9 @@ class Pipeline:
     def _arguments(self, args: Any, kwargs: dict[str, Any]) -> tuple[list[tuple[Any, ...]], list[dict[str, Any]]]:
         micro_batches = kwargs["micro_batches"]
         inputs = [(micro_batch.tokens,) if self._network.is_first else () for micro_batch in micro_batches]
-        return inputs, [{"micro_batch": micro_batch} for micro_batch in micro_batches]
+        return inputs, [
+            {"micro_batch": micro_batch, "criterion": self._runner.criterion} for micro_batch in micro_batches
+        ]
 
     def _loss(self, summed: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         self._losses.append(summed.detach())
@@ -105,7 +98,7 @@ class Pipeline:
         if not self._network.is_first:
             inputs = torch.empty_like(self._hidden)
             self._communicate((dist.irecv, inputs, self._stage - 1))
-        output = self._network(inputs, micro_batch)
+        output = self._network(inputs, micro_batch, self._runner.criterion)
         if self._network.is_last:
             return [output]
         self._communicate((dist.isend, output, self._stage + 1))
@@ -113,7 +106,7 @@ class Pipeline:
 
     @torch.no_grad()
     def sum_tied_gradient(self, weight: torch.Tensor) -> None:
-        """The first stage and the last each hold the tied weight. With the same gradient, the copies stay equal."""
+        """Add up the first and the last stage's gradients of a tied weight, so that their copies stay equal."""
         if weight.grad is None:
             return
         gradient = local(weight.grad)

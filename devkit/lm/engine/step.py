@@ -1,4 +1,4 @@
-"""Runs one rank's forward and backward passes, on whichever fast paths are switched on."""
+"""One rank's forward and backward passes, on whichever fast paths are switched on."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from devkit.core.messages import say
 from devkit.lm.amp.grad_buckets import GradientBuckets
 from devkit.lm.amp.mixed_precision import MixedPrecision
+from devkit.lm.engine.criterion import Criterion
 from devkit.lm.engine.graph_capture import Graph
 from devkit.lm.engine.network import MicroBatch, Network
 from devkit.lm.moe.experts import weights_cast
@@ -19,11 +20,12 @@ from devkit.runtime.fp8 import precompute_fp8_scales
 from devkit.runtime.runtime import Runtime
 
 
-class Passes:
+class StepRunner:
     def __init__(
         self,
         rt: Runtime,
         network: Network,
+        criterion: Criterion,
         replicas: dist.ProcessGroup | None,
         precision: MixedPrecision | None,
         compiler: Compiler | None,
@@ -32,7 +34,7 @@ class Passes:
         has_fp8: bool,
     ) -> None:
         """`writes_gradients`: whether kernels or a graph will add to gradients that autograd has not made."""
-        self.network, self.precision, self.compiler = network, precision, compiler
+        self.network, self.criterion, self.precision, self.compiler = network, criterion, precision, compiler
         self.graph: Graph | None = None
         self.uses_precision, self.uses_compiler = precision is not None, compiler is not None
         self._has_fp8 = has_fp8
@@ -46,7 +48,7 @@ class Passes:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around a step's or a validation's passes. Outside it, the model is plain eager PyTorch on fp32 weights."""
+        """Switch the fast paths on for a step or a validation. Outside it, the model is plain eager PyTorch."""
         if self._has_fp8:
             precompute_fp8_scales(self.network)
         if self.precision is not None and self.uses_precision:
@@ -85,10 +87,6 @@ class Passes:
         if self._buckets is not None:
             self._buckets.finish()
 
-    def clear_gradients(self) -> None:
-        for weight in self._weights:
-            weight.grad = None
-
     def _lay_out_gradients(self) -> None:
         if self._buckets is not None:
             self._buckets.remove_hooks()
@@ -108,7 +106,7 @@ class Passes:
             self.precision.write_to(self._buckets)
 
     def train(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
-        """Each one's summed loss, without a pipeline."""
+        """Each micro-batch's summed loss, after its backward pass, without a pipeline."""
         if self.graph is not None and not self.graph.is_current(micro_batches[0]):
             self._drop_graph()
         if self.graph is not None:
@@ -125,7 +123,7 @@ class Passes:
         return losses
 
     def forward_backward(self, micro_batch: MicroBatch) -> torch.Tensor:
-        summed = self.network(micro_batch.tokens, micro_batch)
+        summed = self.network(micro_batch.tokens, micro_batch, self.criterion)
         self.network.objective(summed).backward()
         return summed.detach()
 

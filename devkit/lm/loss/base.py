@@ -16,7 +16,7 @@ RowLoss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 @dataclass(frozen=True, kw_only=True)
 class Head:
-    """Its logits are `cap * tanh(scale * (hidden @ weight.T + bias) / cap)`."""
+    """An output head, whose logits are `cap * tanh(scale * (hidden @ weight.T + bias) / cap)`."""
 
     backend: Backend
     dtype: torch.dtype = torch.float32  # of the matrix multiplies; the softmax is always fp32
@@ -55,14 +55,14 @@ def scaled_and_capped(logits: torch.Tensor, scale: float, cap: float | None) -> 
     return logits * scale if cap is None else torch.tanh(logits * (scale / cap)) * cap
 
 
-def add_gradients(head: Head, chunk: Chunk, errors: torch.Tensor, tokens: slice = slice(None)) -> None:
-    """`errors` is the loss's gradient for the product of the chunk's rows with these tokens' weights."""
+def add_gradients(head: Head, chunk: Chunk, grad_logits: torch.Tensor, tokens: slice = slice(None)) -> None:
+    """Add to the chunk's gradients, from the gradient of its rows' product with these tokens' weights."""
     assert chunk.gradients is not None
     if chunk.gradients.bias is not None:
-        chunk.gradients.bias[tokens].add_(errors.sum(0, dtype=torch.float32))
-    errors = errors.to(head.dtype)
-    chunk.gradients.hidden.add_(head.backend.matmul(errors, chunk.weight[tokens]))
+        chunk.gradients.bias[tokens].add_(grad_logits.sum(0, dtype=torch.float32))
+    grad_logits = grad_logits.to(head.dtype)
+    chunk.gradients.hidden.add_(head.backend.matmul(grad_logits, chunk.weight[tokens]))
     if chunk.gradients.weight is not None:
         # Without a total this is the plain path, which the start-up check holds a backend's own kernel to.
         kind = type(head.backend) if chunk.gradients.is_total else Backend
-        kind.add_product(head.backend, chunk.gradients.weight[tokens], errors.T, chunk.hidden)
+        kind.add_product(head.backend, chunk.gradients.weight[tokens], grad_logits.T, chunk.hidden)

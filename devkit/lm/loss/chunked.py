@@ -11,11 +11,9 @@ import torch.distributed as dist
 
 from devkit.data.formats.conversation import IGNORE
 from devkit.lm.loss.base import Chunk, Gradients, Head, RowLoss
-from devkit.lm.loss.custom import check_custom_loss, custom_losses, row_losses
+from devkit.lm.loss.custom import custom_losses, row_losses
 from devkit.lm.loss.fused import fused_losses, has_kernels, padded
 from devkit.lm.loss.tiled import tiled_losses
-
-__all__ = ["HeadLoss", "RowLoss", "check_custom_loss", "summed_loss"]
 
 _UNFUSED_BYTES = 8  # held for each logit: itself in 16 bits and in fp32, and its gradient in 16
 _ROW_MULTIPLE = 128  # of a fused chunk, so that it fills the tiles of a GPU's matrix multiply
@@ -51,7 +49,7 @@ class HeadLoss(Head):
         grad_scale: torch.Tensor | None = None,
         total: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """`grad_scale` is the factor that the backward pass will bring: fp16 needs it early, to keep small values.
+        """The summed loss. `grad_scale` is the backward pass's factor: fp16 needs it early, to keep small values.
 
         Given an fp32 `total`, this call adds the weight's gradient to it, and autograd gets none. That saves zeroing,
         rescaling and adding a matrix of the weight's size, but `grad_scale` must then be exact.
@@ -90,7 +88,7 @@ class HeadLoss(Head):
         return torch.cat(losses).masked_fill(targets == IGNORE, 0).sum()
 
     def _chunk_rows(self, rows: int, tokens: int) -> int:
-        """Chunks of equal size, which take about the same memory on every route."""
+        """The rows in each of some equal chunks, which take about the same memory on every route."""
         logits = self.backend.chunk_logits
         if self.custom is not None:  # Autograd holds several fp32 copies, of the whole vocabulary.
             logits, tokens = math.ceil(logits / 2), self.vocabulary or tokens
@@ -103,7 +101,7 @@ class HeadLoss(Head):
 
 
 def _counted_rows(hidden: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Without the prompts and the padding. One row always stays, so that every weight gets its gradient."""
+    """The rows that have a target. One row always stays, so that every weight gets its gradient."""
     counts = targets != IGNORE
     if counts.all():
         return hidden, targets
@@ -112,7 +110,7 @@ def _counted_rows(hidden: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Te
 
 
 class _GradientsInForward(torch.autograd.Function):
-    """Making the gradients while a chunk's logits are at hand saves storing them, and computing them again."""
+    """The loss, with its gradients made while a chunk's logits are at hand, so that none is stored or remade."""
 
     @staticmethod
     def forward(
@@ -145,7 +143,7 @@ class _GradientsInForward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, factor: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         *made, grad_scale, _ = ctx.gradients
-        del ctx.gradients  # With no other holder, autograd adds to these tensors in place.
+        del ctx.gradients  # With no other reference, autograd adds to these tensors in place.
         scaled = [
             _scaled(gradient, factor / grad_scale, dtype) for gradient, dtype in zip(made, ctx.dtypes, strict=True)
         ]

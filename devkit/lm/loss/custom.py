@@ -61,15 +61,15 @@ def custom_losses(head: Head, chunk: Chunk) -> torch.Tensor:
         final = scaled_and_capped(logits.requires_grad_(), head.scale, head.cap)
         losses = row_losses(final, chunk.targets.squeeze(1), z_loss=head.z_loss, custom=head.custom)
     if chunk.gradients is not None:
-        (errors,) = torch.autograd.grad(losses, logits, chunk.gradients.grad_scale.expand_as(losses))
-        own = errors.narrow(1, head.first_token, len(chunk.weight))
+        (grad_logits,) = torch.autograd.grad(losses, logits, chunk.gradients.grad_scale.expand_as(losses))
+        own = grad_logits.narrow(1, head.first_token, len(chunk.weight))
         # A loss may well be infinite for the token that stood in for an ignored target, and 0 x inf is NaN.
         add_gradients(head, chunk, own.masked_fill(chunk.targets == IGNORE, 0))
     return losses.detach().unsqueeze(1)
 
 
 def _whole_rows(head: Head, logits: torch.Tensor) -> torch.Tensor:
-    """Every rank's part of the vocabulary, side by side. Each then computes the same loss, and keeps its own errors."""
+    """Every rank's part of the vocabulary, side by side. Each then computes the same loss, and keeps its own part."""
     assert head.part_size is not None and head.vocabulary is not None
     own = F.pad(logits, (0, head.part_size - logits.size(1)))  # The last part may be the shorter.
     parts = [torch.empty_like(own) for _ in range(dist.get_world_size(head.group))]

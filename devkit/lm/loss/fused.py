@@ -15,6 +15,7 @@ from backends.base import Backend
 from devkit.core.errors import summarise
 from devkit.data.formats.conversation import IGNORE
 from devkit.lm.loss.base import Chunk, Head, scaled_and_capped
+from devkit.lm.private import CompileError, recompile_limit
 
 _ALIGNMENT = 64  # With rows of an odd length, such as GPT-2's 50,257 logits, a GPU takes much slower multiplies.
 _VARIANTS = 64  # Each head and each number of rows compiles its own. torch's limit of 8 is for a single model.
@@ -53,13 +54,13 @@ def fused_losses(head: Head, chunk: Chunk, size: int) -> torch.Tensor:
     constants = _Constants(head.scale, head.cap, head.z_loss, size)
     logits = backend.matmul(chunk.hidden, chunk.weight.T)
     tokens = chunk.targets - head.first_token
-    sums = None  # Unless they are needed first, the kernel that makes the errors finds them on its way.
+    sums = None  # Unless they are needed first, the kernel that makes the gradient finds them on its way.
     if head.group is not None or gradients is None:
         sums = _joined(_run(head, _row_sums, logits, chunk.bias, tokens, constants), head.group)
         if gradients is None:
             return _losses(sums, head.z_loss)
     factors = (chunk.targets != IGNORE) * gradients.grad_scale
-    losses = _run(head, _overwrite_with_errors, logits, chunk.bias, tokens, sums, factors, constants)
+    losses = _run(head, _overwrite_with_grad_logits, logits, chunk.bias, tokens, sums, factors, constants)
     gradients.hidden.add_(backend.matmul(logits, chunk.weight))
     if gradients.bias is not None:
         gradients.bias.add_(logits.sum(0, dtype=torch.float32)[:size])
@@ -81,9 +82,9 @@ def _run(head: Head, plain: Callable[..., Any], *args: Any) -> Any:
     if head.compiler is not None and head.compiler.failure:
         return plain(*args)
     try:
-        with torch._dynamo.config.patch(recompile_limit=_VARIANTS):
+        with recompile_limit(_VARIANTS):
             return (_kernel(head.backend, plain) or plain)(*args)
-    except torch._dynamo.exc.TorchDynamoException as error:
+    except CompileError as error:
         if head.compiler is None:
             raise
         head.compiler.note_failure("the loss", summarise(error))
@@ -127,7 +128,7 @@ def _losses(sums: _Sums, z_loss: float) -> torch.Tensor:
     return losses + z_loss * (log_total + sums.largest).square() if z_loss else losses
 
 
-def _overwrite_with_errors(
+def _overwrite_with_grad_logits(
     logits: torch.Tensor,
     bias: torch.Tensor | None,
     tokens: torch.Tensor,
@@ -142,8 +143,8 @@ def _overwrite_with_errors(
     shares = 1 / sums.total
     if constants.z_loss:
         shares = shares * (1 + 2 * constants.z_loss * (sums.total.log() + sums.largest))
-    errors = ((wide - sums.largest).exp() * shares - is_target.float()) * (factors * constants.scale)
+    grad_logits = ((wide - sums.largest).exp() * shares - is_target.float()) * (factors * constants.scale)
     if constants.cap is not None:
-        errors = errors * (1 - (wide / constants.cap).square())
-    logits.copy_(torch.where(is_real, errors, 0))
+        grad_logits = grad_logits * (1 - (wide / constants.cap).square())
+    logits.copy_(torch.where(is_real, grad_logits, 0))
     return _losses(sums, constants.z_loss)

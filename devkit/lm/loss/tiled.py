@@ -13,7 +13,7 @@ _LOG2_E = math.log2(math.e)  # The softmax is taken in base 2, whose exponential
 
 
 class _Tile(NamedTuple):
-    """Some rows' logits for a stretch of the vocabulary."""
+    """Some rows' logits for a tile of the vocabulary."""
 
     powers: torch.Tensor  # 2 ** (logit - shift)
     shift: torch.Tensor  # each row's largest logit here
@@ -40,10 +40,10 @@ def tiled_losses(head: Head, chunk: Chunk) -> torch.Tensor:
         return losses
     factors = (chunk.targets != IGNORE) * head.scale * chunk.gradients.grad_scale
     for tile, span, share, column, hit in zip(tiles, spans, shares * factors, columns, holds * -factors, strict=True):
-        errors = tile.powers.mul_(share).scatter_add_(1, column, hit)  # softmax - one-hot
+        grad_logits = tile.powers.mul_(share).scatter_add_(1, column, hit)  # softmax - one-hot
         if tile.slope is not None:
-            errors.mul_(tile.slope)
-        add_gradients(head, chunk, errors, span)
+            grad_logits.mul_(tile.slope)
+        add_gradients(head, chunk, grad_logits, span)
     return losses
 
 

@@ -11,7 +11,7 @@ from devkit.runtime.runtime import Runtime
 
 @dataclass(frozen=True, kw_only=True)
 class Meshes:
-    """An axis that is not in use is None."""
+    """A layout's meshes and process groups. An axis that is not in use is None."""
 
     layout: Layout
     at: Coordinates  # this rank's place

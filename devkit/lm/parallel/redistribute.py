@@ -1,7 +1,8 @@
 """Moves features between tensor-parallel ranks, where a layer needs other ones than its rank has made.
 
 Every column is stored as equal runs of rows, so that checkpoints, FSDP and optimizers know one kind of cut. A fused
-projection's run is not some of each part, and a run of keys may be less than a head, so their outputs are traded.
+projection's run is not some of each part, and a run of keys may be less than a head, so their outputs are
+redistributed.
 """
 
 import functools
@@ -15,11 +16,12 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from devkit.lm.plans.tp_shapes import Part, Span
+from devkit.lm.all_to_all import all_to_all
+from devkit.lm.plans.tp_shapes import FeatureRun, Span
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Trade:
+class _Routes:
     group: dist.ProcessGroup
     outgoing: list[Span]  # of this rank's output, in the order of their receivers
     sent: list[int]  # features, for each rank
@@ -28,8 +30,8 @@ class _Trade:
     order: list[int]  # in which those pieces are joined
 
 
-def regroup_output(column: nn.Module, parts: Sequence[Part], mesh: DeviceMesh) -> None:
-    """Call it once the column is cut. Its output then has this rank's units of each part, one part after another."""
+def redistribute_output(column: nn.Module, parts: Sequence[FeatureRun], mesh: DeviceMesh) -> None:
+    """Give a sharded column's output this rank's units of each part, one part after another."""
     ranks, rank = mesh.size(), mesh.get_local_rank()
     if len(parts) == 1 and parts[0].copies(ranks) == 1:
         return
@@ -37,7 +39,7 @@ def regroup_output(column: nn.Module, parts: Sequence[Part], mesh: DeviceMesh) -
     outgoing = [[span for owner, span in pieces if owner == rank] for pieces in by_receiver]
     own = by_receiver[rank]
     arrival = sorted(range(len(own)), key=lambda index: own[index][0])
-    vars(column)["devkit_trade"] = _Trade(
+    vars(column)["devkit_routes"] = _Routes(
         group=mesh.get_group(),
         outgoing=[span for spans in outgoing for span in spans],
         sent=[_width(spans) for spans in outgoing],
@@ -45,11 +47,11 @@ def regroup_output(column: nn.Module, parts: Sequence[Part], mesh: DeviceMesh) -
         arriving=[_width([own[index][1]]) for index in arrival],
         order=[arrival.index(index) for index in range(len(own))],
     )
-    column.register_forward_hook(_trade)
+    column.register_forward_hook(_redistribute)
 
 
-def _pieces(parts: Sequence[Part], rank: int, ranks: int) -> list[tuple[int, Span]]:
-    """What a rank needs, in order: who makes each piece, and where it lies in that rank's output."""
+def _pieces(parts: Sequence[FeatureRun], rank: int, ranks: int) -> list[tuple[int, Span]]:
+    """The pieces that a rank needs, in order: the rank that makes each, and its span in that rank's output."""
     run, offset, pieces = sum(part.width for part in parts) // ranks, 0, []
     for part in parts:
         for first, last in part.spans(rank, ranks):
@@ -64,36 +66,16 @@ def _width(spans: Sequence[Span]) -> int:
     return sum(stop - start for start, stop in spans)
 
 
-def _trade(column: Any, args: Any, output: torch.Tensor) -> torch.Tensor:
-    trade = column.devkit_trade
+def _redistribute(column: Any, args: Any, output: torch.Tensor) -> torch.Tensor:
+    routes = column.devkit_routes
     by_feature = output.movedim(-1, 0)
-    outgoing = torch.cat([by_feature[start:stop] for start, stop in trade.outgoing])
-    pieces = _AllToAll.apply(outgoing, trade.sent, trade.received, trade.group).split(trade.arriving)
-    return torch.cat([pieces[index].movedim(0, -1) for index in trade.order], -1).contiguous()
+    outgoing = torch.cat([by_feature[start:stop] for start, stop in routes.outgoing])
+    pieces = all_to_all(outgoing, routes.group, routes.sent, routes.received).split(routes.arriving)
+    return torch.cat([pieces[index].movedim(0, -1) for index in routes.order], -1).contiguous()
 
 
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, rows: torch.Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup
-    ) -> torch.Tensor:
-        ctx.sent, ctx.received, ctx.group = sent, received, group
-        return _all_to_all(rows, sent, received, group)
-
-    @staticmethod
-    def backward(ctx: Any, gradients: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        return _all_to_all(gradients, ctx.received, ctx.sent, ctx.group), None, None, None
-
-
-def _all_to_all(rows: torch.Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> torch.Tensor:
-    arrived = rows.new_empty(sum(received), *rows.shape[1:])
-    dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=group)
-    # torch 2.11's compiler drops, in silence, the gradient of a result that was written in place.
-    return arrived.clone() if torch.compiler.is_compiling() else arrived
-
-
-def normalise_across_ranks(norm: Any, part: Part, mesh: DeviceMesh) -> None:
-    """A norm over all heads or features gets them all, and hands on this rank's. Its weight stays whole.
+def normalise_across_ranks(norm: Any, part: FeatureRun, mesh: DeviceMesh) -> None:
+    """Make a norm over all heads or features gather them, and return this rank's. Its weight stays whole.
 
     `part` describes the first dimension of its weight.
     """

@@ -13,11 +13,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import Placement
+from transformers import PreTrainedModel
 
 from backends.base import Backend
 from devkit.core.errors import Refusal
 from devkit.core.seeds import branch_random_state
-from devkit.lm.parallel.redistribute import normalise_across_ranks, regroup_output
+from devkit.lm.parallel.redistribute import normalise_across_ranks, redistribute_output
 from devkit.lm.plans.plan import Plan
 from devkit.lm.plans.tp_shapes import HEAD_COUNTS, KV_HEAD_COUNTS, Region, find_regions, region_of
 from devkit.runtime.ties import ties_kept
@@ -44,7 +45,7 @@ def _split_block(block: nn.Module, plan: Plan, mesh: DeviceMesh, residual: Place
         column: Any = block.get_submodule(name)
         if region := region_of(name, regions):
             width = column.out_features
-            regroup_output(
+            redistribute_output(
                 column, region.fused_parts(width) if name in plan.fused else [region.part(name, width)], mesh
             )
     for region in regions:
@@ -66,7 +67,7 @@ def _split_block(block: nn.Module, plan: Plan, mesh: DeviceMesh, residual: Place
 
 
 def _adapt_norms(region: Region, mesh: DeviceMesh) -> None:
-    """Those with a weight for each of the region's features, or for each of its keys'."""
+    """Adapt the norms with a weight for each of the region's features, or for each of its keys'."""
     widths = {region.width}
     if region.heads and region.kv_heads and region.kv_heads > 1:
         widths.add(region.width // region.heads * region.kv_heads)
@@ -77,19 +78,20 @@ def _adapt_norms(region: Region, mesh: DeviceMesh) -> None:
 
 
 def _count_own_heads(region: Region, mesh: DeviceMesh, is_fused: bool) -> None:
-    """Most attention layers take the number of heads from their tensors. Some count on their attributes."""
+    """Set the layer's head counts to this rank's, for the families that do not read them from their tensors."""
     if not (region.heads and region.kv_heads):
         return
-    module, ranks, rank = region.module, mesh.size(), mesh.get_local_rank()
+    module: Any = region.module
+    ranks, rank = mesh.size(), mesh.get_local_rank()
     heads, kv_heads = region.heads // ranks, region.kv_heads // math.gcd(region.kv_heads, ranks)
     counts = dict.fromkeys(HEAD_COUNTS, heads) | dict.fromkeys(KV_HEAD_COUNTS, kv_heads)
     counts["num_key_value_groups"] = heads // kv_heads
-    holders = [module]
+    owners = [module]
     if is_fused and hasattr(module, "config"):  # Phi-3 finds the end of its queries there.
         module.config = copy.copy(module.config)
-        holders.append(module.config)
-    for holder in holders:
-        vars(holder).update({name: count for name, count in counts.items() if name in vars(holder)})
+        owners.append(module.config)
+    for owner in owners:
+        vars(owner).update({name: count for name, count in counts.items() if name in vars(owner)})
     module.devkit_heads = (rank * heads, (rank + 1) * heads)
 
 
@@ -113,7 +115,7 @@ def _parents(names: Sequence[str]) -> list[str]:
 
 @functools.cache
 def _sharing_its_input(kind: Any) -> type:
-    """A subclass, because for a hook that sees keywords torch 2.8 would compile each block anew."""
+    """A subclass that replicates its input. For a hook that sees keywords, torch 2.8 would compile each block anew."""
 
     def forward(module: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         return kind.forward(module, _share(hidden_states, *module.devkit_input), *args, **kwargs)
@@ -122,7 +124,7 @@ def _sharing_its_input(kind: Any) -> type:
 
 
 def _share(hidden: torch.Tensor, mesh: DeviceMesh, placement: Placement, has_whole_layers: bool) -> torch.Tensor:
-    """Whole layers, such as latent attention's, take a plain tensor. Each rank's heads make a term of its gradient."""
+    """The input, replicated: for whole layers, such as latent attention's, a plain tensor with a partial gradient."""
     device_type = hidden.device.type
     if torch.is_autocast_enabled(device_type):
         hidden = hidden.to(torch.get_autocast_dtype(device_type))  # The layers would cast it: send half the bytes.
@@ -131,7 +133,7 @@ def _share(hidden: torch.Tensor, mesh: DeviceMesh, placement: Placement, has_who
 
 
 def _return_a_share(column: Any, args: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-    """A column sums a plain input's gradient over the ranks. What comes before it here expects one rank's term."""
+    """Divide the gradient that a column sums over the ranks: the layers before it expect one rank's term."""
     return (_DividedGradient.apply(args[0], column.devkit_ranks), *args[1:])
 
 
@@ -142,8 +144,8 @@ class _DividedGradient(torch.autograd.Function):
         return hidden.view_as(hidden)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradient / ctx.divisor, None
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return grad_output / ctx.divisor, None
 
 
 def _move(tensor: torch.Tensor, mesh: DeviceMesh, source: Placement, target: Placement) -> torch.Tensor:
@@ -172,14 +174,14 @@ def vocabulary_part(size: int, mesh: DeviceMesh) -> tuple[int, int]:
     return mesh.get_local_rank() * part_size, part_size
 
 
-def vocabulary_problem(model: Any) -> str | None:
+def vocabulary_problem(model: PreTrainedModel) -> str | None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if isinstance(embedding, nn.Embedding) and type(head) is nn.Linear:
         return None
     return f"--tp cannot split a {type(head if isinstance(embedding, nn.Embedding) else embedding).__name__} by token"
 
 
-def split_vocabulary(model: Any, mesh: DeviceMesh) -> None:
+def split_vocabulary(model: PreTrainedModel, mesh: DeviceMesh) -> None:
     if problem := vocabulary_problem(model):
         raise Refusal(f"{problem}. Use --dp-mode fsdp instead.")
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()

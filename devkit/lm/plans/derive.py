@@ -1,15 +1,14 @@
-"""Works a plan out from a model's modules, and from the plans in its transformers config.
+"""A plan derived from a model's modules, and from the plans in its transformers config.
 
-It goes by names and shapes, so it can be wrong. `prove_plan` finds that out before anything trains.
+It goes by names and shapes, so it can be wrong. `check_plan_parity` finds that out before anything trains.
 """
 
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
@@ -27,30 +26,26 @@ _MLP = re.compile(r"mlp|feed_?forward|ffn", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Survey:
-    model: Any  # on the meta device
+    model: PreTrainedModel  # on the meta device
     plan: Plan | None
     obstacle: str | None = None  # why there is no plan
     cutting_problems: dict[int, str | None] = field(default_factory=dict)  # by --tp, as far as they were asked for
 
 
-_last_survey: dict[tuple[Any, ...], Survey] = {}
+_last_survey: dict[tuple[object, ...], Survey] = {}
 
 
 def needs_plan(settings: Settings) -> bool:
     return settings.tp * settings.cp * settings.pp > 1 or settings.document_attention
 
 
-def choose_plan(config: Any, settings: Settings) -> Plan | None:
-    """A plan changes how the model is called, so none is derived for a run that can do without."""
-    return possible_plan(config, settings.trust_remote_code) if needs_plan(settings) else find_plan(config)
+def choose_plan(config: PretrainedConfig, settings: Settings) -> Plan | None:
+    """The run's plan. A plan changes how the model is called, so none is derived for a run that can do without."""
+    return find_plan(config) or (survey(config, settings.trust_remote_code).plan if needs_plan(settings) else None)
 
 
-def possible_plan(config: Any, trust_remote_code: bool = False) -> Plan | None:
-    return find_plan(config) or survey(config, trust_remote_code).plan
-
-
-def survey(config: Any, trust_remote_code: bool) -> Survey:
-    """Choosing a layout asks about one model many times."""
+def survey(config: PretrainedConfig, trust_remote_code: bool) -> Survey:
+    """The model on the meta device, with its plan. It is cached, because choosing a layout asks many times."""
     plan = find_plan(config)
     key = (type(config), config.to_json_string(use_diff=False), repr(plan))
     if key not in _last_survey:
@@ -67,8 +62,8 @@ def survey(config: Any, trust_remote_code: bool) -> Survey:
     return _last_survey[key]
 
 
-def derive_plan(model: Any) -> Plan:
-    """Raises a `Refusal` with only the reason, if the model is not a list of blocks, a norm and a head."""
+def derive_plan(model: PreTrainedModel) -> Plan:
+    """The plan of a model that is a list of blocks, a norm and a head. Others get a `Refusal` with only the reason."""
     text = model.config.get_text_config(decoder=True)
     if model.get_output_embeddings() is None:
         raise Refusal("it names no output head")
@@ -92,7 +87,7 @@ def derive_plan(model: Any) -> Plan:
     )
 
 
-def _find_blocks(model: Any, text: Any) -> str:
+def _find_blocks(model: PreTrainedModel, text: PretrainedConfig) -> str:
     """The list with a member for each layer that is nearest to the embedding, and so not a vision tower's."""
     embedding = model.get_input_embeddings()
     path = next(name for name, module in model.named_modules() if module is embedding).split(".")
@@ -105,7 +100,7 @@ def _find_blocks(model: Any, text: Any) -> str:
     raise Refusal("it has no list with a block for each layer")
 
 
-def _find_final_norm(model: Any, parent: str, text: Any) -> str:
+def _find_final_norm(model: PreTrainedModel, parent: str, text: PretrainedConfig) -> str:
     children = dict(model.get_submodule(parent).named_children())
     # transformers' pipeline plan has the decoder's modules in the order in which they run.
     names = [name for name in text.base_model_pp_plan or () if name in children]
@@ -116,7 +111,7 @@ def _find_final_norm(model: Any, parent: str, text: Any) -> str:
 
 
 def _roles(block: nn.Module, styles: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """The layers that --tp cuts. A mixture of experts, and a mixer that is not attention, stay whole."""
+    """The layers that --tp cuts. An MoE layer, and a mixer that is not attention, stay whole."""
     sparse = tuple(f"{name}." for name, module in block.named_modules() if hasattr(module, "experts") and name)
     for parent, module in block.named_modules():
         prefix = f"{parent}." if parent else ""
@@ -139,7 +134,7 @@ def _roles(block: nn.Module, styles: Mapping[str, str]) -> Iterator[tuple[str, s
             yield prefix + rows[0], "row"
 
 
-def _place_the_rest(model: Any, blocks: str, final_norm: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _place_the_rest(model: PreTrainedModel, blocks: str, final_norm: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The other layers outside the blocks, by whether the model defines them before its blocks or after."""
     head, stages, is_past = model.get_output_embeddings(), (list[str](), list[str]()), False
     for name, module in model.named_modules():

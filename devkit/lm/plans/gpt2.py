@@ -2,34 +2,32 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 _CONV1D = re.compile(r"transformer\.h\.\d+\.(attn\.c_attn|attn\.c_proj|mlp\.c_fc|mlp\.c_proj)\.(weight|bias)")
 _PARTS = ("query", "key", "value")
 
 
-class _Parts(tuple):
+class _QueryKeyValue(tuple):
     """Answers the `split` that GPT-2's attention calls on its fused projection, whatever each part's width is."""
 
-    def split(self, size: int, dim: int) -> "_Parts":
+    def split(self, size: int, dim: int) -> "_QueryKeyValue":
         return self
 
 
 class SplitProjection(nn.ModuleDict):
-    def forward(self, hidden: torch.Tensor) -> _Parts:
-        return _Parts([self[part](hidden) for part in _PARTS])
+    def forward(self, hidden: torch.Tensor) -> _QueryKeyValue:
+        return _QueryKeyValue([self[part](hidden) for part in _PARTS])
 
 
-def use_linear_layers(model: Any) -> None:
-    """Rebuild a GPT-2's projections in place, keeping their weights. Other models are left alone."""
-    if model.config.model_type != "gpt2":
-        return
-    for index, block in enumerate(model.transformer.h):
+def use_linear_layers(model: PreTrainedModel) -> None:
+    """Rebuild a GPT-2's projections in place, keeping their weights."""
+    for index, block in enumerate(model.get_submodule("transformer.h").children()):
         prefix = f"transformer.h.{index}"
-        weights = from_transformers(model.config, dict(block.named_parameters(prefix)))
+        weights = from_transformers(dict(block.named_parameters(prefix)))
         block.attn.c_attn = SplitProjection({part: _linear(weights, f"{prefix}.attn.c_attn.{part}") for part in _PARTS})
         block.attn.c_proj = _linear(weights, f"{prefix}.attn.c_proj")
         block.mlp.c_fc = _linear(weights, f"{prefix}.mlp.c_fc")
@@ -45,11 +43,11 @@ def _linear(weights: Mapping[str, torch.Tensor], name: str) -> nn.Linear:
     return linear
 
 
-def from_transformers(config: Any, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def from_transformers(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Views of transformers' weights, under the names and in the shapes that devkit trains."""
     converted = {}
     for name, tensor in weights.items():
-        match = _CONV1D.fullmatch(name) if config.model_type == "gpt2" else None
+        match = _CONV1D.fullmatch(name)
         if match is None:
             converted[name] = tensor
         elif match[1] == "attn.c_attn":
@@ -60,10 +58,8 @@ def from_transformers(config: Any, weights: Mapping[str, torch.Tensor]) -> dict[
     return converted
 
 
-def to_transformers(config: Any, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def to_transformers(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """The reverse of `from_transformers`."""
-    if config.model_type != "gpt2":
-        return dict(weights)
     converted = {}
     for name, tensor in weights.items():
         if ".c_attn.query." in name:

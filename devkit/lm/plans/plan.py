@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import cast
 
 import torch
 from torch import nn
+from transformers import PretrainedConfig, PreTrainedModel
 
 from devkit.core.errors import Refusal
 from devkit.lm.plans import gpt2
@@ -13,13 +14,13 @@ from devkit.lm.plans import gpt2
 Weights = Mapping[str, torch.Tensor]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Conversion:
-    """For a family that devkit trains with other layers than transformers gives it. Checkpoints hold ours."""
+    """The mapping to other layers than transformers gives a family, for training. Checkpoints hold ours."""
 
-    rebuild: Callable[[Any], None]  # changes a model in place
-    from_transformers: Callable[[Any, Weights], dict[str, torch.Tensor]]  # takes the config and the weights
-    to_transformers: Callable[[Any, Weights], dict[str, torch.Tensor]]
+    rebuild: Callable[[PreTrainedModel], None]  # changes a model in place
+    from_transformers: Callable[[Weights], dict[str, torch.Tensor]]
+    to_transformers: Callable[[Weights], dict[str, torch.Tensor]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +54,11 @@ class Plan:
     first_stage: tuple[str, ...] = ()
     last_stage: tuple[str, ...] = ()
 
+    def blocks_of(self, model: nn.Module) -> list[nn.Module]:
+        return list(cast(nn.ModuleList, model.get_submodule(self.blocks)))
+
     def within(self, block: nn.Module) -> "Plan":
-        """With only the layers that this block has. A mixture's first blocks, for one, may be dense."""
+        """The plan with only the layers that this block has. An MoE's first blocks, for one, may be dense."""
         names = {name for name, _ in block.named_modules()}
         columns, rows, fused = (
             tuple(name for name in named if name in names) for named in (self.columns, self.rows, self.fused)
@@ -73,11 +77,7 @@ _WRITTEN = {
         columns=("attn.c_attn.query", "attn.c_attn.key", "attn.c_attn.value", "mlp.c_fc"),
         rows=("attn.c_proj", "mlp.c_proj"),
         decoder="transformer",
-        conversion=Conversion(
-            rebuild=gpt2.use_linear_layers,
-            from_transformers=gpt2.from_transformers,
-            to_transformers=gpt2.to_transformers,
-        ),
+        conversion=Conversion(gpt2.use_linear_layers, gpt2.from_transformers, gpt2.to_transformers),
     ),
 }
 _PLANS = dict(_WRITTEN)
@@ -90,44 +90,44 @@ def register_plan(model_type: str, plan: Plan) -> None:
     _PLANS[model_type] = plan
 
 
-def find_plan(config: Any) -> Plan | None:
+def find_plan(config: PretrainedConfig) -> Plan | None:
     """The family's written or registered plan, which every layout uses. `choose_plan` may derive one for others."""
     return _PLANS.get(config.model_type)
 
 
-def is_built_in(plan: Plan) -> bool:
+def is_built_in(plan: Plan | None) -> bool:
     return any(plan is written for written in _WRITTEN.values())
 
 
-def check_plan(model: Any, plan: Plan) -> None:
+def check_plan(model: PreTrainedModel, plan: Plan) -> None:
     names = {name for name, _ in model.named_modules()}
     outside = (plan.blocks, plan.final_norm, plan.decoder or "", *plan.first_stage, *plan.last_stage)
     missing = [name for name in outside if name not in names]
     if not missing:
-        inside = {name for block in model.get_submodule(plan.blocks) for name, _ in block.named_modules()}
+        inside = {name for block in plan.blocks_of(model) for name, _ in block.named_modules()}
         missing = [f"{plan.blocks}.0.{name}" for name in (*plan.columns, *plan.rows, *plan.fused) if name not in inside]
     if missing:
         raise Refusal(f"The plan for {model.config.model_type} names {missing[0]}, which the model lacks. Correct it.")
 
 
-def rebuild_layers(model: Any) -> None:
+def rebuild_layers(model: PreTrainedModel) -> None:
     """Give a transformers model the layers that devkit trains and stores. Most families keep their own."""
     if conversion := _conversion(model.config):
         conversion.rebuild(model)
 
 
-def from_transformers(config: Any, weights: Weights) -> dict[str, torch.Tensor]:
+def from_transformers(config: PretrainedConfig, weights: Weights) -> dict[str, torch.Tensor]:
     """transformers' weights, under the names and in the shapes that devkit trains."""
     conversion = _conversion(config)
-    return conversion.from_transformers(config, weights) if conversion else dict(weights)
+    return conversion.from_transformers(weights) if conversion else dict(weights)
 
 
-def to_transformers(config: Any, weights: Weights) -> dict[str, torch.Tensor]:
+def to_transformers(config: PretrainedConfig, weights: Weights) -> dict[str, torch.Tensor]:
     """The reverse of `from_transformers`."""
     conversion = _conversion(config)
-    return conversion.to_transformers(config, weights) if conversion else dict(weights)
+    return conversion.to_transformers(weights) if conversion else dict(weights)
 
 
-def _conversion(config: Any) -> Conversion | None:
+def _conversion(config: PretrainedConfig) -> Conversion | None:
     plan = find_plan(config)
     return plan.conversion if plan else None

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 from torch import nn
 
@@ -23,7 +23,7 @@ _KEY_OR_VALUE = re.compile(r"(k|v|key|value|wk|wv)(_|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Part:
+class FeatureRun:
     """A run of features that is dealt out in whole units, such as heads."""
 
     width: int
@@ -45,31 +45,31 @@ class Part:
 @dataclass(frozen=True, kw_only=True)
 class Region:
     name: str  # within the block; empty where the block holds the layers itself
-    module: Any
+    module: nn.Module
     width: int  # what the row reads
     heads: int | None = None  # None for an MLP
     kv_heads: int | None = None
 
-    def part(self, name: str, width: int) -> Part:
+    def part(self, name: str, width: int) -> FeatureRun:
         """How the features of one of its layers are dealt out."""
         if self.kv_heads and _KEY_OR_VALUE.match(name.rpartition(".")[2]) and width % self.kv_heads == 0:
-            return Part(width, self.kv_heads)
-        return Part(width, width)
+            return FeatureRun(width, self.kv_heads)
+        return FeatureRun(width, width)
 
-    def fused_parts(self, width: int) -> list[Part]:
+    def fused_parts(self, width: int) -> list[FeatureRun]:
         if self.heads and self.kv_heads and width == self.width + 2 * self.kv_heads * self.width // self.heads:
-            shared = Part((width - self.width) // 2, self.kv_heads)
-            return [Part(self.width, self.heads), shared, shared]
+            shared = FeatureRun((width - self.width) // 2, self.kv_heads)
+            return [FeatureRun(self.width, self.heads), shared, shared]
         count = max(width // self.width, 1)
-        return [Part(width // count, width // count)] * count
+        return [FeatureRun(width // count, width // count)] * count
 
 
 def find_regions(block: nn.Module, plan: Plan) -> list[Region]:
-    """`plan` has only this block's layers."""
+    """The block's attentions and MLPs. `plan` has only this block's layers."""
     regions = []
     for row in plan.rows:
         name = row.rpartition(".")[0]
-        module, width = block.get_submodule(name), _features(block.get_submodule(row), "in_features")
+        module, width = block.get_submodule(name), _linear(block, row).in_features
         head_width = _first(module, _HEAD_WIDTHS)
         if not name or not head_width or width % head_width:
             regions.append(Region(name=name, module=module, width=width))
@@ -98,21 +98,16 @@ def cutting_problem(blocks: Iterable[nn.Module], plan: Plan, ranks: int) -> str 
         for region in find_regions(block, own):
             counts["attention heads" if region.heads else "MLP features"] = region.heads or region.width
         for name in own.columns:
-            counts[f"features of {name}"] = _features(block.get_submodule(name), "out_features")
-        if problem := division_problem(counts, ranks):
-            return problem
+            counts[f"features of {name}"] = _linear(block, name).out_features
+        for name, count in counts.items():
+            if count % ranks:
+                division = f"{count} / {ranks} = {count / ranks:.4g}"
+                return f"--tp {ranks} does not divide the model's {count} {name} ({division})"
     return None
 
 
-def division_problem(counts: dict[str, int], ranks: int) -> str | None:
-    for name, count in counts.items():
-        if count % ranks:
-            return f"--tp {ranks} does not divide the model's {count} {name} ({count} / {ranks} = {count / ranks:.4g})"
-    return None
-
-
-def _features(layer: nn.Module, side: str) -> int:
-    return getattr(layer, side)
+def _linear(block: nn.Module, name: str) -> nn.Linear:
+    return cast(nn.Linear, block.get_submodule(name))
 
 
 def _first(module: nn.Module, names: Iterable[str]) -> int | None:

@@ -1,4 +1,4 @@
 """Start-up checks: a plan or a fast path must give the plain model's numbers before it trains.
 
-May import `engine`, `parallel`, `plans` and the lower layers.
+May import `engine`, `loss`, `parallel`, `plans` and the lower layers.
 """

@@ -1,14 +1,15 @@
 """Finds out what a model does after its head, by feeding it logits of our choosing. No architecture is assumed."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import nn
 
 from devkit.core.errors import Refusal
 from devkit.core.shards import local
-from devkit.lm.engine.network import MicroBatch, Network, forward_replaced, summed_cross_entropy
+from devkit.lm.engine.network import MicroBatch, Network, forward_replaced
+from devkit.lm.loss.chunked import summed_loss
+from devkit.lm.private import module_hook_count
 
 _SMALL, _HUGE = 2.0**-10, 2.0**24
 
@@ -24,7 +25,7 @@ class HeadReport:
 
 @torch.no_grad()
 def probe_head(network: Network, micro_batch: MicroBatch) -> HeadReport:
-    """The micro-batch is a small one of at least two rows. The model must be in evaluation mode."""
+    """What the model does after its head. It must be in evaluation mode, and the micro-batch have two rows or more."""
     head, tokens = network.model.get_output_embeddings(), micro_batch.tokens
     if not _is_one_linear_layer(head):
         _check_causal(network, network.call_model(micro_batch).logits)
@@ -52,13 +53,13 @@ def probe_head(network: Network, micro_batch: MicroBatch) -> HeadReport:
     if output.logits.requires_grad or not torch.allclose(logits, expected, rtol=1e-5, atol=1e-6):
         return HeadReport(obstacle="it changes its logits by more than a scale and a cap")
     report = HeadReport(scale=scale, cap=cap)
-    if network.decoder is None:
+    if network.plan is None or network.plan.decoder is None:
         return report
     return replace(report, reads_decoder=_is_same(network.hidden_states(micro_batch), head_inputs[0]))
 
 
 def _is_one_linear_layer(head: nn.Module) -> bool:
-    if type(head) is not nn.Linear or head._forward_hooks or head._forward_pre_hooks:
+    if type(head) is not nn.Linear or module_hook_count(head):
         return False
     return "forward" not in vars(head) or local(head.weight) is not head.weight  # --tp gives it a `forward`.
 
@@ -74,19 +75,19 @@ def probe_tokens(rows: int, length: int, vocabulary: int, shared: int) -> torch.
     return tokens
 
 
-def _is_cross_entropy(loss: Any, logits: torch.Tensor, tokens: torch.Tensor) -> bool:
-    """Most models shift their labels. Some expect them shifted, and some have no loss."""
+def _is_cross_entropy(loss: torch.Tensor | None, logits: torch.Tensor, tokens: torch.Tensor) -> bool:
+    """Whether the model's loss is the plain cross-entropy, of labels that it shifts or expects shifted, or absent."""
     if loss is None:
         return True
     means = (
-        summed_cross_entropy(logits[:, :-1], tokens[:, 1:]) / tokens[:, 1:].numel(),
-        summed_cross_entropy(logits, tokens) / tokens.numel(),
+        summed_loss(logits[:, :-1], tokens[:, 1:]) / tokens[:, 1:].numel(),
+        summed_loss(logits, tokens) / tokens.numel(),
     )
     return any(torch.isclose(loss.detach().float().cpu(), mean, rtol=2e-6, atol=0) for mean in means)
 
 
 def _check_causal(network: Network, outputs: torch.Tensor) -> None:
-    if network.is_planned:  # Its attention is ours.
+    if network.plan is not None:  # Its attention is ours.
         return
     first, second = outputs[:2, 0].detach().float().cpu()
     if (first - second).abs().median() > 1e-5 * first.abs().median():

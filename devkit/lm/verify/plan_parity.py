@@ -1,10 +1,9 @@
-"""Before a derived or registered plan trains, a shrunken copy of the model takes a step under it, and whole."""
+"""The parity check of a derived or registered plan: a tiny model takes a step under it, and another step whole."""
 
-import math
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -17,11 +16,13 @@ from devkit.core.messages import collected, say
 from devkit.core.seeds import host_generators_kept, random_state_kept
 from devkit.core.shards import local, local_region
 from devkit.data.batches import Batch
+from devkit.launchers.cpu_collectives import first_problem
 from devkit.lm.engine.model import LanguageModel
 from devkit.lm.plans.plan import Plan, find_plan, is_built_in
-from devkit.lm.verify.kernel_parity import Trial
+from devkit.lm.verify.compare import PassResult, Tolerance, disagreement
+from devkit.lm.verify.kernel_parity import TrialPass
 from devkit.lm.verify.tiny_config import Target
-from devkit.lm.verify.tiny_model import CannotShrink, Miniature, Probe
+from devkit.lm.verify.tiny_model import NoTinyModel, Probe, TinyModel
 from devkit.models.config.spec import ModelSpec
 from devkit.runtime.runtime import Runtime
 
@@ -31,13 +32,12 @@ LayOut = Callable[[Runtime, ModelSpec, Settings], LanguageModel]
 # Of each gradient's norm. fp32's rounding through a hundred layers stays far below, and a mistake far above.
 _TOLERANCE = 1e-3
 _TOLERANCE_IN_TF32 = 3e-2
-_FLOOR = 0.01  # A gradient smaller than this share of a typical one, such as a key's bias, is judged as if that large.
 # Rounding can tip a router's choice or a ReLU, on some tokens. A mistake shows on all.
 _ATTEMPTS = 3
 
 
-def prove_plan(rt: Runtime, spec: ModelSpec, settings: Settings, plan: Plan, lay_out: LayOut) -> None:
-    """Call it on every rank. `lay_out` builds a model with this plan, on the run's own process groups."""
+def check_plan_parity(rt: Runtime, spec: ModelSpec, settings: Settings, plan: Plan, lay_out: LayOut) -> None:
+    """Refuse a plan that changes the gradients. Call it on every rank. `lay_out` builds a model with this plan."""
     if is_built_in(plan):  # The tests hold these to plain PyTorch.
         return
     kind, is_derived = spec.config.model_type, find_plan(spec.config) is None
@@ -45,9 +45,9 @@ def prove_plan(rt: Runtime, spec: ModelSpec, settings: Settings, plan: Plan, lay
     with host_generators_kept(), random_state_kept(rt.backend), torch.enable_grad(), _without_tf32():
         try:
             with collected():  # What the copy says of itself is of no use.
-                problem = _find_problem(_Rehearsal(rt.job, precision="fp32"), spec, settings, lay_out)
-        except CannotShrink as error:
-            cause = f"The {subject} cannot be proved, because no small copy of the model runs ({error})."
+                problem = _find_problem(_CheckRuntime(rt.job, precision="fp32"), spec, settings, lay_out)
+        except NoTinyModel as error:
+            cause = f"The {subject} cannot be checked, because no tiny copy of the model runs ({error})."
             if is_derived:
                 raise Refusal(f"{cause} {_advice(settings)}, or give it a plan with devkit.register_plan.") from None
             say(f"warning: {cause} Check it against one rank with `devkit compare`.")
@@ -56,7 +56,7 @@ def prove_plan(rt: Runtime, spec: ModelSpec, settings: Settings, plan: Plan, lay
     if problem is not None:
         fix = "or give it a plan with devkit.register_plan" if is_derived else "or correct the plan"
         raise Refusal(f"The {subject} fails under {under}: {problem.rstrip('.')}. {_advice(settings)}, {fix}.")
-    say(f"plan: the {subject} gives a shrunken copy the whole model's gradients under {under}")
+    say(f"plan: the {subject} gives a tiny model the same gradients as one rank under {under}")
 
 
 def _flags(settings: Settings) -> list[str]:
@@ -87,8 +87,8 @@ class _Abandoned(Exception):
     """Some rank has met an error."""
 
 
-class _Rehearsal(Runtime):
-    """A rank that fails says so in place of its next `gather`, so that no other waits for it."""
+class _CheckRuntime(Runtime):
+    """A runtime on which a rank that fails says so in place of its next `gather`, so that no other waits for it."""
 
     def gather(self, value: T) -> list[T]:
         values = super().gather(value)
@@ -99,7 +99,7 @@ class _Rehearsal(Runtime):
 
     @contextmanager
     def together(self, kind: type[Exception] = _Abandoned) -> Iterator[None]:
-        """An error on any rank is raised on all, as a `kind`."""
+        """Raise any rank's error on all ranks, as a `kind`."""
         failure = None
         try:
             yield
@@ -111,8 +111,8 @@ class _Rehearsal(Runtime):
 
 
 def _describe(error: Exception) -> str:
-    """With the name of the innermost layer that was running."""
-    if isinstance(error, Refusal | CannotShrink):
+    """The error's gist, with the name of the innermost layer that was running."""
+    if isinstance(error, Refusal | NoTinyModel):
         return str(error).split(". ")[0]  # without its advice
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     running = [module for frame in frames if isinstance(module := frame.f_locals.get("self"), nn.Module)]
@@ -123,16 +123,10 @@ def _describe(error: Exception) -> str:
     return f"{layer} raises {summarise(error)}"
 
 
-def _find_problem(rt: _Rehearsal, spec: ModelSpec, settings: Settings, lay_out: LayOut) -> str | None:
+def _find_problem(rt: _CheckRuntime, spec: ModelSpec, settings: Settings, lay_out: LayOut) -> str | None:
     target, layout = Target.of(settings), Layout.of(settings, rt.world_size)
-    with rt.together(CannotShrink):
-        whole = Miniature(
-            spec.config,
-            target,
-            rt.device,
-            has_documents=settings.document_attention,
-            trust_remote_code=spec.trust_remote_code,
-        )
+    with rt.together(NoTinyModel):
+        whole = TinyModel(spec.config, target, rt.device, settings.document_attention, spec.trust_remote_code)
     first, second = whole.first_probe.logits[:, 0]
     tolerance = _TOLERANCE_IN_TF32 if _rounds_products(rt.device) else _TOLERANCE
     try:
@@ -140,28 +134,24 @@ def _find_problem(rt: _Rehearsal, spec: ModelSpec, settings: Settings, lay_out: 
             if (first - second).norm() > tolerance * first.norm():
                 raise Refusal("the model reads later tokens")
             small = ModelSpec(whole.config, None, None, spec.trust_remote_code, target.vocabulary, None)
-            model = lay_out(rt, replace(small, revision=spec.revision), _small_settings(settings, layout, target))
+            model = lay_out(rt, small, _small_settings(settings, layout, target))
             _take_weights(model, whole)
         if layout.pp > 1:
             held = {name for names in rt.gather(list(model.tensors())) for name in names}
-            if lost := [name for name in whole.first_probe.gradients if name not in held]:
+            if lost := [name for name in whole.first_probe.result.gradients if name not in held]:
                 return f"no stage holds {lost[0]}"
             with rt.together():  # Each stage alone first: in a pipeline, the others would wait for one that fails.
-                shape, has_documents = (2, target.length // layout.cp), settings.document_attention
-                trial = Trial(
-                    rt, model._passes, model._meshes, shape, target.ordinary_tokens, has_documents=has_documents
-                )
-                trial.read(dropout=False)
+                shape, packed = (2, target.length // layout.cp), settings.document_attention
+                TrialPass(rt, model._runner, model._meshes, shape, target.ordinary_tokens, packed).read(dropout=False)
         for attempt in range(_ATTEMPTS):
             with rt.together():
                 probe = whole.probe(attempt) if attempt else whole.first_probe
-                own = _largest_gap(model, probe, layout, rt)
-            gap, what = max(rt.gather(own))
-            if gap <= tolerance:
+                own = _compare(model, probe, layout, rt, tolerance)
+            if not (found := first_problem(rt, own)):
                 return None
     except _Abandoned as abandoned:
-        return f"in a shrunken copy, {abandoned}"
-    return f"in a shrunken copy, {what} is off by {gap:.2g} of the whole model's, where rounding explains {tolerance:g}"
+        return f"in a tiny model, {abandoned}"
+    return found and f"in a tiny model, {found[1]}"
 
 
 def _small_settings(settings: Settings, layout: Layout, target: Target) -> Settings:
@@ -180,14 +170,14 @@ def _small_settings(settings: Settings, layout: Layout, target: Target) -> Setti
 
 
 @torch.no_grad()
-def _take_weights(model: LanguageModel, whole: Miniature) -> None:
+def _take_weights(model: LanguageModel, whole: TinyModel) -> None:
     weights = whole.weights()
     for name, tensor in model.tensors().items():
         local(tensor).copy_(weights[name][local_region(tensor)])
 
 
-def _largest_gap(model: LanguageModel, probe: Probe, layout: Layout, rt: Runtime) -> tuple[float, str]:
-    """Between this rank's gradients and the same parts of the whole model's."""
+def _compare(model: LanguageModel, probe: Probe, layout: Layout, rt: Runtime, tolerance: float) -> str | None:
+    """How this rank's gradients differ from the same parts of the whole model's, if they do."""
     at = layout.coordinates(rt.rank)
     inputs, targets = (
         rows.chunk(layout.cp, 1)[at.cp].repeat(layout.pp, 1, 1) for rows in (probe.tokens, probe.targets)
@@ -195,28 +185,22 @@ def _largest_gap(model: LanguageModel, probe: Probe, layout: Layout, rt: Runtime
     documents = None if probe.documents is None else probe.documents.repeat(layout.pp, 1, 1)
     model.module.eval().zero_grad()
     share = model.forward_backward(Batch(step=1, inputs=inputs, targets=targets, tokens=0, documents=documents))
-    gaps = [(abs(rt.sum(share).item() / probe.loss - 1), "the loss")]
-    floor = _FLOOR * torch.stack([gradient.norm() for gradient in probe.gradients.values()]).median()
+    gradients = {name: gradient.clone() for name, gradient in probe.result.gradients.items()}
     for name, weight in model.tensors().items():
         if weight.grad is not None:
-            wanted = probe.gradients[name]
-            error = (local(weight.grad) - wanted[local_region(weight)]).norm()
-            gaps.append(((error / wanted.norm().clamp(min=floor + 1e-12)).item(), f"the gradient of {name}"))
-    return max((math.inf if math.isnan(gap) else gap, what) for gap, what in gaps)
+            gradients[name][local_region(weight)] = local(weight.grad)
+    limits = Tolerance(tolerance, tolerance, tolerance, floor=0.01)
+    return disagreement(PassResult(rt.sum(share), gradients), probe.result, limits, "the whole model")
 
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    before = "highest"
-    with suppress(RuntimeError):  # It raises once a program has used torch's newer switches, which then stay.
-        before = torch.get_float32_matmul_precision()
-    if before != "highest":
-        torch.set_float32_matmul_precision("highest")
-    try:
+    with ExitStack() as restore:
+        with suppress(RuntimeError):  # It raises once a program has used torch's newer switches, which then stay.
+            if (before := torch.get_float32_matmul_precision()) != "highest":
+                torch.set_float32_matmul_precision("highest")
+                restore.callback(torch.set_float32_matmul_precision, before)
         yield
-    finally:
-        if before != "highest":
-            torch.set_float32_matmul_precision(before)
 
 
 def _rounds_products(device: torch.device) -> bool:

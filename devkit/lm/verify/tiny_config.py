@@ -11,8 +11,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from transformers import PretrainedConfig
+
 from devkit.config.layout import divisors
-from devkit.config.settings import Settings
+from devkit.config.settings import BatchShape, Settings
+from devkit.models.config.facts import TOP_K_FIELDS
 from devkit.models.config.size import shallow_copy
 
 Fields = dict[str, Any]
@@ -27,14 +30,13 @@ _MIXER_HEADS = re.compile(r".*(heads|n_groups|ngroups)")
 _WIDTHS = re.compile(r".*(intermediate|ffn|hidden_size|_dim$|_rank$|_width$|embedding_size|_inner$|dff$|d_ff$).*")
 _LENGTHS = re.compile(r"(?!max_window_layers|.*pattern).*(window|chunk_size|index_topk|floor_scale|max_position).*")
 _EXPERTS = re.compile(r"(num|n|moe_num)_(local_|routed_)?experts")
-_CHOSEN = re.compile(r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts")
 _TOKEN_IDS = re.compile(r".*_token_(id|index)")
 _NOT_ARCHITECTURE = ("model_type", "transformers_version", "_name_or_path", "quantization_config")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """What the copy must suit."""
+    """The run that a tiny config must suit."""
 
     seq_len: int  # of the run
     tp: int = 1
@@ -45,11 +47,11 @@ class Target:
     def of(cls, settings: Settings) -> "Target":
         unit = math.lcm(8, settings.cp * (settings.tp if settings.sequence_parallel else 1))
         length = -(-max(cls.length, 2 * settings.cp) // unit) * unit
-        return cls(seq_len=settings.seq_len or length, tp=settings.tp, ep=settings.ep, length=length)
+        return cls(seq_len=BatchShape.of(settings).seq_len, tp=settings.tp, ep=settings.ep, length=length)
 
     @property
     def vocabulary(self) -> int:
-        """It divides by no number of ranks, and leaves some tokens to each."""
+        """A size that divides by no number of ranks, and leaves some tokens to each."""
         return self.tp * max(self.tp, 48) - 1
 
     @property
@@ -58,20 +60,20 @@ class Target:
         return self.vocabulary - 2
 
 
-def shrunken_configs(config: Any, target: Target) -> Iterator[Callable[[], Any]]:
+def tiny_configs(config: PretrainedConfig, target: Target) -> Iterator[Callable[[], PretrainedConfig]]:
     """Ways to make the copy, the smallest first. Only building and running one shows whether its fields still agree."""
     config = shallow_copy(config)[0]
     yield lambda: _rebuilt(config, _shrink(config, target, narrows=True))
     yield lambda: _rebuilt(config, _shrink(config, target, narrows=False))
 
 
-def _rebuilt(config: Any, fields: Fields) -> Any:
+def _rebuilt(config: PretrainedConfig, fields: Fields) -> PretrainedConfig:
     copy = type(config)(**fields)
     copy.name_or_path = config.name_or_path  # where the code of a model that ships its own is found
     return copy
 
 
-def _shrink(config: Any, target: Target, *, narrows: bool) -> Fields:
+def _shrink(config: PretrainedConfig, target: Target, *, narrows: bool) -> Fields:
     fields = {name: value for name, value in config.to_dict().items() if name not in _NOT_ARCHITECTURE}
     text = config.get_text_config(decoder=True)
     parts = {
@@ -90,7 +92,7 @@ def _shrink(config: Any, target: Target, *, narrows: bool) -> Fields:
 
 
 def _trait(name: str, value: float, fields: Fields, target: Target) -> float:
-    """A field that is not a width."""
+    """The tiny value of a field that is not a width."""
     if "softcap" in name and value:
         return 2.0
     if not isinstance(value, int):
@@ -104,13 +106,13 @@ def _trait(name: str, value: float, fields: Fields, target: Target) -> float:
     if _EXPERTS.fullmatch(name):
         unit = math.lcm(target.ep * target.tp, 2 * (fields.get("n_group") or fields.get("num_group") or 1))
         return min(value, -(-4 // unit) * unit)
-    if _CHOSEN.fullmatch(name):
+    if name in TOP_K_FIELDS:
         return min(value, 2)
     return value
 
 
 def _narrow(fields: Fields, aliases: dict[str, str], target: Target) -> None:
-    """Fewer and narrower heads, and the other widths to match."""
+    """Make the heads fewer and narrower, and the other widths to match."""
     hidden_name, heads_name = (aliases.get(name, name) for name in ("hidden_size", "num_attention_heads"))
     hidden, heads = fields.get(hidden_name), fields.get(heads_name)
     if not isinstance(hidden, int):
@@ -189,7 +191,7 @@ def _width_divisor(fields: Fields, implied: int, target: Target) -> int:
 
 
 def _fit_rotary_tables(fields: Fields, narrower: int) -> None:
-    """Lists with an entry for each frequency, or with how many frequencies each axis gets."""
+    """Shorten the lists with an entry for each frequency, or with how many frequencies each axis gets."""
     for name, value in fields.items():
         if isinstance(value, dict):
             _fit_rotary_tables(value, narrower)
@@ -201,7 +203,7 @@ def _fit_rotary_tables(fields: Fields, narrower: int) -> None:
 
 
 def _fit_mamba_heads(fields: Fields, hidden: int) -> None:
-    """A Mamba layer's heads make up a multiple of the hidden size."""
+    """Keep a Mamba layer's heads a multiple of the hidden size."""
     inner = hidden * (fields.get("mamba_expand") or fields.get("expand") or 1)
     if fields.get("mamba_d_ssm"):
         fields["mamba_d_ssm"] = inner
@@ -214,7 +216,7 @@ def _fit_mamba_heads(fields: Fields, hidden: int) -> None:
 
 
 def _change(fields: Fields, change: Callable[[str, float], float]) -> None:
-    """Every number, also in lists and nested dictionaries, under the name of the field that holds it."""
+    """Apply `change` to every number, also in lists and nested dictionaries, with the name of its field."""
 
     def changed(name: str, value: Any) -> Any:
         if isinstance(value, dict):

@@ -1,18 +1,19 @@
-"""A shrunken copy of a model, whole and as transformers runs it: what a plan is held to."""
+"""A tiny copy of a model, whole and as transformers runs it: what a plan is held to."""
 
 import copy
 import itertools
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
+from transformers import PretrainedConfig, PreTrainedModel
 
 from devkit.core.errors import Refusal, summarise
 from devkit.core.seeds import derive_seed
 from devkit.lm.plans.plan import from_transformers
-from devkit.lm.verify.tiny_config import Target, shrunken_configs
+from devkit.lm.verify.compare import PassResult
+from devkit.lm.verify.tiny_config import Target, tiny_configs
 from devkit.models.config.architecture import auto_class
 from devkit.models.config.size import count_parameters
 from devkit.models.weights.build import empty_model
@@ -20,11 +21,11 @@ from devkit.models.weights.build import empty_model
 _MOST_PARAMETERS = 100_000_000
 
 
-class CannotShrink(Exception):
-    """No small copy of the model could be built and run."""
+class NoTinyModel(Exception):
+    """No tiny copy of the model could be built and run."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Probe:
     """Two rows of made-up tokens, and what the whole model makes of them."""
 
@@ -32,19 +33,23 @@ class Probe:
     targets: torch.Tensor
     documents: torch.Tensor | None  # each token's position in its document
     logits: torch.Tensor
-    loss: float
-    gradients: dict[str, torch.Tensor]  # under devkit's names
+    result: PassResult  # the mean loss, and the gradients under devkit's names
 
 
-class Miniature:
-    """It draws from the host's generator, whose state the caller keeps."""
+class TinyModel:
+    """A tiny copy of a model, with its reference results. It draws from the host's generator: keep its state."""
 
     def __init__(
-        self, config: Any, target: Target, device: torch.device, *, has_documents: bool, trust_remote_code: bool
+        self,
+        config: PretrainedConfig,
+        target: Target,
+        device: torch.device,
+        has_documents: bool,
+        trust_remote_code: bool,
     ) -> None:
         self._target, self._device, self._has_documents = target, device, has_documents
         failures = []
-        for make in shrunken_configs(config, target):
+        for make in tiny_configs(config, target):
             try:
                 with warnings.catch_warnings(action="ignore"):
                     self.config = make()
@@ -52,8 +57,8 @@ class Miniature:
                     self.first_probe = self.probe(0)
                 return
             except Exception as error:  # Each architecture objects in its own way.
-                failures.append(str(error) if isinstance(error, Refusal | CannotShrink) else summarise(error))
-        raise CannotShrink(failures[0].rstrip("."))
+                failures.append(str(error) if isinstance(error, Refusal | NoTinyModel) else summarise(error))
+        raise NoTinyModel(failures[0].rstrip("."))
 
     def weights(self) -> dict[str, torch.Tensor]:
         return from_transformers(self.config, self.model.state_dict())
@@ -77,25 +82,18 @@ class Miniature:
         weights = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True, materialize_grads=True)
         if not torch.stack([gradient.abs().sum() for gradient in found]).sum().isfinite():
-            raise CannotShrink("its gradients are not finite")
+            raise NoTinyModel("its gradients are not finite")
         gradients = from_transformers(self.config, dict(zip(weights, found, strict=True)))
-        return Probe(
-            tokens=tokens,
-            targets=targets,
-            documents=documents,
-            logits=logits.detach(),
-            loss=loss.item(),
-            gradients=gradients,
-        )
+        return Probe(tokens, targets, documents, logits.detach(), PassResult(loss.detach(), gradients))
 
     def _logits(self, tokens: torch.Tensor) -> torch.Tensor:
         return self.model(input_ids=tokens, use_cache=False).logits
 
 
 @torch.no_grad()
-def _build(config: Any, trust_remote_code: bool) -> Any:
+def _build(config: PretrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
     if (count := count_parameters(empty_model(config, trust_remote_code))) > _MOST_PARAMETERS:
-        raise CannotShrink(f"it still has {count:,} parameters")
+        raise NoTinyModel(f"it still has {count:,} parameters")
     torch.default_generator.manual_seed(0)
     options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust_remote_code}
     model = auto_class(config).from_config(copy.deepcopy(config), **options)

@@ -1,0 +1,59 @@
+"""The private names of torch and transformers that this layer needs. tests/lm/test_private.py names each."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo.exc import TorchDynamoException as CompileError
+from torch.utils._pytree import tree_leaves
+from transformers import PretrainedConfig
+
+__all__ = ["CompileError", "tree_leaves"]
+
+
+def module_hook_count(module: nn.Module) -> int:
+    return len(module._forward_hooks) + len(module._forward_pre_hooks) + len(module._backward_hooks)
+
+
+def gradient_hook_count(tensor: torch.Tensor) -> int:
+    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+
+
+def strip_module(module: nn.Module) -> None:
+    """Remove its weights, buffers, children and forward hooks."""
+    for table in (
+        module._parameters,
+        module._buffers,
+        module._modules,
+        module._forward_pre_hooks,
+        module._forward_hooks,
+    ):
+        table.clear()
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def grouped_mm(left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    return torch._grouped_mm(left, right, ends)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def recompile_limit(limit: int) -> AbstractContextManager[None]:
+    return torch._dynamo.config.patch(recompile_limit=limit)
+
+
+def set_attention_implementation(config: PretrainedConfig, name: str) -> None:
+    """Unlike the model's public setter, it also reaches families that do not declare support for the interface."""
+    config._attn_implementation = name
+
+
+def feed_schedule(schedule: object, split_inputs: Callable[..., Any]) -> None:
+    """Have a pipeline schedule take its micro-batches from `split_inputs`, and join no outputs."""
+    vars(schedule).update(_split_inputs=split_inputs, _merge_outputs=lambda outputs: None)

@@ -1,0 +1,59 @@
+"""Each private name of torch and transformers that the layer uses still does what it did."""
+
+import inspect
+
+import pytest
+import torch
+from torch.distributed.pipelining import Schedule1F1B
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from devkit.lm import private
+
+
+def test_hooks_are_counted_and_stripped():
+    module = torch.nn.Sequential(torch.nn.BatchNorm1d(2))
+    norm = module[0]
+    for register in (norm.register_forward_hook, norm.register_forward_pre_hook, norm.register_full_backward_hook):
+        register(print)
+    norm.weight.register_hook(print)
+    norm.weight.register_post_accumulate_grad_hook(print)
+    assert private.module_hook_count(norm) == 3
+    assert (private.gradient_hook_count(norm.weight), private.gradient_hook_count(norm.bias)) == (2, 0)
+    private.strip_module(norm)
+    assert not module.state_dict() and private.module_hook_count(norm) == 1
+    private.strip_module(module)
+    assert not list(module.children())
+
+
+def test_tensors_are_copied_together_and_found_in_nests():
+    targets = [torch.zeros(2, dtype=torch.bfloat16)]
+    private.copy_all(targets, [torch.ones(2)])
+    assert private.tree_leaves({"a": (targets,)})[0].tolist() == [1, 1]
+
+
+def test_views_are_told_apart_and_groups_are_multiplied():
+    left, right = torch.ones(16, 8), torch.ones(2, 8, 8).cumsum(0)
+    assert private.is_view(left[:1]) and not private.is_view(left)
+    if torch.__version__ >= "2.9":  # Before that it has no kernel for the CPU.
+        ends = torch.tensor([4, 16], dtype=torch.int32)
+        assert private.grouped_mm(left, right, ends)[:, 0].tolist() == [8] * 4 + [16] * 12
+
+
+def test_the_compilers_limit_and_error():
+    with private.recompile_limit(63):
+        assert torch._dynamo.config.recompile_limit == 63
+    with pytest.raises(private.CompileError):
+        torch.compile(lambda x: x + 1, backend=lambda *args: 1 / 0)(torch.ones(1))
+
+
+def test_the_attention_function_is_chosen_through_the_config():
+    config = LlamaConfig(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, vocab_size=8)
+    model = LlamaForCausalLM(config)
+    private.set_attention_implementation(model.config, "no such function")
+    with pytest.raises(KeyError, match="no such function"):
+        model(torch.zeros(1, 2, dtype=torch.long))
+
+
+def test_a_schedule_cuts_its_inputs_and_joins_its_outputs_through_two_methods():
+    step = inspect.getsource(Schedule1F1B.step)
+    assert "self._split_inputs(args, kwargs)" in step and "self._merge_outputs(" in step
