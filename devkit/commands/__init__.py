@@ -52,13 +52,13 @@ def _dispatch(name: str = "--help", *flags: str) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(*(sys.argv[1:] if argv is None else argv))
-    except (Refusal, Failure) as error:
-        say(f"error: {error}", stderr=True)
-        return 2 if isinstance(error, Refusal) else 1
-    except SystemExit as stop:
+    except SystemExit as stop:  # First: what `launch` raises is both kinds, and has been shown.
         if isinstance(stop.code, str):
             raise
         return stop.code or 0
+    except (Refusal, Failure) as error:
+        say(f"error: {error}", stderr=True)
+        return 2 if isinstance(error, Refusal) else 1
     finally:
         if argv is None:  # The process ends here. Its last collections would walk through all of torch, for seconds.
             gc.freeze()

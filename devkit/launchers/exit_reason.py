@@ -22,6 +22,19 @@ INTERRUPTED = 128 + signal.SIGINT
 _OUT_OF_MEMORY = re.compile(r"DefaultCPUAllocator: |bad_alloc|out of memory|OUT_OF_(DEVICE|HOST)_MEMORY|ALLOC_FAILED")
 
 
+class _ExitingRefusal(Refusal, SystemExit):
+    """A caller can catch it. If none does, Python exits with its status, and prints nothing more."""
+
+
+class _ExitingFailure(Failure, SystemExit):
+    """The same for a failure."""
+
+
+def is_interactive() -> bool:
+    """Whether this is a notebook or a prompt, which outlives its jobs and has no script for a new process to import."""
+    return hasattr(sys, "ps1")
+
+
 @dataclass(frozen=True)
 class ExitReason:
     status: int
@@ -45,6 +58,16 @@ class ExitReason:
     def show(self) -> None:
         flush_output()
         say(f"{self.details}error: {self.cause}", stderr=True)
+
+    def as_error(self) -> BaseException:
+        """What `launch` raises, once this has been shown. A signal is no Failure, so that it ends a sweep too."""
+        if self.status > 128:
+            return KeyboardInterrupt() if is_interactive() else SystemExit(self.status)
+        if is_interactive():
+            return (Refusal if self.status == 2 else Failure)(self.cause)
+        error = (_ExitingRefusal if self.status == 2 else _ExitingFailure)(self.cause)
+        error.code = self.status
+        return error
 
     def post(self, channel: Channel, show: bool) -> None:
         """Make this the job's exit reason, unless it has one. Print first: a launcher kills all once one rank exits."""

@@ -13,9 +13,9 @@ from backends.base import Backend, Placement
 from backends.registry import passed_over, select_backend
 from devkit.core.errors import Refusal, has_flags, option, using_flags
 from devkit.core.messages import say
-from devkit.launchers import cores
+from devkit.launchers import cores, results
 from devkit.launchers.cpu_collectives import CpuCollectives
-from devkit.launchers.job import Job
+from devkit.launchers.job import EarlierStop, Job
 from devkit.launchers.limits import raise_file_limit
 from devkit.launchers.placement import launcher_numbers_local_ranks
 from devkit.launchers.signals import STOP_SIGNALS, handlers_restored
@@ -40,6 +40,7 @@ class Request:
     deterministic: bool
     started_at: float
     share_device: bool = False
+    earlier_stop: EarlierStop = field(default_factory=EarlierStop)
     has_flags: bool = field(default_factory=has_flags)
 
     @property
@@ -48,7 +49,8 @@ class Request:
         return max(self.timeout, 60)
 
 
-def run_rank(request: Request, placement: Placement, channel: Channel | None) -> None:
+def run_rank(request: Request, placement: Placement, channel: Channel | None) -> object:
+    """What rank 0's function returned. Of several spawned ranks only rank 0 has that, packed for its parent."""
     raise_file_limit(placement.world_size)
     watchdog = Watchdog(placement, channel, request.timeout)
     with ExitStack() as stack:
@@ -59,12 +61,19 @@ def run_rank(request: Request, placement: Placement, channel: Channel | None) ->
         try:
             watchdog.start()
             job = _start_job(request, placement, watchdog)
+            result = None
             with _successful_exit_ignored():
-                request.main(request.make_runtime(job), *request.args)
+                result = request.main(request.make_runtime(job), *request.args)
+            if channel:
+                with job.cpu_collectives.suspend_watchdog():
+                    result = results.pack(result) if placement.rank == 0 else None
+                if placement.launcher != "spawn":
+                    result = results.unpack(job.cpu_collectives.broadcast(result))
             watchdog.finish()
             job.cpu_collectives.close()
         except BaseException as error:
             watchdog.fail(error)
+    return result
 
 
 def check_device_count(backend: Backend, ranks: int) -> None:
@@ -119,7 +128,8 @@ def _start_job(request: Request, placement: Placement, watchdog: Watchdog) -> Jo
     with watchdog.suspended():
         backend.init_process_group(collective, placement, store, timedelta(seconds=request.timeout))
         cpu_collectives = CpuCollectives(watchdog)
-    return Job(backend, collective, placement, threads, request.timeout, cpu_collectives, request.started_at)
+    timeout, started_at = request.timeout, request.started_at
+    return Job(backend, collective, placement, threads, timeout, cpu_collectives, started_at, request.earlier_stop)
 
 
 def _correct_environment(corrections: dict[str, str], placement: Placement) -> None:

@@ -7,20 +7,24 @@ import pickle
 import signal
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from multiprocessing import connection, resource_tracker
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import psutil
 import torch.multiprocessing
 
 from backends.base import Placement
-from devkit.core.errors import Refusal
+from devkit.core.errors import Refusal, summarise
 from devkit.core.imports import collector_paused
-from devkit.launchers.exit_reason import INTERRUPTED, ExitReason, exit_now, kill_tree, memory_advice
+from devkit.launchers import results
+from devkit.launchers.exit_reason import INTERRUPTED, ExitReason, exit_now, is_interactive, kill_tree, memory_advice
+from devkit.launchers.job import EarlierStop
 from devkit.launchers.rank import Request, run_rank
 from devkit.launchers.signals import RELAYED_SIGINT, STOP_SIGNALS, listening
 from devkit.launchers.store import LOOPBACK, Address, Channel, StoreLost, serve
@@ -28,8 +32,12 @@ from devkit.launchers.store import LOOPBACK, Address, Channel, StoreLost, serve
 _LEAVE_SECONDS = 8.0  # for ranks to read an exit reason and clean up, before they are killed
 
 
-def spawn_ranks(request: Request, ranks: int, start_method: str, preload: Sequence[str]) -> None:
-    context = _context(request, start_method, [__name__, *preload])
+def spawn_ranks(request: Request, ranks: int, start_method: str, preload: Sequence[str]) -> object:
+    """What rank 0's function returned."""
+    context = _context(start_method, [__name__, *preload])
+    if context.get_start_method() != "fork" and (is_interactive() or not _is_importable(request.main)):
+        request = replace(request, main=_ByValue(request.main, request.args), args=())
+    reader, writer = context.Pipe(duplex=False)
     listener = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
     address = Address(*listener.getsockname())
     inherited = listener if context.get_start_method() == "fork" else None
@@ -38,35 +46,61 @@ def spawn_ranks(request: Request, ranks: int, start_method: str, preload: Sequen
         with _starting():
             for rank in range(ranks):
                 placement = Placement(launcher="spawn", rank=rank, world_size=ranks, local_rank=rank, local_size=ranks)
-                arguments = (request, placement, address, dict(os.environ), inherited)
+                arguments = (request, placement, address, dict(os.environ), inherited, writer if rank == 0 else None)
                 process = context.Process(target=_rank_main, args=arguments, name=f"rank {rank}")
                 process.start()
                 processes.append(process)
         server = serve(listener)  # Its thread must not start before the last fork.
-        reason = _Supervisor(processes, Channel(address, "spawn", -1, ranks, request.start_timeout)).wait()
+        writer.close()
+        supervisor = _Supervisor(processes, Channel(address, "spawn", -1, ranks, request.start_timeout), reader)
+        reason = supervisor.wait()
         del server
     finally:
         listener.close()
+        reader.close()
         for process in processes:
             _kill(process)
         for process in processes:
             process.join()
     if reason:
         reason.show()
-        raise SystemExit(reason.status)
+        raise reason.as_error()
+    packed, stop = supervisor.outcome
+    vars(request.earlier_stop).update(vars(stop))
+    return results.unpack(packed)
 
 
-def _context(request: Request, start_method: str, preload: list[str]) -> Any:
+def _is_importable(function: object) -> bool:
+    try:
+        pickle.dumps(function)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
+    return True
+
+
+class _ByValue:
+    """A call that carries its code, for a function from a notebook's cell or from inside another function."""
+
+    def __init__(self, main: Callable[..., object], args: tuple[Any, ...]) -> None:
+        try:
+            self._pickled = cloudpickle.dumps((main, args))
+        except Exception as error:
+            raise Refusal(
+                f"{main!r} cannot be sent to new processes ({summarise(error)}). Make that object inside the function."
+            ) from error
+
+    def __call__(self, runtime: object) -> object:
+        main, args = pickle.loads(self._pickled)
+        return main(runtime, *args)
+
+
+def _context(start_method: str, preload: list[str]) -> Any:
     """Where a backend allows a fork server, forking this very process is faster still: it has torch imported."""
     if start_method == "forkserver" and _is_safe_to_fork():
         with collector_paused():
             for module in preload:
                 importlib.import_module(module)
         return torch.multiprocessing.get_context("fork")
-    try:
-        pickle.dumps(request.main)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise Refusal(f"New processes cannot import {request.main!r}. Define it at the top of a module.") from error
     context = torch.multiprocessing.get_context(start_method)
     context.set_forkserver_preload(preload)
     with _starting():  # It would otherwise start later, and unblock signals as it does.
@@ -103,6 +137,7 @@ def _rank_main(
     address: Address,
     environment: dict[str, str],
     listener: socket.socket | None,
+    to_parent: connection.Connection | None,
 ) -> None:
     if listener:
         listener.close()
@@ -114,7 +149,9 @@ def _rank_main(
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     except (StoreLost, KeyboardInterrupt):
         exit_now(1)
-    run_rank(request, placement, channel)
+    packed = run_rank(request, placement, channel)
+    if to_parent:
+        to_parent.send((packed, request.earlier_stop))
 
 
 def _interrupt_once() -> None:
@@ -134,8 +171,9 @@ def _kill(process: BaseProcess) -> None:
 
 
 class _Supervisor:
-    def __init__(self, processes: list[BaseProcess], channel: Channel) -> None:
-        self._processes, self._channel = processes, channel
+    def __init__(self, processes: list[BaseProcess], channel: Channel, from_main: connection.Connection) -> None:
+        self.outcome: tuple[bytes | None, EarlierStop] = None, EarlierStop()  # what rank 0 sends as it ends
+        self._processes, self._channel, self._from_main = processes, channel, from_main
         self._signals: list[signal.Signals] = []
 
     def wait(self) -> ExitReason | None:
@@ -144,6 +182,9 @@ class _Supervisor:
         with listening(self._relay):
             while True:
                 running = [process.sentinel for process in self._processes if process.exitcode is None]
+                with suppress(EOFError, OSError):  # Rank 0 has ended, and its exit status says how.
+                    if self._from_main.poll():
+                        self.outcome = self._from_main.recv()
                 if not reason and (reason := self._find_exit_reason()):
                     deadline = time.monotonic() + (2 if reason.status == INTERRUPTED else _LEAVE_SECONDS)
                     for rank in reason.silent_ranks:

@@ -69,7 +69,8 @@ class Stopper:
             self._deadline = math.inf
         elif slurm.job_id():
             try:
-                self._deadline = min(self._deadline, slurm.end_time() or math.inf)
+                # From here on the clock is monotonic, so that setting the system's time moves no deadline.
+                self._deadline = min(self._deadline, (slurm.end_time() or math.inf) - time.time() + time.monotonic())
             except Failure as error:
                 fix = f"give {option('time_limit')} to stop ahead of it"
                 say(f"note: Slurm's time limit is unknown, so {fix}. {error}", stderr=True)
@@ -80,6 +81,8 @@ class Stopper:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         self._stack.close()
         self._start_up_timer.cancel()
+        if reason := self._reason or _REASONS[self._wish]:  # A signal in the last step has had no vote.
+            self._job.earlier_stop.reason, self._job.earlier_stop.deadline = reason, self._deadline
         if not (error_type and issubclass(error_type, RuntimeError)):  # A collective's timeout is told with its step.
             self._job.cpu_collectives.watchdog.step = None
         if self._reason:  # The run is saved. A requeue, or a launcher that repeats itself, must not spoil the exit.
@@ -91,6 +94,15 @@ class Stopper:
         """Start-up is over. Without this call the first step is not timed, and a hang names no step."""
         self._job.cpu_collectives.watchdog.step = first_step
         self._step_began = time.monotonic()
+
+    def inherited_reason(self) -> str | None:
+        """What stopped an earlier loop, and holds for this one too. All ranks call it together, before any step."""
+        earlier = self._job.earlier_stop
+        is_out_of_time = self._job.placement.rank == 0 and self._deadline < earlier.deadline + 1
+        has_more_time = earlier.reason == TIME_LIMIT and not is_out_of_time
+        (reason,) = self._job.cpu_collectives.start_maximum([0 if has_more_time else _REASONS.index(earlier.reason)])()
+        self._reason = _REASONS[reason]
+        return self._reason
 
     def record_save(self, seconds: float) -> None:
         self._longest_save = max(self._longest_save, seconds)
@@ -125,8 +137,9 @@ class Stopper:
 
     def requeue(self) -> None:
         """Call on every rank once the run is safe on disk. Does nothing unless --requeue applies to this stop."""
-        if not self._requeue or self._reason in (None, "SIGINT"):
+        if not self._requeue or self._reason in (None, "SIGINT") or self._job.earlier_stop.is_requeued:
             return
+        self._job.earlier_stop.is_requeued = True
         self._job.cpu_collectives.barrier()
         if self._job.placement.rank == 0 and not (self._reason == "SIGTERM" and slurm.is_ending()):
             say(f"note: putting Slurm job {slurm.job_id()} back in the queue.", stderr=True)
@@ -167,7 +180,7 @@ class Stopper:
         reserve = min(max((self._deadline - self._job.started_at) / 20, 3), 120)
         # Two saves, because one in the background may have to finish first.
         step = max(self._longest_step, self._longest_interval)
-        return time.time() + 1.25 * (steps * step + 2 * self._longest_save) + reserve > self._deadline
+        return time.monotonic() + 1.25 * (steps * step + 2 * self._longest_save) + reserve > self._deadline
 
     def _hear(self, number: signal.Signals) -> None:
         # torchrun passes the first Ctrl-C on as it is, and the second as SIGTERM.

@@ -112,7 +112,7 @@ class Watchdog:
         reason = ExitReason.of(error, self.placement.rank)
         if not self.channel:
             reason.show()
-            raise SystemExit(reason.status) from None
+            raise reason.as_error() from None
         # A broken collective is mostly the echo of trouble elsewhere.
         text = "".join(traceback.format_exception(error))
         if reason.status == 1 and _LOST_CONTACT.search(text):

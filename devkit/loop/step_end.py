@@ -57,6 +57,10 @@ class StepEnd:
     def begin(self, repeat_validation: bool) -> None:
         """Make up for the validation that was due after the checkpoint's step."""
         self._stopper.begin_steps(self._status.step + 1)
+        self.stop_reason = self._stopper.inherited_reason()
+        if self.stop_reason:
+            self._owes_validation = self._was_unvalidated
+            return
         line = self._folder.checkpoint.manifest.get("line") if self._folder.checkpoint else None
         if self._was_unvalidated and self._rt.is_main:
             self._held_line = line

@@ -1,9 +1,10 @@
 """Runs a function on every rank of a job, whoever started the processes."""
 
 import multiprocessing
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -14,7 +15,8 @@ from backends.base import Placement
 from backends.registry import select_backend
 from devkit.config.options import LARGEST_SEED, MOST_SECONDS, MOST_SPAWNED
 from devkit.core.errors import Failure, Refusal, option
-from devkit.launchers.exit_reason import ExitReason
+from devkit.launchers.exit_reason import ExitReason, is_interactive
+from devkit.launchers.job import EarlierStop
 from devkit.launchers.limits import raise_file_limit, require_files_for_store
 from devkit.launchers.placement import find_placement, torchrun_agent
 from devkit.launchers.rank import Request, check_device_count, check_may_share, run_rank
@@ -29,6 +31,7 @@ __all__ = ["find_placement", "launch", "reported_errors"]
 _AGREE_SECONDS = 15.0  # how long a rank with an early error looks for the others before it speaks for itself
 _LONGEST_TIMEOUT = 2e6  # 23 days. Sockets and collectives count milliseconds in 31 bits.
 _MOST_THREADS = 4096
+_earlier_stop = EarlierStop()  # of all this process's launches: a signal ends a sweep, and not only its trial
 
 
 def launch(
@@ -44,13 +47,14 @@ def launch(
     seed: int = 0,
     deterministic: bool = False,
     preload: Sequence[str] = (),
-) -> None:
-    """Call `main(runtime, *args)` on every rank, and return when all have succeeded.
+) -> Any:
+    """Call `main(runtime, *args)` on every rank. Returns rank 0's result, once all have succeeded.
 
     The ranks are those that torchrun, srun or mpiexec started, or `spawn` new processes, or else this process alone.
     With `share_device` a host's ranks may outnumber its devices, to rehearse a layout.
     `preload` names modules to import once for all spawned ranks, where the backend lets them be forked.
-    A refusal prints one message and exits with status 2. Any other error on any rank ends all ranks with status 1.
+    An error on any rank ends all ranks, is printed once, and is raised here as a `Refusal` or a `Failure`.
+    If the caller does not catch that, the script exits with status 2 or 1.
     """
     with reported_errors():
         _check_numbers(spawn=spawn, threads=threads, timeout=timeout, seed=seed)
@@ -66,7 +70,8 @@ def launch(
             timeout=timeout,
             deterministic=deterministic,
             share_device=share_device,
-            started_at=(torchrun_agent() or psutil.Process()).create_time(),
+            started_at=time.monotonic() if is_interactive() else _command_started_at(),
+            earlier_stop=EarlierStop() if is_interactive() else _earlier_stop,
         )
         if spawn is not None:
             _check_may_spawn(spawn, placement)
@@ -78,15 +83,20 @@ def launch(
             else:
                 check_device_count(chosen, spawn)
             require_files_for_store(spawn, spawned=True)
-            spawn_ranks(request, spawn, chosen.start_method, [__name__, *preload])
-            return
+            return spawn_ranks(request, spawn, chosen.start_method, [__name__, *preload])
     try:
         if placement.rank == 0 and placement.world_size > 1:
             require_files_for_store(placement.world_size, spawned=False)
         channel = meet(placement, request.start_timeout) if placement.world_size > 1 else None
     except (Refusal, Failure) as error:
         Watchdog(placement, None, timeout).fail(error)
-    run_rank(request, placement, channel)
+    return run_rank(request, placement, channel)
+
+
+@cache
+def _command_started_at() -> float:
+    """On the monotonic clock."""
+    return time.monotonic() - time.time() + (torchrun_agent() or psutil.Process()).create_time()
 
 
 @contextmanager
@@ -95,13 +105,15 @@ def reported_errors() -> Iterator[None]:
     try:
         yield
     except (Refusal, Failure) as error:
+        if isinstance(error, SystemExit) or is_interactive():  # It has been shown, or the prompt will show it.
+            raise
         with suppress(Refusal, Failure, StoreLost, dist.DistError):
             if (placement := find_placement()).world_size > 1:
                 raise_file_limit(placement.world_size)
                 Watchdog(placement, meet(placement, _AGREE_SECONDS), _AGREE_SECONDS).fail(error)
         reason = ExitReason(2 if isinstance(error, Refusal) else 1, str(error))
         reason.show()
-        raise SystemExit(reason.status) from None
+        raise reason.as_error() from None
 
 
 def _check_numbers(spawn: int | None, threads: int | None, timeout: float, seed: int) -> None:

@@ -149,9 +149,9 @@ def test_task_0_is_told_from_a_command_in_slurms_shell(terminal, typed, launcher
     ],
 )
 def test_a_number_beyond_its_limit_is_refused(capsys, options, flag):
-    with pytest.raises(SystemExit, match="2"):
+    with pytest.raises(SystemExit) as stop:
         devkit.launch(describe, **options)
-    assert capsys.readouterr().err.startswith(f"error: {flag} is ")
+    assert stop.value.code == 2 and capsys.readouterr().err.startswith(f"error: {flag} is ")
 
 
 def test_the_largest_timeout_and_seed_work():

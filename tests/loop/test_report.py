@@ -20,7 +20,7 @@ from tests.support.reporting import FLOPS_PER_TOKEN, TOKENS, log, log_steps, mak
 def now(monkeypatch):
     """A clock that moves only when the test moves it."""
     state = SimpleNamespace(seconds=1000.0)
-    reading = SimpleNamespace(time=lambda: state.seconds, perf_counter=lambda: state.seconds)
+    reading = SimpleNamespace(monotonic=lambda: state.seconds, perf_counter=lambda: state.seconds)
     monkeypatch.setattr(clock, "time", reading)
     return state
 

@@ -9,8 +9,8 @@ class Clock:
     """A stopwatch that gives every second to one phase: training, unless a `phase` block is open."""
 
     def __init__(self, started_at: float) -> None:
-        """`started_at` is the `time.time()` at which the job began."""
-        self._seconds = {"start-up": time.time() - started_at, "training": 0.0, "validation": 0.0, "checkpoints": 0.0}
+        """`started_at` is the `time.monotonic()` at which the job began."""
+        self._seconds = {"start-up": time.monotonic() - started_at, "training": 0, "validation": 0, "checkpoints": 0}
         self._current = "training"
         self._since = time.perf_counter()
 
