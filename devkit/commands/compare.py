@@ -1,4 +1,4 @@
-"""`devkit compare`: did another vendor, launcher or layout change the training?"""
+"""`devkit compare`: did another vendor, launcher or layout change the training? Or which run of a sweep is best?"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,6 +11,7 @@ from devkit.core.messages import say
 from devkit.loop.report.metrics import speed_unit
 from devkit.tools.comparison import MODEL_CONFIG, Comparison, Recording
 from devkit.tools.drawing import draw_curve, new_panels, run_labels, save_figure
+from devkit.tools.ranking import find_runs, rank_runs
 
 
 def _describe_differences(comparison: Comparison) -> Iterator[str]:
@@ -88,14 +89,25 @@ def _draw(comparison: Comparison, path: Path) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = Parser("devkit compare", description="Exit 0 if two runs trained alike, and 1 if they did not.")
-    parser.add_argument("runs", nargs=2, type=Path, metavar="RUN", help="a run's folder")
+    description = "Of two runs, exit 0 if they trained alike, and 1 if they did not. Rank more, or a folder of runs."
+    parser = Parser("devkit compare", description=description)
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder, or a folder of runs")
+    parser.add_argument("--by", metavar="METRIC", help="rank by its last value (default: val_loss, or else loss)")
+    parser.add_argument("--highest", action="store_true", help="rank the highest value first, as for an accuracy")
     parser.add_argument("--tolerance", type=float, metavar="X", help="relative, for the loss (default: by precision)")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw both losses and their difference")
     flags = parser.parse_args(argv)
     if flags.tolerance is not None and not 0 < flags.tolerance < 1:
         raise Refusal(f"--tolerance is {flags.tolerance}. Give a share of the loss between 0 and 1, such as 0.01.")
-    first, second = map(Recording.read, flags.runs)
+    runs = [Recording.read(folder) for folder in find_runs(flags.runs)]
+    if len(runs) == 1:
+        raise Refusal(f"There is only one run in {flags.runs[0]}. Give another to compare it with.")
+    if len(runs) > 2 or len(flags.runs) == 1 or flags.by or flags.highest:
+        if flags.plot or flags.tolerance:
+            raise Refusal("--plot and --tolerance compare two runs, and rank none. `devkit plot` draws a sweep.")
+        say("\n".join(rank_runs(runs, flags.by, highest=flags.highest)))
+        return 0
+    first, second = runs
     comparison = Comparison(first, second, flags.tolerance)
     passed, findings = zip(*_judge(comparison), strict=True)
     if all(passed) and comparison.steps == [1] and max(run.run["settings"]["steps"] for run in (first, second)) > 1:

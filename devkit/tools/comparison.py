@@ -1,5 +1,6 @@
 """Whether two runs are the same training run."""
 
+import json
 import math
 import statistics
 from collections import deque
@@ -56,6 +57,12 @@ class Recording:
         return "fp8" if self.run["fp8"] else self.run["backend"]["precision"]
 
     @property
+    def validation_identity(self) -> str:
+        """The same for runs whose validation losses can be compared."""
+        settings, data = self.run["settings"], self.run["data"]
+        return json.dumps([data.get("vocabulary"), *(settings.get(name) for name in settings_with("validation"))])
+
+    @property
     def first_step(self) -> int:
         """A branch logs its first step, and holds no line from before it."""
         return min(self.lines) if self.run["branched_from"] else 1
@@ -106,7 +113,7 @@ class Comparison:
         first, second = _flatten(self.first.run), _flatten(self.second.run)
         # A field of the config on one side only comes from another release of transformers.
         one_sided = {name for name in first.keys() ^ second.keys() if name.startswith(MODEL_CONFIG)}
-        unlisted = {*_UNREMARKABLE, *one_sided, *(f"settings.{name}" for name in _settings_with("unlisted"))}
+        unlisted = {*_UNREMARKABLE, *one_sided, *(f"settings.{name}" for name in settings_with("unlisted"))}
         names = [name for name in first | second if name not in unlisted]
         return {name: (first.get(name), second.get(name)) for name in names if first.get(name) != second.get(name)}
 
@@ -143,7 +150,7 @@ class Comparison:
 
     def changed_settings(self, role: str) -> list[str]:
         """Those that differ, of the settings whose policy gives them this role in a comparison."""
-        return [name for name in _settings_with(role) if f"settings.{name}" in self.differences]
+        return [name for name in settings_with(role) if f"settings.{name}" in self.differences]
 
     def gaps(self) -> list[Gap]:
         found: list[Gap] = []
@@ -181,7 +188,7 @@ class Comparison:
         return self._tolerance or allowed
 
 
-def _settings_with(role: str) -> list[str]:
+def settings_with(role: str) -> list[str]:
     return [name for name, policy in policies(Settings).items() if policy.in_compare == role]
 
 

@@ -62,7 +62,9 @@ def _print_result_as_one_rank_of_several():
 def test_every_rank_of_another_launcher_gets_the_result_of_rank_0(tmp_path):
     def start(rank):
         place = {"PMI_RANK": rank, "PMI_SIZE": 2, "MPI_LOCALRANKID": rank, "MPI_LOCALNRANKS": 2, "HOME": tmp_path}
-        return harness.start_call(_print_result_as_one_rank_of_several, env=place | {"PBS_JOBID": tmp_path}, cwd=tmp_path)
+        return harness.start_call(
+            _print_result_as_one_rank_of_several, env=place | {"PBS_JOBID": tmp_path}, cwd=tmp_path
+        )
 
     assert [job.wait().stdout for job in [start(0), start(1)]] == ["0\n", "0\n"]
 

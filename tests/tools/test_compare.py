@@ -102,3 +102,29 @@ def test_steps_that_only_one_run_skipped_are_named(base, tmp_path, capsys):
     (shutil.copytree(base, tmp_path / "run") / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
     assert main(["compare", str(base), str(tmp_path / "run")]) == 1
     assert "Skipped steps: DIFFERENT. A skipped none, and B 6." in capsys.readouterr().out
+
+
+def test_a_sweep_is_ranked_with_failed_runs_last_and_other_validations_apart(base, tmp_path, capsys):
+    trials = {"a": (0.1, 3.0, {}), "b": (0.2, 2.0, {}), "c": (0.3, 1.0, {"status": "failed"}), "d": (0.4, None, {})}
+    for name, (lr, loss, changes) in {**trials, "e": (0.5, 0.5, {})}.items():
+        run = json.loads((base / "run.json").read_text()) | changes
+        run["settings"] |= {"lr": lr, "out": name} | ({"eval_batches": 1} if name == "e" else {})
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "run.json").write_text(json.dumps(run))
+        lines = [{"step": 1, "loss": 9.0, "val_loss": 0.1}, {"step": 2, "loss": lr, "val_loss": loss}]
+        (tmp_path / name / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+
+    def table(*words):
+        assert main(["compare", *map(str, words)]) == 0
+        return [line.split() for line in capsys.readouterr().out.replace(f"{tmp_path}/", "").splitlines()]
+
+    rows = table(tmp_path)
+    assert rows[:3] == [
+        ["val_loss", "step", "status", "run", "lr"],
+        ["1", "2", "2", "finished", "b", "0.2"],
+        ["2", "3", "2", "finished", "a", "0.1"],
+    ]
+    assert {(row[0], row[4]) for row in rows[3:5]} == {("-", "c"), ("-", "d")}
+    assert "apart:" in rows[6] and rows[8] == ["1", "0.5", "2", "finished", "e"]
+    assert [row[4] for row in table(tmp_path / "a", tmp_path / "d", "--by", "loss", "--highest")[1:]] == ["d", "a"]
+    assert main(["compare", str(tmp_path), "--by", "val_los"]) == 2 and "val_loss?" in capsys.readouterr().err
