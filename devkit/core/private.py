@@ -1,10 +1,11 @@
 """The private names of torch and torchao that the device layer needs. tests/core/test_private.py names each."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
@@ -84,3 +85,13 @@ def set_fp8_scales(shards: Sequence[Any], reduce_max: Callable[[torch.Tensor], o
     reduce_max(largest := torch.stack(torch._foreach_norm([shard._tensor for shard in shards], torch.inf)))
     for shard, scale in zip(shards, amax_to_scale(largest, shards[0]._dtype), strict=True):
         shard._precomputed_scale = scale
+
+
+def collectives_started() -> dict[str, int]:
+    """How many collectives this rank has started, by process group."""
+    counts = {}
+    names: dict[Any, Any] = dist.distributed_c10d._world.pg_names
+    for group, name in list(names.items()):
+        with suppress(Exception):  # Not every collective library keeps count.
+            counts[name] = group._get_sequence_number_for_group()
+    return counts

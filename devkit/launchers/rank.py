@@ -16,10 +16,9 @@ from devkit.core.messages import say
 from devkit.launchers import cores, results
 from devkit.launchers.cpu_collectives import CpuCollectives
 from devkit.launchers.job import EarlierStop, Job
-from devkit.launchers.limits import raise_file_limit
 from devkit.launchers.placement import launcher_numbers_local_ranks
 from devkit.launchers.signals import STOP_SIGNALS, handlers_restored
-from devkit.launchers.store import Channel
+from devkit.launchers.store import Channel, raise_file_limit
 from devkit.launchers.topology import find_topology, first_rank_on_device
 from devkit.launchers.watchdog import Watchdog
 

@@ -3,22 +3,28 @@
 import functools
 import io
 import json
+import resource
 import select
 import socket
 import struct
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-from devkit.core.errors import Failure, option
+from devkit.core.errors import Failure, Refusal, option
 
 LOOPBACK = "127.0.0.1"
 _PART_BYTES = 2**22  # The store takes at most 8 MiB in one request.
 _PART_HEADER = struct.Struct("!II")  # the sender, and the part's size
+# Open files, which a large job outgrows in the process that holds its store.
+_FEWEST_FOR_EACH_RANK = 3  # its connections to the store
+_FEWEST_FOR_EACH_SPAWNED_RANK = 5  # and the two pipes through which its parent watches it
+_AMPLE_FOR_EACH_RANK = 16  # On the CPU, each gloo group of the layout takes one more on every rank.
 
 
 class StoreLost(Exception):
@@ -35,6 +41,28 @@ def serve(listener: socket.socket) -> dist.TCPStore:
     """A store on this socket, for as long as the result lives. Left to itself, torch listens on every interface."""
     port = listener.getsockname()[1]
     return dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def raise_file_limit(ranks: int) -> None:
+    """Not as far as it will go: some programs that a rank may start walk through every possible descriptor."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 1024 + _AMPLE_FOR_EACH_RANK * ranks
+    if hard != resource.RLIM_INFINITY:
+        wanted = min(wanted, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):  # macOS allows less than it says.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def require_files_for_store(ranks: int, *, spawned: bool) -> None:
+    raise_file_limit(ranks)
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = 64 + ranks * (_FEWEST_FOR_EACH_SPAWNED_RANK if spawned else _FEWEST_FOR_EACH_RANK)
+    if limit != resource.RLIM_INFINITY and limit < needed:
+        raise Refusal(
+            f"{ranks:,} ranks need {needed:,} open files in one process, but the limit is {limit:,} (`ulimit -Hn`). "
+            "Have it raised, or start fewer ranks."
+        )
 
 
 def poll(condition: Callable[[], object], seconds: float = float("inf"), longest_pause: float = 0.2) -> bool:

@@ -15,10 +15,10 @@ import torch.distributed as dist
 
 from backends.base import Placement
 from devkit.core.messages import say
+from devkit.core.private import collectives_started
 from devkit.launchers import hang_diagnosis, heartbeat, signals
 from devkit.launchers.exit_reason import ExitReason, exit_now, if_killed, kill_tree
 from devkit.launchers.heartbeat import Heartbeat
-from devkit.launchers.private import collectives_started
 from devkit.launchers.store import Channel, StoreLost, poll
 
 _STORE_ERRORS = (StoreLost, dist.DistError)

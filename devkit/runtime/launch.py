@@ -17,12 +17,11 @@ from devkit.config.options import LARGEST_SEED, MOST_SECONDS, MOST_SPAWNED
 from devkit.core.errors import Failure, Refusal, option
 from devkit.launchers.exit_reason import ExitReason, is_interactive
 from devkit.launchers.job import EarlierStop
-from devkit.launchers.limits import raise_file_limit, require_files_for_store
 from devkit.launchers.placement import find_placement, torchrun_agent
 from devkit.launchers.rank import Request, check_device_count, check_may_share, run_rank
 from devkit.launchers.rendezvous import meet
 from devkit.launchers.spawn import spawn_ranks
-from devkit.launchers.store import StoreLost
+from devkit.launchers.store import StoreLost, raise_file_limit, require_files_for_store
 from devkit.launchers.watchdog import Watchdog
 from devkit.runtime.runtime import Runtime
 

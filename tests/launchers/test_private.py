@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from devkit.launchers.private import collectives_started
+from devkit.core.private import collectives_started
 from tests.support import harness
 
 
