@@ -121,7 +121,7 @@ def _measure(rt: "Runtime", flags: Namespace) -> None:
         settings = _settings(flags, found, model)
         if flags.data or not flags.tasks:
             run = None if flags.data else found.run
-            results |= evaluate(rt, settings, run, flags.max_tokens, say)
+            results |= evaluate(rt, settings, run, flags.max_tokens)
         if flags.tasks:
             options = {"limit": flags.limit, "num_fewshot": flags.num_fewshot}
             results["tasks"] = run_tasks(rt, settings, flags.tasks, flags.task_folder, **options)

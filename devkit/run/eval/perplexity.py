@@ -11,13 +11,12 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Failure, Refusal
 from devkit.data.batches import Feed
 from devkit.data.corpus import find_end_of_text, is_tokenised, load_corpus, longest_conversation
-from devkit.data.formats.columns import Note
-from devkit.data.holdout import all_rows
+from devkit.data.holdout import RowShape, all_rows
 from devkit.data.leak_check import extent
 from devkit.data.sampling.conversation_rows import Conversations
 from devkit.data.sampling.rows import Rows, Windows
 from devkit.data.sources.splits import validation_part
-from devkit.data.store.stream import Loader
+from devkit.data.store.stream import StreamLoader
 from devkit.lm.build.prepare import prepare_model
 from devkit.models.config.spec import ModelSpec
 from devkit.models.weights.hub_broadcast import resolve_model_once
@@ -57,22 +56,17 @@ class Score:
         }
 
 
-def evaluate(
-    rt: Runtime, settings: Settings, run: Mapping[str, Any] | None, most_tokens: int | None, say: Note
-) -> dict[str, Any]:
+def evaluate(rt: Runtime, settings: Settings, run: Mapping[str, Any] | None, most_tokens: int | None) -> dict[str, Any]:
     """The scores, for all the data and each source. All ranks call it together, and get the same answer.
 
     With `run`, the record of a run whose data `settings` names, it measures on what that run holds out. With an empty
     one, on what a new run would. With None, on the data itself.
     """
-    spec = resolve_model_once(rt, settings, raw_tokens=is_tokenised(settings, run or None))
+    spec = resolve_model_once(rt, settings, raw_tokens=is_tokenised(settings))
     asked, longest = settings, min(spec.max_positions or LONGEST_DEFAULT_WINDOW, LONGEST_DEFAULT_WINDOW)
     settings = choose_shape(replace(asked, seq_len=asked.seq_len or longest), spec, rt.world_size, {}, rt=rt)
     with rt.suspend_watchdog():
-        if run is None:
-            sets = _given_data(settings, spec, asked.seq_len is None, say)
-        else:
-            sets = _held_out(settings, spec, run, say)
+        sets = _given_data(settings, spec, asked.seq_len is None) if run is None else _held_out(settings, spec, run)
     chats = [rows for rows in sets.values() if isinstance(rows, Conversations)]
     if chats:
         is_packed = asked.document_attention or any(rows.is_packed for rows in chats)
@@ -80,7 +74,7 @@ def evaluate(
         settings = choose_shape(asked, spec, rt.world_size, {}, rt=rt)
     seq_len = settings.seq_len
     assert seq_len is not None
-    end_of_text = find_end_of_text(settings, spec) if len(chats) < len(sets) else None
+    end_of_text = find_end_of_text(spec, settings.document_attention) if len(chats) < len(sets) else None
     feed = Feed(rt, replace(settings, eval_batches=0), end_of_text, spec.tokenizer)
     model, scores = prepare_model(rt, spec, settings, trains=False), {}
     for name, found in sets.items():
@@ -111,22 +105,22 @@ def _first_rows(found: Rows, seq_len: int, most_tokens: int | None) -> AllWindow
     return AllWindows(tokens, seq_len, start, stop if most_tokens is None else min(stop, start + 1 + most_tokens))
 
 
-def _given_data(settings: Settings, spec: ModelSpec, chooses_seq_len: bool, say: Note) -> dict[str, Rows]:
-    stream = Loader(settings, spec, say).load(validation_part(settings, say))
+def _given_data(settings: Settings, spec: ModelSpec, chooses_seq_len: bool) -> dict[str, Rows]:
+    stream = StreamLoader(settings, spec).load(validation_part(settings, settings.out))
     if stream.answers is None:
         return {stream.name: Windows(stream.tokens, 1, 0, stream.length)}
     if chooses_seq_len:
         settings = replace(settings, seq_len=choose_seq_len(replace(settings, seq_len=None), spec.max_positions, {}))
-    settings = ConversationChoices(spec, say, chooses_seq_len)(settings, longest_conversation([stream]))
-    return {stream.name: all_rows(stream, settings, say)}
+    settings = ConversationChoices(spec, chooses_seq_len)(settings, longest_conversation([stream]))
+    return {stream.name: all_rows(stream, RowShape.of(settings))}
 
 
-def _held_out(settings: Settings, spec: ModelSpec, run: Mapping[str, Any], say: Note) -> dict[str, Rows]:
+def _held_out(settings: Settings, spec: ModelSpec, run: Mapping[str, Any]) -> dict[str, Rows]:
     # The run's own rows, since they decide whether its data was enough to hold any out, and are in its fingerprint.
     stored = run.get("settings", {})
     as_trained = {name: stored[name] for name in ("seq_len", "document_attention") if name in stored}
-    corpus = load_corpus(replace(settings, **as_trained), spec, say, earlier=run or None)
-    if run and corpus.fingerprint != run["data"]["fingerprint"]:
+    corpus = load_corpus(replace(settings, **as_trained), spec)
+    if run and corpus.fingerprint != run["data"]["fingerprint"] and not corpus.may_be_reread(run["data"]):
         raise Refusal("The run's data has changed, so what it held out is not known any more. Give --data.")
     sets = corpus.validations | ({} if corpus.validation is None else {"validation": corpus.validation})
     if not sets:
