@@ -13,10 +13,10 @@ _WITHOUT_MPI = ("single", "spawn", "torchrun")
 
 
 def environment(placement: Placement, collective: str) -> dict[str, str]:
-    # oneCCL can use MPI only where its own family of MPI started the ranks. The transport is always named: left unset,
-    # a PMI_RANK inherited from srun or mpiexec would select MPI.
+    # Under hydra the mpi transport crashes with MPICH, and with Intel MPI a finished job can exit with 255.
+    # The transport is always named: left unset, a PMI_RANK inherited from srun or mpiexec would select MPI.
     variables = {
-        "CCL_ATL_TRANSPORT": "mpi" if placement.launcher in ("hydra", "pals") else "ofi",
+        "CCL_ATL_TRANSPORT": "mpi" if placement.launcher == "pals" else "ofi",
         "CCL_PROCESS_LAUNCHER": _PROCESS_LAUNCHERS.get(placement.launcher, "none"),
     }
     if placement.launcher == "pals":

@@ -17,6 +17,7 @@ from backends import legacy_ccl, oneccl
 from backends.attention import AttentionKernel, compiled_flex_attention
 from backends.base import Backend, Diagnosis, Placement, Precision, Support
 from backends.hardware import Vendor, missing_build, reinstall_hint, warn_of_variables
+from backends.matmul import add_product_in_kernel
 from backends.peaks import intel_peak
 from backends.refusal import Refusal
 
@@ -98,6 +99,8 @@ class XpuBackend(Backend):
                 import_module("mpi4py.MPI")
         # No device_id: DeviceMesh would then split this group, which neither collective can do.
         super().init_process_group(collective, placement, store, timeout)
+        if placement.world_size > 1:  # Up to 2021.16, oneCCL fails unless its first communicator has every rank.
+            dist.all_reduce(torch.zeros(1, device=self.device))
 
     def start_sum(self, gradients: torch.Tensor, *, last: bool) -> torch.futures.Future[torch.Tensor]:
         if dist.get_backend() == "ccl":
@@ -133,6 +136,10 @@ class XpuBackend(Backend):
 
     def carries_fp8(self, collective: str) -> bool:
         return collective == "xccl"
+
+    def add_product(self, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+        if not add_product_in_kernel(total, left, right):
+            super().add_product(total, left, right)
 
     def attention_kernel(self, dtype: torch.dtype, head_width: int) -> AttentionKernel | None:
         # FlexAttention serves only the calls for which SDPA would need a mask, and so hold every score.

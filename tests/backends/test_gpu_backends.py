@@ -114,7 +114,7 @@ def test_the_environment_comes_first_then_the_device_then_the_group(monkeypatch,
             (name, "ofi", "none", {"CCL_LOCAL_RANK": "1", "CCL_LOCAL_SIZE": "2"})
             for name in ("spawn", "slurm", "openmpi")
         ),
-        ("hydra", "mpi", "hydra", {}),
+        ("hydra", "ofi", "hydra", {}),
         ("pals", "mpi", "pmix", {"FI_MR_CACHE_MONITOR": "userfaultfd"}),
     ],
 )

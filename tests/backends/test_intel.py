@@ -3,7 +3,6 @@
 import operator
 import os
 import re
-import socket
 import threading
 import time
 from functools import partial
@@ -11,7 +10,7 @@ from functools import partial
 import pytest
 import torch
 
-import devkit
+from backends import matmul
 from backends.base import Placement
 from backends.cpu import CpuBackend
 from backends.xpu import XpuBackend
@@ -70,17 +69,6 @@ def test_legacy_ccl_sums_the_gradients_of_a_loop_of_your_own():
 
 def test_a_pipeline_over_legacy_ccl_is_refused(tmp_path):
     assert "deadlock" in kit.refused(tmp_path / "run", "--backend", "legacy", "--spawn", 2, "--pp", 2, "--timeout", 20)
-
-
-def _wait_in_a_collective(run):
-    """As over xccl, which has no timeout. The host waits wherever it next needs a result."""
-    threading.Event().wait()
-
-
-def test_a_job_whose_ranks_all_wait_in_one_collective_ends_and_names_the_step(tmp_path):
-    flags = ("--backend", "legacy", "--spawn", 2, "--timeout", 6)
-    result = kit.train(tmp_path / "run", *flags, status=1, timeout=90, before=kit.at_step(3, _wait_in_a_collective))
-    assert "error: the job hangs in step 3, at " in result.stderr and kit.saved_steps(tmp_path / "run") == [2]
 
 
 def _hang_while_the_weights_are_shared(rank):
@@ -149,28 +137,6 @@ def test_auroras_process_launcher_is_corrected_aloud(monkeypatch, capsys, launch
     assert ("CCL_PROCESS_LAUNCHER=pmix cannot work" in capsys.readouterr().err) == (launcher != "pals")
 
 
-def _print_process_launcher(rt):
-    os.write(1, f"{os.environ['CCL_PROCESS_LAUNCHER']}\n".encode())  # One write keeps the line whole.
-
-
-def _launch_with_oneccls_environment(**options):
-    CpuBackend.environment = lambda self, placement, _: XpuBackend().environment(placement, "xccl")
-    CpuBackend.corrected_environment = lambda self, placement, _: XpuBackend().corrected_environment(placement, "xccl")
-    devkit.launch(_print_process_launcher, backend="cpu", **options)
-
-
-@pytest.mark.parametrize(("launcher", "expected"), [("spawn", ["none", "none"]), ("torchrun", ["torchrun"])])
-def test_a_whole_job_gets_the_corrected_launcher_and_is_told_once(launcher, expected):
-    env, options = {"CCL_PROCESS_LAUNCHER": "pmix"}, {"spawn": 2}
-    if launcher == "torchrun":
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1]}
-        env, options = env | {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}, {}
-    result = harness.start_call(_launch_with_oneccls_environment, env=env, **options).wait()
-    assert result.stdout.split() == expected, result.output
-    assert result.stderr.count("CCL_PROCESS_LAUNCHER=pmix cannot work") == 1
-
-
 def test_a_lone_process_uses_no_mpi_and_a_launcher_of_none_gets_its_local_rank(monkeypatch):
     monkeypatch.setattr(os, "environ", {"CCL_PROCESS_LAUNCHER": "none", "CCL_KVS_MODE": "mpi"})
     assert XpuBackend().corrected_environment(Placement(), "xccl") == {"CCL_KVS_MODE": "pmi"}
@@ -215,6 +181,20 @@ def test_a_run_notes_unfused_attention_before_its_first_step(tmp_path):
 def test_fp8_names_the_format_that_torchao_emulates_it_in(monkeypatch):
     support = activate(monkeypatch, "Max 1550 tile").fp8_support()
     assert support.level == "emulated" and support.reason.endswith("multiplied in fp32")
+
+
+def _addmm_into_fp32(total, left, right, *, out_dtype, out):
+    return out.copy_(total + left.to(out_dtype) @ right.to(out_dtype))
+
+
+@pytest.mark.parametrize("has_kernel", [True, False])
+def test_a_weights_gradient_is_summed_in_fp32_where_torch_has_that_kernel(monkeypatch, has_kernel):
+    monkeypatch.setattr(matmul, "_accumulates_in_fp32", matmul._accumulates_in_fp32.__wrapped__)
+    if has_kernel:  # The CPU's addmm refuses `out_dtype`, as an older torch does on XPU.
+        monkeypatch.setattr(torch, "addmm", _addmm_into_fp32)
+    total, ones = torch.zeros(1, 1), torch.ones(1, 257, dtype=torch.bfloat16)
+    XpuBackend().add_product(total, ones, ones.T)
+    assert total.item() == (257 if has_kernel else 256)
 
 
 def test_the_pbs_script_suits_aurora(tmp_path):

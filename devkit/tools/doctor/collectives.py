@@ -36,7 +36,8 @@ def probes(rt: Runtime) -> dict[str, Probe]:
     found: dict[str, Probe] = {name: partial(_check, rt, exchange, _DTYPES) for name, exchange in exchanges.items()}
     if rt.backend.carries_fp8(rt.job.collective) and rt.backend.fp8_support().level != "unavailable":
         found["FP8 all-gather"] = partial(_check, rt, _all_gather, {"fp8": torch.float8_e4m3fn})
-    return found | {"mesh groups": partial(_mesh_groups, rt)}
+    # First, as in a run under --tp: some libraries fail only if a job's first collective is on a subgroup.
+    return {"mesh groups": partial(_mesh_groups, rt)} | found
 
 
 def _check(rt: Runtime, exchange: Exchange, dtypes: dict[str, torch.dtype]) -> Outcome:

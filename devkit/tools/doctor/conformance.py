@@ -31,7 +31,7 @@ def check_conformance(
     """
     check_groups(groups)
     checks = []
-    for group in groups:
+    for group in sorted(groups, key=GROUPS.index):  # The job's first collective must be that of `collectives`.
         on_start(f"loading the {group} checks")
         with rt.suspend_watchdog():
             module = import_module(f"devkit.tools.doctor.{group}")
