@@ -48,9 +48,6 @@ class Runtime:
         self.scaler = LossScaler(self.device) if self.precision == "fp16" else None
         self.replicas = Replicas(self.backend)
         self.prepared: dict[str, Any] = {}  # how `prepare` laid the model out, for run.json
-        # Set by a Loop, which then takes each step's results from `updates`.
-        self.spike_detector: SpikeDetector | None = None
-        self.updates: list[Update] | None = None
         self._record: StepRecord | None = None
         self._open_loops: list[DistributedLoader] = []  # innermost last
         self.backend.seed(seed)
@@ -180,14 +177,14 @@ class Runtime:
         if clip_norm:
             divisor = ((norm + 1e-6) / clip_norm).clamp(min=1.0) * (1 if scale is None else scale)
         accepted, is_spike = finite, None
-        if detector := self._record.spike_detector if self._record else self.spike_detector:
+        if detector := self._record and self._record.spike_detector:
             is_spike = detector.observe(norm)
             accepted = finite & ~is_spike if detector.skips else finite
         apply_update(as_list(optimizer), divisor, accepted)
-        if (updates := self._record.updates if self._record else self.updates) is not None:
-            updates.append(Update(norm, is_spike))
+        if self._record:
+            self._record.updates.append(Update(norm, is_spike))
         if check_finite is None:
-            check_finite = updates is None
+            check_finite = self._record is None
         if check_finite and not finite and (scale is None or scale <= LossScaler.MIN_SCALE):
             raise Failure("The loss or a gradient is not finite. The weights were left as they were.")
         return norm
