@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from backends.base import Backend
 from devkit.core import private
-from devkit.core.errors import Refusal, summarise
+from devkit.core.errors import Refusal, option, summarise
 from devkit.core.messages import say
 
 Forward = Callable[..., Any]
@@ -44,7 +44,7 @@ class Compiler:
 
     def note_failure(self, kind: str, cause: str) -> None:
         if self.refuses:
-            raise Refusal(f"{kind} cannot be compiled ({cause}). Turn compiling off (--no-compile).")
+            raise Refusal(f"{kind} cannot be compiled ({cause}). Turn compiling off ({option('compile', False)}).")
         self.failure = f"{kind} cannot be compiled ({cause})"
         say(f"note: {self.failure}, so the run goes on in eager code.")
 

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
 from devkit.core.shards import local
+from devkit.runtime.ties import frozen_kept
 
 
 def shard(
@@ -42,14 +43,15 @@ def shard_module(
     module: nn.Module, mesh: DeviceMesh, dtype: torch.dtype, regather: bool, ignored: set[nn.Parameter] | None = None
 ) -> FSDPModule:
     """Make a module one FSDP unit, which is gathered as a whole."""
-    fully_shard(
-        module,
-        mesh=mesh,
-        mp_policy=MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-        reshard_after_forward=regather,
-        shard_placement_fn=functools.partial(_even_placement, mesh.size(mesh.ndim - 1)),
-        ignored_params=ignored or None,
-    )
+    with frozen_kept(module):  # FSDP's move to the device thaws a weight that is wrapped for FP8.
+        fully_shard(
+            module,
+            mesh=mesh,
+            mp_policy=MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+            reshard_after_forward=regather,
+            shard_placement_fn=functools.partial(_even_placement, mesh.size(mesh.ndim - 1)),
+            ignored_params=ignored or None,
+        )
     sharded = cast(FSDPModule, module)
     sharded.set_force_sum_reduction_for_comms(True)  # Legacy oneCCL has no AVG, and xccl's can divide twice.
     sharded.set_gradient_divide_factor(1.0)

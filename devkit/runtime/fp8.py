@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 from devkit.core import private
-from devkit.core.errors import Refusal
+from devkit.core.errors import Refusal, option
 from devkit.core.messages import say
 from devkit.launchers.job import Job
 
@@ -29,10 +29,14 @@ FP8_MULTIPLE = 16  # of features and of tokens, as CUDA's FP8 matrix multiply de
 _BREAK_EVEN = {"tensorwise": (1024, 4096), "rowwise": (2048, 4096), "rowwise_with_gw_hp": (2048, 4096)}
 
 
+def _off() -> str:
+    return option("fp8", "off")
+
+
 def require_torchao() -> None:
     if find_spec("torchao") is None:
         raise Refusal(
-            "FP8 needs torchao. Install the fp8 extra (pip install '.[fp8]' in a checkout), or use --fp8 off."
+            f"FP8 needs torchao. Install the fp8 extra (pip install '.[fp8]' in a checkout), or use {_off()}."
         )
 
 
@@ -46,7 +50,7 @@ def _import_float8() -> ModuleType:
     except Exception as error:
         raise Refusal(
             f"torchao does not load beside torch {torch.__version__}: {error!r}. Install the torchao release that was "
-            "made for this torch, or use --fp8 off."
+            f"made for this torch, or use {_off()}."
         ) from error
     finally:
         logging.disable(logging.NOTSET)
@@ -65,7 +69,7 @@ def convert_to_fp8(
     """Convert every layer that can be, before FSDP cuts it into `shards`. Prints what was done, and returns it."""
     support = job.backend.fp8_support()
     if support.level == "unavailable":
-        raise Refusal(f"--fp8 {scaling} cannot run here: {support.reason}. Use --fp8 off.")
+        raise Refusal(f"{option('fp8', scaling)} cannot run here: {support.reason}. Use {_off()}.")
     float8 = _import_float8()
     shapes, kept = {}, defaultdict(list)
     for name, layer in model.named_modules():
@@ -79,7 +83,8 @@ def convert_to_fp8(
     left_out = "; ".join(f"{_name_patterns(names)} ({reason})" for reason, names in kept.items())
     if not shapes:
         raise Refusal(
-            f"--fp8 would convert no layer: {left_out}. Use widths that are multiples of {FP8_MULTIPLE}, or --fp8 off."
+            f"{option('fp8')} would convert no layer: {left_out}. "
+            f"Use widths that are multiples of {FP8_MULTIPLE}, or {_off()}."
         )
     # Other scalings cast a weight differently for the backward pass, so they need it in high precision.
     all_gather = scaling == "tensorwise" and shards > 1 and job.backend.carries_fp8(job.collective)
@@ -133,7 +138,7 @@ def _gain(outputs: int, inputs: int) -> float:
 def _too_small_note(too_small: list[str], shapes: dict[str, tuple[int, ...]]) -> str:
     outputs, inputs = max((shapes[name] for name in too_small), key=math.prod)
     if len(too_small) == len(shapes):
-        which, advice = "every layer is", "On a GPU, --fp8 off is likely to be faster."
+        which, advice = "every layer is", f"On a GPU, {_off()} is likely to be faster."
     else:
         which, advice = f"{_name_patterns(too_small)}:", "They run in FP8 with the rest."
     return f"fp8: {which} too narrow to gain speed (at most {outputs} x {inputs} on a rank). {advice}"

@@ -1,5 +1,6 @@
 """What a training loop needs from its rank, on any backend and under any launcher."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
@@ -26,7 +27,7 @@ from devkit.runtime.loader import DistributedLoader
 from devkit.runtime.precision import DTYPES, LossScaler
 from devkit.runtime.replicas import Replicas
 from devkit.runtime.spikes import SpikeDetector
-from devkit.runtime.update import StepRecord, Update, apply_update, gradient_norm
+from devkit.runtime.update import StepListener, StepRecord, Update, apply_update, gradient_norm
 
 T = TypeVar("T")
 
@@ -48,6 +49,7 @@ class Runtime:
         self.scaler = LossScaler(self.device) if self.precision == "fp16" else None
         self.replicas = Replicas(self.backend)
         self.prepared: dict[str, Any] = {}  # how `prepare` laid the model out, for run.json
+        self.step_listeners = weakref.WeakSet[StepListener]()  # Each is told whether an update was made.
         self._record: StepRecord | None = None
         self._open_loops: list[DistributedLoader] = []  # innermost last
         self.backend.seed(seed)
@@ -147,8 +149,14 @@ class Runtime:
         with model.no_sync() if isinstance(model, DistributedDataParallel) else nullcontext():
             yield
 
+    def note_backward(self) -> None:
+        """Tell the Loop that this rank's forward pass is done."""
+        if self._record:
+            self._record.on_backward()
+
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss to differentiate: scaled under fp16, and with NaN gradients if it is not finite itself."""
+        self.note_backward()
         self.replicas.note_backward()
         # Through the gradients every rank learns of one rank's bad loss, with no collective of its own.
         return loss * (loss.detach() * 0 + (self.scaler.scale if self.scaler else 1))
@@ -181,6 +189,8 @@ class Runtime:
             is_spike = detector.observe(norm)
             accepted = finite & ~is_spike if detector.skips else finite
         apply_update(as_list(optimizer), divisor, accepted)
+        for listener in self.step_listeners:
+            listener.after_step(accepted)
         if self._record:
             self._record.updates.append(Update(norm, is_spike))
         if check_finite is None:

@@ -1,4 +1,4 @@
-"""Weights that a model holds under several names."""
+"""What moving or sharding a model loses in silence: which weights are tied, and which are frozen."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -30,6 +30,15 @@ def ties_kept(model: nn.Module) -> Iterator[None]:
         owner, _, attribute = first.rpartition(".")
         for name in others:
             assign_tensor(model, name, getattr(model.get_submodule(owner), attribute))
+
+
+@contextmanager
+def frozen_kept(model: nn.Module) -> Iterator[None]:
+    """A block after which weights are frozen again: torch makes some new parameters as it moves or shards them."""
+    frozen = [name for name, weight in model.named_parameters(remove_duplicate=False) if not weight.requires_grad]
+    yield
+    for name in frozen:
+        model.get_parameter(name).requires_grad_(False)
 
 
 def assign_tensor(model: nn.Module, name: str, tensor: torch.Tensor) -> None:

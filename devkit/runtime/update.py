@@ -1,9 +1,9 @@
 """The optimizer step: the whole model's gradient norm, clipping, and the guard against non-finite gradients."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -31,6 +31,11 @@ class StepRecord:
 
     spike_detector: SpikeDetector | None = None
     updates: list[Update] = field(default_factory=list)
+    on_backward: Callable[[], None] = lambda: None  # for timing the forward pass
+
+
+class StepListener(Protocol):
+    def after_step(self, accepted: torch.Tensor) -> None: ...
 
 
 def declare_copies(parameter: torch.Tensor, copies: int) -> None:
