@@ -16,6 +16,7 @@ from devkit.data.formats.conversation import Labelled
 from devkit.data.formats.files import DataFile
 from devkit.data.formats.registry import format_of, read_file
 from devkit.data.holdout import RowShape, SourceRows, all_rows, divide, warn_of_copies
+from devkit.data.leak_check import extent, sources_of
 from devkit.data.sampling.conversation_rows import Conversations
 from devkit.data.sampling.mix import DataMix
 from devkit.data.sampling.rows import Rows
@@ -46,8 +47,7 @@ class Corpus:
     @property
     def conversations(self) -> list[Conversations]:
         """The training sources that are conversations."""
-        sources = self.train.sources if isinstance(self.train, DataMix) else [self.train]
-        return [rows for rows in sources if isinstance(rows, Conversations)]
+        return [rows for rows in sources_of([self.train]) if isinstance(rows, Conversations)]
 
     @property
     def has_text(self) -> bool:
@@ -60,6 +60,16 @@ class Corpus:
         if self.conversations:
             details["conversations"] = True
         return details | {"mix": self.weights} if self.weights else details
+
+    def token_ids(self) -> np.ndarray:
+        """The ids that the training data holds, in order. It reads all the training tokens, on this rank alone."""
+        found = np.empty(0, np.int64)
+        for tokens, start, stop in map(extent, sources_of([self.train])):
+            for at in range(start, stop, 1 << 22):
+                found = np.union1d(
+                    found, np.flatnonzero(np.bincount(tokens[at : min(stop, at + (1 << 22))].astype(np.int64)))
+                )
+        return found
 
     def may_be_reread(self, stored: Mapping[str, Any]) -> bool:
         """Whether the release that stored these `details` may have made other rows of the same files."""

@@ -35,7 +35,7 @@ def extent(rows: Rows) -> tuple[TokenFiles, int, int]:
 
 def make_marks(sets: Iterable[Rows]) -> list[str]:
     marks = []
-    for rows in _sources(sets):
+    for rows in sources_of(sets):
         spans = list(_spans(rows))
         del spans[_FILES_AT_EACH_END:-_FILES_AT_EACH_END]
         marks += [f"{_head(file)} {start} {stop} {_sample(file, start, stop)}" for file, start, stop in spans]
@@ -45,7 +45,7 @@ def make_marks(sets: Iterable[Rows]) -> list[str]:
 def find_marked(sets: Iterable[Rows], marks: Sequence[str]) -> str | None:
     """The name of the first data in these rows that has some of the marked tokens."""
     parsed = [(head, int(start), int(stop), sample) for head, start, stop, sample in map(str.split, marks)]
-    for rows in _sources(sets):
+    for rows in sources_of(sets):
         for span in _spans(rows):
             own_head = _head(span.file)
             for head, start, stop, sample in parsed:
@@ -55,7 +55,7 @@ def find_marked(sets: Iterable[Rows], marks: Sequence[str]) -> str | None:
     return None
 
 
-def _sources(sets: Iterable[Rows]) -> list[Rows]:
+def sources_of(sets: Iterable[Rows]) -> list[Rows]:
     return [source for rows in sets for source in (rows.sources if isinstance(rows, DataMix) else [rows])]
 
 

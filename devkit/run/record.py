@@ -24,6 +24,8 @@ from devkit.run.schedule import Origin
 
 _SHAPES_BATCHES = ("seq_len", "batch_size", "packing")  # --new-data frees them.
 _NOT_ARCHITECTURE = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache"}
+_CORRECTED_SINCE_0_1 = {"output_router_logits", "bos_token_id", "eos_token_id", "pad_token_id"}
+_SAMPLED_OTHERWISE = {"quantization_config", "vision_config", "audio_config"}  # by release 0.1
 _START_ANEW = "start a new run with another --out and no --resume"
 
 
@@ -114,8 +116,7 @@ def require_same_model(start: Checkpoint, settings: Settings, spec: ModelSpec, t
         causes += [changed["tokenizer"]] if "tokenizer" in changed else [*renamed, "--tokenizer has another vocabulary"]
     elif difference := _config_difference(start, spec, strict=bool(renamed)):
         causes += [*renamed, f"in the config of --model, {difference}"]
-    digests = {start.manifest["model"].get("weights_digest"), spec.record.get("weights_digest")} - {None}
-    if len(digests) > 1 and not causes:
+    if spec.has_other_weights and not causes:
         causes.append(_other_weights(settings))
     reshaped = [] if takes_new_data else [changed[name] for name in _SHAPES_BATCHES if name in changed]
     if causes or reshaped:
@@ -126,6 +127,8 @@ def require_same_pretrained_weights(start: Checkpoint, settings: Settings, model
     """For a checkpoint of format 1, which has no digest of the files, but only samples of the weights."""
     if not settings.pretrained or start.manifest["model"].get("weights_digest"):
         return
+    if json.loads((start.path / CONFIG_FILE).read_bytes()).keys() & _SAMPLED_OTHERWISE:
+        return  # Its checkpoint holds all the weights.
     pairs = zip(start.manifest["model"]["fingerprint"], model["fingerprint"], strict=True)
     if not all(math.isclose(before, now, abs_tol=1e-6) for before, now in pairs):
         raise _refuse(start, [_other_weights(settings)])
@@ -140,7 +143,8 @@ def _config_difference(start: Checkpoint, spec: ModelSpec, strict: bool) -> str 
     now = _architecture(spec)
     # Under the same flags, a field on one side only comes from another release of transformers.
     for key in sorted(before.keys() | now.keys() if strict else before.keys() & now.keys()):
-        if before.get(key) != now.get(key):
+        is_corrected = "revision" not in start.manifest["model"] and key.rpartition(".")[2] in _CORRECTED_SINCE_0_1
+        if before.get(key) != now.get(key) and not is_corrected:
             return f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
     return None
 

@@ -111,6 +111,11 @@ def test_each_source_has_its_own_options_and_hold_out(tmp_path):
     assert other.fingerprint != found.fingerprint
 
 
+def test_the_token_ids_are_those_of_every_sources_training_data(tmp_path):
+    mix = tuple(MixSource(str(write(tmp_path, f"{text}.txt", text)), 1) for text in ("ababcd", "efefgh"))
+    assert bytes(corpus(None, mix=mix, val_fraction=0.3).token_ids().tolist()) == b"abef"
+
+
 def test_weights_are_shares_of_the_tokens_when_rows_differ_in_length(tmp_path):
     mix = [MixSource(str(write(tmp_path, f"{text}.jsonl", jsonl([text] * 5))), 1) for text in ("a", "bbbb")]
     rows = corpus(None, mix=tuple(mix), packing=False, seq_len=8).train
