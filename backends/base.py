@@ -1,6 +1,7 @@
 """What devkit asks of a vendor. The defaults suit any device that has a torch device module."""
 
 import contextlib
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from backends import private
 from backends.attention import AttentionKernel
 from backends.refusal import Refusal
 
@@ -49,6 +51,16 @@ class Diagnosis:
     errors: list[str] = field(default_factory=list)
 
 
+class _HostEvent:
+    """A timing event for a device that has none, by the host's clock."""
+
+    def record(self) -> None:
+        self.seconds = time.perf_counter()
+
+    def elapsed_time(self, end: "_HostEvent") -> float:
+        return 1000 * (end.seconds - self.seconds)
+
+
 class Backend:
     """One vendor's device and collective. A subclass names them, and overrides only what differs."""
 
@@ -59,13 +71,18 @@ class Backend:
     pin_memory: ClassVar[bool] = False  # whether batches reach the device faster from page-locked memory
     chunk_logits: ClassVar[int] = 2**28  # how many logits the loss holds at once
     tile_tokens: ClassVar[int | None] = None  # how much of the vocabulary it works on at once, if not all
-    compiles_by_default: ClassVar[bool] = False  # whether a run takes the tuned path unless told --no-compile
+    compiles_by_default: ClassVar[bool] = False  # whether a run compiles unless told --no-compile
 
     device: torch.device  # this rank's, once `activate` has run
 
     @property
     def device_module(self) -> Any:
         return torch.get_device_module(self.device_type)
+
+    @property
+    def is_accelerator(self) -> bool:
+        """Whether to take the paths that suit a GPU: static shapes, no host-device syncs, few and large kernels."""
+        return self.device_type != "cpu" or self.compiles_by_default
 
     # Before a job starts
 
@@ -78,7 +95,7 @@ class Backend:
         return False
 
     def diagnose(self) -> Diagnosis:
-        """Called whether or not the backend can run here."""
+        """What `devkit doctor` shows. It is called whether or not the backend can run here."""
         return Diagnosis()
 
     def device_count(self) -> int | None:
@@ -152,7 +169,7 @@ class Backend:
         return self.device_module.get_device_name(self.device)
 
     def device_id(self) -> str | None:
-        """Tells one host's devices apart whatever each rank is shown, or None where that cannot be known."""
+        """An id that tells one host's devices apart whatever each rank is shown, or None if there is none."""
         return None
 
     def precision_support(self, precision: Precision) -> Support:
@@ -233,7 +250,7 @@ class Backend:
         return f"the {self.name} backend cannot record graphs"
 
     def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
-        """Record the kernels that `work` launches. Returns a function that launches them again, with no Python.
+        """Capture the kernels that `work` launches as a graph. Returns a function that replays it, with no Python.
 
         `work` first runs some times as a warm-up, so undo afterwards what it adds to, such as gradients. It must not
         wait for the device or call `seed`. A replay reads and writes the same memory each time: copy new inputs into
@@ -246,12 +263,28 @@ class Backend:
 
     def squared_norms(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         """Each tensor's sum of squares, as one vector on the device."""
-        return torch.stack(torch._foreach_norm(list(tensors))).square()
+        return torch.stack(list(private.norms(tensors))).square()
 
     # Time and memory
 
     def synchronize(self) -> None:
         self.device_module.synchronize(self.device)
+
+    def start_timer(self) -> Callable[[], Callable[[], float]]:
+        """A function that stops the timer without a sync, and returns one that reads the seconds after a sync."""
+        has_events = hasattr(getattr(self.device_module, "Event", None), "elapsed_time")
+        start, end = (self.device_module.Event(enable_timing=True) if has_events else _HostEvent() for _ in range(2))
+        start.record()
+
+        def stop() -> Callable[[], float]:
+            end.record()
+            return lambda: start.elapsed_time(end) / 1000
+
+        return stop
+
+    def shares_host_memory(self) -> bool:
+        """Whether the device's memory is the host's, as on a CPU or an integrated GPU."""
+        return False
 
     def total_memory(self) -> int | None:
         """The device's bytes, for all the ranks that share it together, or None where that is not known."""
@@ -280,5 +313,5 @@ class Backend:
         return [torch.profiler.ProfilerActivity.CPU]
 
     def trace_range(self, name: str) -> contextlib.AbstractContextManager[object]:
-        """Marks a span for the vendor's own profiler."""
+        """A context that marks a range for the vendor's own profiler, as NVTX does."""
         return contextlib.nullcontext()

@@ -1,6 +1,5 @@
 """cuda+nccl, on NVIDIA GPUs and, through torch's ROCm builds, on AMD's."""
 
-import functools
 import gc
 import os
 import re
@@ -16,6 +15,7 @@ import torch.distributed as dist
 from backends.attention import AttentionKernel, flash_or_flex_attention
 from backends.base import Backend, Diagnosis, Placement, Precision, Result, Support
 from backends.hardware import Vendor, missing_build, reinstall_hint, warn_of_variables
+from backends.matmul import add_product_in_kernel
 from backends.peaks import cuda_peak
 from backends.refusal import Refusal
 
@@ -95,7 +95,8 @@ class CudaBackend(Backend):
         if not placement.shares_device:
             return {}
         # NCCL refuses two ranks on one GPU of one host. Told that each has a host of its own, it joins them by sockets.
-        return {"NCCL_HOSTID": f"devkit-rank-{placement.rank}", "NCCL_NET": "Socket"}
+        # On a GB200 it would find through multi-node NVLink that the hosts are one after all.
+        return {"NCCL_HOSTID": f"devkit-rank-{placement.rank}", "NCCL_NET": "Socket", "NCCL_MNNVL_ENABLE": "0"}
 
     def sharing_obstacle(self, collective: str) -> str | None:
         return None
@@ -160,11 +161,7 @@ class CudaBackend(Backend):
         return cuda_peak(self._gpu.name, number_format)
 
     def add_product(self, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
-        if total.dtype == left.dtype:
-            total.addmm_(left, right)
-        elif total.dtype == torch.float32 and _accumulates_in_fp32(total.device, left.dtype):
-            torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
-        else:
+        if not add_product_in_kernel(total, left, right):
             super().add_product(total, left, right)
 
     def multiplies_groups(self, dtype: torch.dtype) -> bool:
@@ -172,21 +169,30 @@ class CudaBackend(Backend):
         return dtype == torch.bfloat16 and not torch.version.hip and self._gpu.major in (9, 10)
 
     def attention_kernel(self, dtype: torch.dtype, head_width: int) -> AttentionKernel | None:
-        # Heads wider than 192 have a backward pass on only some GPUs.
-        fits = self.attends_grouped_heads(dtype) and head_width % 8 == 0
-        fits = fits and head_width <= (256 if (self._gpu.major, self._gpu.minor) in ((8, 0), (9, 0)) else 192)
-        return flash_or_flex_attention() if fits and torch.backends.cuda.is_flash_attention_available() else None
+        if head_width % 8 or not self._has_flash_attention(dtype, head_width, dropout=0.0):
+            return None
+        # FlexAttention's backward pass needs more shared memory for wider heads than compute capability 12 has.
+        has_flex = 16 <= head_width <= (128 if self._gpu.major == 12 else 256)
+        has_dropout = self._has_flash_attention(dtype, head_width, dropout=0.1)
+        return flash_or_flex_attention(allows_dropout=has_dropout, allows_documents=has_flex)
+
+    def _has_flash_attention(self, dtype: torch.dtype, head_width: int, dropout: float) -> bool:
+        """Whether torch can train such heads with it. That depends on the GPU, the build and the dropout."""
+        heads = torch.empty(1, 1, 8, head_width, dtype=dtype, device=self.device, requires_grad=True)
+        with torch.enable_grad():
+            call = torch.backends.cuda.SDPAParams(heads, heads, heads, None, dropout, True, False)
+            return torch.backends.cuda.can_use_flash_attention(call)
 
     def graph_obstacle(self) -> str | None:
         return None
 
     def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
-        # The default stream cannot be recorded, and cuBLAS sets up its workspace for each stream: warm up on the other.
+        # The default stream cannot be captured, and cuBLAS sets up its workspace for each stream: warm up on the other.
         stream, graph = torch.cuda.Stream(self.device), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream(self.device))
         gc.collect()  # What is left of an earlier pass would have autograd add its gradients on the default stream.
         try:
-            with torch.cuda.stream(stream):  # `graph` enters it too, but stays on it if the recording fails.
+            with torch.cuda.stream(stream):  # `graph` enters it too, but stays on it if the capture fails.
                 work()  # The first pass compiles and tunes kernels. The second allocates as every later one will.
                 with _waits_refused():
                     work()
@@ -195,12 +201,28 @@ class CudaBackend(Backend):
                     result = work()
         finally:
             self.synchronize()
+        self.reset_peak_memory()  # From here on `peak_memory` adds the graph's pool, which the peak so far includes.
 
         def replay() -> Result:
             graph.replay()  # It first copies the generator's present seed and offset to where the kernels read them.
             return result
 
         return replay
+
+    def shares_host_memory(self) -> bool:
+        return bool(self._gpu.is_integrated)
+
+    def free_memory(self) -> int | None:
+        free = super().free_memory()
+        return free and free - self._graph_pool_bytes()
+
+    def peak_memory(self) -> int:
+        return super().peak_memory() + self._graph_pool_bytes()
+
+    def _graph_pool_bytes(self) -> int:
+        """The memory that graphs hold for their replays, which the allocator counts as free."""
+        pools = (segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"]))
+        return sum(each["total_size"] - each["allocated_size"] for each in pools if each["device"] == self.device.index)
 
     def profiler_activities(self) -> list[torch.profiler.ProfilerActivity]:
         return [*super().profiler_activities(), torch.profiler.ProfilerActivity.CUDA]
@@ -224,7 +246,7 @@ def _architecture(gpu: Any) -> str:
 
 @contextmanager
 def _waits_refused() -> Iterator[None]:
-    """Makes a wait for the device an ordinary error. In a recording it would leave torch's generator unusable."""
+    """Makes a host-device sync an ordinary error. During a capture it would leave torch's generator unusable."""
     earlier = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
@@ -234,19 +256,8 @@ def _waits_refused() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(earlier)
 
 
-@functools.cache
-def _accumulates_in_fp32(device: torch.device, dtype: torch.dtype) -> bool:
-    """Tried, because the first torch versions with `out_dtype` refuse an fp32 sum, as do ROCm and older GPUs."""
-    total, ones = torch.full((16, 16), 2.0**-10, device=device), torch.ones(16, 16, dtype=dtype, device=device)
-    try:
-        torch.addmm(total, ones, ones, out_dtype=torch.float32, out=total)
-    except (RuntimeError, TypeError):
-        return False
-    return bool((total == 16 + 2.0**-10).all())  # which 16 bits cannot hold
-
-
 def _missing_kernels() -> str | None:
-    """torch counts a GPU that it was not compiled for as available, then fails at the first kernel."""
+    """Why this build cannot run on the GPUs, or None. torch calls them available, then fails at the first kernel."""
     built = [(kind, int(number)) for kind, number in re.findall(r"(\w+)_(\d+)", " ".join(torch.cuda.get_arch_list()))]
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
 

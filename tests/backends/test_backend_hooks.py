@@ -1,5 +1,7 @@
 """The defaults of the hooks for kernels, graphs and memory, and the CPU's stand-in for a graph."""
 
+import time
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,7 +21,7 @@ class Minimal(Backend):
 
 def test_a_backend_that_overrides_nothing_takes_the_plain_path():
     backend = Minimal()
-    assert not backend.compiles_by_default
+    assert not (backend.compiles_by_default or backend.is_accelerator or backend.shares_host_memory())
     assert backend.loss_kernel(torch.neg) is backend.attention_kernel(torch.bfloat16, 64) is None
     assert backend.total_memory() is backend.free_memory() is None
     assert "several gloo ranks on one device" in backend.sharing_obstacle("gloo")
@@ -32,6 +34,18 @@ def test_a_backend_that_overrides_nothing_takes_the_plain_path():
     large = torch.full((2, 2), 256.0, dtype=torch.float16)
     backend.add_product(total.zero_(), large, large)
     assert total.eq(2.0**17).all()
+
+
+def test_a_device_of_its_own_or_compiling_by_default_makes_an_accelerator():
+    assert type("Own", (Minimal,), {"device_type": "hpu"})().is_accelerator
+    assert type("Compiling", (Minimal,), {"compiles_by_default": True})().is_accelerator
+
+
+def test_without_events_a_timer_reads_the_hosts_clock(monkeypatch):
+    monkeypatch.setattr(time, "perf_counter", iter([5.0, 7.5]).__next__)
+    read = Minimal().start_timer()()
+    monkeypatch.undo()
+    assert read() == 2.5
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from backends import cuda, hardware, legacy_ccl
-from backends.attention import flash_or_flex_attention
+from backends import cuda, hardware, legacy_ccl, matmul
 from backends.base import Placement
 from backends.refusal import Refusal
 from backends.registry import load_backend, select_backend
@@ -61,9 +60,8 @@ def test_what_each_device_gets(monkeypatch, device, collective, precision, fp8, 
     assert len(backend.diagnose().devices) == 2 and backend.device_name() in backend.diagnose().devices[0]
 
 
-@pytest.mark.parametrize("device", ["H100", "Max 1550 tile"])
-def test_every_call_exists_and_names_this_ranks_device(monkeypatch, device):
-    backend, calls = activate(monkeypatch, device)
+def test_every_call_exists_and_names_this_ranks_device(monkeypatch):
+    backend, calls = activate(monkeypatch, "Max 1550 tile")
     calls.reset_mock()
     backend.seed(7)
     backend.set_rng_state(state := backend.rng_state())
@@ -138,29 +136,16 @@ def test_ranks_that_share_gpus_wrap_round_them_and_each_is_a_host_to_nccl(monkey
     assert [backend.activate(place) or backend.device.index for place in places] == [0, 1, 0, 1, 0]
     assert backend.sharing_obstacle("nccl") is None
     assert len({backend.corrected_environment(place, "nccl")["NCCL_HOSTID"] for place in places}) == 5
+    assert backend.corrected_environment(places[0], "nccl")["NCCL_MNNVL_ENABLE"] == "0"
     assert backend.environment(places[0], "nccl")["NCCL_SOCKET_IFNAME"] == "lo"
     assert "NCCL_SOCKET_IFNAME" not in backend.environment(replace(places[0], world_size=10), "nccl")
     alone = Placement(**SECOND_OF_TWO)
     assert backend.environment(alone, "nccl") == backend.corrected_environment(alone, "nccl") == {}
 
 
-@pytest.mark.parametrize("device", ["H100", "Max 1550 tile"])
-def test_free_memory_counts_the_allocators_cache(monkeypatch, device):
-    backend, _ = activate(monkeypatch, device)
+def test_free_memory_counts_the_allocators_cache(monkeypatch):
+    backend, _ = activate(monkeypatch, "Max 1550 tile")
     assert (backend.total_memory(), backend.free_memory()) == (2**34, 2**33 + 2**31 - 2**29)
-
-
-@pytest.mark.parametrize(
-    ("device", "widths"), [("H100", [64, 192, 256]), ("unknown", [64, 192]), ("T4", []), ("MI300X", [])]
-)
-def test_flash_attention_is_chosen_where_it_has_a_backward_pass(monkeypatch, device, widths):
-    backend, _ = activate(monkeypatch, device)
-    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
-    kernels = {width: backend.attention_kernel(torch.float16, width) for width in (20, 64, 192, 256, 512)}
-    assert {width: kernel for width, kernel in kernels.items() if kernel} == dict.fromkeys(
-        widths, flash_or_flex_attention()
-    )
-    assert backend.attention_kernel(torch.float32, 64) is None
 
 
 @pytest.mark.parametrize("behaviour", ["adds in fp32", "refuses", "rounds the sum"])
@@ -172,38 +157,18 @@ def test_a_product_is_added_inside_the_multiply_only_where_that_is_exact(monkeyp
         out.copy_(exact if behaviour == "adds in fp32" else exact.to(left.dtype))
 
     monkeypatch.setattr(torch, "addmm", spy := mock.Mock(wraps=addmm))
-    monkeypatch.setattr(cuda, "_accumulates_in_fp32", functools.cache(cuda._accumulates_in_fp32.__wrapped__))
+    monkeypatch.setattr(matmul, "_accumulates_in_fp32", functools.cache(matmul._accumulates_in_fp32.__wrapped__))
     total, ones = torch.full((2, 2), 2.0**-12), torch.ones(2, 2, dtype=torch.bfloat16)
     for _ in range(2):
         cuda.CudaBackend().add_product(total, ones, ones)
     assert total.eq(4 + 2.0**-12).all() and spy.call_count == (3 if behaviour == "adds in fp32" else 1)
 
 
-def test_a_graph_is_warmed_up_and_recorded_on_one_side_stream(monkeypatch):
-    backend, calls = activate(monkeypatch, "H100")
-    gpu_doubles.install_graphs(monkeypatch, calls)
-    calls.reset_mock()
-    replay = backend.capture(lambda: calls.work() and "result")
-    assert replay() == replay() == "result"
-    asked = ("Stream", "CUDAGraph", "current_stream", "get_sync_debug_mode")
-    assert [name for name, *_ in calls.mock_calls if name not in asked] == [
-        *("wait_stream", "stream", "work", "set_sync_debug_mode", "work", "set_sync_debug_mode"),
-        *("graph", "work", "left graph", "left stream", "synchronize", "replay", "replay"),
-    ]
-    assert calls.graph.call_args.kwargs["stream"] is calls.stream.call_args.args[0]
-
-
-def test_work_that_waits_for_the_device_fails_before_the_recording(monkeypatch):
-    backend, calls = activate(monkeypatch, "H100")
-    gpu_doubles.install_graphs(monkeypatch, calls)
-
-    def work():
-        if calls.set_sync_debug_mode.call_args == mock.call("error"):
-            raise RuntimeError("called a synchronizing CUDA operation")
-
-    with pytest.raises(RuntimeError, match="synchronizing"):
-        backend.capture(work)
-    assert not calls.graph.called and calls.set_sync_debug_mode.call_args != mock.call("error")
+@pytest.mark.parametrize("has_flash", [True, False])
+def test_rocm_gets_the_attention_kernel_where_torch_has_flash_attention(monkeypatch, has_flash):
+    backend, _ = activate(monkeypatch, "MI300X")
+    monkeypatch.setattr(backend, "_has_flash_attention", lambda *_, **__: has_flash)
+    assert (backend.attention_kernel(torch.bfloat16, 128) is not None) == has_flash
 
 
 def test_without_xccl_torch_2_8_falls_back_on_legacy_ccl(monkeypatch, tmp_path):

@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -13,7 +12,7 @@ import torch.distributed as dist
 
 
 def _nvidia(name, major, minor):
-    return "cuda", {"name": name, "major": major, "minor": minor, "gcnArchName": name}
+    return "cuda", {"name": name, "major": major, "minor": minor, "gcnArchName": name, "is_integrated": 0}
 
 
 def _intel(name, units, fp64=True):
@@ -82,25 +81,6 @@ def install(monkeypatch, device, count=2, xccl=True):
     monkeypatch.setattr(dist, "is_xccl_available", lambda: kind == "xpu" and xccl)
     _replace(monkeypatch, calls, torch.cuda.nccl, "version", torch.cuda.nccl.version, lambda: (2, 28, 9))
     return kind, calls
-
-
-def install_graphs(monkeypatch, calls):
-    """torch.cuda's streams and graphs, after `install`."""
-
-    def region(name):
-        @contextmanager
-        def entered(*args, **kwargs):
-            yield
-            getattr(calls, f"left {name}")()
-
-        return entered
-
-    stream, graph = (mock.NonCallableMock(spec=kind) for kind in (torch.cuda.Stream, torch.cuda.CUDAGraph))
-    stream.wait_stream.side_effect, graph.replay.side_effect = calls.wait_stream, calls.replay
-    answers = {"Stream": lambda device: stream, "CUDAGraph": lambda: graph, "graph": region("graph")}
-    for name, answer in answers.items():
-        _replace(monkeypatch, calls, torch.cuda, name, getattr(torch.cuda, name), answer)
-    _replace(monkeypatch, calls, torch.cuda, "stream", torch.cuda.StreamContext, region("stream"))
 
 
 def _replace(monkeypatch, calls, owner, name, function, answer):

@@ -1,6 +1,7 @@
 """Wraps each of torch's CUDA operators: the real one checks, allocates and launches, and then the CPU computes."""
 
 import contextlib
+import os
 import re
 import warnings
 
@@ -17,7 +18,7 @@ _libraries = []
 
 
 def install(torch):
-    torch.cuda._device_count_nvml = lambda: -1  # The machine may have real GPUs.
+    torch.cuda._device_count_nvml = lambda: len(re.findall(r"\d+", os.environ.get("CUDA_VISIBLE_DEVICES", "0")))
     torch.cuda.CUDAGraph.replay = execution.wrap_replay(torch.cuda.CUDAGraph.replay)
     torch.cuda._lazy_call(_wrap_operators)
 

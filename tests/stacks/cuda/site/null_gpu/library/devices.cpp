@@ -18,6 +18,7 @@ constexpr Model MODELS[] = {
     {"T4", "Tesla T4", 7, 5, 14913, 40, 1024, 64, 64, 4},
     {"A100", "NVIDIA A100-SXM4-80GB", 8, 0, 81153, 108, 2048, 163, 164, 40},
     {"RTX4090", "NVIDIA GeForce RTX 4090", 8, 9, 24080, 128, 1536, 99, 100, 72},
+    {"RTX5090", "NVIDIA GeForce RTX 5090", 12, 0, 32109, 170, 1536, 99, 100, 96},
     {"H100", "NVIDIA H100 80GB HBM3", 9, 0, 81090, 132, 2048, 227, 228, 50},
     {"B200", "NVIDIA B200", 10, 0, 182632, 148, 2048, 227, 228, 126},
 };
@@ -29,7 +30,7 @@ const char* variable(const char* name, const char* otherwise) { return getenv(na
 const Model& model() {
     for (auto& each : MODELS)
         if (!strcmp(each.key, variable("NULL_GPU", "H100"))) return each;
-    fail(cudaErrorNoDevice, "NULL_GPU must be T4, A100, RTX4090, H100 or B200");
+    fail(cudaErrorNoDevice, "NULL_GPU must be T4, A100, RTX4090, RTX5090, H100 or B200");
     _Exit(2);
 }
 
