@@ -40,6 +40,7 @@ install >&2
 library=$("$environment/bin/python" "$here/site/null_gpu/build.py")
 export PATH=$environment/bin:$PATH PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$root:$here/site
 export LD_PRELOAD=$library/libcuda.so.1 TRITON_LIBCUDA_PATH=$library TORCHINDUCTOR_COMPILE_THREADS=1
+export PYTORCH_NVML_BASED_CUDA_CHECK=1 # Asking whether there is a GPU must not start CUDA in a fork server.
 # Choices that rest on made-up timings must never reach a real GPU's caches.
 cache=${NULL_GPU_CACHE:-$environment/cache}
 mkdir -p "$cache/nvrtc"

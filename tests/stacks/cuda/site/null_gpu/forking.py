@@ -9,4 +9,3 @@ def install(cuda_backend):
     if "NULL_GPU_FORK" in os.environ:
         cuda_backend.CudaBackend.start_method = "forkserver"
         torch.cuda._is_in_bad_fork = lambda: False
-        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that asking whether there is a GPU starts none
