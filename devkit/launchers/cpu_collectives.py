@@ -16,7 +16,7 @@ from devkit.core.errors import Failure
 from devkit.launchers.exit_reason import ExitReason
 from devkit.launchers.gloo_tree import Tree
 from devkit.launchers.store import poll
-from devkit.launchers.watchdog import Watchdog
+from devkit.launchers.watch.watchdog import Watchdog
 
 T = TypeVar("T")
 _SIGNATURE_BYTES = 32

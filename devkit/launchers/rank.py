@@ -20,7 +20,7 @@ from devkit.launchers.placement import launcher_numbers_local_ranks
 from devkit.launchers.signals import STOP_SIGNALS, handlers_restored
 from devkit.launchers.store import Channel, raise_file_limit
 from devkit.launchers.topology import find_topology, first_rank_on_device
-from devkit.launchers.watchdog import Watchdog
+from devkit.launchers.watch.watchdog import Watchdog
 
 _COLLECTIVES_WITH_TIMEOUTS = ("gloo", "nccl")
 

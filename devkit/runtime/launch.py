@@ -22,7 +22,7 @@ from devkit.launchers.rank import Request, check_device_count, check_may_share, 
 from devkit.launchers.rendezvous import meet
 from devkit.launchers.spawn import spawn_ranks
 from devkit.launchers.store import StoreLost, raise_file_limit, require_files_for_store
-from devkit.launchers.watchdog import Watchdog
+from devkit.launchers.watch.watchdog import Watchdog
 from devkit.runtime.runtime import Runtime
 
 __all__ = ["find_placement", "launch", "reported_errors"]

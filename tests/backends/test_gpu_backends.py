@@ -16,7 +16,7 @@ from backends.base import Placement
 from backends.refusal import Refusal
 from backends.registry import load_backend, select_backend
 from devkit.launchers import rank
-from devkit.launchers.watchdog import Watchdog
+from devkit.launchers.watch.watchdog import Watchdog
 from devkit.runtime.precision import DTYPES
 from tests.support import gpu_doubles, harness
 from tests.support.simulated.plug_in import write_package

@@ -13,8 +13,9 @@ import torch
 
 import devkit
 from backends.cpu import CpuBackend
-from devkit.launchers import cores, heartbeat, slurm
+from devkit.launchers import cores, slurm
 from devkit.launchers.placement import find_placement
+from devkit.launchers.watch import heartbeat
 from tests.support import harness
 
 

@@ -11,9 +11,9 @@ import torch
 import devkit
 from backends.cpu import CpuBackend
 from devkit.core.errors import Failure
-from devkit.launchers.hang_diagnosis import find_stragglers
-from devkit.launchers.heartbeat import Heartbeat
 from devkit.launchers.store import LOOPBACK, Address, Channel, serve
+from devkit.launchers.watch.hang_diagnosis import find_stragglers
+from devkit.launchers.watch.heartbeat import Heartbeat
 from devkit.loop.checkpoint.staging import Staging, block_sizes
 from devkit.loop.checkpoint.storage import Piece
 from tests.support import checkpoint_kit as kit

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from devkit.launchers.store import Channel
 
-_LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(dist.__file__).parents[1]), str(Path(__file__).parent))
+_LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(dist.__file__).parents[1]), str(Path(__file__).parents[1]))
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,11 @@ import torch.distributed as dist
 from backends.base import Placement
 from devkit.core.messages import say
 from devkit.core.private import collectives_started
-from devkit.launchers import hang_diagnosis, heartbeat, signals
+from devkit.launchers import signals
 from devkit.launchers.exit_reason import ExitReason, exit_now, if_killed, kill_tree
-from devkit.launchers.heartbeat import Heartbeat
 from devkit.launchers.store import Channel, StoreLost, poll
+from devkit.launchers.watch import hang_diagnosis, heartbeat
+from devkit.launchers.watch.heartbeat import Heartbeat
 
 _STORE_ERRORS = (StoreLost, dist.DistError)
 _LOST_CONTACT = re.compile(r"Connection (closed|reset)|Broken pipe|Timed out|gloo/transport|Dist\w+Error|StoreLost")

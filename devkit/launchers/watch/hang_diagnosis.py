@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 
 from devkit.core.errors import option
 from devkit.launchers.exit_reason import ExitReason, if_killed
-from devkit.launchers.heartbeat import Heartbeat
 from devkit.launchers.store import Channel, name_ranks, poll
+from devkit.launchers.watch.heartbeat import Heartbeat
 
 
 def diagnose_silence(heartbeats: Mapping[int, Heartbeat]) -> ExitReason:
