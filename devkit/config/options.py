@@ -48,6 +48,9 @@ class LaunchOptions(Options):
     spawn: int | None = _where(
         None, "start N ranks on this machine", least=1, most=MOST_SPAWNED, names_run=False, at_resume="unsaid"
     )
+    restarts: int = _where(
+        0, "how often to start a failed or hung job again from its newest checkpoint", least=0, names_run=False
+    )
     share_device: bool = _where(False, "let a host's ranks share its devices, to rehearse a layout", names_run=False)
     threads: int | None = _where(
         None, "threads per rank (default: its share of the cores)", least=1, most=4096, names_run=False

@@ -2,11 +2,19 @@
 
 from backends.refusal import Refusal, did_you_mean, has_flags, option, using_flags
 
-__all__ = ["Failure", "Refusal", "did_you_mean", "has_flags", "option", "summarise", "using_flags"]
+__all__ = ["DeviceFailure", "Failure", "Refusal", "did_you_mean", "has_flags", "option", "summarise", "using_flags"]
 
 
 class Failure(Exception):
     """Training cannot go on, for a cause that the message explains in full. The exit status is 1."""
+
+
+class DeviceFailure(Failure):
+    """One rank's hardware has computed wrongly. A restart can go on without it."""
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
 
 
 def summarise(error: BaseException) -> str:

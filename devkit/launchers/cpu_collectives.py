@@ -52,7 +52,7 @@ class CpuCollectives:
         self._others: list[CpuCollectives] = []
         self._tree: Tree | None = None
         self._postponed: list[_Maximum] = []
-        if watchdog.channel:
+        if watchdog.channel and self._world_size > 1:
             store = dist.PrefixStore(f"tree/{name}", watchdog.channel.blocking_store)
             self._tree = Tree(store, self._rank, self._world_size, watchdog.timeout)
         self._secret = self.broadcast(secrets.token_bytes())

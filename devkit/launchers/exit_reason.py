@@ -12,8 +12,9 @@ from typing import NoReturn
 
 import psutil
 import torch
+import torch.distributed as dist
 
-from devkit.core.errors import Failure, Refusal, has_flags, summarise
+from devkit.core.errors import DeviceFailure, Failure, Refusal, has_flags, summarise
 from devkit.core.messages import say
 from devkit.launchers.store import Channel
 
@@ -41,11 +42,16 @@ class ExitReason:
     cause: str
     details: str = ""  # a traceback
     silent_ranks: list[int] = field(default_factory=list)  # dead or frozen, so they will not leave by themselves
+    step: int | None = None  # the one under way
+    rank: int | None = None  # the one at fault, where one is
+    is_hardware: bool = False  # a death, a hang or a device's error: the same code need not meet it again
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> "ExitReason":
         if isinstance(error, Refusal):
             return cls(2, str(error))
+        if isinstance(error, DeviceFailure):
+            return cls(1, str(error), rank=error.rank, is_hardware=True)
         if isinstance(error, Failure):
             return cls(1, f"rank {rank} failed: {error}")
         if isinstance(error, KeyboardInterrupt):
@@ -53,7 +59,9 @@ class ExitReason:
         if shortage := _memory_error_behind(error):
             said = str(shortage).strip().partition("\n")[0].rstrip(".") or type(shortage).__name__
             return cls(1, f"rank {rank} ran out of memory ({said}). {memory_advice()}")
-        return cls(1, f"rank {rank} failed: {summarise(error)}", "".join(traceback.format_exception(error)))
+        cause, details = f"rank {rank} failed: {summarise(error)}", "".join(traceback.format_exception(error))
+        is_hardware = isinstance(error, dist.DistError | torch.AcceleratorError)
+        return cls(1, cause, details, rank=rank, is_hardware=is_hardware)
 
     def show(self) -> None:
         flush_output()

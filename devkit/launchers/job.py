@@ -26,3 +26,5 @@ class Job:
     cpu_collectives: CpuCollectives
     started_at: float  # time.monotonic() when the user's command started
     earlier_stop: EarlierStop
+    restarts: int  # how often a failure runs the program again
+    size_asked_for: int | str  # It stays the same when the job is formed again with other ranks.

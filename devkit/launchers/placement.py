@@ -1,6 +1,7 @@
 """Reads from the environment who started this process, and which rank it is."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,6 +116,15 @@ def first_host(placement: Placement) -> str | None:
     if placement.launcher == "slurm" and _has("SLURM_STEP_NODELIST"):
         return slurm.node_address(slurm.first_node(os.environ["SLURM_STEP_NODELIST"]))
     return next(iter(_pbs_hosts()), None)
+
+
+def elastic_size() -> str | None:
+    """torchrun's `--nnodes MIN:MAX` with the ranks on each, if it may form the job again with other hosts."""
+    if not (agent := torchrun_agent()):
+        return None
+    given = re.search(r" --nnodes[= ](\S+)", " ".join(agent.cmdline()))
+    fewest, _, most = (given[1] if given else os.environ.get("PET_NNODES", "")).partition(":")
+    return f"{fewest}:{most} x {os.environ['LOCAL_WORLD_SIZE']}" if most not in ("", fewest) else None
 
 
 def torchrun_agent() -> psutil.Process | None:

@@ -15,8 +15,9 @@ from devkit.core.errors import Refusal, has_flags, option, using_flags
 from devkit.core.messages import say
 from devkit.launchers import cores, results
 from devkit.launchers.cpu_collectives import CpuCollectives
+from devkit.launchers.exit_reason import ExitReason
 from devkit.launchers.job import EarlierStop, Job
-from devkit.launchers.placement import launcher_numbers_local_ranks
+from devkit.launchers.placement import elastic_size, launcher_numbers_local_ranks
 from devkit.launchers.signals import STOP_SIGNALS, handlers_restored
 from devkit.launchers.store import Channel, raise_file_limit
 from devkit.launchers.topology import find_topology, first_rank_on_device
@@ -39,6 +40,10 @@ class Request:
     deterministic: bool
     started_at: float
     share_device: bool = False
+    restarts: int = 0
+    after_failure: Callable[[ExitReason], None] | None = None
+    device: int | None = None  # of this rank, where it is not its local rank
+    first_world_size: int = 0  # of a job that a restart may have made smaller
     earlier_stop: EarlierStop = field(default_factory=EarlierStop)
     has_flags: bool = field(default_factory=has_flags)
 
@@ -52,6 +57,7 @@ def run_rank(request: Request, placement: Placement, channel: Channel | None) ->
     """What rank 0's function returned. Of several spawned ranks only rank 0 has that, packed for its parent."""
     raise_file_limit(placement.world_size)
     watchdog = Watchdog(placement, channel, request.timeout)
+    watchdog.after_failure = request.after_failure or watchdog.after_failure
     with ExitStack() as stack:
         stack.enter_context(using_flags(request.has_flags))
         stack.enter_context(handlers_restored(STOP_SIGNALS))
@@ -116,7 +122,7 @@ def _start_job(request: Request, placement: Placement, watchdog: Watchdog) -> Jo
     _correct_environment(backend.corrected_environment(placement, collective), placement)
     for name, value in (topology.gloo_environment() | backend.environment(placement, collective)).items():
         os.environ.setdefault(name, value)
-    _take_device(backend, placement, channel)
+    _take_device(backend, placement, channel, request.device)
     share, threads = cores.share_cores(cores.physical_cores(cpus), topology.masks, topology.index, cores.cpu_quota())
     threads = request.threads or cores.requested_threads() or threads
     backend.use_cores(share, threads)
@@ -127,8 +133,18 @@ def _start_job(request: Request, placement: Placement, watchdog: Watchdog) -> Jo
     with watchdog.suspended():
         backend.init_process_group(collective, placement, store, timedelta(seconds=request.timeout))
         cpu_collectives = CpuCollectives(watchdog)
-    timeout, started_at = request.timeout, request.started_at
-    return Job(backend, collective, placement, threads, timeout, cpu_collectives, started_at, request.earlier_stop)
+    return Job(
+        backend=backend,
+        collective=collective,
+        placement=placement,
+        threads=threads,
+        timeout=request.timeout,
+        cpu_collectives=cpu_collectives,
+        started_at=request.started_at,
+        earlier_stop=request.earlier_stop,
+        restarts=request.restarts,
+        size_asked_for=elastic_size() or request.first_world_size or placement.world_size,
+    )
 
 
 def _correct_environment(corrections: dict[str, str], placement: Placement) -> None:
@@ -139,12 +155,12 @@ def _correct_environment(corrections: dict[str, str], placement: Placement) -> N
         os.environ[name] = value
 
 
-def _take_device(backend: Backend, placement: Placement, channel: Channel | None) -> None:
+def _take_device(backend: Backend, placement: Placement, channel: Channel | None, device: int | None) -> None:
     count = backend.device_count()
     # A launcher may show each rank a different single device, which only the ids below reveal.
     if count != 1 and not placement.shares_device:
         check_device_count(backend, placement.local_size)
-    backend.activate(placement)
+    backend.activate(placement if device is None else replace(placement, local_rank=device))
     if count is None:
         return
     if not placement.shares_device:

@@ -17,6 +17,10 @@ def job_id() -> str | None:
     return os.environ.get("SLURM_JOB_ID") or None
 
 
+def restart_count() -> int:
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+
 def is_typed_into_shell() -> bool:
     """Whether this process has its step's variables only from the shell that `salloc` or `srun --pty` opened.
 

@@ -32,8 +32,9 @@ from devkit.launchers.store import LOOPBACK, Address, Channel, StoreLost, serve
 _LEAVE_SECONDS = 8.0  # for ranks to read an exit reason and clean up, before they are killed
 
 
-def spawn_ranks(request: Request, ranks: int, start_method: str, preload: Sequence[str]) -> object:
-    """What rank 0's function returned."""
+def spawn_ranks(request: Request, devices: Sequence[int], start_method: str, preload: Sequence[str]) -> object:
+    """What rank 0's function returned, or the job's `ExitReason`. There is a rank for each of these devices."""
+    ranks = len(devices)
     context = _context(start_method, [__name__, *preload])
     if context.get_start_method() != "fork" and (is_interactive() or not _is_importable(request.main)):
         request = replace(request, main=_ByValue(request.main, request.args), args=())
@@ -46,7 +47,14 @@ def spawn_ranks(request: Request, ranks: int, start_method: str, preload: Sequen
         with _starting():
             for rank in range(ranks):
                 placement = Placement(launcher="spawn", rank=rank, world_size=ranks, local_rank=rank, local_size=ranks)
-                arguments = (request, placement, address, dict(os.environ), inherited, writer if rank == 0 else None)
+                arguments = (
+                    replace(request, device=devices[rank]),
+                    placement,
+                    address,
+                    dict(os.environ),
+                    inherited,
+                    writer if rank == 0 else None,
+                )
                 process = context.Process(target=_rank_main, args=arguments, name=f"rank {rank}")
                 process.start()
                 processes.append(process)
@@ -63,8 +71,9 @@ def spawn_ranks(request: Request, ranks: int, start_method: str, preload: Sequen
         for process in processes:
             process.join()
     if reason:
-        reason.show()
-        raise reason.as_error()
+        # A job that was told to stop must not be restarted, however it ended.
+        was_stopped = supervisor.signals and request.restarts and reason.status == 1
+        return replace(reason, status=128 + supervisor.signals[0]) if was_stopped else reason
     packed, stop = supervisor.outcome
     vars(request.earlier_stop).update(vars(stop))
     return results.unpack(packed)
@@ -174,7 +183,7 @@ class _Supervisor:
     def __init__(self, processes: list[BaseProcess], channel: Channel, from_main: connection.Connection) -> None:
         self.outcome: tuple[bytes | None, EarlierStop] = None, EarlierStop()  # what rank 0 sends as it ends
         self._processes, self._channel, self._from_main = processes, channel, from_main
-        self._signals: list[signal.Signals] = []
+        self.signals: list[signal.Signals] = []
 
     def wait(self) -> ExitReason | None:
         """Until every rank has ended, or has had its time to."""
@@ -195,14 +204,14 @@ class _Supervisor:
                 connection.wait(running, timeout=0.1)
 
     def _relay(self, number: signal.Signals) -> None:
-        self._signals.append(number)
+        self.signals.append(number)
         for process in self._processes:
             with suppress(ProcessLookupError):
                 if process.pid and not connection.wait([process.sentinel], timeout=0):
                     os.kill(process.pid, RELAYED_SIGINT if number == signal.SIGINT else number)
 
     def _find_exit_reason(self) -> ExitReason | None:
-        if self._signals.count(signal.SIGINT) > 1:
+        if self.signals.count(signal.SIGINT) > 1:
             ExitReason(INTERRUPTED, "stopped at once by a second Ctrl-C.").post(self._channel, show=False)
         for rank, process in enumerate(self._processes):
             code = process.exitcode
@@ -214,9 +223,9 @@ class _Supervisor:
 
     def _death(self, rank: int, code: int) -> ExitReason:
         if code >= 0:
-            return ExitReason(1, f"rank {rank} exited with status {code} before its work was done.")
+            return ExitReason(1, f"rank {rank} exited with status {code} before its work was done.", rank=rank)
         name = next((number.name for number in signal.Signals if number == -code), f"signal {-code}")
-        if -code in self._signals:
+        if -code in self.signals:
             return ExitReason(128 - code, f"the job was stopped by {name}.")
         hint = f" The kernel does that when memory runs out. {memory_advice()}" if -code == signal.SIGKILL else ""
-        return ExitReason(1, f"rank {rank} was killed by {name}.{hint}")
+        return ExitReason(1, f"rank {rank} was killed by {name}.{hint}", rank=rank, is_hardware=True)

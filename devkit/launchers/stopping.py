@@ -83,6 +83,7 @@ class Stopper:
         self._start_up_timer.cancel()
         if reason := self._reason or _REASONS[self._wish]:  # A signal in the last step has had no vote.
             self._job.earlier_stop.reason, self._job.earlier_stop.deadline = reason, self._deadline
+        self._job.cpu_collectives.watchdog.last_step = self._job.cpu_collectives.watchdog.step
         if not (error_type and issubclass(error_type, RuntimeError)):  # A collective's timeout is told with its step.
             self._job.cpu_collectives.watchdog.step = None
         if self._reason:  # The run is saved. A requeue, or a launcher that repeats itself, must not spoil the exit.

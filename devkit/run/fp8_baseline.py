@@ -14,7 +14,7 @@ from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.loop.checkpoint.folder import read_run
 from devkit.loop.report.metrics import read_metrics, series, typical_speed
-from devkit.run.naming import run_folder
+from devkit.run.naming import folder_of_job
 from devkit.runtime.runtime import Runtime
 
 _ALIKE = [name for name, policy in policies(Settings).items() if policy.group == "optimisation"]
@@ -33,7 +33,7 @@ def train_both_ways(rt: Runtime, train: Callable[[Runtime, Settings], None], set
     """Each way is a run of its own, which can stop and resume. The baseline's folder lies inside the FP8 run's."""
     assert settings.against is not None
     baseline_rt = Runtime(rt.job, precision=settings.against, seed=settings.seed)  # Its refusal must come first.
-    folder = run_folder(settings, rt.world_size)
+    folder = folder_of_job(settings, rt.job)
     if not _finishes(rt, train, replace(settings, out=str(folder))):
         return
     # What the FP8 run really used: it may have chosen some of these, or been started earlier with other flags.

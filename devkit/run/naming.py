@@ -7,9 +7,23 @@ from pathlib import Path
 
 from devkit.config.policy import as_stored, declared_fields, default_of, policies
 from devkit.config.settings import Settings
+from devkit.launchers.job import Job
 
 
-def run_folder(settings: Settings, world_size: int) -> Path:
+def folder_of_job(settings: Settings, job: Job) -> Path:
+    """The same folder when a restart or torchrun forms the job again with other ranks."""
+    folder = run_folder(settings, job.size_asked_for)
+    if isinstance(job.size_asked_for, int):
+        return folder
+    # An elastic job goes on with a run that the same command began on this many ranks.
+    begun = run_folder(settings, job.placement.world_size)
+    if job.placement.rank == 0 and begun.exists() and not folder.exists():
+        folder.symlink_to(begun.name)
+    job.cpu_collectives.barrier()
+    return folder
+
+
+def run_folder(settings: Settings, world_size: int | str) -> Path:
     """--out, or else a name that is the same for the same command, so that it resumes, and different for another."""
     if settings.out:
         return Path(settings.out).expanduser()

@@ -20,7 +20,7 @@ from devkit.run import record
 from devkit.run.batch_shape import describe_choices
 from devkit.run.export.hf import export_run, model_files, run_export_is_whole
 from devkit.run.inference.sample import print_sample
-from devkit.run.naming import run_folder
+from devkit.run.naming import folder_of_job
 from devkit.run.resolve import resolve_run
 from devkit.run.schedule import describe_jump
 from devkit.runtime.runtime import Runtime
@@ -38,7 +38,7 @@ class Run:
         """`trains_all` promises that every weight gets the usual optimizer state, so that a model too large for that
         can be refused before it is built. Without it that is only a warning."""
         self._trains_all = trains_all
-        self.folder = run_folder(settings, rt.world_size)
+        self.folder = folder_of_job(settings, rt.job)
         self.settings = replace(settings, out=str(self.folder))
         self.finished = False  # whether the folder's run was already complete, so that there is nothing to train
         self._rt = rt

@@ -1,9 +1,11 @@
 """Runs a function on every rank of a job, whoever started the processes."""
 
 import multiprocessing
+import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache, partial
 from numbers import Integral, Real
 from typing import Any
@@ -13,14 +15,16 @@ import torch.distributed as dist
 
 from backends.base import Placement
 from backends.registry import select_backend
-from devkit.config.options import LARGEST_SEED, MOST_SECONDS, MOST_SPAWNED
+from devkit.config.options import LARGEST_SEED, MOST_SECONDS, MOST_SPAWNED, LaunchOptions
+from devkit.config.values import checked
 from devkit.core.errors import Failure, Refusal, option
+from devkit.launchers import slurm
 from devkit.launchers.exit_reason import ExitReason, is_interactive
 from devkit.launchers.job import EarlierStop
 from devkit.launchers.placement import find_placement, torchrun_agent
 from devkit.launchers.rank import Request, check_device_count, check_may_share, run_rank
 from devkit.launchers.rendezvous import meet
-from devkit.launchers.spawn import spawn_ranks
+from devkit.launchers.restarts import forget_failures, requeue_after, spawn_with_restarts
 from devkit.launchers.store import StoreLost, raise_file_limit, require_files_for_store
 from devkit.launchers.watch.watchdog import Watchdog
 from devkit.runtime.runtime import Runtime
@@ -40,6 +44,7 @@ def launch(
     collective: str = "auto",
     precision: str = "auto",
     spawn: int | None = None,
+    restarts: int = 0,
     share_device: bool = False,
     threads: int | None = None,
     timeout: float = 600.0,
@@ -51,6 +56,7 @@ def launch(
 
     The ranks are those that torchrun, srun or mpiexec started, or `spawn` new processes, or else this process alone.
     With `share_device` a host's ranks may outnumber its devices, to rehearse a layout.
+    `restarts` is how often `main` is run again after a failure, to resume from its newest checkpoint.
     `preload` names modules to import once for all spawned ranks, where the backend lets them be forked.
     An error on any rank ends all ranks, is printed once, and is raised here as a `Refusal` or a `Failure`.
     If the caller does not catch that, the script exits with status 2 or 1.
@@ -69,12 +75,18 @@ def launch(
             timeout=timeout,
             deterministic=deterministic,
             share_device=share_device,
+            restarts=checked(LaunchOptions, restarts=restarts).restarts,
             started_at=time.monotonic() if is_interactive() else _command_started_at(),
             earlier_stop=EarlierStop() if is_interactive() else _earlier_stop,
         )
+        if restarts and placement.world_size == 1:
+            spawn = spawn or 1  # Some process has to outlive the failure.
+        elif restarts:
+            _check_may_requeue(placement)
+            request = replace(request, after_failure=partial(requeue_after, restarts=restarts))
         if spawn is not None:
             _check_may_spawn(spawn, placement)
-        if spawn is not None and spawn > 1:
+        if spawn is not None and (spawn > 1 or restarts):
             chosen = select_backend(backend)
             chosen_collective = chosen.choose_collective(collective)
             if share_device:
@@ -82,14 +94,17 @@ def launch(
             else:
                 check_device_count(chosen, spawn)
             require_files_for_store(spawn, spawned=True)
-            return spawn_ranks(request, spawn, chosen.start_method, [__name__, *preload])
+            return spawn_with_restarts(request, spawn, chosen.start_method, [__name__, *preload])
     try:
         if placement.rank == 0 and placement.world_size > 1:
             require_files_for_store(placement.world_size, spawned=False)
         channel = meet(placement, request.start_timeout) if placement.world_size > 1 else None
     except (Refusal, Failure) as error:
         Watchdog(placement, None, timeout).fail(error)
-    return run_rank(request, placement, channel)
+    result = run_rank(request, placement, channel)
+    if restarts and placement.rank == 0:
+        forget_failures()
+    return result
 
 
 @cache
@@ -123,6 +138,15 @@ def _check_numbers(spawn: int | None, threads: int | None, timeout: float, seed:
         raise Refusal(f"{option('timeout')} is {timeout!r}. Give seconds above 0, and at most {MOST_SECONDS:,}.")
     if not (isinstance(seed, Integral) and -(2**63) <= seed <= LARGEST_SEED):  # torch takes negative seeds too.
         raise Refusal(f"{option('seed')} is {seed!r}. Give a whole number from 0 to {LARGEST_SEED:,}.")
+
+
+def _check_may_requeue(placement: Placement) -> None:
+    if not (slurm.job_id() and shutil.which("scontrol")):
+        instead = "give torchrun --max-restarts" if placement.launcher == "torchrun" else f"use {option('spawn')}"
+        raise Refusal(
+            f"{option('restarts')} cannot start the ranks of {placement.launcher} again, outside a Slurm job that has "
+            f"scontrol. Drop it, or {instead}."
+        )
 
 
 def _check_may_spawn(spawn: int, placement: Placement) -> None:

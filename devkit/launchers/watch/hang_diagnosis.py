@@ -12,7 +12,7 @@ from devkit.launchers.watch.heartbeat import Heartbeat
 def diagnose_silence(heartbeats: Mapping[int, Heartbeat]) -> ExitReason:
     hosts = ", ".join(sorted({heartbeat.process[0] for heartbeat in heartbeats.values()})[:8])
     cause = f"{name_ranks(sorted(heartbeats))} (on {hosts}) stopped answering: dead, frozen or cut off. {if_killed()}"
-    return ExitReason(1, cause, silent_ranks=sorted(heartbeats))
+    return ExitReason(1, cause, silent_ranks=sorted(heartbeats), rank=min(heartbeats), is_hardware=True)
 
 
 def diagnose_stall(heartbeats: Mapping[int, Heartbeat], waiting: Iterable[int], world_size: int) -> ExitReason | None:
@@ -20,13 +20,15 @@ def diagnose_stall(heartbeats: Mapping[int, Heartbeat], waiting: Iterable[int], 
     if_slow = f"If it is only slow, raise {option('timeout')}."
     if ranks := find_stragglers(heartbeats, waiting):
         where = heartbeats[ranks[0]].whereabouts
-        return ExitReason(1, f"{name_ranks(ranks)} kept the others waiting {where}. {if_slow}")
+        cause = f"{name_ranks(ranks)} kept the others waiting {where}. {if_slow}"
+        return ExitReason(1, cause, rank=ranks[0], is_hardware=True)
     if len(heartbeats) == world_size and all(heartbeat.is_stuck for heartbeat in heartbeats.values()):
         earliest = min(heartbeats.values(), key=lambda heartbeat: heartbeat.step or 0)
         return ExitReason(
             1,
             f"the job hangs {earliest.whereabouts}: all {world_size} ranks wait for a collective or a device that does "
             f"not answer. Check them with `devkit doctor`. {if_slow}",
+            is_hardware=True,
         )
     return None
 

@@ -51,11 +51,13 @@ class Watchdog:
 
     def __init__(self, placement: Placement, channel: Channel | None, timeout: float) -> None:
         self.placement, self.timeout = placement, timeout
-        self.channel = channel  # None for a job of one rank
+        self.channel = channel  # None for a job of one process
         # To a store in rank 0's process. It is the same channel, except while a spawn parent holds the job's store.
         self.channel_to_main = channel
         self.abort_callbacks: list[Callable[[ExitReason], None]] = []
         self.step: int | None = None  # the one under way, where the loop tells
+        self.last_step: int | None = None  # under way when the last loop ended
+        self.after_failure: Callable[[ExitReason], None] = lambda reason: None  # once it has been shown
         self.cpu_calls = 0
         self.collective_times_out = True  # If not, any wait of all ranks may be one that nothing else will end.
         self._has_parent = placement.launcher == "spawn"
@@ -110,13 +112,14 @@ class Watchdog:
     def fail(self, error: BaseException) -> NoReturn:
         """End the job for an error that this rank's main thread has met."""
         self._unwound.set()
-        reason = ExitReason.of(error, self.placement.rank)
+        reason = replace(ExitReason.of(error, self.placement.rank), step=self.step or self.last_step)
         if not self.channel:
             reason.show()
             raise reason.as_error() from None
         # A broken collective is mostly the echo of trouble elsewhere.
         text = "".join(traceback.format_exception(error))
         if reason.status == 1 and _LOST_CONTACT.search(text):
+            reason = replace(reason, rank=None, is_hardware=True)
             if self.step is not None:
                 reason = replace(reason, cause=f"in step {self.step}, {reason.cause}")
             with suppress(*_STORE_ERRORS):
@@ -223,7 +226,7 @@ class Watchdog:
         spawned = self._has_parent
         reason = ExitReason(1, f"the process that spawned the ranks {fate}.")
         if not spawned:
-            reason = ExitReason(1, f"rank 0 {fate}. {if_killed()}")
+            reason = ExitReason(1, f"rank 0 {fate}. {if_killed()}", is_hardware=True)
         if self.placement.rank == (0 if spawned else 1):
             reason.show()
         elif not spawned:
@@ -246,3 +249,5 @@ class Watchdog:
         thread = threading.Thread(target=run, daemon=True)
         thread.start()
         thread.join(_CLEAN_UP_SECONDS)
+        with suppress(OSError):
+            self.after_failure(reason)
