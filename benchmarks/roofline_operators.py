@@ -14,6 +14,8 @@ from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from devkit.lm.amp.linear import linear_backward
+
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_scaled_mm"}
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "lift_fresh"}
 _READ_NOTHING = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "rand_like"}
@@ -74,6 +76,9 @@ class Counter(TorchDispatchMode):
         if operator.name() in OPDEFS:  # An operator written in Python is as many kernels as its body launches.
             with self:
                 return OPDEFS[operator.name()]._init_fn(*args, **kwargs)
+        if operator.name() == "devkit::linear_backward":
+            with self:
+                return linear_backward(*args, **kwargs)
         if operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
             with self:  # Such as `matmul` inside that body, where autograd has not taken it apart.
                 return operator.decompose(*args, **kwargs)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dynamo.exc import TorchDynamoException as CompileError
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PretrainedConfig
 
-__all__ = ["CompileError", "tree_leaves"]
+__all__ = ["CompileError", "tree_leaves", "tree_map_only"]
 
 
 def module_hook_count(module: nn.Module) -> int:
@@ -49,9 +49,10 @@ def recompile_limit(limit: int) -> AbstractContextManager[None]:
     return torch._dynamo.config.patch(recompile_limit=limit)
 
 
-def set_attention_implementation(config: PretrainedConfig, name: str) -> None:
-    """Unlike the model's public setter, it also reaches families that do not declare support for the interface."""
-    config._attn_implementation = name
+def set_attention_implementation(config: PretrainedConfig, name: str) -> str:
+    """Returns the one before. Unlike the model's public setter, it reaches families that declare no support."""
+    before, config._attn_implementation = config._attn_implementation, name
+    return before
 
 
 def feed_schedule(schedule: object, split_inputs: Callable[..., Any]) -> None:

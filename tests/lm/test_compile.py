@@ -17,7 +17,10 @@ def _keep_the_compiler_out_of_the_backend(rank):
 
 outcome = layouts.matrix(
     {2: ["llama"]},
-    slow={2: ["gpt2 --pp 2 --activation-checkpointing"], 4: ["llama --compile --tp 2 --cp 2 --dp-mode fsdp"]},
+    slow={
+        2: ["gpt2 --pp 2 --activation-checkpointing", "llama --pp 2"],
+        4: ["llama --compile --tp 2 --cp 2 --dp-mode fsdp"],
+    },
     backend="tuned",
     before=_keep_the_compiler_out_of_the_backend,
 )

@@ -14,6 +14,7 @@ from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import devkit
+from devkit.core.messages import collected
 from devkit.lm.build.constraints import check_layout, documents_problem
 from devkit.lm.plans import plan as plans
 from devkit.lm.plans.derive import choose_plan
@@ -122,13 +123,14 @@ def _mistakes(rt):
     assert _random_state() == before and torch.get_float32_matmul_precision() == precision
     assert ("plan: the registered plan for granite" in output.getvalue()) == rt.is_main
 
-    # Where no copy can be made, a plan of the user's is trusted, with a warning, and a derived one is not.
+    # A plan that cannot be checked is not trained with: the run does without it, or is refused.
     with mock.patch.object(plan_parity, "TinyModel", side_effect=plan_parity.NoTinyModel("it is odd")):
-        with contextlib.redirect_stdout(io.StringIO()) as output:
-            assert step(rt, reference, **PP).matches
-        assert ("warning: The registered plan" in output.getvalue()) == rt.is_main
+        assert "registered plan for granite cannot be checked" in step(rt, reference, **PP).refusal
+        with collected() as lines:
+            assert step(rt, reference).matches
+        assert any("transformers' own attention" in line for line in lines)
         del plans._PLANS["granite"]
-        assert "cannot be checked" in step(rt, reference, **PP).refusal
+        assert "derived plan for granite cannot be checked" in step(rt, reference, **PP).refusal
 
 
 def test_a_plan_with_a_mistake_is_refused_and_a_sound_one_leaves_no_trace():
@@ -141,7 +143,8 @@ def test_no_plan_is_derived_for_a_run_that_needs_none():
         settings = devkit.Settings(dp_mode="fsdp", seq_len=16, batch_size=4)
         check_layout(settings, config, 4)
         assert choose_plan(config, settings) is None
-    assert choose_plan(config, devkit.Settings(tp=2)) == LLAMA
+    assert choose_plan(config, devkit.Settings(tp=2)) == choose_plan(config, settings, for_speed=True) == LLAMA
+    assert choose_plan(small_config("bloom"), settings, for_speed=True) is None
 
 
 def test_the_tiny_model_keeps_the_traits_that_matter():
@@ -157,6 +160,12 @@ def test_whether_documents_can_be_kept_apart_is_found_in_one_process():
     assert documents_problem(small_config("gemma3_text")) is None
     assert documents_problem(small_config("lfm2"))
     assert "attention interface" in documents_problem(small_config("bloom"))
+
+
+def test_a_model_with_a_real_tower_passes_the_start_up_checks():
+    config = families.default_config("gemma3", text_config={"num_hidden_layers": 2})
+    assert config.vision_config.num_hidden_layers > 1 and documents_problem(config) is None
+    harness.run_ranks(families.check_plan, 1, config, DOCUMENTS, precision="fp32", threads=1)
 
 
 _SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -204,7 +213,7 @@ def test_derived_plans_train_in_bf16(train):
 
 def _check_at_full_size(rt, models):
     for family, fields in models:
-        families.check_plan(rt, AutoConfig.for_model(family, **fields), tp=2, seq_len=8192)
+        families.check_plan(rt, AutoConfig.for_model(family, **fields), {"tp": 2, "seq_len": 8192})
 
 
 @pytest.mark.slow

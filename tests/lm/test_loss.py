@@ -1,5 +1,6 @@
 """The chunked loss against autograd in float64, and the heads that it leaves to the model."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from backends import onednn
 from backends.cpu import CpuBackend
 from devkit.lm.loss.chunked import HeadLoss, summed_loss
 from devkit.lm.loss.custom import check_custom_loss
+from devkit.runtime.compiling import Compiler
 from tests.support import harness, layouts
 from tests.support.simulated.plug_in import TunedBackend
 
@@ -187,6 +189,32 @@ def test_the_chunked_loss_never_makes_all_the_logits(custom):
     with _Largest() as largest:
         HeadLoss(backend=NoTiles(), custom=custom)(*(tensor.requires_grad_() for tensor in tensors), targets).backward()
     assert 0 < largest.size <= NoTiles.chunk_logits
+
+
+class _LargestInFp32(_Largest):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        return (
+            super().__torch_dispatch__(lambda: result, types)
+            if getattr(result, "dtype", 0) == torch.float32
+            else result
+        )
+
+
+def test_without_a_compiler_the_fused_loss_is_right_and_holds_few_logits_in_fp32():
+    backend, compiler = Uncompiled(), Compiler(refuses=False)
+    backend.chunk_logits, compiler.failure = 2**20, "there is no compiler"
+    tensors, targets = _inputs(1)
+    head = HeadLoss(backend=backend, fused=True, compiler=compiler, **EVERYTHING)
+    expected, gradients = _exact(tensors, targets, **EVERYTHING)
+    loss = head(*(tensor.requires_grad_() for tensor in tensors), targets)
+    _assert_close(torch.autograd.grad(loss * 0.3, tensors), gradients)
+    with torch.no_grad():
+        assert head(*tensors, targets).item() == loss.item() == pytest.approx(expected, rel=1e-6)
+    hidden, weight = torch.randn(512, 4, requires_grad=True), torch.randn(128, 4)
+    with _LargestInFp32() as largest:
+        replace(head, dtype=torch.bfloat16)(hidden, weight, None, torch.zeros(512, dtype=torch.long))
+    assert largest.size <= 512 * 128 / 32
 
 
 @pytest.mark.skipif(not onednn.is_available(), reason="this torch has no oneDNN")

@@ -27,7 +27,20 @@ def _add_a_filter(model):
     model.model.layers[0].filter = torch.nn.Conv1d(32, 32, 3)
 
 
+def _shift_the_keys(model):
+    """Its weight begins at zero, so that no first loss shows it."""
+    keys = model.model.layers[1].self_attn.k_proj
+    keys.share = torch.nn.Parameter(torch.zeros(1))
+    keys.register_forward_hook(lambda layer, args, output: output + layer.share * output.roll(1, 1))
+
+
+def _centre_each_row(model):
+    model.model.norm.register_forward_pre_hook(lambda norm, args: args[0] - args[0].mean(1, keepdim=True))
+
+
 REFUSED = {
+    "may mix positions.*--cp 1": {"transform": _shift_the_keys, "cp": 2},
+    "may mix positions.*--no-packing": {"transform": _centre_each_row, "document_attention": True},
     "among the layers that --tp cuts": {"transform": layouts.adapt, "tp": 2},
     "may mix positions": {"transform": _add_a_filter, "cp": 2},
     "only frozen weights": {"transform": _freeze_the_first_stage, "pp": 2},
@@ -45,6 +58,15 @@ def _on_two_ranks(rt):
     for said, options in REFUSED.items():
         with pytest.raises(devkit.Refusal, match=said):
             prepared(rt, **options)
+
+    prepared(rt, "gemma2", config={"attn_logit_softcapping": 5.0}, transform=layouts.adapt, cp=2)
+
+    # A user's own call honours its padding mask, or is refused.
+    padded = {"input_ids": TOKENS, "attention_mask": (torch.arange(17) > 2).expand(4, -1)}
+    expected = plain.load(layouts.config_of("llama"), layouts.first_weights("llama"))(**padded).logits
+    torch.testing.assert_close(prepared(rt).module(**padded).logits[:, 3:], expected[:, 3:], rtol=0, atol=1e-4)
+    with pytest.raises(devkit.Refusal, match="cannot mask padding"):
+        prepared(rt, tp=2).module(**padded)
 
     model = prepared(rt)
     logits = model.module(input_ids=TOKENS).logits  # A forward pass alone does no harm.

@@ -29,6 +29,7 @@ def test_tensors_are_copied_together_and_found_in_nests():
     targets = [torch.zeros(2, dtype=torch.bfloat16)]
     private.copy_all(targets, [torch.ones(2)])
     assert private.tree_leaves({"a": (targets,)})[0].tolist() == [1, 1]
+    assert private.tree_map_only(torch.Tensor, len, (targets, None)) == ([2], None)
 
 
 def test_views_are_told_apart_and_groups_are_multiplied():
@@ -49,7 +50,7 @@ def test_the_compilers_limit_and_error():
 def test_the_attention_function_is_chosen_through_the_config():
     config = LlamaConfig(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, vocab_size=8)
     model = LlamaForCausalLM(config)
-    private.set_attention_implementation(model.config, "no such function")
+    assert private.set_attention_implementation(model.config, "no such function") == "sdpa"
     with pytest.raises(KeyError, match="no such function"):
         model(torch.zeros(1, 2, dtype=torch.long))
 

@@ -14,7 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import devkit
 from backends.cpu import CpuBackend
 from devkit.config.policy import as_stored
-from devkit.lm.amp import grad_buckets
+from devkit.core.messages import collected
+from devkit.lm.amp import grad_buckets, linear
+from devkit.lm.attention import interface
+from devkit.lm.verify import kernel_parity
 from devkit.models.config.spec import ModelSpec, resolve_model
 from devkit.run.batch_shape import choose_shape
 from tests.support import harness, layouts, plain
@@ -186,6 +189,73 @@ def _plant_faults(rt):
 
 def test_a_fast_path_that_fails_on_one_rank_is_left_by_all_or_refused():
     on_tuned(_plant_faults, 2)
+
+
+def _check_without_a_reference(rt):
+    plain_attention = interface.plain_attention
+    broken = mock.patch.object(
+        interface, "plain_attention", lambda *args, **kw: plain_attention(*args, **kw) * torch.nan
+    )
+    with broken, collected() as lines:
+        chosen = prepared(rt, **EAGER).details["speed"]
+    assert "not finite" in chosen["declined"]["attention_kernel"] and not any("checked" in line for line in lines)
+
+    # An overflow in fp16 is no reason to leave a wrong kernel unchecked.
+    rt = devkit.Runtime(rt.job, precision="fp16")
+    kernel_parity._LOSS_WEIGHT, TunedBackend.attention_kernel = 2.0**14, _sees_the_future
+    declined = prepared(rt, **EAGER).details["speed"]["declined"]
+    assert list(declined) == ["attention_kernel"] and "is off by" in declined["attention_kernel"]
+
+
+def test_a_reference_that_is_not_finite_passes_no_fast_path():
+    on_tuned(_check_without_a_reference)
+
+
+def _watch_the_plain_pass(rt):
+    kept, read = [], kernel_parity.TrialPass.read
+
+    def counting(trial, **options):
+        kept.append(0)
+
+        def note(tensor):
+            kept[-1] += tensor.nbytes if tensor.grad_fn else 0
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            return read(trial, **options)
+
+    with mock.patch.object(kernel_parity.TrialPass, "read", counting):
+        prepared(rt, **EAGER)
+    plain_pass, tuned_pass = kept
+    assert plain_pass < tuned_pass / 4
+
+
+def test_the_checks_plain_pass_keeps_less_than_training_does():
+    on_tuned(_watch_the_plain_pass)
+
+
+def _look_for_waits(rt):
+    for family in ("granite", "gemma2", "phi"):
+        model = prepared(rt, family, **EAGER)
+        with mock.patch.object(torch.Tensor, "__bool__", side_effect=AssertionError("The host waits.")):
+            model.forward_backward(small_batch(rt))
+        _assert_right(model, family)
+
+
+def test_a_family_with_a_derived_plan_never_reads_a_tensor_on_the_host():
+    on_tuned(_look_for_waits)
+
+
+def test_the_backward_operator_declares_the_gradient_that_it_adds_to():
+    backend = CpuBackend()
+    backend.device = torch.device("cpu")
+    linear.use_backend(backend)
+    grad_output, inputs, weight, total = torch.ones(4, 3), torch.ones(4, 2), torch.ones(3, 2), torch.zeros(3, 2)
+    checks = ("test_schema", "test_faketensor")
+    torch.library.opcheck(torch.ops.devkit.linear_backward, (grad_output, inputs, weight, total), test_utils=checks)
+    assert [each.name for each in torch.ops.devkit.linear_backward.default._schema.arguments if each.is_write] == [
+        "total"
+    ]
 
 
 def _lose_the_compiler_on_one_rank(rt):

@@ -58,7 +58,7 @@ FIELDS = {
 }
 
 
-def _default_config(family, **changes):
+def default_config(family, **changes):
     try:
         config = AutoConfig.for_model(family, **copy.deepcopy(FIELDS.get(family, {})) | changes)
     except StrictDataclassClassValidationError as error:
@@ -70,7 +70,7 @@ def _default_config(family, **changes):
 
 def small_config(family, **changes):
     """The family's default config, with a layer of each kind and at a minute width. `changes` are made first."""
-    config = _default_config(family, **changes)
+    config = default_config(family, **changes)
     fields = config.to_dict()
     text = config.get_text_config(decoder=True)
     _keep_few_layers(fields if text is config else fields["text_config"], text)
@@ -205,7 +205,7 @@ def step(rt, reference, **fields):
     return result if result.matches else replace(result, rounding=reference.rounding(settings.document_attention))
 
 
-def check_plan(rt, config, **fields):
+def check_plan(rt, config, fields):
     """All that a run does before it builds the model."""
     spec = ModelSpec(config, None, None, False, getattr(config.get_text_config(), "vocab_size", 0), None)
     lay_out = prepare._lay_out
@@ -214,13 +214,15 @@ def check_plan(rt, config, **fields):
         return None if small is spec else lay_out(rt, small, settings, **options)
 
     with mock.patch.object(prepare, "_lay_out", only_the_copy):
-        devkit.prepare_model(rt, spec, devkit.Settings(**{"batch_size": 2, "micro_batch_size": 1} | fields))
+        devkit.prepare_model(
+            rt, spec, devkit.Settings(**{"seq_len": SEQ_LEN, "batch_size": 2, "micro_batch_size": 1} | fields)
+        )
 
 
 def _without_a_reference(rt, family, layout):
     """No small model of the family runs in transformers, so it must be refused at its full size."""
     try:
-        check_plan(rt, _default_config(family), seq_len=SEQ_LEN, **layout)
+        check_plan(rt, default_config(family), layout)
     except devkit.Refusal as refusal:
         return Parity(refusal=str(refusal))
     return Parity(where="It is accepted, and nothing here checks it.")

@@ -150,28 +150,26 @@ class _CastBefore(torch.autograd.Function):
         elif torch.compiler.is_compiling():
             grad_input = torch.ops.devkit.linear_backward(grad_output, inputs, matrix, total)
         else:
-            grad_input = _linear_backward(grad_output, inputs, matrix, total)
+            grad_input = linear_backward(grad_output, inputs, matrix, total)
         grad_bias = grad_output.sum(0, dtype=torch.float32) if ctx.has_bias else None
         return grad_input, grad_bias, None, None, None, *[None] * ctx.count
 
 
-def _linear_backward(
+def linear_backward(
     grad_output: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor, total: torch.Tensor
 ) -> torch.Tensor:
     _backends[grad_output.device.type].add_product(total.data, grad_output.T, inputs)
     return grad_output @ weight
 
 
-# The addition to `total` is not declared. Declared, it would count as a change to a tensor that a pipeline's other
-# micro-batches have saved. No graph reads `total`, and the input's gradient keeps the call from being dropped.
-@torch.library.custom_op("devkit::linear_backward", mutates_args=())
-def _linear_backward_operator(
-    grad_output: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor, total: torch.Tensor
-) -> torch.Tensor:
-    return _linear_backward(grad_output, inputs, weight, total)
-
-
-_linear_backward_operator.register_fake(lambda grad_output, inputs, weight, total: grad_output.new_empty(inputs.shape))
+# Not a `custom_op`, which would bump the version of `total`: a pipeline's other micro-batches have saved it too.
+torch.library.define(
+    "devkit::linear_backward", "(Tensor grad_output, Tensor inputs, Tensor weight, Tensor(a!) total) -> Tensor"
+)
+torch.library.impl("devkit::linear_backward", "default", linear_backward)
+torch.library.register_fake(
+    "devkit::linear_backward", lambda grad_output, inputs, weight, total: grad_output.new_empty(inputs.shape)
+)
 
 
 class _CastOnUse(torch.autograd.Function):
@@ -204,7 +202,7 @@ def _cast_linear_backward(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     matrix = _joined([weight.to(inputs.dtype) for weight in weights])
     total = torch.zeros_like(matrix, dtype=torch.float32)
-    return _linear_backward(grad_output, inputs, matrix, total), total
+    return linear_backward(grad_output, inputs, matrix, total), total
 
 
 _cast_linear.register_fake(

@@ -62,9 +62,16 @@ def use_shared_attention(model: PreTrainedModel, context: AttentionContext) -> N
     if not can_share_attention(model):
         return
     AttentionInterface.register(_NAME, _attention)
-    set_attention_implementation(model.config, _NAME)
+    if "devkit_own_attention" not in vars(model):
+        vars(model)["devkit_own_attention"] = set_attention_implementation(model.config, _NAME)
     for module in model.modules():
         module.devkit_attention = context
+
+
+def switch_attention(model: PreTrainedModel, *, on: bool) -> None:
+    """Choose between our attention and the model's own, which honours the padding mask of a user's own call."""
+    if "devkit_own_attention" in vars(model):
+        set_attention_implementation(model.config, _NAME if on else vars(model)["devkit_own_attention"])
 
 
 def as_mask(documents: torch.Tensor) -> torch.Tensor:
@@ -157,11 +164,14 @@ def _attend(
 
 
 def _by_the_fastest_route(context: AttentionContext, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
-    if "sinks" in options:
+    kernel = (
+        context.kernel if "sinks" not in options or getattr(context.kernel, "takes_caps_and_sinks", False) else None
+    )
+    output = None if kernel is None else kernel(*tensors, **options)
+    if output is None and "sinks" in options:
         return attention_by_scores(*tensors, **options)
-    output = None if context.kernel is None else context.kernel(*tensors, **options)
     # An accelerator would have to tell the host where the documents end, and a graph would keep those lengths.
-    is_eager_cpu = tensors[0].is_cpu and not (torch.compiler.is_compiling() or context.backend.compiles_by_default)
+    is_eager_cpu = not (torch.compiler.is_compiling() or context.backend.is_accelerator)
     if output is None and is_eager_cpu and options["documents"] is not None:
         output = attention_by_document(*tensors, **options, groups_heads=context.groups_heads)
     return plain_attention(*tensors, **options, groups_heads=context.groups_heads) if output is None else output

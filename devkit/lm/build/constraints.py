@@ -44,9 +44,6 @@ def model_problem(settings: Settings, config: PretrainedConfig) -> str | None:
     )
     if seq_len % cuts:
         return f"{flags} does not divide --seq-len {seq_len} ({seq_len} / {cuts} = {seq_len / cuts:.4g})"
-    rope = getattr(text, "rope_parameters", None) or {}
-    if cp > 1 and rope.get("rope_type") == "longrope" and seq_len > rope.get("original_max_position_embeddings", 0):
-        return f"--cp {cp} cannot cut a sequence whose rotary frequencies depend on its length (longrope)"
     return None
 
 

@@ -26,6 +26,7 @@ _NAMES = {
     "compile": "compiled blocks",
     "graphs": "a recorded graph",
 }
+_NOT_FINITE = "the plain path's loss or gradients are not finite on made-up tokens, so nothing can be held to them"
 FastPaths = dict[str, Callable[[bool], None]]  # the switch of each, by its key in run.json
 
 
@@ -106,13 +107,15 @@ class _ParityCheck:
         if not paths:
             return {}
         switch_on([], paths)
-        plain = self._trial.read(rows=self._fewest_rows())
+        plain = self._reference(dropout=True)
         # A compiled block draws other dropout masks than an eager one, so the two are compared without dropout.
         has_dropout = any(self._rt.gather(self._trial.drew_random_numbers))
         if has_dropout:
-            plain = self._trial.read(rows=self._fewest_rows(), dropout=False)
+            plain = self._reference(dropout=False)
+        if plain is None:
+            return dict.fromkeys(paths, _NOT_FINITE)
         switch_on(paths, paths)
-        if self._agreed_problem(lambda: self._compare(plain, has_dropout)) is None:
+        if self._agreed_problem(lambda: self._compare(plain, has_dropout, recompute=False)) is None:
             return {}
         sound: list[str] = []
         declined = {}
@@ -132,24 +135,32 @@ class _ParityCheck:
 
         def attempt() -> str | None:
             self._runner.graph, replayed, unrecorded = self._trial.record()
+            if not unrecorded.is_finite():
+                return _NOT_FINITE
             return disagreement(replayed, unrecorded, self._tolerance)
 
         if problem := self._agreed_problem(attempt):
             self._runner.graph = None
         return problem
 
-    def _fewest_rows(self) -> int:
-        """The rows of a plain pass, which needs more memory than the micro-batch was chosen for."""
+    def _reference(self, *, dropout: bool) -> PassResult | None:
+        """The plain path's result, in as little memory as it can take, or None if it is not finite on some rank."""
         rows, length = self._trial.shape
-        if self._runner.criterion.adds_loss_terms:  # They depend on which rows share a pass.
-            return rows
         fitting = (size for size in divisors(rows) if self._settings.fp8 == "off" or size * length % FP8_MULTIPLE == 0)
-        return next(fitting, rows)
+        if not self._runner.criterion.adds_loss_terms:  # They depend on which rows share a pass.
+            rows = next(fitting, rows)
+        for _ in range(3 if self._rt.precision == "fp16" else 1):
+            plain = self._trial.read(rows=rows, dropout=dropout, recompute=True)
+            if all(self._rt.gather(plain.is_finite())):
+                return plain.copy()
+            self._trial.loss_weight /= 16  # as the loss scaler would after an overflow
+        return None
 
-    def _compare(self, plain: PassResult, has_dropout: bool) -> str | None:
+    def _compare(self, plain: PassResult, has_dropout: bool, *, recompute: bool = True) -> str | None:
+        """How the paths that are on differ from `plain`. The micro-batch was sized for all, so others `recompute`."""
         if has_dropout:
-            self._trial.read()  # to learn whether the training pass compiles
-        problem = disagreement(self._trial.read(dropout=not has_dropout), plain, self._tolerance)
+            self._trial.read(recompute=recompute)  # to learn whether the training pass compiles
+        problem = disagreement(self._trial.read(dropout=not has_dropout, recompute=recompute), plain, self._tolerance)
         compiler = self._runner.compiler
         return compiler.failure if compiler is not None and compiler.failure else problem
 
@@ -158,7 +169,7 @@ class _ParityCheck:
         try:
             problem = attempt()
         except torch.OutOfMemoryError:
-            raise  # The plain path would need no less.
+            raise  # Training would need no less.
         except Exception as error:
             problem = raised = f"it raises {summarise(error)}"
         # In a sharded pass the others may be left in a collective, whose timeout would hide the cause.

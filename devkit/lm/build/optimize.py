@@ -77,7 +77,7 @@ def tune(
         switch_on([], paths)
         paths, graphs = {}, False
     # The CPU's eager kernels are the ones that the tests hold to plain PyTorch.
-    if trains and (compiles or graphs or (paths and (backend.compiles_by_default or rt.device.type != "cpu"))):
+    if trains and (compiles or graphs or (paths and backend.is_accelerator)):
         trial = TrialPass(rt, runner, meshes, shape, vocabulary, settings.document_attention)
     chosen = choose_fast_paths(rt, settings, runner, paths, trial, graphs=graphs)
     if network.balance is not None:
@@ -104,7 +104,7 @@ def _mix_precision(rt: Runtime, network: Network, meshes: Meshes, *, has_chunked
     is_sharded = meshes.fsdp is not None
     if is_sharded and rt.dtype != torch.float16:
         return None  # FSDP casts as it gathers, and upcasts the gradients as it copies them to be summed.
-    if rt.dtype == torch.float32 and not rt.backend.compiles_by_default:
+    if rt.dtype == torch.float32 and not rt.backend.is_accelerator:
         return None  # On a CPU, joined weights and gradients that stay allocated would only cost memory.
     head = network.model.get_output_embeddings() if has_chunked_head else None
     groups = shared_inputs(blocks, plan)

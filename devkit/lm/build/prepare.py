@@ -17,6 +17,7 @@ from devkit.core.seeds import random_state_kept
 from devkit.core.shards import shard_count
 from devkit.lm.amp.mixed_precision import lookup_tables, weight_dtype
 from devkit.lm.attention.interface import AttentionContext, use_shared_attention
+from devkit.lm.attention.rotary import length_dependent
 from devkit.lm.build.choose_loss import choose_loss
 from devkit.lm.build.constraints import check_layout
 from devkit.lm.build.meta_init import fill_weights
@@ -36,6 +37,7 @@ from devkit.lm.parallel.meshes import Meshes, create_meshes
 from devkit.lm.plans.derive import choose_plan
 from devkit.lm.plans.plan import Plan, check_plan, rebuild_layers
 from devkit.lm.verify.plan_parity import check_plan_parity
+from devkit.models.config.facts import max_positions
 from devkit.models.config.moe import find_experts
 from devkit.models.config.size import count_parameters, flops_per_token
 from devkit.models.config.spec import ModelSpec
@@ -71,11 +73,12 @@ def prepare_model(
     layout = check_layout(settings, spec.config, rt.world_size)
     if layout.pp > 1 and (obstacle := rt.backend.pipeline_obstacle(rt.job.collective)):
         raise Refusal(f"--pp {layout.pp} cannot run here: {obstacle.rstrip('.')}. Use --dp-mode fsdp or --tp instead.")
-    meshes, plan = create_meshes(rt, layout), choose_plan(spec.config, settings)
-    lay_out = functools.partial(_lay_out, meshes=meshes, plan=plan)
-    if plan is not None:
-        check_plan_parity(rt, spec, settings, plan, lay_out)
-    return lay_out(rt, spec, settings, loss=loss, transform=transform, trains=trains)
+    lay_out = functools.partial(_lay_out, meshes=create_meshes(rt, layout))
+    # A transform may change whatever a plan names, so it is not given one that the run can do without.
+    plan = choose_plan(spec.config, settings, for_speed=rt.backend.compiles_by_default and transform is None)
+    if plan is not None and not check_plan_parity(rt, spec, settings, plan, functools.partial(lay_out, plan=plan)):
+        plan = None
+    return lay_out(rt, spec, settings, plan=plan, loss=loss, transform=transform, trains=trains)
 
 
 def _lay_out(
@@ -108,8 +111,9 @@ def _lay_out(
         balance, expert_count = find_load_balancing(rt, model, spec, settings, meshes), count_experts(model, layout)
         blocks = _keep_own_stage(rt, model, meshes, plan, balance)
         experts = lay_out_experts(rt, model, meshes, expert_count, settings.sequence_parallel)
-        stream = (settings.seed, meshes.at.pp, meshes.at.dp, meshes.at.cp)
-        network = Network(rt, model, plan, blocks=blocks, experts=experts, balance=balance, dropout_stream=stream)
+        network = Network(
+            rt, model, plan, blocks=blocks, experts=experts, balance=balance, meshes=meshes, seed=settings.seed
+        )
         unsplit = _split_tensors(rt, model, blocks, meshes, plan, settings.sequence_parallel)
         if lora is not None:
             unsplit += lora.attach(rt, model, unsplit)
@@ -167,7 +171,23 @@ def _build(rt: Runtime, spec: ModelSpec, settings: Settings, plan: Plan | None) 
             module.warn_if_padding_and_no_attention_mask = lambda *args: None
     if plan is not None:
         check_plan(model, plan)
+    _check_rotary(model, BatchShape.of(settings).seq_len)
     return model
+
+
+def _check_rotary(model: PreTrainedModel, seq_len: int) -> None:
+    """Refuse the frequencies that would follow a row's padding and neighbours, and that `RotaryTable` cannot give."""
+    in_blocks = {module for block in find_blocks(model).values() for module in block.modules()}
+    for module in length_dependent(model):
+        config = vars(module)["config"]
+        most = max_positions(config)
+        if module in in_blocks:
+            most = config.rope_parameters.get("original_max_position_embeddings", most)
+        if seq_len > (most or seq_len):
+            raise Refusal(
+                f"Beyond {most} positions, padding and packing would change {config.model_type}'s rotary frequencies. "
+                f"Use --seq-len {most} or less."
+            )
 
 
 def _sample_weights(model: nn.Module) -> Samples:

@@ -5,14 +5,17 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.func import functional_call
 from transformers import PreTrainedModel
 
+from backends.cpu import CpuBackend
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.fingerprint import sample_weight
 from devkit.core.seeds import derive_seed
 from devkit.launchers.cpu_collectives import first_problem
 from devkit.lm.amp.mixed_precision import is_plain
+from devkit.lm.attention.interface import AttentionContext, use_shared_attention
 from devkit.lm.plans.plan import Plan
 from devkit.runtime.runtime import Runtime
 from devkit.runtime.ties import named_tensors
@@ -45,12 +48,51 @@ def apply_transform(
     _check_weights(rt, model)
     if plan is not None and settings.tp > 1:
         _check_tensor_parallel(model, plan, changed)
-    if settings.cp > 1 and (filters := [name for name in changed if len(after.get(name, ())) > 2]):
-        raise Refusal(
-            f"The transform adds {filters[0]}, which may mix positions that --cp gives to different ranks. "
-            "Use --cp 1, with --dp-mode fsdp to save memory."
-        )
+    if plan is not None and (flag := _flag_that_parts_positions(settings)):
+        filters = [name for name in changed if len(after.get(name, ())) > 2]
+        if (settings.cp > 1 and filters) or _mixes_positions(model, changed):
+            raise Refusal(
+                f"The transform {f'adds {filters[0]}, which' if filters else 'adds something that'} may mix positions "
+                f"outside attention, or depend on their number, and {flag}."
+            )
     return changed
+
+
+def _flag_that_parts_positions(settings: Settings) -> str | None:
+    if settings.cp > 1:
+        return "--cp gives them to different ranks. Use --cp 1, with --dp-mode fsdp to save memory"
+    if settings.tp > 1 and settings.sequence_parallel:
+        return "sequence parallelism gives them to different ranks. Use --no-sequence-parallel"
+    return "packed documents would see each other. Use --no-packing" if settings.document_attention else None
+
+
+@torch.no_grad()
+def _mixes_positions(model: PreTrainedModel, changed: list[str]) -> bool:
+    """Whether a row gets other logits whole than in pieces, once attention is made to keep to each token's own."""
+
+    def own_token(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: object) -> torch.Tensor:
+        key, value = (part.repeat_interleave(query.size(1) // part.size(1), 1) for part in (key, value))
+        return value + (query * key).tanh()
+
+    vars(own_token)["takes_caps_and_sinks"] = True
+    generator, tensors = torch.Generator().manual_seed(0), named_tensors(model)
+    tokens = torch.randint(model.get_input_embeddings().weight.size(0), (16,), generator=generator)
+    # New weights often begin at zero, where they would hide what they do once trained.
+    new = {name: tensors[name] for name in changed if name in tensors and tensors[name].is_floating_point()}
+    noisy = {name: each + torch.randn(each.shape, generator=generator) * 0.1 for name, each in new.items()}
+    use_shared_attention(model, AttentionContext(backend=CpuBackend(), groups_heads=False, kernel=own_token))
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    whole, pieces = (
+        functional_call(
+            model, noisy, (tokens.view(shape),), {"position_ids": torch.arange(16).view(shape), "use_cache": False}
+        ).logits.flatten(0, 1)
+        for shape in ((1, 16), (8, 2))
+    )
+    for module, mode in modes.items():
+        module.training = mode
+    # Not any token: rounding can tip a router's choice.
+    return int(((whole - pieces).norm(dim=1) > 1e-4 * whole.norm(dim=1)).sum()) > 2
 
 
 def _stored_shapes(model: nn.Module) -> dict[str, torch.Size]:

@@ -27,11 +27,18 @@ def refuse_direct_calls(network: Network, layout: Layout) -> None:
                 if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
                     tensor.register_hook(_refuse_backward)
 
+    def refuse_padding(module: nn.Module, args: object, kwargs: dict[str, object]) -> None:
+        mask = kwargs.get("attention_mask")
+        if isinstance(mask, torch.Tensor) and mask.dim() == 2 and (mask[:, 1:] > mask[:, :-1]).any():
+            raise Refusal("Under --tp, model.module cannot mask padding before a row's tokens. Pass one row at a time.")
+
     for module in {network.model, network.model.base_model}:
         if layout.shards * layout.cp * layout.pp * layout.ep > 1:
             module.register_forward_pre_hook(refuse_forward)
         elif layout.dp * layout.tp > 1:
             module.register_forward_hook(watch_output)
+        if layout.tp > 1:
+            module.register_forward_pre_hook(refuse_padding, with_kwargs=True)
 
 
 def _refuse_backward(gradient: torch.Tensor) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from devkit.core.seeds import derive_seed
-from devkit.lm.attention.interface import as_mask
+from devkit.lm.attention.interface import as_mask, switch_attention
+from devkit.lm.attention.rotary import RotaryTable, document_lengths, length_dependent
 from devkit.lm.moe.balance import LoadBalancing
 from devkit.lm.moe.expert_parallel import ExpertLayout
+from devkit.lm.parallel.meshes import Meshes
 from devkit.lm.plans.plan import Plan
 from devkit.runtime.runtime import Runtime
 
@@ -70,7 +73,8 @@ class Network(nn.Module):
         blocks: Sequence[nn.Module],
         experts: ExpertLayout,
         balance: LoadBalancing | None,
-        dropout_stream: tuple[int, ...],
+        meshes: Meshes,
+        seed: int,
     ) -> None:
         """`blocks` are those that this rank runs."""
         super().__init__()
@@ -81,12 +85,19 @@ class Network(nn.Module):
         self.is_running = False  # inside a pass of devkit's own, and not a user's call of the model
         # The gradient of a summed loss. It changes in place, so that a recorded graph reads each step's.
         self.loss_weight = torch.ones((), device=rt.device)
-        self._rt, self._dropout_stream, self._step = rt, dropout_stream, 0
+        self._rt, self._meshes, self._step = rt, meshes, 0
+        self._dropout_stream = (seed, meshes.at.pp, meshes.at.dp, meshes.at.cp)
+        in_blocks = {module for block in blocks for module in block.modules()}
+        self._rotary = [RotaryTable(module) for module in length_dependent(model) if module not in in_blocks]
 
     @property
     def width(self) -> int:
         """The width of the hidden states that pass between pipeline stages."""
         return self.model.config.get_text_config(decoder=True).hidden_size
+
+    def switch_attention(self, *, on: bool) -> None:
+        """Give a user's own calls the model's own attention, unless the ranks share its heads or positions."""
+        switch_attention(self.model, on=on or self._meshes.layout.tp * self._meshes.layout.cp > 1)
 
     def begin_step(self, step: int, loss_weight: torch.Tensor) -> None:
         self._step = step
@@ -111,6 +122,7 @@ class Network(nn.Module):
             with self._rt.autocast(), ExitStack() as replaced:
                 for block in self._earlier_blocks:
                     replaced.enter_context(forward_replaced(block, lambda *args, **kwargs: inputs))
+                self._rotate_by_document(micro_batch, replaced)
                 output = self._run(micro_batch, criterion)
             if self.balance is None or not self.training:
                 return output
@@ -138,6 +150,13 @@ class Network(nn.Module):
         if micro_batch.documents is not None:
             options["attention_mask"] = as_mask(micro_batch.documents)
         return module(input_ids=micro_batch.tokens, use_cache=False, **options)
+
+    def _rotate_by_document(self, micro_batch: MicroBatch, replaced: ExitStack) -> None:
+        if self._rotary:
+            lengths = document_lengths(micro_batch.tokens, micro_batch.targets, micro_batch.documents, self._meshes.cp)
+            own = lengths.chunk(self._meshes.layout.cp, 1)[self._meshes.at.cp]
+            for table in self._rotary:
+                replaced.enter_context(forward_replaced(table.module, partial(table.look_up, own, lengths.size(1))))
 
     def _run(self, micro_batch: MicroBatch, criterion: Callable[..., Any]) -> Any:
         if self.is_last:

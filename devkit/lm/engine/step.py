@@ -68,6 +68,7 @@ class StepRunner:
             self._switch(on=False)
 
     def _switch(self, *, on: bool) -> None:
+        self.network.switch_attention(on=on)
         if self.precision is not None:
             self.precision.switch.is_on = on and self.uses_precision
         if self.compiler is not None:

@@ -56,7 +56,7 @@ class HeadLoss(Head):
         """
         hidden, targets = hidden.flatten(0, -2), targets.flatten()
         # An accelerator would have to tell the host how many rows count, and compile its kernel for each number.
-        if hidden.device.type == "cpu" and not self.backend.compiles_by_default:
+        if not self.backend.is_accelerator:
             hidden, targets = _counted_rows(hidden, targets)
         with torch.autocast(hidden.device.type, enabled=False):
             if not torch.is_grad_enabled():

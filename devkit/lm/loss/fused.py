@@ -5,6 +5,7 @@ Nothing of the logits' size is ever stored in fp32: each is read for its row's s
 
 import functools
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +16,11 @@ from backends.base import Backend
 from devkit.core.errors import summarise
 from devkit.data.formats.conversation import IGNORE
 from devkit.lm.loss.base import Chunk, Head, scaled_and_capped
-from devkit.lm.private import CompileError, recompile_limit
+from devkit.lm.private import CompileError, recompile_limit, tree_map_only
 
 _ALIGNMENT = 64  # With rows of an odd length, such as GPT-2's 50,257 logits, a GPU takes much slower multiplies.
 _VARIANTS = 64  # Each head and each number of rows compiles its own. torch's limit of 8 is for a single model.
+_EAGER_SLICES = 128
 
 
 class _Constants(NamedTuple):
@@ -78,17 +80,24 @@ def _kernel(backend: Backend, plain: Callable[..., Any]) -> Callable[..., Any] |
 
 
 def _run(head: Head, plain: Callable[..., Any], *args: Any) -> Any:
-    """A rank that cannot compile must still finish its pass, because others may wait for it in a collective."""
-    if head.compiler is not None and head.compiler.failure:
-        return plain(*args)
-    try:
-        with recompile_limit(_VARIANTS):
-            return (_kernel(head.backend, plain) or plain)(*args)
-    except CompileError as error:
-        if head.compiler is None:
-            raise
-        head.compiler.note_failure("the loss", summarise(error))
-    return plain(*args)
+    """The kernel's result. A rank that cannot compile still finishes its pass: others may wait in a collective."""
+    if head.compiler is None or not head.compiler.failure:
+        try:
+            with recompile_limit(_VARIANTS):
+                return (_kernel(head.backend, plain) or plain)(*args)
+        except CompileError as error:
+            if head.compiler is None:
+                raise
+            head.compiler.note_failure("the loss", summarise(error))
+    return _in_eager_slices(plain, *args)
+
+
+def _in_eager_slices(plain: Callable[..., Any], logits: torch.Tensor, bias: torch.Tensor | None, *others: Any) -> Any:
+    """`plain` on a few rows at a time. Eager code stores several fp32 copies of the logits that it is given."""
+    size = -(-len(logits) // _EAGER_SLICES)
+    slices = (itemgetter(slice(start, start + size)) for start in range(0, len(logits), size))
+    parts = [plain(rows(logits), bias, *tree_map_only(torch.Tensor, rows, others)) for rows in slices]
+    return _Sums(*map(torch.cat, zip(*parts, strict=True))) if isinstance(parts[0], _Sums) else torch.cat(parts)
 
 
 def _final_logits(

@@ -13,7 +13,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.seeds import host_generators_kept
-from devkit.lm.attention.interface import calls_the_interface
+from devkit.lm.attention.interface import calls_the_interface, can_share_attention
 from devkit.lm.plans.plan import Plan, check_plan, find_plan, rebuild_layers
 from devkit.models.config.size import shallow_copy
 from devkit.models.weights.build import empty_model
@@ -39,9 +39,15 @@ def needs_plan(settings: Settings) -> bool:
     return settings.tp * settings.cp * settings.pp > 1 or settings.document_attention
 
 
-def choose_plan(config: PretrainedConfig, settings: Settings) -> Plan | None:
-    """The run's plan. A plan changes how the model is called, so none is derived for a run that can do without."""
-    return find_plan(config) or (survey(config, settings.trust_remote_code).plan if needs_plan(settings) else None)
+def choose_plan(config: PretrainedConfig, settings: Settings, *, for_speed: bool = False) -> Plan | None:
+    """The run's plan: written, registered, or derived if the run needs one.
+
+    `for_speed` also derives one that only brings devkit's attention, for which the host never waits on a device.
+    """
+    if (plan := find_plan(config)) or not (needs_plan(settings) or for_speed):
+        return plan
+    found = survey(config, settings.trust_remote_code)
+    return found.plan if needs_plan(settings) or can_share_attention(found.model) else None
 
 
 def survey(config: PretrainedConfig, trust_remote_code: bool) -> Survey:
@@ -141,7 +147,9 @@ def _place_the_rest(model: PreTrainedModel, blocks: str, final_norm: str) -> tup
         is_past = is_past or name == blocks
         is_placed = f"{name}.".startswith((f"{blocks}.", f"{final_norm}.")) or isinstance(module, nn.Embedding)
         encloses_others = not name or blocks.startswith(f"{name}.") or model.get_input_embeddings() in module.modules()
-        if not (is_placed or encloses_others or module is head) and list(module.parameters(recurse=False)):
+        # A vision or audio tower goes as a whole, whatever its depth: the tiny model's has fewer layers.
+        is_tower = any(isinstance(each, PreTrainedModel | nn.ModuleList) for each in (module, *module.children()))
+        if not (is_placed or encloses_others or module is head) and list(module.parameters(recurse=is_tower)):
             stages[is_past].append(name)
     # A layer goes with the one around it.
     first, last = (tuple(n for n in names if not any(n.startswith(f"{m}.") for m in names)) for names in stages)

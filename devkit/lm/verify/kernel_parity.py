@@ -1,15 +1,17 @@
 """A made-up micro-batch on the user's own device, to compare a fast path with the plain one."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from devkit.core.shards import local
 from devkit.data.formats.conversation import IGNORE
 from devkit.lm.engine.graph_capture import Graph
 from devkit.lm.engine.model import make_micro_batch
-from devkit.lm.engine.network import MicroBatch
+from devkit.lm.engine.network import MicroBatch, forward_replaced
 from devkit.lm.engine.step import StepRunner
 from devkit.lm.parallel.meshes import Meshes
 from devkit.lm.verify.compare import PassResult
@@ -30,8 +32,8 @@ class TrialPass:
         self._generator = torch.Generator().manual_seed(0)
         self._micro_batch = self._made_up_micro_batch(0)
         self._received = None if self._network.is_first else self._made_up_hidden_states()
-        self._grad_output = None if self._network.is_last else self._made_up_hidden_states() * _LOSS_WEIGHT
-        self.drew_random_numbers = False
+        self._grad_output = None if self._network.is_last else self._made_up_hidden_states()
+        self.loss_weight, self.drew_random_numbers = _LOSS_WEIGHT, False
 
     def _made_up_micro_batch(self, index: int) -> MicroBatch:
         tokens, targets = (torch.randint(self._vocabulary, self.shape, generator=self._generator) for _ in range(2))
@@ -47,10 +49,12 @@ class TrialPass:
         hidden = torch.randn(*self.shape, self._network.width, generator=self._generator)
         return hidden.to(self._rt.device, self._rt.dtype)
 
-    def read(self, *, rows: int | None = None, dropout: bool = True) -> PassResult:
-        """The result of one micro-batch, run `rows` at a time."""
+    def read(self, *, rows: int | None = None, dropout: bool = True, recompute: bool = False) -> PassResult:
+        """The result of one micro-batch, run `rows` at a time. `recompute` checkpoints each block's activations."""
         rows, outputs, returned = rows or self.shape[0], [], []
-        with self._step(_LOSS_WEIGHT, dropout=dropout):
+        with self._step(self.loss_weight, dropout=dropout), ExitStack() as replaced:
+            for block in self._network.blocks if recompute else ():
+                replaced.enter_context(forward_replaced(block, partial(checkpoint, block.forward, use_reentrant=False)))
             for start in range(0, self.shape[0], rows):
                 output, for_received = self._pass(slice(start, start + rows) if rows < self.shape[0] else None)
                 outputs.append(output)
@@ -75,15 +79,15 @@ class TrialPass:
         if self._grad_output is None:
             network.objective(output).backward()
         else:
-            output.backward(part(self._grad_output))
+            output.backward(part(self._grad_output) * self.loss_weight)
         return output.detach(), inputs if inputs.grad is None else inputs.grad
 
     def record(self) -> tuple[Graph, PassResult, PassResult]:
         """A graph, its replay and the same pass unrecorded: both on other tokens, seed and weight than it recorded."""
-        unrecorded = self.read()  # First: a graph keeps its memory, and two passes' worth may not fit.
-        with self._step(_LOSS_WEIGHT * 4, dropout=True):
+        unrecorded = self.read().copy()  # First: a graph keeps its memory, and two passes' worth may not fit.
+        with self._step(self.loss_weight * 4, dropout=True):
             graph = Graph(self._rt.backend, self._network, self._runner.forward_backward, self._made_up_micro_batch(1))
-        with self._step(_LOSS_WEIGHT, dropout=True):
+        with self._step(self.loss_weight, dropout=True):
             replayed = PassResult(graph.replay(self._micro_batch), self._gradients())
         return graph, replayed, unrecorded
 
@@ -112,4 +116,4 @@ class TrialPass:
 
     def _gradients(self) -> dict[str, torch.Tensor]:
         weights = self._network.model.named_parameters()
-        return {name: local(weight.grad).clone() for name, weight in weights if weight.grad is not None}
+        return {name: local(weight.grad) for name, weight in weights if weight.grad is not None}

@@ -36,27 +36,32 @@ _TOLERANCE_IN_TF32 = 3e-2
 _ATTEMPTS = 3
 
 
-def check_plan_parity(rt: Runtime, spec: ModelSpec, settings: Settings, plan: Plan, lay_out: LayOut) -> None:
-    """Refuse a plan that changes the gradients. Call it on every rank. `lay_out` builds a model with this plan."""
+def check_plan_parity(rt: Runtime, spec: ModelSpec, settings: Settings, plan: Plan, lay_out: LayOut) -> bool:
+    """Whether the plan leaves the gradients as they are. If not, a run that needs it is refused.
+
+    Call it on every rank. `lay_out` builds a model with this plan.
+    """
     if is_built_in(plan):  # The tests hold these to plain PyTorch.
-        return
+        return True
     kind, is_derived = spec.config.model_type, find_plan(spec.config) is None
-    subject = f"{'derived' if is_derived else 'registered'} plan for {kind}"
+    subject, flags = f"{'derived' if is_derived else 'registered'} plan for {kind}", _flags(settings)
+    under, is_optional = " ".join(flags) or "this layout", is_derived and not flags
     with host_generators_kept(), random_state_kept(rt.backend), torch.enable_grad(), _without_tf32():
         try:
-            with collected():  # What the copy says of itself is of no use.
+            with collected():  # What the tiny model says of itself is of no use.
                 problem = _find_problem(_CheckRuntime(rt.job, precision="fp32"), spec, settings, lay_out)
+            problem = problem and f"fails under {under}: {problem.rstrip('.')}"
+            fix = ", or give it a plan with devkit.register_plan" if is_derived else ", or correct the plan"
         except NoTinyModel as error:
-            cause = f"The {subject} cannot be checked, because no tiny copy of the model runs ({error})."
-            if is_derived:
-                raise Refusal(f"{cause} {_advice(settings)}, or give it a plan with devkit.register_plan.") from None
-            say(f"warning: {cause} Check it against one rank with `devkit compare`.")
-            return
-    under = " ".join(_flags(settings)) or "this layout"
-    if problem is not None:
-        fix = "or give it a plan with devkit.register_plan" if is_derived else "or correct the plan"
-        raise Refusal(f"The {subject} fails under {under}: {problem.rstrip('.')}. {_advice(settings)}, {fix}.")
-    say(f"plan: the {subject} gives a tiny model the same gradients as one rank under {under}")
+            problem, fix = f"cannot be checked, because no tiny copy of the model runs ({error})", ""
+            is_optional = not flags
+    if problem is None:
+        say(f"plan: the {subject} gives a tiny model the same gradients as one rank under {under}")
+    elif is_optional:
+        say(f"note: training with transformers' own attention, which is slower, because the {subject} {problem}.")
+    else:
+        raise Refusal(f"The {subject} {problem}. {_advice(flags)}{fix}.")
+    return problem is None
 
 
 def _flags(settings: Settings) -> list[str]:
@@ -68,8 +73,7 @@ def _flags(settings: Settings) -> list[str]:
     return flags
 
 
-def _advice(settings: Settings) -> str:
-    flags = _flags(settings)
+def _advice(flags: list[str]) -> str:
     if flags == ["--document-attention"]:
         return "Use --no-packing instead"
     if len(flags) > 1:
@@ -185,7 +189,7 @@ def _compare(model: LanguageModel, probe: Probe, layout: Layout, rt: Runtime, to
     documents = None if probe.documents is None else probe.documents.repeat(layout.pp, 1, 1)
     model.module.eval().zero_grad()
     share = model.forward_backward(Batch(step=1, inputs=inputs, targets=targets, tokens=0, documents=documents))
-    gradients = {name: gradient.clone() for name, gradient in probe.result.gradients.items()}
+    gradients = probe.result.copy().gradients
     for name, weight in model.tensors().items():
         if weight.grad is not None:
             gradients[name][local_region(weight)] = local(weight.grad)

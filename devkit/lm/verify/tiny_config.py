@@ -65,6 +65,7 @@ def tiny_configs(config: PretrainedConfig, target: Target) -> Iterator[Callable[
     config = shallow_copy(config)[0]
     yield lambda: _rebuilt(config, _shrink(config, target, narrows=True))
     yield lambda: _rebuilt(config, _shrink(config, target, narrows=False))
+    yield lambda: config  # It may be small enough as it is.
 
 
 def _rebuilt(config: PretrainedConfig, fields: Fields) -> PretrainedConfig:
