@@ -71,11 +71,11 @@ class Projection:
             return self._multiply_locally(inputs, 1.0)
         mesh = weight.device_mesh
         if weight.placements[0].is_shard(0):
-            outputs = self._multiply_locally(inputs.tolocal(grad_placements=[Partial()]), 1.0)
-            return [DTensor.fromlocal(part, mesh, [Shard(part.dim() - 1)], run_check=False) for part in outputs]
+            outputs = self._multiply_locally(inputs.to_local(grad_placements=[Partial()]), 1.0)
+            return [DTensor.from_local(part, mesh, [Shard(part.dim() - 1)], run_check=False) for part in outputs]
         # Cut by input feature: the ranks' outputs are summed, so each adds its share of the bias.
-        outputs = self._multiply_locally(inputs.tolocal(), 1 / mesh.size())
-        return [DTensor.fromlocal(part, mesh, [Partial()], run_check=False) for part in outputs]
+        outputs = self._multiply_locally(inputs.to_local(), 1 / mesh.size())
+        return [DTensor.from_local(part, mesh, [Partial()], run_check=False) for part in outputs]
 
     def _multiply_locally(self, inputs: torch.Tensor, bias_share: float) -> Sequence[torch.Tensor]:
         rows = inputs.to(self.switch.dtype).reshape(-1, inputs.size(-1))
