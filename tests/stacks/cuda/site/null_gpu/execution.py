@@ -82,7 +82,7 @@ def declare(name, reads, writes):
 
 
 def _is_small(tensor):
-    if tensor.dim() > 1 and tensor.size(-1) >= 2**14 and tensor.numel() <= 128 * tensor.size(-1):
+    if tensor.dim() > 1 and 2**14 <= tensor.size(-1) <= 2**19 and tensor.numel() <= 128 * tensor.size(-1):
         return True  # a few rows of logits, from which devkit learns what a model's head does
     return tensor.nbytes <= SMALL and bindings.holds_numbers(tensor.data_ptr())
 
