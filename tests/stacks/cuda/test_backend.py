@@ -1,0 +1,102 @@
+"""The cuda backend's own answers, from the real torch on each GPU."""
+
+import pytest
+import torch
+
+from tests.stacks.cuda.kit import NO_PTXAS, in_a_rank, on_gpu
+
+MIB = 2**20
+WIDTHS = (8, 20, 64, 192, 208, 256, 512)
+ALL, NARROW = [8, 64, 192, 208, 256], [8, 64, 192]
+
+
+def _heads(rt, width, dtype=torch.bfloat16):
+    return [torch.ones(1, 2, 128, width, dtype=dtype, device=rt.device, requires_grad=True) for _ in range(3)]
+
+
+def _attends(rt, width, **options):
+    """Whether the backend's kernel takes the call. If it does, torch must take both passes."""
+    kernel = rt.backend.attention_kernel(torch.bfloat16, width)
+    output = kernel and kernel(*_heads(rt, width), **{"window": 32, "dropout": 0.0, "scale": None} | options)
+    if output is not None:
+        output.sum().backward()
+    return output is not None
+
+
+def _answers(rt):
+    backend = rt.backend
+    assert backend.attention_kernel(torch.float32, 64) is None and not backend.shares_host_memory()
+    return (
+        round(backend.total_memory() / 2**30),
+        rt.precision,
+        backend.fp8_support().level,
+        backend.peak_tflops(rt.precision),
+        [width for width in WIDTHS if _attends(rt, width)],
+        [width for width in WIDTHS if _attends(rt, width, dropout=0.1)],
+    )
+
+
+@pytest.mark.parametrize(
+    ("gpu", "expected"),
+    {
+        "T4": (15, "fp16", "unavailable", 65, [], []),
+        "A100": (79, "bf16", "unavailable", 312, ALL, ALL),
+        "RTX4090": (24, "bf16", "native", 165, [*NARROW, 256], NARROW),
+        "H100": (79, "bf16", "native", 989, ALL, ALL),
+        "B200": (178, "bf16", "native", 2250, ALL, ALL),
+    }.items(),
+)
+def test_what_each_gpu_gets(gpu, expected):
+    assert on_gpu(_answers, env={"NULL_GPU": gpu}) == expected
+
+
+def _attends_to_documents(rt, width):
+    return _attends(rt, width, window=None, documents=(torch.arange(128, device=rt.device) % 50)[None].int())
+
+
+@pytest.mark.parametrize(("gpu", "width"), [("H100", 8), ("RTX5090", 192)])
+def test_documents_go_to_sdpa_where_flex_attention_would_not_compile(gpu, width):
+    assert not on_gpu(_attends_to_documents, width, env={"NULL_GPU": gpu})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("gpu", "width"),
+    [("A100", 256), ("RTX4090", 192), ("RTX4090", 256), ("RTX5090", 128), ("H100", 256), ("B200", 256)],
+)
+def test_flex_attention_fits_each_gpus_shared_memory_at_its_widest(gpu, width):
+    assert on_gpu(_attends_to_documents, width, env={"NULL_GPU": gpu}, timeout=900)
+
+
+@in_a_rank(env={"NULL_GPU_NO_NUMBERS": "1", **NO_PTXAS})
+def test_memory_counts_a_graphs_pool_once(rt):
+    def allocate(mib):
+        return torch.ones(mib * MIB, dtype=torch.uint8, device=rt.device)
+
+    backend = rt.backend
+    free = backend.free_memory()
+    replay = backend.capture(lambda: allocate(400)[:4].clone())
+    state = allocate(300)  # as an optimizer's comes after the capture
+    replay()
+    assert backend.peak_memory() == pytest.approx(700 * MIB, rel=0.02)
+    assert free - backend.free_memory() == pytest.approx(400 * MIB + len(state), rel=0.02)
+
+
+@in_a_rank(ranks=2)
+def test_each_rank_uses_its_own_gpu(rt):
+    backend = rt.backend
+    assert backend.device == torch.device("cuda", rt.rank) and len(set(rt.gather(backend.device_id()))) == 2
+    backend.seed(7)
+    state, drawn = backend.rng_state(), torch.rand(4, device=rt.device)
+    assert not torch.equal(drawn, torch.rand(4, device=rt.device))
+    backend.set_rng_state(state)
+    assert torch.equal(drawn, torch.rand(4, device=rt.device))
+    torch.empty(64 * MIB, dtype=torch.uint8, device=rt.device)
+    assert backend.peak_memory() >= 64 * MIB
+    backend.reset_peak_memory()
+    assert backend.peak_memory() < 64 * MIB
+    with backend.trace_range("step {1}"):
+        read_seconds = backend.start_timer()()
+    backend.synchronize()
+    assert read_seconds() == 0.05  # what the null GPU says of any two events
+    assert [activity.name for activity in backend.profiler_activities()] == ["CPU", "CUDA"]

@@ -1,0 +1,95 @@
+"""Between two log lines the host never waits for the device, so it can launch ahead."""
+
+import contextlib
+import io
+
+import null_gpu
+import numpy as np
+import pytest
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import devkit
+from tests.stacks.cuda.kit import NO_PTXAS, on_gpu, on_gpus
+from tests.support import families, layouts
+
+QUIET = ["--steps", "5", "--log-every", "100", "--eval-every", "0", "--save-every", "0"]
+
+
+def _waits(rt, argv, *, needs_plan=False):
+    """The waits of steps 3 and 4, or None for a model that needs a plan and has none."""
+    settings = devkit.parse_settings(argv)
+    rt = devkit.Runtime(rt.job, precision=settings.precision)
+    with contextlib.redirect_stdout(io.StringIO()), devkit.Run(rt, settings) as run, null_gpu.host_waits() as waits:
+        model = devkit.prepare_model(rt, run.spec, run.settings)
+        if needs_plan and model._runner.network.plan is None:
+            return None
+        optimizer = devkit.build_optimizer(model, run.settings)
+        for batch in run.batches(model, optimizer):
+            if batch.step == 3:
+                assert waits, "The first log line must wait, or nothing is being counted."
+                waits.clear()
+            if batch.step == 5:
+                return list(waits)
+            lr = devkit.set_learning_rate(optimizer, batch.step, run.settings)
+            loss = model.forward_backward(batch)
+            run.report(loss=loss, grad_norm=rt.step(optimizer, clip_norm=1.0, check_finite=False), lr=lr)
+
+
+def _waits_of_commands(rt, commands):
+    return [_waits(rt, argv) for argv in commands]
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [
+        pytest.param(
+            [
+                "wide --precision bf16 --graphs --no-compile",
+                "gpt2 --precision fp16 --no-packing --no-graphs --no-compile",
+                "mistral --precision bf16 --cp 2 --dp-mode fsdp --no-compile",
+                "wide --precision bf16 --tp 2 --optimizer muon --fp8 tensorwise --no-compile",
+                "llama --pp 2 --no-compile",
+            ],
+            id="eager",
+        ),
+        pytest.param(
+            ["wide --precision bf16 --no-graphs --document-attention", "wide --precision bf16 --dp-mode fsdp"],
+            id="compiled",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_no_layout_makes_the_host_wait(tmp_path, cases):
+    commands = [[*layouts.command(tmp_path, case, tmp_path / str(n), "cuda"), *QUIET] for n, case in enumerate(cases)]
+    for by_case in on_gpus(_waits_of_commands, 2, commands, env=NO_PTXAS, timeout=900):
+        assert not {case: waits[0] for case, waits in zip(cases, by_case, strict=True) if waits}
+
+
+def _waits_of_families(rt, folder, names):
+    """Eager and without a graph, which would both leave some of the model's Python out."""
+    np.random.default_rng(0).integers(0, 64, 400).astype("uint16").tofile(folder / "tokens.bin")
+    flags = f"--data {folder}/tokens.bin --token-dtype uint16 --val-fraction 0 --seq-len {families.SEQ_LEN} "
+    flags += "--batch-size 2 --micro-batch-size 2 --precision bf16 --no-compile --no-graphs"
+    found = {}
+    for name in names:
+        try:
+            families.small_config(name).save_pretrained(folder / name)
+        except Exception:  # transformers cannot build it from its default config.
+            continue
+        argv = [*flags.split(), *QUIET, "--model", str(folder / name), "--out", str(folder / f"run-{name}")]
+        with contextlib.suppress(devkit.Refusal):
+            found[name] = _waits(rt, argv, needs_plan=True)
+    return {name: waits for name, waits in found.items() if waits is not None}
+
+
+def test_written_and_derived_plans_never_make_the_host_wait(tmp_path):
+    names = ["llama", "gemma2", "gemma3_text", "phi3", "qwen3_moe", "gpt_oss"]
+    assert on_gpu(_waits_of_families, tmp_path, names, timeout=900) == {name: [] for name in names}
+
+
+@pytest.mark.slow
+def test_no_family_with_a_plan_makes_the_host_wait(tmp_path):
+    names, found = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), {}
+    for start in range(0, len(names), 20):
+        found |= on_gpu(_waits_of_families, tmp_path, names[start : start + 20], timeout=1800)
+    assert len(found) >= 50 and not {name: waits[0] for name, waits in found.items() if waits}
