@@ -87,6 +87,8 @@ class CudaBackend(Backend):
 
     def environment(self, placement: Placement, collective: str) -> dict[str, str]:
         variables = self.corrected_environment(placement, collective)
+        # torch would warn at every --pp job of the sends that its own pipeline schedules make.
+        variables["TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING"] = "0"
         if placement.shares_device and placement.local_size == placement.world_size:
             variables["NCCL_SOCKET_IFNAME"] = "lo"
         return variables

@@ -140,7 +140,8 @@ def test_ranks_that_share_gpus_wrap_round_them_and_each_is_a_host_to_nccl(monkey
     assert backend.environment(places[0], "nccl")["NCCL_SOCKET_IFNAME"] == "lo"
     assert "NCCL_SOCKET_IFNAME" not in backend.environment(replace(places[0], world_size=10), "nccl")
     alone = Placement(**SECOND_OF_TWO)
-    assert backend.environment(alone, "nccl") == backend.corrected_environment(alone, "nccl") == {}
+    assert not [name for name in backend.environment(alone, "nccl") if name.startswith("NCCL")]
+    assert backend.corrected_environment(alone, "nccl") == {}
 
 
 def test_free_memory_counts_the_allocators_cache(monkeypatch):
