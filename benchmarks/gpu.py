@@ -35,6 +35,7 @@ TOYS = (
 )
 PARTS = ("doctor", "tests", "race")
 _CHECKS_SHARE = 0.35  # of the time, at most, when there is a race too
+_TURN_SHARE = 0.25  # of the time, at most, so that a contender that hangs does not take the others'
 _ENDING_SECONDS = 15.0
 _PACKAGES = ("torch", "transformers", "torchao", "torchtitan", "liger-kernel")
 
@@ -143,7 +144,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         flush=True,
     )
     checks = run_checks(commands, began + seconds * (_CHECKS_SHARE if "race" in flags.parts else 1))
-    standings = race(_entries(flags, backend), backend, flags.rounds, began + seconds) if "race" in flags.parts else {}
+    entries = _entries(flags, backend) if "race" in flags.parts else []
+    standings = race(entries, backend, flags.rounds, began + seconds, flags.minutes * 60 * _TURN_SHARE)
 
     lines = [f"# devkit on {backend.device_name()}", ""]
     lines += [f"{time.strftime('%Y-%m-%d')}, {backend.name}, {', '.join(map(_version, _PACKAGES))}.", ""]
@@ -158,9 +160,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         lines += [f"## {name}", "", "```", output, "```", ""]
     durable.write_text(flags.report, "\n".join(lines))
     print(f"The whole report is in {flags.report}.")
-    verdicts = [verdict for verdict, _ in checks.values()]
-    verdicts += [standing.problem or "" for entry, standing in standings.items() if entry.contender == "devkit"]
-    return 1 if any(verdict.startswith("failed") for verdict in verdicts) else 0
+    ours = [standing for entry, standing in standings.items() if entry.contender == "devkit"]
+    verdicts = [*(verdict for verdict, _ in checks.values()), *(standing.problem or "" for standing in ours)]
+    measured_nothing = ours and not any(standing.laps for standing in ours)
+    return 1 if measured_nothing or any(verdict.startswith("failed") for verdict in verdicts) else 0
 
 
 if __name__ == "__main__":

@@ -23,7 +23,6 @@ from race_contenders import CONTENDERS, Entry
 from backends.base import Backend
 
 WARM_UP = 3  # steps
-_LONGEST_TURN = 120.0  # seconds, so that one contender that hangs does not take the others' time
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,11 @@ class Standing:
     log: str = ""  # of a failure
 
 
-def race(entries: list[Entry], backend: Backend, rounds: int, deadline: float) -> dict[Entry, Standing]:
-    """Neighbours in `entries` are compared. Every second round runs backwards, so that drift favours nobody."""
+def race(entries: list[Entry], backend: Backend, rounds: int, deadline: float, timeout: float) -> dict[Entry, Standing]:
+    """Each entry's results. An entry that gives none within `timeout` seconds of its turn has failed.
+
+    Neighbours in `entries` are compared. Every second round runs backwards, so that drift favours nobody.
+    """
     standings = {entry: Standing(problem=_obstacle(entry, backend)) for entry in entries}
     starters = [entry for entry in entries if standings[entry].problem is None]
     turns = [entry for number in range(rounds) for entry in (starters[::-1] if number % 2 else starters)]
@@ -57,7 +59,7 @@ def race(entries: list[Entry], backend: Backend, rounds: int, deadline: float) -
                 following = _Runner(backend, folder) if number + 1 < len(turns) else None
                 try:
                     if standings[entry].problem is None:
-                        runner.take_turn(entry, standings[entry], deadline)
+                        runner.take_turn(entry, standings[entry], deadline, timeout)
                 finally:
                     runner.end()
         finally:
@@ -101,16 +103,16 @@ class _Runner:
         self._process.start()
         theirs.close()
 
-    def take_turn(self, entry: Entry, standing: Standing, deadline: float) -> None:
+    def take_turn(self, entry: Entry, standing: Standing, deadline: float, timeout: float) -> None:
         left = deadline - time.monotonic()
         try:
             self._pipe.send(entry)
-            if self._pipe.poll(max(min(left, _LONGEST_TURN), 0)):
+            if self._pipe.poll(max(min(left, timeout), 0)):
                 standing.laps.append(lap := self._pipe.recv())
                 if not (math.isfinite(lap.losses[1]) and lap.losses[1] < lap.losses[0]):
                     standing.problem = "failed: its loss did not fall"
-            elif left > _LONGEST_TURN:
-                standing.problem = f"out of time: no result within {_LONGEST_TURN:g} s"
+            elif left > timeout:
+                standing.problem = f"failed: no result within {timeout:g} s"
         except (EOFError, ConnectionError):
             standing.log = (self._folder / "log").read_text(errors="replace")[-3000:].strip()
             standing.problem = f"failed: {(standing.log.splitlines() or ['with no message'])[-1][:160]}"

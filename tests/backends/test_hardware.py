@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 
 from backends.registry import load_backend
+from devkit.data.sampling.sampler import step_indices
 from devkit.lm.loss.chunked import HeadLoss, summed_loss
+from tests.lm.test_documents import each_alone
 from tests.support import checkpoint_kit as kit
-from tests.support import harness, layouts
+from tests.support import harness, layouts, plain
 
 pytestmark = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cuda", "xpu")]
@@ -96,6 +98,19 @@ def test_the_attention_kernel_keeps_to_windows_and_documents(name):
     if gaps is None:
         pytest.skip("this device has no attention kernel besides SDPA")
     assert max(gaps) < 2e-2
+
+
+def test_packed_documents_in_compiled_blocks_follow_each_document_alone(name, tmp_path):
+    """What `devkit finetune` does by default: on a GPU that has it, FlexAttention inside each compiled block."""
+    (outcome,) = layouts.train_cases(tmp_path, 1, ["wide --document-attention --precision bf16"], name).values()
+    assert outcome.run_json["model"]["speed"]["compile"] and not outcome.run_json["model"]["speed"]["graph_breaks"]
+    rows = layouts._rows(layouts.TRAINING, packing=True)
+    documents = list(each_alone(rows[index] for index in step_indices(0, len(rows), layouts.BATCH, 1)))
+    model = plain.load(layouts.config_of("wide"), layouts.first_weights("wide"))
+    (loss := plain.mean_loss(model, documents)).backward()
+    assert outcome.metrics[0]["loss"] == pytest.approx(loss.item(), rel=5e-3)
+    for key, weight in model.named_parameters():
+        assert (outcome.gradients[0][key] - weight.grad).norm() < 0.08 * weight.grad.norm(), key
 
 
 def _replays_with_dropout(rt):

@@ -54,7 +54,7 @@ def _main_with_faults(report):
 
     CONTENDERS["devkit"] = Contender(lambda *_: 1 / 0)
     CONTENDERS["compiled loop"] = Contender(lambda *_: time.sleep(600))
-    gpu._ENDING_SECONDS = 0
+    gpu._ENDING_SECONDS, gpu._TURN_SHARE = 0, 1
     gpu._check_commands = lambda *_: [("Doctor", ["timeit", "import time; time.sleep(600)"])]
     return gpu.main([*TOY, "--minutes", "0.2", "--report", str(report)])
 
@@ -64,6 +64,29 @@ def test_what_hangs_or_fails_is_reported_by_the_deadline(tmp_path):
     rates = {cells[0] for (_, _, contender), cells in rows(report).items() if contender == "compiled loop"}
     assert rates == {"out of time"} and "Doctor: out of time" in result.stdout
     assert result.returncode == 1 and "ZeroDivisionError" in rows(report)["llama3.2-1b", "bf16", "devkit"][0]
+
+
+def _main_with_one_hang(report):
+    gpu = _benchmark()
+    import race
+    from race_contenders import Contender
+
+    def hang_on_gpt2(entry, folder, measure):
+        time.sleep(600 if entry.workload.preset.startswith("gpt2") else 0)
+        measure(None, None)
+
+    gpu.CONTENDERS.clear()
+    gpu.CONTENDERS["devkit"] = Contender(hang_on_gpt2)
+    race._time_steps = lambda *_: race.Lap(1.0, 1.0, (2.0, 1.0))
+    gpu._TURN_SHARE, entries = 1 / 60, gpu._entries
+    gpu._entries = lambda *given: entries(*given)[:2]
+    return gpu.main([*TOY, "--parts", "race", "--minutes", "4", "--report", str(report)])
+
+
+def test_an_entry_of_devkits_that_misses_its_turn_fails_the_benchmark(tmp_path):
+    result = harness.start_call(_main_with_one_hang, report := tmp_path / "report.md").wait()
+    assert [cells[0] for cells in rows(report).values()] == ["1", "failed: no result within 4 s"]
+    assert result.returncode == 1
 
 
 @pytest.mark.slow
