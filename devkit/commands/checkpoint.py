@@ -11,7 +11,7 @@ from devkit.core import durable
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.loop.checkpoint.folder import CHECKPOINTS, RUN_FILE, list_checkpoints, list_set_aside, read_run
-from devkit.loop.checkpoint.manifest import Damaged, checkpoints_at, read_checkpoint, verify
+from devkit.loop.checkpoint.manifest import Damaged, checkpoints_at, is_shared, read_checkpoint, verify
 
 
 def _build_parser() -> Parser:
@@ -27,7 +27,7 @@ def _build_parser() -> Parser:
     exporting.add_argument("--out", type=Path, metavar="FOLDER|FILE.pt", help="another way to name the target")
     exporting.add_argument("--name", help="which entry of the loop's state to write (default: the model)")
     exporting.add_argument("--adapter", action="store_true", help="of a LoRA run: peft's folder, not the merged model")
-    exporting.add_argument("--base", metavar="HUB_ID|FOLDER", help="of a LoRA run: its base model, if that has moved")
+    exporting.add_argument("--base", metavar="HUB_ID|FOLDER", help="the run's pretrained model, if that has moved")
     exporting.add_argument("--trust-remote-code", action="store_true", help="let the model run the code that it ships")
     return parser
 
@@ -41,14 +41,17 @@ def _list(flags: argparse.Namespace) -> int:
     run = read_run(flags.path) if (flags.path / RUN_FILE).exists() else None
     rows = [_summarise(path) for path in (list_checkpoints(flags.path) if run else checkpoints_at(flags.path))]
     aside = [str(path) for path in list_set_aside(flags.path)]
+    best = run.get("best") if run else None
     if flags.json:
-        say(json.dumps({"status": run["status"] if run else None, "checkpoints": rows, "set_aside": aside}, indent=2))
+        status = run["status"] if run else None
+        say(json.dumps({"status": status, "checkpoints": rows, "set_aside": aside, "best": best}, indent=2))
         return 0
     if run:
         say(f"{flags.path}: {run['status']}, {len(rows) or 'none'} in {CHECKPOINTS}/")
     for row in rows:
         facts = f"damaged: {row['fault']}" if "fault" in row else _describe(row)
-        say(f"{Path(row['path']).name}  {facts}")
+        mark = f"  lowest {best['metric']}" if best and best["step"] == row.get("step") else ""
+        say(f"{Path(row['path']).name}  {facts}{mark}")
     for path in aside:
         say(f"{Path(path).name}  set aside")
     return 0
@@ -64,14 +67,18 @@ def _summarise(path: Path) -> dict[str, Any]:
         for key in ("step", "tokens", "samples", "saved_at", "world_size")
         if key in checkpoint.manifest
     }
-    size = sum(file["bytes"] for file in checkpoint.files.values())
-    return {"path": str(path), **facts, "backend": checkpoint.manifest["backend"]["name"], "bytes": size}
+    for key, shared in (("bytes", False), ("frozen_bytes", True)):
+        facts[key] = sum(file["bytes"] for name, file in checkpoint.files.items() if is_shared(name) == shared)
+    return {"path": str(path), **facts, "backend": checkpoint.manifest["backend"]["name"]}
 
 
 def _describe(row: dict[str, Any]) -> str:
     unit = next((unit for unit in ("tokens", "samples") if row.get(unit)), None)
     trained = f"{row[unit]:>15,} {unit}  " if unit else ""
-    return f"{trained}{row['bytes'] / 1e6:>10,.1f} MB  {row['saved_at']}  {row['world_size']} x {row['backend']}"
+    frozen = f" + {row['frozen_bytes'] / 1e6:,.1f} MB frozen" if row["frozen_bytes"] else ""
+    return (
+        f"{trained}{row['bytes'] / 1e6:>10,.1f} MB{frozen}  {row['saved_at']}  {row['world_size']} x {row['backend']}"
+    )
 
 
 def _verify(flags: argparse.Namespace) -> int:
@@ -95,8 +102,8 @@ def _export(flags: argparse.Namespace) -> int:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise Refusal(f"{out} already exists, and would be overwritten. Remove it, or give another name.")
     checkpoint = verify(checkpoints_at(flags.path)[-1])
-    if (flags.adapter or flags.base) and not checkpoint.manifest.get("model", {}).get("lora"):
-        raise Refusal(f"{checkpoint.path} was not trained with --lora-rank. Drop --adapter and --base.")
+    if flags.adapter and not checkpoint.manifest.get("model", {}).get("lora"):
+        raise Refusal(f"{checkpoint.path} was not trained with --lora-rank. Drop --adapter.")
     if flags.adapter and out.suffix.lower() in (".pt", ".pth", ".safetensors"):
         raise Refusal(f"peft loads an adapter from a folder. Name one, and not {out}.")
     try:

@@ -150,6 +150,10 @@ class LoopOptions(RunLength):
     )
     save_every: int = _run(500, "steps between checkpoints; 0 for only at the end", least=0)
     keep: int | None = _run(None, "checkpoints to keep; 0 for all (default: 3)", least=0)
+    save_minutes: float = _run(30.0, "also save when this long has passed since the last; 0 for never", least=0)
+    keep_best: str | None = _run(
+        None, "also keep the checkpoint whose validation gave the lowest METRIC, such as val_loss", metavar="METRIC"
+    )
     eval_every: int = _run(500, "steps between validations; 0 for only at the end", least=0)
     log_every: int = _run(10, "steps between log lines", least=1)
     tracker: tuple[Literal["tensorboard", "wandb", "csv"], ...] = _run((), "also send the metrics here")

@@ -4,15 +4,35 @@ import errno
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 PARTIAL = ".partial-"  # the prefix of whatever is not yet written, or not yet deleted
+_REPLACED = ".replaced-"  # the prefix of a folder while another takes its name
+_guards: dict[Path, Callable[[], None]] = {}
+
+
+@contextmanager
+def guarded(folder: Path, check: Callable[[], None]) -> Iterator[None]:
+    """A block in which nothing is staged, published or retired under `folder` unless `check()` returns."""
+    _guards[key := folder.absolute()] = check
+    try:
+        yield
+    finally:
+        del _guards[key]
+
+
+def check_held(path: Path) -> None:
+    """Raise if `path` lies in a guarded folder that this process has lost. Call it before any other kind of write."""
+    for folder, check in list(_guards.items()):
+        if path.absolute().is_relative_to(folder):
+            check()
 
 
 def partial_path(path: Path) -> Path:
     """An unused name beside `path`, and so on the same filesystem."""
+    check_held(path)
     return path.with_name(f"{PARTIAL}{path.name}-{uuid.uuid4().hex[:8]}")
 
 
@@ -28,21 +48,41 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def publish(staged: Path, path: Path) -> None:
-    """Give a finished file or folder its name, once all of it is on the disk."""
+def publish(staged: Path, path: Path, *, replaces_folder: bool = False) -> None:
+    """Give a finished file or folder its name, once all of it is on the disk.
+
+    No rename replaces a folder, so with `replaces_folder` a kill can leave neither in place: see `restore_replaced`.
+    """
+    check_held(path)
     for entry in (*staged.rglob("*"), staged):
         sync(entry)
+    check_held(path)  # The sync may have taken long.
+    old = path.with_name(_REPLACED + path.name) if replaces_folder and path.is_dir() else None
+    if old:
+        erase(old)
+        path.rename(old)
     staged.replace(path)
     sync(path.parent)
+    if old:
+        erase(old)
+
+
+def restore_replaced(folder: Path) -> None:
+    """Undo a `publish` in `folder` that was killed half way. Only the holder of the run's lock may call this."""
+    for old in folder.glob(_REPLACED + "*"):
+        if (path := old.with_name(old.name.removeprefix(_REPLACED))).exists():
+            erase(old)
+        else:
+            old.rename(path)
 
 
 @contextmanager
-def staging(path: Path) -> Iterator[Path]:
+def staging(path: Path, *, replaces_folder: bool = False) -> Iterator[Path]:
     """A place to write to, which becomes `path` if the block ends well, and is erased otherwise."""
     staged = partial_path(path)
     try:
         yield staged
-        publish(staged, path)
+        publish(staged, path, replaces_folder=replaces_folder)
     finally:
         erase(staged)
 

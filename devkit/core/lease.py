@@ -63,6 +63,16 @@ def is_free(path: Path) -> bool:
         return error.errno == errno.ENOENT
 
 
+def current_claim(path: Path) -> bytes | None:
+    """What identifies the present hold on the lock, for any process on any host. None if there is none."""
+    try:
+        return Path(_lease(path).lock_file).read_bytes()
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+            return None
+        raise
+
+
 def _lease(path: Path, on_lost: Callable[[], None] = lambda: None) -> SoftFileLease:
     interval = LEASE_SECONDS / _BEATS_PER_LEASE
     return SoftFileLease(

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from devkit.config.policy import flag_name, policies
+from devkit.config.policy import policies
+from devkit.core.errors import Refusal, option
 from devkit.core.fingerprint import sample_region
+from devkit.core.messages import say
 from devkit.loop.checkpoint.entries import StateEntries
 from devkit.loop.checkpoint.resume import Start
 from devkit.runtime.runtime import Runtime
@@ -45,9 +47,9 @@ def installed(package: str) -> str | None:
         return None
 
 
-def describe_models(rt: Runtime, parts: StateEntries) -> dict[str, Any]:
+def describe_models(rt: Runtime, entries: StateEntries) -> dict[str, Any]:
     """The models' type, size and fingerprint, before any is restored. All ranks call it together."""
-    modules = [model for model in parts.models.values() if isinstance(model, nn.Module)]
+    modules = [model for model in entries.models.values() if isinstance(model, nn.Module)]
     weights = list({id(weight): weight for model in modules for weight in model.parameters()}.values())
     samples = [sample_region(weight).to(rt.device) / count_copies(weight) for weight in weights if weight.numel()]
     return {
@@ -71,6 +73,20 @@ def describe_start(start: Start, run: Mapping[str, Any], record: type) -> Iterat
         yield f"Changed since then: {'; '.join(changes)}."
 
 
+def check_same_batches(start: Start, now: Mapping[str, object]) -> None:
+    """Refuse a loader that is not the checkpoint's, except in a branch."""
+    before = start.checkpoint.manifest["data"] if start.checkpoint else now
+    keys = [key for key in {**before, **now} if before.get(key) != now.get(key)]
+    changes = "; ".join(f"{key} was {before.get(key)} and is now {now.get(key)}" for key in keys)
+    if changes and start.checkpoint and not start.is_new_branch:
+        raise Refusal(
+            f"{start.checkpoint.path} cannot be resumed on other batches: the loader's {changes}. Restore that, or "
+            f"branch into another folder with {option('resume', str(start.checkpoint.path))}."
+        )
+    if changes:
+        say(f"This branch has other batches: the loader's {changes}.")
+
+
 def _environment(run: Mapping[str, Any]) -> dict[str, Any]:
     """What changes the rounding, besides the flags."""
     backend = {f"the {name}": run["backend"][name] for name in ("device", "precision", "collective")}
@@ -84,7 +100,7 @@ def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any], record: 
     """
     unsaid = [name for name, policy in policies(record).items() if policy.at_resume == "unsaid"]
     return {
-        name: f"{flag_name(name)} was {_show(before[name])} and is now {_show(value)}"
+        name: f"{option(name).removesuffix('=')} was {_show(before[name])} and is now {_show(value)}"
         for name, value in now.items()
         if name not in unsaid and before.get(name, value) != value
     }

@@ -18,11 +18,14 @@ from devkit.core.messages import say
 from devkit.loop.batches import BatchSource, as_source, read_together
 from devkit.loop.checkpoint.entries import StateEntries
 from devkit.loop.checkpoint.state import TrainingState
-from devkit.loop.description import describe_job, describe_models, describe_start
+from devkit.loop.description import check_same_batches, describe_job, describe_models, describe_start
 from devkit.loop.optimizer_hooks import OptimizerHooks
 from devkit.loop.report.numbers import check_numbers
 from devkit.loop.report.reporter import Reporter, StepReport, Workload, check_settings
+from devkit.loop.report.stragglers import Stragglers
+from devkit.loop.requests import Request, Requests
 from devkit.loop.run_folder import RunFolder
+from devkit.loop.saves import Saves, unknown_metric
 from devkit.loop.shared_errors import SharedError, SharedErrors
 from devkit.loop.step_end import StepEnd
 from devkit.loop.validation import Validate, Validation
@@ -32,7 +35,7 @@ from devkit.runtime.spikes import SpikeDetector
 
 T = TypeVar("T")
 
-_OPTIONS = ("save_every", "log_every", "eval_every", "keep", "tracker", "on_nonfinite", "on_spike")
+_OPTIONS = "save_every save_minutes log_every eval_every keep keep_best tracker on_nonfinite on_spike"
 
 
 class Loop:
@@ -47,7 +50,9 @@ class Loop:
         steps: int | None = None,
         epochs: float | None = None,
         save_every: int = 500,
+        save_minutes: float = 30.0,
         keep: int = 3,
+        keep_best: str | None = None,
         log_every: int = 10,
         validate: Validate | None = None,
         eval_every: int = 500,
@@ -73,7 +78,9 @@ class Loop:
             steps=steps,
             epochs=epochs,
             save_every=save_every,
+            save_minutes=save_minutes,
             keep=keep,
+            keep_best=keep_best,
             log_every=log_every,
             eval_every=eval_every,
             on_nonfinite=on_nonfinite,
@@ -83,23 +90,25 @@ class Loop:
             peak_tflops=peak_tflops,
         )
         check_settings(self._options)
+        if keep_best is not None and validate is None:
+            raise unknown_metric(keep_best, [])
         self._enters_folder = not isinstance(folder, RunFolder)
         if not isinstance(folder, RunFolder):
             folder = RunFolder(rt, folder, resume=resume, time_limit=time_limit, requeue=requeue)
         elif (resume, time_limit, requeue) != ("auto", None, False):
             raise Refusal("Give resume=, time_limit= and requeue= to the RunFolder, which has already been entered.")
-        self._rt, self._folder, self._parts = rt, folder, StateEntries(rt, state)
+        self._rt, self._folder, self._entries = rt, folder, StateEntries(rt, state)
         self._validate, self._on_finish, self._files = validate, on_finish, dict(files or {})
         self._config_class = type(config) if isinstance(config, LoopOptions) else LoopOptions
         config = asdict(config) if isinstance(config, LoopOptions) else config
         self._config, self._record = json.loads(json.dumps([dict(config or {}), dict(record or {})], default=str))
         self._workload = Workload(loss_is_share=loss_is_share, flops_per_token=flops_per_token)
-        self._errors = SharedErrors(rt)
+        self._errors, self._requests = SharedErrors(rt), Requests(rt.job.cpu_collectives)
         self._spikes = None if on_spike == "ignore" else SpikeDetector(rt.device, skips=on_spike == "skip")
         self._step_end: StepEnd | None = None
         self._validation: Validation | None = None
         self._part: LocalBatch | None = None  # handed out, and not yet reported
-        self._waited = 0.0
+        self._waited, self._stragglers = 0.0, Stragglers(rt)
         self.folder = folder.path
         self.epoch = 0  # of the batch at hand, counted from 0
 
@@ -109,16 +118,16 @@ class Loop:
         with ExitStack() as stack:
             if self._enters_folder:
                 stack.enter_context(folder)
-            self._parts.check_trained_weights()
-            self._state = TrainingState(rt, self._parts, self._spikes)
+            self._entries.check_trained_weights()
+            self._state = TrainingState(rt, self._entries, self._spikes)
             if "model" not in self._record:
                 # A run that goes on from a checkpoint began with that one's weights, not with those just built.
                 self._record["model"] = (
-                    folder.checkpoint.manifest["model"] if folder.checkpoint else describe_models(rt, self._parts)
+                    folder.checkpoint.manifest["model"] if folder.checkpoint else describe_models(rt, self._entries)
                 )
             if folder.checkpoint:
                 with rt.suspend_watchdog():
-                    self._state.restore(folder.checkpoint)
+                    self._state.restore(folder.checkpoint, folder.is_new_branch)
             self._stack = stack.pop_all()
         return self
 
@@ -148,28 +157,31 @@ class Loop:
         """
         if self.status != "starting":
             raise RuntimeError("A loop runs once over its batches, through all epochs. To train again, enter another.")
-        stream = as_source(source, self._parts.holds(source))
+        stream = as_source(source, self._entries.holds(source))
         steps = self._resolve_steps(stream)
         folder, validates = self._folder, self._validate is not None
         if folder.has_reached(steps) and not (validates and folder.owes_validation()):
             folder.confirm_finished(self._on_finish)
-            say(f"The run in {self.folder} is already finished, at step {self.step}. Give more steps to extend it.")
+            more = "more" if self.step >= steps else "another number of"
+            say(f"The run in {self.folder} is already finished, at step {self.step}. Give {more} steps to extend it.")
             return
-        step_end = self._begin()
-        if not step_end.stop_reason and self.step < steps:
+        step_end = self._begin(steps)
+        if not step_end.is_over:
             with closing(read_together(stream, self.step, steps, self._errors, self._rt.world_size)) as parts:
                 asked_at = time.perf_counter()
+                self._stragglers.ask_for_batch()
                 for part in parts:
                     self._part, self.epoch, self._waited = part, part.epoch, time.perf_counter() - asked_at
-                    self._hooks.begin_step()
+                    self._hooks.begin_step(self.step)
+                    self._stragglers.begin_step()
                     with self._rt.record_step(self._spikes) as self._step_record, part.in_use():
+                        self._step_record.on_backward = lambda: self._stragglers.mark("backward")
                         yield part.data
-                    if self._part is not None:
-                        raise RuntimeError(f"Step {self.step} was not reported. Call report once for each batch.")
-                    self.end_step()
-                    if step_end.stop_reason:
+                    self._end_body(step_end)
+                    if step_end.is_over:
                         break
                     asked_at = time.perf_counter()
+                    self._stragglers.ask_for_batch()
         step_end.end()
 
     def report(
@@ -212,7 +224,22 @@ class Loop:
     def end_step(self) -> None:
         """Save, validate and log if they are due. That happens by itself at the end of the loop's body."""
         if self._step_end is not None and self._part is None:
+            self._hooks.end_step()
+            self._stragglers.mark("end")
             self._step_end.end_step(self._hooks.is_accumulating)
+
+    def save(self) -> None:
+        """Save at the end of this step. Like `finish` and `stop`, it may be called in the loop's body or in `validate`,
+        and takes effect one step later if only some ranks call it."""
+        self._request("save")
+
+    def finish(self) -> None:
+        """Make this step the last, as `break` does. It is saved and validated, and the run counts as finished."""
+        self._request("finish")
+
+    def stop(self) -> None:
+        """Save and end the loop after this step, as a signal does. The next launch goes on."""
+        self._request("stop")
 
     def interruptible(self, batches: Iterable[T]) -> Iterator[T]:
         """The batches of `validate`, between which a signal or the time limit can end it. The next launch then runs
@@ -225,6 +252,24 @@ class Loop:
         """Print a line from rank 0, above the progress bar."""
         say(text)
 
+    def _end_body(self, step_end: StepEnd) -> None:
+        if self._part is not None:
+            raise RuntimeError(f"Step {self.step} was not reported. Call report once for each batch.")
+        self._hooks.end_step()
+        self._stragglers.mark("end")
+        if refusal := self._hooks.refusal:
+            # Later steps are saved first. After the first two, the mended program does better to start anew.
+            step_end.is_between_steps &= self.step > 2
+            raise refusal
+        step_end.end_body(self._hooks.is_accumulating)
+        if self.step % self._options.log_every == 0:
+            self._stragglers.check()
+
+    def _request(self, request: Request) -> None:
+        if self.status != "running":
+            raise RuntimeError(f"Call {request} inside the loop over `batches`. A loop that has ended has been saved.")
+        self._requests.own.add(request)
+
     def _resolve_steps(self, source: BatchSource) -> int:
         """The number of steps. Refuses data that is not the checkpoint's."""
         if self._options.epochs is not None:
@@ -232,29 +277,16 @@ class Loop:
                 raise Refusal("epochs= needs batches whose number is known, such as rt.loader's. Give steps= instead.")
             steps = math.ceil(round(self._options.epochs * source.per_epoch, 9))
             self._options = replace(self._options, steps=max(steps, 1), epochs=None)
-        checkpoint = self._folder.checkpoint
         if "data" not in self._record:
-            self._record["data"] = now = source.identity
-            before = checkpoint.manifest["data"] if checkpoint else now
-            changes = "; ".join(
-                f"{key} was {before.get(key)} and is now {now.get(key)}"
-                for key in before | now
-                if before.get(key) != now.get(key)
-            )
-            if changes and checkpoint and not self._folder.is_new_branch:
-                raise Refusal(
-                    f"{checkpoint.path} cannot be resumed on other batches: the loader's {changes}. Restore that, or "
-                    f"branch into another folder with resume={str(checkpoint.path)!r}."
-                )
-            if changes:
-                say(f"This branch has other batches: the loader's {changes}.")
+            self._record["data"] = source.identity
+            check_same_batches(self._folder.start, source.identity)
         assert self._options.steps is not None
         return self._options.steps
 
-    def _begin(self) -> StepEnd:
+    def _begin(self, steps: int) -> StepEnd:
         rt, folder, options = self._rt, self._folder, self._options
-        own = {name: getattr(options, name) for name in _OPTIONS} | {"seed": rt.seed}
-        settings = json.loads(json.dumps(own | self._config | {"steps": options.steps}))
+        own = {name: getattr(options, name) for name in _OPTIONS.split()} | {"seed": rt.seed}
+        settings = json.loads(json.dumps(own | self._config | {"steps": steps}))
         record = {"settings": settings, **describe_job(rt, folder.start)}
         record |= self._record | {"versions": record["versions"] | self._record.get("versions", {})}
         is_fp8 = record["fp8"] and record["fp8"]["level"] == "native"
@@ -262,19 +294,25 @@ class Loop:
         reporter = Reporter(rt, options, self.folder, workload, self.step + 1, folder.start.counts)
         if folder.checkpoint:
             self._state.restore_generators(folder.checkpoint)
+        if folder.start.last_step(steps) != steps:
+            record["finished_early"] = {"step": self.step, "of": steps}
         folder.open(record)
         for line in describe_start(folder.start, record, self._config_class):
             say(line)
         if self._validate is not None:
-            self._validation = Validation(rt, self._validate, self._parts, folder.stopper, self._errors)
+            self._validation = Validation(rt, self._validate, self._entries, folder.stopper, self._errors)
+        saves = Saves(rt, folder, options, self._state, self._errors, self._files)
         step_end = StepEnd(
-            rt, folder, options, self._state, reporter, self._errors, self._validation, self._files, self._on_finish
+            rt, folder, options, saves, reporter, self._errors, self._requests, self._validation, self._on_finish
         )
         self._step_end = self._stack.enter_context(step_end)
         self._stack.push(self._leave)
-        self._hooks = self._stack.enter_context(OptimizerHooks(self._parts))
-        # A validation may have changed what else is in the state, such as a scheduler, after the checkpoint was taken.
-        step_end.begin(repeat_validation=bool(self._parts.others))
+        self._hooks = self._stack.enter_context(OptimizerHooks(self._entries, self._stragglers.after_update))
+        for model in self._entries.models.values():
+            if isinstance(model, torch.nn.Module) and hasattr(model, "reshard"):  # before FSDP gathers its weights
+                hook = model.register_forward_pre_hook(lambda *_: self._stragglers.mark("forward"), prepend=True)
+                self._stack.enter_context(hook)
+        step_end.begin(may_hold_older_state=folder.may_hold_older_state(bool(self._entries.others)))
         return step_end
 
     def _leave(self, error_type: type[BaseException] | None, error: BaseException | None, *_: object) -> None:
@@ -283,15 +321,19 @@ class Loop:
             return
         if error is None:  # The loop was left by `break`.
             try:
-                self.end_step()
-                return step_end.end(inside_step=self._part is not None)
+                self._hooks.end_step()
+                part, self._part = self._part, None
+                if part is None:
+                    return step_end.leave(self._hooks.is_accumulating)
+                has_updated = self._hooks.has_stepped or bool(self._step_record.updates)
+                return step_end.leave_inside_step(has_updated, {"samples": part.samples} if part.samples else {})
             except SharedError as shared:
                 error = shared
         if isinstance(error, SharedError):
             raise error.kind(f"{error} {step_end.rescue()}") from error.__cause__
         # An error of the user's own, after a step's report.
-        is_sound = step_end.is_pending and not self._hooks.is_accumulating and isinstance(error, Exception)
-        if is_sound and self._errors.is_on_all_ranks(f"{self.folder}/{self.step}"):
+        is_sound = step_end.is_between_steps and not self._hooks.is_accumulating
+        if is_sound and isinstance(error, Exception) and self._errors.is_on_all_ranks(f"{self.folder}/{self.step}"):
             with suppress(Failure):
                 say(step_end.rescue())
 

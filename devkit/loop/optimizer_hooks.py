@@ -1,11 +1,13 @@
 """Watches the optimizers' steps: for the rate that a step used, and for what a checkpoint would miss."""
 
+import weakref
+from collections.abc import Callable
 from typing import Self
 
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from devkit.core.messages import say
+from devkit.core.errors import Refusal
 from devkit.core.optimizers import parameter_groups, parameters_of, with_inner_optimizers
 from devkit.loop.checkpoint.entries import StateEntries
 from devkit.loop.private import has_optimizer_hooks
@@ -14,14 +16,17 @@ from devkit.loop.private import has_optimizer_hooks
 class OptimizerHooks:
     """A context manager that hears every torch optimizer's step."""
 
-    def __init__(self, parts: StateEntries) -> None:
-        self._parts = parts
-        optimizers = list(parts.optimizers.values())
+    def __init__(self, entries: StateEntries, after_update: Callable[[], None]) -> None:
+        self._entries, self._after_update = entries, after_update
+        optimizers = list(entries.optimizers.values())
         self._members = with_inner_optimizers(optimizers)
         self._hears_steps = any(map(has_optimizer_hooks, self._members))
         self._groups = parameter_groups(optimizers)
         self._group_count = self._count_groups()
-        self._has_stepped = self._has_warned = False
+        self.has_stepped = False
+        self.refusal: Refusal | None = None  # for an optimizer whose work no checkpoint would hold
+        self._step: int | None = None  # while the loop's body runs
+        self._outsiders = weakref.WeakKeyDictionary[Optimizer, int]()  # the step in which each first stepped
         self._lr: Tensor | float | None = None
 
     def __enter__(self) -> Self:
@@ -31,13 +36,17 @@ class OptimizerHooks:
     def __exit__(self, *_: object) -> None:
         self._hook.remove()
 
-    def begin_step(self) -> None:
-        self._has_stepped, self._lr = False, None
+    def begin_step(self, step: int) -> None:
+        self._step, self.has_stepped, self._lr = step, False, None
+
+    def end_step(self) -> None:
+        """What steps from now on, as a probe inside a validation may, is no part of the training."""
+        self._step = None
 
     def check_new_groups(self) -> None:
         if self._group_count != (count := self._count_groups()):
             self._group_count = count
-            self._parts.check_trained_weights()
+            self._entries.check_trained_weights()
 
     @property
     def lr(self) -> Tensor | float | None:
@@ -49,21 +58,29 @@ class OptimizerHooks:
     @property
     def is_accumulating(self) -> bool:
         """Whether this step has left gradients for a later update. No checkpoint holds those."""
-        if self._has_stepped or not self._hears_steps:
+        if self.has_stepped or not self._hears_steps:
             return False
-        return any(weight.grad is not None for weight in parameters_of(list(self._parts.optimizers.values())))
+        return any(weight.grad is not None for weight in parameters_of(list(self._entries.optimizers.values())))
 
     def _count_groups(self) -> int:
         return sum(len(getattr(each, "param_groups", ())) for each in self._members)
 
     def _hear(self, optimizer: Optimizer, *_: object) -> None:
         if any(optimizer is each for each in self._members):
-            self._has_stepped, self._lr = True, self.lr
-        elif optimizer.state and not self._has_warned:
-            names = self._parts.weight_names()
-            self._has_warned = True
-            if any(id(weight) in names for weight in parameters_of(optimizer)):
-                say(
-                    f"warning: A {type(optimizer).__name__} updates the model, but the loop was not given it, so a "
-                    "resume would start its state afresh. Give it to the loop beside the other optimizers."
-                )
+            self.has_stepped, self._lr = True, self.lr
+            self._after_update()
+        # One that lives for a single step, as in an inner loop, has nothing to carry over a resume.
+        elif self._step is not None and self._outsiders.setdefault(optimizer, self._step) != self._step:
+            self._check_outsider(optimizer)
+
+    def _check_outsider(self, optimizer: Optimizer) -> None:
+        if any(optimizer is each for each in with_inner_optimizers(self._members)):  # A wrapper has made it since.
+            return
+        names = self._entries.weight_names()
+        has_other_weights = any(id(weight) not in names for weight in parameters_of(optimizer))
+        if has_other_weights or any(optimizer.state.values()):
+            lost, fix = ("training", "it and its model") if has_other_weights else ("state", "it")
+            self.refusal = Refusal(
+                f"A {type(optimizer).__name__} steps outside the loop's state, so a resume would lose its {lost}. "
+                f"Put {fix} in state."
+            )

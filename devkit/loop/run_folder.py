@@ -2,19 +2,22 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from devkit.config.options import LoopOptions
 from devkit.config.values import checked
-from devkit.core.errors import Refusal
+from devkit.core import durable
+from devkit.core.errors import Refusal, option
 from devkit.core.messages import say
 from devkit.launchers.stopping import Stopper
-from devkit.loop.checkpoint.lock import claim
+from devkit.loop.checkpoint.folder import OUTDATED
+from devkit.loop.checkpoint.lock import claim, require_claim
 from devkit.loop.checkpoint.manifest import OWN_KEYS, Checkpoint
 from devkit.loop.checkpoint.resume import check_shared, find_start, tidy
 from devkit.loop.checkpoint.status import RunStatus
-from devkit.loop.report.metrics import read_metrics, rewind_metrics
+from devkit.loop.report.metrics import line_of_step, rewind_metrics
 from devkit.runtime.runtime import Runtime
 
 
@@ -31,23 +34,23 @@ class RunFolder:
         requeue: bool = False,
     ) -> None:
         self.path = Path(path).expanduser()
-        self._rt, self._asked = (
-            rt,
-            checked(LoopOptions, out=path, resume=resume, time_limit=time_limit, requeue=requeue),
-        )
+        self._rt = rt
+        self._asked = checked(LoopOptions, out=path, resume=resume, time_limit=time_limit, requeue=requeue)
 
     def __enter__(self) -> Self:
         rt, resume = self._rt, self._asked.resume
         with ExitStack() as stack:
             self.stopper = stack.enter_context(Stopper(rt.job, self._asked.time_limit, self._asked.requeue))
-            if rt.is_main:
-                stack.enter_context(claim(self.path))
+            own = stack.enter_context(claim(self.path)) if rt.is_main else None
             check_shared(rt, self.path)
+            stack.enter_context(durable.guarded(self.path, partial(require_claim, self.path, rt.broadcast(own))))
             self.start = find_start(rt, self.path, resume)
             self.command_repeats = resume == "auto" or self.start.continues_branch(resume)
-            if self._asked.requeue and not self.command_repeats:
+            if (self._asked.requeue or rt.job.restarts) and not self.command_repeats:
+                repeater = option("requeue", True) if self._asked.requeue else option("restarts", rt.job.restarts)
                 raise Refusal(
-                    f"--requeue runs this command again, which --resume {resume} would then refuse. Drop --resume."
+                    f"{repeater} runs this command again, which {option('resume', resume)} would then refuse. "
+                    f"Drop {option('resume')}."
                 )
             self.run_status = RunStatus(rt, self.path, self.start.step)
             stack.push(self._leave)
@@ -83,22 +86,34 @@ class RunFolder:
     def has_reached(self, steps: int) -> bool:
         """Whether no step is left to train. Refuses a length that the run could never end at."""
         start = self.start
-        if start.checkpoint is None or start.step < steps:
+        if start.checkpoint is None or start.step < start.last_step(steps):
             return False
-        if start.is_new_branch or start.step not in (steps, start.settings["steps"]):
+        if start.is_new_branch or start.step not in (start.last_step(steps), start.settings["steps"]):
             raise Refusal(
-                f"{start.checkpoint.path} is already at step {start.step}, so --steps {steps} leaves nothing to "
-                "train. Give more --steps or --epochs, or take its weights with `devkit checkpoint export`."
+                f"{start.checkpoint.path} is already at step {start.step}, so {option('steps', steps)} leaves nothing "
+                "to train. Give more steps or epochs, or take its weights with `devkit checkpoint export`."
             )
         return True
 
     def owes_validation(self) -> bool:
-        """Whether a validation was due after the checkpoint's step, and never ended. All ranks call it together."""
+        """Whether a validation was due after the checkpoint's step, and its outcome is not saved. On every rank."""
         held = self.checkpoint.manifest.get("line") if self.checkpoint else None
-        if held is None or self.is_new_branch:
+        if self.checkpoint is None or held is None or self.is_new_branch:
             return False
-        lines = read_metrics(self.path) if self._rt.is_main else []
-        return not self._rt.broadcast(any(line["step"] == held["step"] and line.keys() - held.keys() for line in lines))
+        if not self._rt.is_main:
+            return self._rt.broadcast(False)
+        has_results = (line_of_step(self.path, held["step"]) or {}).keys() - held.keys()
+        return self._rt.broadcast(not has_results or (self.checkpoint.path / OUTDATED).exists())
+
+    def may_hold_older_state(self, has_other_entries: bool) -> bool:
+        """Whether the checkpoint may be from before a validation that changed the state, though none is owed.
+
+        A branch is not owed its trunk's validation, and checkpoints before format 3 were never marked as outdated.
+        """
+        if self.checkpoint is None:
+            return False
+        cannot_tell = self.is_new_branch or self.checkpoint.manifest["format_version"] < 3
+        return cannot_tell and (has_other_entries or self._rt.broadcast((self.checkpoint.path / OUTDATED).exists()))
 
     def open(self, record: dict[str, Any]) -> None:
         """Mark the run as running, once nothing can be refused any more."""
@@ -114,11 +129,13 @@ class RunFolder:
             self.run_status.status = "finished"
             return
         record = {key: value for key, value in self.checkpoint.manifest.items() if key not in OWN_KEYS}
-        settings = record["settings"] | {"steps": self.start.step}
+        record |= {key: self.start.earlier[key] for key in ("best", "finished_early") if key in self.start.earlier}
+        settings = record["settings"] | {"steps": record.get("finished_early", {}).get("of", self.start.step)}
         self.open(record | {"settings": settings | ({"out": str(self.path)} if "out" in settings else {})})
         if self._rt.is_main:
             rewind_metrics(self.path, self.start.step + 1)
         if finish:
+            durable.check_held(self.path)
             with self._rt.suspend_watchdog():
                 finish()
         self.run_status.update("finished")

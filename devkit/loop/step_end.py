@@ -1,18 +1,18 @@
 """What happens between a loop's steps, and after its last. Whatever else is due, the save comes first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from devkit.config.options import LoopOptions
-from devkit.core.errors import Failure, Refusal
+from devkit.core import durable
+from devkit.core.errors import Failure, Refusal, has_flags, option
 from devkit.core.messages import say
 from devkit.launchers.stopping import TIME_LIMIT
-from devkit.loop.checkpoint.folder import checkpoint_path
-from devkit.loop.checkpoint.state import TrainingState
-from devkit.loop.checkpoint.writer import Writer
 from devkit.loop.report.metrics import Line
 from devkit.loop.report.reporter import Reporter, StepReport
+from devkit.loop.requests import Requests
 from devkit.loop.run_folder import RunFolder
+from devkit.loop.saves import Saves
 from devkit.loop.shared_errors import SharedErrors
 from devkit.loop.validation import Validation
 from devkit.runtime.runtime import Runtime
@@ -26,71 +26,87 @@ class StepEnd:
         rt: Runtime,
         folder: RunFolder,
         options: LoopOptions,
-        state: TrainingState,
+        saves: Saves,
         reporter: Reporter,
         errors: SharedErrors,
+        requests: Requests,
         validation: Validation | None,
-        files: dict[str, bytes],
         on_finish: Callable[[], object] | None,
     ) -> None:
-        self._reporter = reporter
         self.stop_reason: str | None = None
-        self.is_pending = False  # whether a step has been reported, and `end_step` has not run for it
+        self.is_between_steps = False  # whether a step has been reported, and nothing of ours is half done
+        self._is_pending = False  # whether `end_step` has yet to run for that step
         self._rt, self._folder, self._options, self._errors = rt, folder, options, errors
+        self._saves, self._reporter, self._requests = saves, reporter, requests
         self._status, self._stopper = folder.run_status, folder.stopper
         self._validation, self._on_finish = validation, on_finish
-        self._writer = Writer(rt, state, folder.path, options.keep or 0, files, self._on_saved)
-        self._last_saved = folder.start.step
-        self._save_due = self._validation_due = self._is_accumulating = False
-        self._held_line: Line | None = None  # on rank 0: a line that waits for its validation
+        self._last_step = folder.start.last_step(options.steps or 0)
+        self._validated_step: int | None = None
+        self._save_due = self._validation_due = self._validation_put_off = False
+        self._is_accumulating = self._is_asked_to_stop = False
+        # On rank 0: a line that waits for its validation, and the last that was made.
+        self._held_line: Line | None = None
+        self._last_line: Line | None = None
 
     def __enter__(self) -> Self:
-        self._was_unvalidated = self._folder.owes_validation()
         self._reporter.__enter__()
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type is not None:
-            self._writer.salvage(self._rt.job.timeout / 2)
+            self._saves.writer.salvage(self._rt.job.timeout / 2)
         self._reporter.__exit__(error_type)
 
-    def begin(self, repeat_validation: bool) -> None:
-        """Make up for the validation that was due after the checkpoint's step."""
+    @property
+    def is_over(self) -> bool:
+        """Whether this launch has no further step to train."""
+        return bool(self.stop_reason) or self._status.step >= self._last_step
+
+    def begin(self, may_hold_older_state: bool) -> None:
+        """Make up for the validation that was due after the checkpoint's step.
+
+        `may_hold_older_state` repeats it even if it has ended, for a checkpoint that cannot tell what it changed.
+        """
         self._stopper.begin_steps(self._status.step + 1)
+        line = self._folder.checkpoint.manifest.get("line") if self._folder.checkpoint else None
+        if self._folder.owes_validation():
+            self._validation_due, self._held_line = self._validation is not None, line if self._rt.is_main else None
         self.stop_reason = self._stopper.inherited_reason()
         if self.stop_reason:
-            self._owes_validation = self._was_unvalidated
             return
-        line = self._folder.checkpoint.manifest.get("line") if self._folder.checkpoint else None
-        if self._was_unvalidated and self._rt.is_main:
-            self._held_line = line
-        if line is not None and self._validation and self._is_due(self._options.eval_every):
-            if self._was_unvalidated or repeat_validation:
-                self._validate(self._validation)
+        if line is not None and self._validation and (self._validation_due or may_hold_older_state):
+            self._validate(self._validation)
             if self.stop_reason == TIME_LIMIT:
+                hint = " (--eval-batches)" if has_flags() else ""
                 raise Failure(
                     f"The validation after step {self._status.step} does not fit in the time limit, so the run "
-                    "cannot get past it. Validate on less (--eval-batches), or allow more time."
+                    f"cannot get past it. Validate on less{hint}, or allow more time."
                 )
+            self._take_requests()
+            self._catch_up()
         self._write_held_line({})
 
     def record(self, report: StepReport) -> None:
         self._reporter.record(report)
-        self._status.step, self.is_pending = report.step, True
+        self._status.step, self._is_pending, self.is_between_steps = report.step, True, True
 
     def end_step(self, is_accumulating: bool) -> None:
-        if not self.is_pending:
+        """Log, save and validate, as far as each is due, once for each step."""
+        if not self._is_pending:
             return
-        self.is_pending, options = False, self._options
-        is_last = self._status.step == options.steps
+        self._is_pending, self.is_between_steps, options = False, False, self._options
+        is_last = self._status.step == self._last_step
         self._is_accumulating = is_accumulating and not is_last
-        self._writer.poll()
-        self._validation_due = self._validation is not None and self._is_due(options.eval_every)
+        self._saves.writer.poll()
+        # No checkpoint holds gradients, so a save or a stop waits for the update that uses them. So does a validation
+        # whose step may have to be saved as the best.
+        is_wanted = self._validation is not None and (self._is_due(options.eval_every) or self._validation_put_off)
+        self._validation_put_off = is_wanted and self._is_accumulating and options.keep_best is not None
+        self._validation_due = is_wanted and not self._validation_put_off
         if self._validation_due:
             self._hold_line()
         elif self._is_due(options.log_every) or self._status.step == self._folder.start.first_logged_step:
             self._log()
-        # No checkpoint holds gradients, so a save or a stop waits for the update that uses them.
         self._save_due |= self._is_due(options.save_every)
         if self._save_due and not self._is_accumulating:
             self._save()
@@ -100,27 +116,66 @@ class StepEnd:
             self.stop_reason = self._stopper.should_stop()
         if self._is_accumulating:
             self.stop_reason = None
+        self.is_between_steps = True
 
-    def end(self, inside_step: bool = False) -> None:
+    def end_body(self, is_accumulating: bool) -> None:
+        """End the step, if the program has not done so itself, and do what it has asked for."""
+        if self._saves.is_overdue:
+            self._requests.own.add("save")
+        self._take_requests()
+        self.end_step(is_accumulating)
+        self.is_between_steps = False
+        if self._validated_step == self._status.step:  # `validate` may have asked too.
+            self._take_requests()
+        self._catch_up()
+
+    def leave(self, is_accumulating: bool) -> None:
+        """End the run after a `break` that followed a step's report."""
+        self._ask_to_leave()
+        self.end_body(is_accumulating)
+        self.end()
+
+    def leave_inside_step(self, has_updated: bool, counts: Mapping[str, int]) -> None:
+        """End the run after a `break` before a step's report. That step counts if it has updated the weights."""
+        self._ask_to_leave()
+        finishes = "finish" in self._requests.granted()
+        if has_updated and not finishes:
+            raise Failure(
+                f"The loop was left between the update of step {self._status.step + 1} and its report, where no "
+                "checkpoint can be taken. Call report before break."
+            )
+        if has_updated:
+            self._log()
+            self._status.step += 1
+            self._reporter.count_unreported(counts)
+        if finishes and self._status.step:
+            self._finish_here()
+        self.end()
+
+    def end(self) -> None:
         """End the run cleanly: after the last step, on a signal or a time limit, or after a `break`."""
-        step = self._status.step
-        if inside_step or self._is_accumulating:
-            say(f"warning: The loop was left inside step {step + 1}, which cannot be saved.")
-        else:
-            self._save_if_behind()
+        self._requests.finish_vote()
+        if self._is_accumulating:
+            raise Failure(
+                f"The loop was stopped with gradients of step {self._status.step} still to be used, and no checkpoint "
+                "holds those. Call stop without break: the loop then ends after the next update."
+            )
+        self._save_if_behind()
         self._log()
+        self._reporter.finish_profile()
         with self._reporter.timed("checkpoints"):
-            self._writer.wait()
+            self._saves.close()
             self._errors.vote()
-            is_complete = step == self._options.steps and not self._validation_due
+            is_complete = self._status.step == self._last_step and not self._validation_due
             if is_complete and self._on_finish:
+                durable.check_held(self._folder.path)
                 with self._rt.suspend_watchdog():
                     self._on_finish()
         self._status.update("finished" if is_complete else "interrupted")
         self._reporter.summarise(self._status.status)
         if not is_complete:
-            again = "again" if self._folder.command_repeats else "without --resume"
-            say(f"Stopped by {self.stop_reason or 'the recipe'}. Run the same command {again} to continue.")
+            again = "again" if self._folder.command_repeats else f"without {option('resume')}"
+            say(f"Stopped by {self.stop_reason or 'the program'}. Run the same command {again} to continue.")
             self._stopper.requeue()
 
     def rescue(self) -> str:
@@ -128,18 +183,56 @@ class StepEnd:
         if not self._is_accumulating:
             self._save_if_behind()
         self._log()
-        self._writer.wait()
-        if not self._last_saved:
+        self._saves.writer.wait()
+        if not self._saves.step:
             return "No step had been trained."
-        return f"Step {self._last_saved} is saved: repair that, and run the same command again."
+        return f"Step {self._saves.step} is saved: repair that, and run the same command again."
 
     def _is_due(self, every: int) -> bool:
-        return self._status.step == self._options.steps or (every > 0 and self._status.step % every == 0)
+        return self._status.step == self._last_step or (every > 0 and self._status.step % every == 0)
+
+    def _ask_to_leave(self) -> None:
+        if "stop" not in self._requests.own and not self._is_asked_to_stop:
+            self._requests.own.add("finish")
+
+    def _take_requests(self) -> None:
+        granted = self._requests.granted()
+        self._is_asked_to_stop |= "stop" in granted
+        if "finish" in granted:
+            self._finish_here()
+        if "save" in granted:
+            self._saves.note_changes()
+            self._save_due = True
+
+    def _finish_here(self) -> None:
+        self._is_accumulating = False
+        if self._status.step != self._last_step:
+            self._last_step = self._status.step
+            self._status.record["finished_early"] = {"step": self._last_step, "of": self._options.steps}
+            with self._errors.held():
+                self._status.update()
+
+    def _catch_up(self) -> None:
+        """Do what has become due since `end_step`: the last validation, a save or a stop."""
+        step = self._status.step
+        if self._validation and step == self._last_step and step != self._validated_step and not self._validation_due:
+            self._validation_due = True
+            self._hold_line()
+            self._held_line = self._last_line
+            self._save()
+            self._validate(self._validation)
+        if self._is_accumulating:
+            return
+        if self._saves.is_outdated or (self._save_due and self._saves.step != step):
+            self._save()
+        self._save_due = False
+        if self._is_asked_to_stop:
+            self.stop_reason = self.stop_reason or "the program"
 
     def _hold_line(self) -> None:
         if reports := self._reporter.gather():
             with self._errors.held():
-                self._held_line = self._reporter.make_line(reports)
+                self._held_line = self._last_line = self._reporter.make_line(reports)
 
     def _write_held_line(self, results: dict[str, float]) -> None:
         line, self._held_line = self._held_line, None
@@ -164,12 +257,17 @@ class StepEnd:
                 self._validation_due = False
                 self._write_held_line({})
             return
-        self._validation_due = False
+        self._validation_due, self._validated_step = False, self._status.step
+        with self._reporter.timed("checkpoints"):
+            self._saves.note_changes()  # before the line, which tells a later launch that the validation is done
         self._write_held_line(results)
         self._reporter.check_validation(self._status.step, results)
+        if self._saves.is_best(results):
+            self._save_due = True
+            self._saves.is_outdated |= self._folder.is_new_branch and self._status.step == self._folder.start.step
 
     def _save_if_behind(self) -> None:
-        if self._last_saved != self._status.step:
+        if self._saves.step != self._status.step or self._saves.is_outdated:
             if not self._validation_due:
                 self._log()
             self._save()
@@ -180,12 +278,5 @@ class StepEnd:
         if self._validation_due:
             own["line"] = self._held_line
         with self._reporter.timed("checkpoints"):
-            self._writer.save(own | self._status.record)
-        self._last_saved, self._save_due = self._status.step, False
-
-    def _on_saved(self, step: int, seconds: float, stalled: float) -> None:
-        self._stopper.record_save(seconds)
-        with self._errors.held():
-            self._status.update(saved_step=step)
-        path = checkpoint_path(self._folder.path, step)
-        say(f"Saved {path} in {seconds:.2f} s, for {stalled:.2f} s of which training stalled.")
+            self._saves.save(own)
+        self._save_due = False

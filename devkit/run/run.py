@@ -15,6 +15,7 @@ from devkit.loop.checkpoint.folder import MODEL, checkpoint_path
 from devkit.loop.checkpoint.manifest import read_checkpoint
 from devkit.loop.loop import Loop
 from devkit.loop.run_folder import RunFolder
+from devkit.loop.saves import unknown_metric
 from devkit.optim.schedule import Schedule, remember_peak_rates
 from devkit.run import record
 from devkit.run.batch_shape import describe_choices
@@ -28,7 +29,8 @@ from devkit.runtime.runtime import Runtime
 if TYPE_CHECKING:
     from devkit.lm.engine.model import LanguageModel
 
-_LOOP_SETTINGS = "steps save_every keep log_every eval_every on_nonfinite on_spike tracker profile_steps peak_tflops"
+_LOOP_SETTINGS = """steps save_every save_minutes keep keep_best log_every eval_every on_nonfinite on_spike tracker
+    profile_steps peak_tflops"""
 
 
 class Run:
@@ -63,6 +65,9 @@ class Run:
             self._validations = {f"val_loss/{name}": rows for name, rows in run.corpus.validations.items()}
             if run.corpus.validation is not None:
                 self._validations["val_loss"] = run.corpus.validation
+            names = list(dict.fromkeys([*self._validations, "val_loss"])) if self._validations else []
+            if self.settings.keep_best not in (None, *names):
+                raise unknown_metric(str(self.settings.keep_best), names)
             steps, validates = Schedule.of(run.settings).steps, bool(self._validations)
             self.finished = folder.has_reached(steps) and not (validates and folder.owes_validation())
             if self.finished:
@@ -77,6 +82,8 @@ class Run:
 
     def __exit__(self, *error: Any) -> None:
         was_running = self.status == "running"  # The recipe has left its loop by `break`.
+        if was_running:
+            self._loop.stop()
         self._stack.__exit__(*error)
         if was_running:
             self._show_model()
@@ -117,6 +124,14 @@ class Run:
             loss=loss, grad_norm=grad_norm, lr=lr, tokens=batch.tokens, batch_checksum=batch.checksum, **numbers
         )
         self._loop.end_step()
+
+    def save(self) -> None:
+        """Save at the end of this step."""
+        self._loop.save()
+
+    def finish(self) -> None:
+        """Make this step the last: it is validated, saved and exported. A `break` alone only pauses the run."""
+        self._loop.finish()
 
     def _make_loop(self, model: "LanguageModel", optimizer: Any, state: Mapping[str, Any]) -> Loop:
         rt, settings, checkpoint = self._rt, self.settings, self._folder.checkpoint

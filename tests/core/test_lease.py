@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 import signal
 import socket
 import threading
@@ -12,6 +13,7 @@ import pytest
 
 from devkit.commands import main
 from devkit.core import lease
+from devkit.loop.checkpoint import lock
 from devkit.loop.checkpoint.folder import read_run
 from tests.support import checkpoint_kit as kit
 from tests.support import harness
@@ -95,4 +97,50 @@ def test_suspended_job_that_lost_its_lease_exits_without_writing(tmp_path):
     finished = kit.contents(out)
     os.kill(first.pid, signal.SIGCONT)
     result = first.wait(30)
+    assert result.returncode == 1 and "lost its lock" in result.stderr and kit.contents(out) == finished
+
+
+def _pause_unheard(flag, rank):
+    """The heartbeat would end the job within two seconds. Without it, each write has to find out by itself."""
+    lock._exit_if_taken = lambda folder: None
+    if flag.name == "in-export":
+        from devkit.run.export import hf
+
+        save = hf._save_folder
+        hf._save_folder = lambda *args: _pause(flag, None) or save(*args)
+    else:
+        kit.at_step(int(flag.name), partial(_pause_once_saved, flag), rank=0)(rank)
+
+
+def _pause_once_saved(flag, run):
+    run._loop._step_end._saves.writer.salvage(60)
+    _pause(flag, run)
+
+
+@pytest.mark.parametrize(("place", "flags"), [("4", ("--spawn", 2, "--log-every", 100)), ("in-export", ())])
+def test_a_job_whose_folder_was_deleted_and_reused_writes_nothing_there(tmp_path, place, flags):
+    out, flag = tmp_path / "run", tmp_path / place
+    first = harness.start_cli(kit.command(out, "--keep", 1, *flags), before=partial(_pause_unheard, flag))
+    first.wait_until(flag.exists)
+    shutil.rmtree(out)
+    kit.train(out, "--seed", 1, "--steps", 2)
+    finished = kit.contents(out)
+    flag.unlink()
+    result = first.wait()
+    assert result.returncode == 1 and "lost its lock" in result.stderr, result.output
+    assert kit.contents(out) == finished
+
+
+def test_no_rank_of_a_job_that_lost_its_lease_marks_the_other_run_as_failed(tmp_path):
+    out, flag = tmp_path / "run", tmp_path / "paused"
+    first = harness.start_cli(kit.command(out, "--spawn", 2), before=kit.at_step(1, partial(_pause, flag), rank=0))
+    first.wait_until(flag.exists)
+    for pid in (first.pid, *first.rank_pids):
+        os.kill(pid, signal.SIGSTOP)
+    (out / ".lock.lease").unlink()  # in place of 20 s
+    assert start_on("b", out, 20).wait().returncode == 0
+    finished = kit.contents(out)
+    for pid in (first.pid, *first.rank_pids):
+        os.kill(pid, signal.SIGCONT)
+    result = first.wait(60)
     assert result.returncode == 1 and "lost its lock" in result.stderr and kit.contents(out) == finished

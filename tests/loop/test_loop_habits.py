@@ -76,6 +76,7 @@ def _begin_alone(rt, folder):
 
 def _on_two_ranks(rt, folder):
     trained = {}
+    _train(rt, folder / "moved", 2, OneOwner)
     for steps in (2, 3, 4):
         trained |= {name: _train(rt, folder / name, steps, OneOwner) for name in ("owners", "from-one")}
     trained |= {thaw: _train(rt, folder / thaw, 4, thaw=thaw) for thaw in ("first", "all")}
@@ -112,15 +113,17 @@ def test_ema_teacher_is_the_same_on_any_ranks(results, dp_mode):
 
 
 def _alone_again(rt, folder):
-    _train(rt, folder / "owners", 5, OneOwner)
     with (
         pytest.raises(devkit.Refusal, match="both give accuracy"),
         devkit.Loop(rt, folder / "names", state={}, steps=1, validate=lambda: {"accuracy": 0.5}) as loop,
     ):
         for _ in loop.batches():
             loop.report(loss=1.0, accuracy=1.0)
+    with pytest.raises(devkit.Refusal, match=r"optimizer that differed between its 2 ranks.* Start 2 ranks"):
+        _train(rt, folder / "from-one", 5, OneOwner)  # Each rank has kept a stale copy of the other's state.
+    return _train(rt, folder / "moved", 4, OneOwner)
 
 
-def test_per_rank_optimizer_state_and_duplicate_metric_names_are_reported(results, capsys):
-    harness.run_ranks(_alone_again, 1, results[0], precision="fp32", threads=1)
-    assert "optimizer differed between the 2 ranks" in capsys.readouterr().out
+def test_per_rank_optimizer_state_moves_to_other_ranks_or_is_refused(results):
+    (moved,) = harness.run_ranks(_alone_again, 1, results[0], precision="fp32", threads=1)
+    torch.testing.assert_close(moved, results[2][0][0]["owners"], rtol=0, atol=1e-6)

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from backends.cpu import CpuBackend
 from devkit.core.errors import Failure, Refusal
-from devkit.loop.report import clock
+from devkit.loop.report import clock, metrics
 from devkit.loop.report.metrics import read_metrics
 from devkit.loop.report.reporter import OWN_FIELDS, StepReport
 from devkit.runtime.precision import LossScaler
@@ -207,3 +207,14 @@ def test_ranks_combine_with_one_collective_and_fail_together(tmp_path, capsys):
     assert line["batch_checksum"] == sum(CHECKSUMS) % 2**32
     assert line["tflops_per_device"] == pytest.approx(line["tokens_per_s"] * FLOPS_PER_TOKEN / 3e12)
     assert capsys.readouterr().out.count("step  2/10") == 1
+
+
+def test_a_resume_parses_only_the_tail_of_a_long_file(tmp_path, monkeypatch):
+    text = "".join(f'{{"step": {step}, "loss": 1.0}}\n' for step in range(1, 200_001))
+    (tmp_path / "metrics.jsonl").write_text(text.rstrip())
+    parsed, parse = [], metrics._parse
+    monkeypatch.setattr(metrics, "_parse", lambda text: parsed.append(text) or parse(text))
+    assert metrics.line_of_step(tmp_path, 199_998)["step"] == 199_998
+    log_steps(tmp_path, 199_999, 199_999, steps=200_000)
+    assert len(parsed) == 6
+    assert (tmp_path / "metrics.jsonl").read_text().splitlines()[:-1] == text.splitlines()[:-2]

@@ -200,7 +200,7 @@ def test_a_folder_that_not_all_ranks_see_is_refused(tmp_path):
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(stopped):
     manifest = checkpoint(stopped, 3) / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 4}))
     assert "Upgrade" in refused(stopped, *DROPOUT)
 
 

@@ -66,7 +66,7 @@ class StateEntries:
         return names
 
     def check_trained_weights(self) -> None:
-        names, kept_equal = self.weight_names(), self._kept_equal()
+        names, kept_equal = self.weight_names(), self.kept_equal()
         for name, optimizer in self.optimizers.items():
             for weight in parameters_of(optimizer):
                 if id(weight) not in names:
@@ -82,7 +82,8 @@ class StateEntries:
                         "model through rt.prepare once it has all its layers, and build the optimizer afterwards."
                     )
 
-    def _kept_equal(self) -> set[int]:
+    def kept_equal(self) -> set[int]:
+        """The `id` of each weight whose copies on the ranks stay equal."""
         wrapped = [each for each in self._given.values() if isinstance(each, DistributedDataParallel)]
         kept = {id(weight) for weight in self._rt.replicas.weights()}
         kept |= {id(weight) for model in wrapped if model not in self._rt.replicas for weight in model.parameters()}

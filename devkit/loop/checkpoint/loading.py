@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from devkit.core.errors import Refusal
+from devkit.loop.checkpoint.folder import another_folder
 from devkit.loop.checkpoint.manifest import Checkpoint
 from devkit.loop.checkpoint.storage import Piece, TensorReader
 from devkit.runtime.runtime import Runtime
@@ -24,12 +25,26 @@ class Loading:
         self.has_same_ranks = checkpoint.manifest["world_size"] == rt.world_size
         self._rt = rt
         self._wanted: list[tuple[str, Piece]] = []
+        self._of_other_ranks: dict[str, list[Any]] = {}  # on another number of ranks: their values, by name
+        for key in () if self.has_same_ranks else self.values:
+            if key.startswith("rank."):
+                self._of_other_ranks.setdefault(key.split(".", 2)[2], []).append(self.values[key])
+
+    def optimizer_record(self, name: str) -> dict[str, Any]:
+        """What an optimizer kept for one weight. On other ranks it is that of the one rank that had any state."""
+        own = self.values.get(self._own_copy(name, self.values), {})
+        return next(iter(self._with_state(name)), own) if name in self._of_other_ranks else own
+
+    def tied_to_ranks(self) -> set[str]:
+        """The entries that ranks held in different versions, of which another number of ranks cannot take all."""
+        if self.has_same_ranks:
+            return set()
+        names = [name for name in self._of_other_ranks if "." not in name or len(self._with_state(name)) > 1]
+        names += [key.split(".", 2)[2] for key in self.reader.entries if key.startswith("rank.")]
+        return {name.partition(".")[0] for name in names}
 
     def value(self, name: str) -> Any:
         return self.values[self._own_copy(name, self.values)]
-
-    def has_value(self, name: str) -> bool:
-        return self._own_copy(name, self.values) in self.values
 
     def entry(self, name: str) -> tuple[torch.Size, torch.dtype]:
         entry = self.reader.entries[self._own_copy(name, self.reader.entries)]
@@ -54,7 +69,10 @@ class Loading:
             self._wanted = [(name, piece) for name, piece in self._wanted if piece is not pieces[name]]
 
     def refuse(self, cause: str) -> Refusal:
-        return Refusal(f"{self.checkpoint.path} {cause}, or give another --out.")
+        return Refusal(f"{self.checkpoint.path} {cause}, or {another_folder()}.")
+
+    def _with_state(self, name: str) -> list[dict[str, Any]]:
+        return [record for record in (self.values.get(name, {}), *self._of_other_ranks[name]) if "state" in record]
 
     def _own_copy(self, name: str, table: dict[str, Any]) -> str:
         own = of_rank(self._rt.rank, name)

@@ -2,16 +2,24 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, TypedDict
 
-from devkit.core.errors import Refusal
-from devkit.loop.checkpoint.folder import CHECKPOINTS, RUN_FILE, check_format, list_checkpoints, step_in_name
+from devkit.core.errors import Refusal, has_flags, option
+from devkit.loop.checkpoint.folder import (
+    CHECKPOINTS,
+    FROZEN,
+    MANIFEST,
+    RUN_FILE,
+    check_format,
+    list_checkpoints,
+    step_in_name,
+)
 
-FORMAT_VERSION = 2
-MANIFEST = "manifest.json"
+FORMAT_VERSION = 3
 METADATA = ".metadata"  # torch.distributed.checkpoint's index of the tensors
 # The rest of a manifest is what run.json says of the run.
 OWN_KEYS = ("format_version", "step", "tokens", "samples", "line", "saved_at", "values", "files", "checksum")
@@ -53,10 +61,19 @@ class Checkpoint:
         except OSError as error:
             return f"{name} cannot be read ({error.strerror})"
         if found is None:
-            return f"{name} is missing"
+            return f"{name} is missing" + f" (copy {FROZEN}/ along with a checkpoint)" * is_shared(name)
         if found["bytes"] != self.files[name]["bytes"]:
             return f"{name} has {found['bytes']:,} bytes instead of {self.files[name]['bytes']:,}"
         return None if found == self.files[name] else f"{name} does not match its checksum"
+
+
+def shared_name(record: FileRecord) -> str:
+    """The path, from a checkpoint, of a file of frozen weights. Its content names it, so it never changes."""
+    return f"../{FROZEN}/{record['sha256']}.distcp"
+
+
+def is_shared(name: str) -> bool:
+    return bool(re.fullmatch(rf"\.\./{FROZEN}/[0-9a-f]{{64}}\.distcp", name))
 
 
 def _unreadable(path: Path, error: PermissionError) -> Refusal:
@@ -95,7 +112,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise Damaged(path, f"{MANIFEST} does not match its checksum")
     if step_in_name(path) not in (None, content["step"]):
         raise Damaged(path, f"it holds step {content['step']}, which is not the step in its name")
-    if any(PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts for name in content["files"]):
+    own = [PurePosixPath(name) for name in content["files"] if not is_shared(name)]
+    if any(name.is_absolute() or ".." in name.parts for name in own):
         raise Damaged(path, f"{MANIFEST} names a file outside the checkpoint")
     return Checkpoint(path, content)
 
@@ -118,5 +136,6 @@ def checkpoints_at(path: Path) -> list[Path]:
     if found := list_checkpoints(run):
         return found
     if (run / RUN_FILE).exists():
-        raise Refusal(f"The run in {run} has no checkpoint. One is written every --save-every steps and at the end.")
-    raise Refusal(f"{path} is neither a run nor a checkpoint. To start from a model's weights, use --pretrained.")
+        raise Refusal(f"The run in {run} has no checkpoint. It is saved at its end, and by {option('save_every')}.")
+    fix = "To start from a model's weights, use --pretrained" if has_flags() else "Give a Loop's folder"
+    raise Refusal(f"{path} is neither a run nor a checkpoint. {fix}.")

@@ -50,14 +50,10 @@ class OptimizerState:
             )
         return tree, records
 
-    def restore(self, loading: Loading) -> list[str]:
-        """Load the optimizer, and return what the user should be told."""
-        notes: list[str] = []
+    def restore(self, loading: Loading) -> None:
         with self._marked() as groups:
             current = self.optimizer.state_dict()
-            tables = {
-                place: self._load_table(loading, place, table, groups, notes) for place, table in _find_tables(current)
-            }
+            tables = {place: self._load_table(loading, place, table, groups) for place, table in _find_tables(current)}
         # Format 1 had torch's tables alone.
         tree = decode(loading.value(self.name), current, loading.tensor) if self.name in loading.values else current
         if self.name in loading.values and not all(isinstance(_at(tree, place), dict) for place in tables):
@@ -67,7 +63,6 @@ class OptimizerState:
         loading.fill()
         with _groups_kept(self.optimizer):
             self.optimizer.load_state_dict(tree)
-        return notes
 
     def _path(self, place: Place, weight: torch.Tensor) -> str:
         return ".".join([self.name, *map(str, place), self._names[id(weight)]])
@@ -99,7 +94,7 @@ class OptimizerState:
         return {key: value for key, value in record.items() if value}
 
     def _load_table(
-        self, loading: Loading, place: Place, table: dict[str, Any], groups: list[dict[str, Any]], notes: list[str]
+        self, loading: Loading, place: Place, table: dict[str, Any], groups: list[dict[str, Any]]
     ) -> dict[str, Any]:
         state, packed_groups = {}, []
         for packed in table["param_groups"]:
@@ -113,17 +108,17 @@ class OptimizerState:
             first = next(filter(None, records), {})
             options = decode(first.get("options", {}), packed, loading.tensor)
             if first.get("built_with_lr", (lr := float(packed.get("lr", 0)))) != lr:
-                notes.append(
-                    f"{self.name} was built with lr={lr:g}, but its schedule goes on from the checkpoint's "
-                    f"{first['built_with_lr']:g}. To change it, set it once the Loop has been entered."
+                raise Refusal(
+                    f"{self.name} was built with lr={lr:g}, which would have no effect: its schedule goes on from "
+                    f"{loading.checkpoint.path}, and began at lr={first['built_with_lr']:g}. Build it with that rate. "
+                    "To change the rate, set it once the Loop has been entered."
                 )
             packed_groups.append({key: value for key, value in packed.items() if key != _MARK} | options)
         return {"state": state, "param_groups": packed_groups}
 
     def _stored_record(self, loading: Loading, place: Place, weight: torch.Tensor) -> dict[str, Any]:
         if loading.checkpoint.manifest["format_version"] > 1:
-            path = self._path(place, weight)
-            return loading.value(path) if loading.has_value(path) else {}
+            return loading.optimizer_record(self._path(place, weight))
         # Format 1 listed no records: it had optimizer.WEIGHT.KEY, as a tensor or among the values.
         path, state = f"optimizer.{self._names[id(weight)]}", {}
         for entry in (*loading.reader.entries, *loading.values):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from devkit.core import durable
-from devkit.core.errors import Refusal
+from devkit.core.errors import Refusal, option
 from devkit.core.messages import say
 from devkit.launchers.cpu_collectives import first_problem
 from devkit.launchers.store import name_ranks, poll
@@ -16,15 +16,17 @@ from devkit.loop.checkpoint.folder import (
     MODEL,
     RUN_FILE,
     NewerFormat,
+    another_folder,
+    as_given,
     list_checkpoints,
     list_set_aside,
     read_run,
     set_aside,
+    step_in_name,
 )
 from devkit.loop.checkpoint.manifest import Checkpoint, Damaged, checkpoints_at, read_checkpoint
 from devkit.runtime.runtime import Runtime
 
-_ANOTHER_OUT = "give another --out"
 _SHARING_PATIENCE = 10.0  # seconds that a network filesystem may take to show a new file on another host
 
 
@@ -34,7 +36,8 @@ class Start:
 
     checkpoint: Checkpoint | None = None
     damaged: dict[Path, str] = field(default_factory=dict)  # the newer ones that were passed over, with their faults
-    status: str | None = None  # of the run that the folder already holds
+    earlier: dict[str, Any] = field(default_factory=dict)  # the run.json that the folder already held
+    saved_steps: frozenset[int | None] = frozenset()  # of the folder's own checkpoints
     branched_from: str | None = None
     is_new_branch: bool = False
     goes_back: bool = False  # whether the folder's run had come further than the checkpoint
@@ -42,6 +45,16 @@ class Start:
     @property
     def step(self) -> int:
         return self.checkpoint.step if self.checkpoint else 0
+
+    @property
+    def status(self) -> str | None:
+        return self.earlier.get("status")
+
+    def last_step(self, steps: int) -> int:
+        """The step at which a run of this length ends. The program may have finished it early."""
+        record = self.earlier or (self.checkpoint.manifest if self.checkpoint else {})
+        is_over = not self.is_new_branch and record.get("finished_early") == {"step": self.step, "of": steps}
+        return self.step if is_over else steps
 
     @property
     def first_logged_step(self) -> int:
@@ -74,15 +87,17 @@ def find_start(rt: Runtime, folder: Path, resume: str) -> Start:
         try:
             checkpoint = _verify_together(rt, path)
             goes_back = bool(damaged) or earlier.get("saved_step", 0) > checkpoint.step
-            return Start(checkpoint, damaged, earlier.get("status"), origin, new_branch, goes_back)
+            saved = frozenset(step_in_name(path) for path in candidates if path not in damaged)
+            return Start(checkpoint, damaged, earlier, saved, origin, new_branch, goes_back)
         except Damaged as damage:
             if new_branch or (resume != "auto" and origin != named):
                 raise
             damaged[path] = damage.fault
     if damaged:
         faults = "; ".join(f"in {path.name}, {fault}" for path, fault in damaged.items())
-        raise Refusal(f"Every checkpoint in {folder} is damaged: {faults}. Restore one from a copy, or {_ANOTHER_OUT}.")
-    return Start(status=earlier.get("status"))
+        fix = f"Restore one from a copy, or {another_folder()}"
+        raise Refusal(f"Every checkpoint in {folder} is damaged: {faults}. {fix}.")
+    return Start(earlier=earlier)
 
 
 def check_shared(rt: Runtime, folder: Path) -> None:
@@ -94,7 +109,8 @@ def check_shared(rt: Runtime, folder: Path) -> None:
         if rt.is_main:
             (folder / probe).touch()
     except OSError as error:
-        raise Refusal(f"--out {folder} cannot be written to: {durable.explain(error)}. Give another folder.") from None
+        fix = "Give another folder"
+        raise Refusal(f"{as_given(folder)} cannot be written to: {durable.explain(error)}. {fix}.") from None
     rt.barrier()
     # Listing the folder makes NFS forget that the file was missing.
     seen = rt.gather(poll(lambda: any(folder.glob(probe + "*")), _SHARING_PATIENCE))
@@ -102,7 +118,7 @@ def check_shared(rt: Runtime, folder: Path) -> None:
         durable.erase(folder / probe)
     if blind := [rank for rank, found in enumerate(seen) if not found]:
         raise Refusal(
-            f"--out {folder} is not the same folder on every rank: what rank 0 wrote there is not seen by "
+            f"{as_given(folder)} is not the same folder on every rank: what rank 0 wrote there is not seen by "
             f"{name_ranks(blind)}. Give an absolute path on a filesystem that all hosts share."
         )
 
@@ -137,8 +153,8 @@ def _survey(folder: Path, resume: str) -> tuple[dict[str, Any], list[Path], bool
     earlier = _read_earlier(folder, has_checkpoints=bool(own))
     if resume == "never" and (earlier or own):
         raise Refusal(
-            f"--out {folder} already holds a run, which --resume never will not overwrite. "
-            f"Use --resume auto to continue it, or {_ANOTHER_OUT}."
+            f"{as_given(folder)} already holds a run, which {option('resume', 'never')} will not overwrite. "
+            f"Use {option('resume', 'auto')} to continue it, or {another_folder()}."
         )
     if not own:
         _require_nothing_to_lose(folder, earlier)
@@ -148,8 +164,8 @@ def _survey(folder: Path, resume: str) -> tuple[dict[str, Any], list[Path], bool
     named = checkpoints_at(Path(resume))[-1]
     if own and named.resolve() != own[-1].resolve():
         raise Refusal(
-            f"--resume {resume} would overwrite the run in {folder}, which has reached {own[-1].name}. "
-            f"To branch, {_ANOTHER_OUT}. To continue that run, use --resume auto."
+            f"{option('resume', resume)} would overwrite the run in {folder}, which has reached {own[-1].name}. "
+            f"To branch, {another_folder()}. To continue that run, use {option('resume', 'auto')}."
         )
     return earlier, [named], not own
 
@@ -162,7 +178,8 @@ def _read_earlier(folder: Path, has_checkpoints: bool) -> dict[str, Any]:
     except Refusal:
         if has_checkpoints:  # A manifest holds all that run.json does.
             return {}
-        raise Refusal(f"--out {folder} has a {RUN_FILE} that devkit cannot read. Move it, or {_ANOTHER_OUT}.") from None
+        fix = f"Move it, or {another_folder()}"
+        raise Refusal(f"{as_given(folder)} has a {RUN_FILE} that devkit cannot read. {fix}.") from None
 
 
 def _require_nothing_to_lose(folder: Path, earlier: dict[str, Any]) -> None:
@@ -170,10 +187,10 @@ def _require_nothing_to_lose(folder: Path, earlier: dict[str, Any]) -> None:
     if earlier.get("saved_step") or list_set_aside(folder):
         raise Refusal(
             f"The run in {folder} has no checkpoint left in {CHECKPOINTS}/, and starting again would overwrite it. "
-            f"Restore a checkpoint, or {_ANOTHER_OUT}."
+            f"Restore a checkpoint, or {another_folder()}."
         )
     for name in (MODEL,) if earlier else (MODEL, f"{ADAPTER}/adapter_config.json", "metrics.jsonl"):
         if (folder / name).exists():
             raise Refusal(
-                f"--out {folder} already has a {name}, which a run would overwrite. Move it, or {_ANOTHER_OUT}."
+                f"{as_given(folder)} already has a {name}, which a run would overwrite. Move it, or {another_folder()}."
             )

@@ -44,7 +44,7 @@ class RunStatus:
 
     def end_badly(self, status: str) -> None:
         """Note a failure or an interruption. It never raises: the error that ends the job matters more."""
-        with self._lock, suppress(OSError):
+        with self._lock, suppress(OSError, Failure):
             if self.status == "running":
                 self.status = status
                 if self._rank <= 1:  # Rank 0 may be the one that died.

@@ -4,9 +4,9 @@ import hashlib
 import io
 import os
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from devkit.core import durable
 from devkit.core.shards import local, local_region, plain
-from devkit.loop.checkpoint.manifest import Checkpoint, Damaged, FileRecord
+from devkit.loop.checkpoint.manifest import Checkpoint, Damaged, FileRecord, shared_name
 from devkit.loop.checkpoint.metadata import read_metadata
 from devkit.loop.private import file_prefix
 
@@ -115,15 +115,15 @@ class _Writer(dcp.FileSystemWriter):
         """Nothing, where DCP would pickle the path of the staging folder."""
 
 
-def write_pieces(pieces: Mapping[str, Piece], folder: Path, rank: int) -> Written:
-    """Write this rank's file, without the help of other ranks."""
+def write_pieces(pieces: Mapping[str, Piece], names: Iterable[str], folder: Path, rank: int) -> Written:
+    """Write some pieces to this rank's file, without the help of other ranks."""
     items = [
         dcp.WriteItem(
             index=MetadataIndex(name, piece.offsets),
             type=WriteItemType.SHARD,
             tensor_data=TensorWriteData(piece.chunk, TensorProperties(piece.data.dtype), piece.whole),
         )
-        for name, piece in pieces.items()
+        for name, piece in ((name, pieces[name]) for name in names)
     ]
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -131,6 +131,23 @@ def write_pieces(pieces: Mapping[str, Piece], folder: Path, rank: int) -> Writte
         raise WriteError(durable.explain(error)) from error
     writer, plan = _Writer(folder), dcp.SavePlan(items, storage_data=file_prefix(rank))
     return Written(items, writer.write_data(plan, _SavePlanner(pieces)).wait(), writer.fs.written)
+
+
+def write_shared(pieces: Mapping[str, Piece], names: Iterable[str], checkpoint: Path, rank: int) -> Written:
+    """Write some pieces to a file beside `checkpoint`, which later checkpoints can point at too."""
+    staged = durable.partial_path(checkpoint)
+    try:
+        written = write_pieces(pieces, names, staged, rank)
+        ((own_name, record),) = written.files.items()
+        name = shared_name(record)
+        (path := checkpoint.parent / name.removeprefix("../")).parent.mkdir(exist_ok=True)
+        durable.publish(staged / own_name, path)
+    except OSError as error:
+        raise WriteError(durable.explain(error)) from error
+    finally:
+        durable.erase(staged)
+    moved = [replace(each, storage_data=replace(each.storage_data, relative_path=name)) for each in written.results]
+    return Written(written.items, moved, {name: record})
 
 
 def write_index(by_rank: Sequence[Written], folder: Path) -> dict[str, FileRecord]:

@@ -1,9 +1,11 @@
 """Saves checkpoints in the background. Training waits only while its state is copied to the host."""
 
+import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -11,14 +13,16 @@ from typing import Any
 import torch
 
 from devkit.core import durable
-from devkit.core.errors import Failure
+from devkit.core.errors import DeviceFailure, Failure, option
 from devkit.launchers.cpu_collectives import first_problem
 from devkit.launchers.store import StoreLost
 from devkit.loop.checkpoint.folder import checkpoint_path, list_checkpoints, prune
-from devkit.loop.checkpoint.manifest import describe_file, write_manifest
+from devkit.loop.checkpoint.lock import FolderLost
+from devkit.loop.checkpoint.manifest import describe_file, is_shared, write_manifest
+from devkit.loop.checkpoint.replicas import find_divergence
 from devkit.loop.checkpoint.staging import Staging
-from devkit.loop.checkpoint.state import TrainingState
-from devkit.loop.checkpoint.storage import Piece, WriteError, Written, write_index, write_pieces
+from devkit.loop.checkpoint.state import Snapshot, TrainingState, Values
+from devkit.loop.checkpoint.storage import Piece, WriteError, Written, write_index, write_pieces, write_shared
 from devkit.runtime.runtime import Runtime
 
 _Key = tuple[str, torch.Size]  # a piece's name and offsets
@@ -40,25 +44,42 @@ class Writer:
         self._rt, self._state, self._folder, self._keep = rt, state, folder, keep
         self._model_files, self._on_saved = model_files, on_saved
         self._collectives = rt.job.cpu_collectives.another()  # for the thread
+        self._job_mark = rt.broadcast(secrets.token_hex(4))  # No two jobs stage in the same folder.
         self._staging = Staging(rt.backend.pin_memory)
         self._thread: threading.Thread | None = None
         self._outcome: tuple[int, float] | BaseException
         self._stall = 0.0
         self._held: list[str] = []
         self._own: set[str] = set()
+        self._digest = state.begin()  # of the state as the newest checkpoint holds it
+        self._frozen: tuple[dict[str, int], list[Written]] = {}, []  # this rank's checksums, and where they lie
 
     def save(self, manifest: dict[str, Any]) -> None:
         """Copy the state as it is now, and start to write it. `manifest` must hold the step."""
         asked = time.monotonic()
         self.wait(is_stall=False)
-        started = time.monotonic()
-        pieces, values = self._state.collect()
-        copies = self._staging.copy({name: pieces[name] for name in self._share_of(pieces)})
+        started, step = time.monotonic(), manifest["step"]
+        snapshot = self._state.collect()
+        if divergence := find_divergence(self._rt.job.cpu_collectives, snapshot.copies):
+            raise DeviceFailure(
+                f"After step {step}, {divergence[0]}, so no checkpoint was written. {self._what_is_left()} Either a "
+                "device is faulty, or the program changes weights differently on different ranks.",
+                rank=divergence[1],
+            )
+        own = self._share_of(snapshot.pieces)
+        frozen = {name: snapshot.frozen[name] for name in own if name in snapshot.frozen}
+        to_copy = [name for name in own if name not in frozen or frozen != self._frozen[0]]
+        copies = self._staging.copy({name: snapshot.pieces[name] for name in to_copy})
         self._rt.backend.synchronize()
-        arguments = (copies, values, self._state.buffers(), manifest, started)
+        self._digest = snapshot.digest
+        arguments = (replace(snapshot, pieces=copies, frozen=frozen), manifest, started)
         self._thread = threading.Thread(target=self._work, args=arguments, name="checkpoint", daemon=True)
         self._stall = time.monotonic() - asked
         self._thread.start()
+
+    def is_current(self) -> bool:
+        """Whether the state is, on every rank, what was last saved or loaded."""
+        return not self._rt.job.cpu_collectives.start_maximum([int(self._state.digest() != self._digest)])()[0]
 
     def poll(self) -> None:
         """Report a save that has ended, or raise its error. Does not wait."""
@@ -83,7 +104,7 @@ class Writer:
         if self._thread is not None:
             self._thread.join(seconds)
 
-    def _share_of(self, pieces: dict[str, Piece]) -> list[str]:
+    def _share_of(self, pieces: Mapping[str, Piece]) -> list[str]:
         """The names of the pieces that this rank writes. Of the ranks that hold the same piece, only one does."""
         held = [name for name, piece in pieces.items() if piece.data.numel() or not piece.whole.numel()]
         collectives = self._rt.job.cpu_collectives
@@ -97,28 +118,20 @@ class Writer:
 
     # From here on: the background thread
 
-    def _work(
-        self,
-        pieces: Mapping[str, Piece],
-        values: dict[str, Any],
-        buffers: set[str],
-        manifest: dict[str, Any],
-        since: float,
-    ) -> None:
+    def _work(self, snapshot: Snapshot, manifest: dict[str, Any], since: float) -> None:
         path = checkpoint_path(self._folder, manifest["step"])
-        staged = path.with_name(durable.PARTIAL + path.name)
+        staged = path.with_name(f"{durable.PARTIAL}{path.name}-{self._job_mark}")
         try:
-            self._require_finite(pieces, buffers, manifest["step"])
-            by_rank = self._collectives.gather_to_main((self._write(pieces, staged), values))
+            self._require_finite(snapshot, manifest["step"])
+            by_rank = self._collectives.gather_to_main((self._write(snapshot, staged), snapshot.values))
             error = self._publish(staged, path, manifest, by_rank) if by_rank else None
             if error := self._collectives.broadcast(error):
-                raise WriteError(error)
+                durable.check_held(path)
+                raise Failure(
+                    f"The checkpoint of step {manifest['step']} could not be written to {path.parent}: {error}. "
+                    f"{self._what_is_left()} Make room there, or lower {option('keep')}, and run the command again."
+                )
             self._outcome = (manifest["step"], time.monotonic() - since)
-        except WriteError as error:
-            self._outcome = Failure(
-                f"The checkpoint of step {manifest['step']} could not be written to {path.parent}: {error}. "
-                f"{self._what_is_left()} Make room there, or lower --keep, and run the same command again."
-            )
         except BaseException as error:
             self._outcome = error
         # Rank 0 alone: another rank that has lost contact cannot know that the folder is not being published.
@@ -128,23 +141,31 @@ class Writer:
             with suppress(RuntimeError, StoreLost):
                 self._collectives.barrier()  # No rank ends the job before the room is given back.
 
-    def _require_finite(self, pieces: Mapping[str, Piece], buffers: set[str], step: int) -> None:
-        own = next((name for name in pieces if name not in buffers and not _is_finite(pieces[name].data)), None)
+    def _require_finite(self, snapshot: Snapshot, step: int) -> None:
+        checked = (name for name in snapshot.pieces if name in snapshot.trained)
+        own = next((name for name in checked if not _is_finite(snapshot.pieces[name].data)), None)
         if found := first_problem(self._collectives, own):
             raise Failure(
                 f"After step {step}, {found[1]} is not finite, so no checkpoint was written. {self._what_is_left()} "
-                "Lower --lr, and run the command again."
+                "Lower the learning rate, and run the command again."
             )
 
-    def _write(self, pieces: Mapping[str, Piece], staged: Path) -> Written | str:
+    def _write(self, snapshot: Snapshot, staged: Path) -> list[Written] | str:
         """What was written, or else what went wrong, which rank 0 must learn too."""
+        pieces, frozen, rank = snapshot.pieces, snapshot.frozen, self._rt.rank
         try:
-            return write_pieces(pieces, staged, self._rt.rank)
-        except WriteError as error:
-            return f"{error}, on rank {self._rt.rank}"
+            durable.check_held(staged)
+            if frozen != self._frozen[0]:
+                self._frozen = frozen, [write_shared(pieces, frozen, staged, rank)] if frozen else []
+            return [
+                write_pieces(pieces, [name for name in pieces if name not in frozen], staged, rank),
+                *self._frozen[1],
+            ]
+        except (OSError, WriteError, FolderLost) as error:
+            return f"{durable.explain(error)}, on rank {rank}"
 
     def _publish(
-        self, staged: Path, path: Path, manifest: dict[str, Any], by_rank: list[tuple[Written | str, dict[str, Any]]]
+        self, staged: Path, path: Path, manifest: dict[str, Any], by_rank: list[tuple[list[Written] | str, Values]]
     ) -> str | None:
         """Publish the checkpoint, on rank 0, once all ranks have written. Returns what went wrong, if anything did."""
         if errors := [outcome for outcome, _ in by_rank if isinstance(outcome, str)]:
@@ -152,16 +173,21 @@ class Writer:
         values = {name: value for _, held in by_rank for name, value in held.items()}
         saved_at = datetime.now(UTC).isoformat(timespec="seconds")
         try:
-            files = write_index([outcome for outcome, _ in by_rank if isinstance(outcome, Written)], staged)
+            durable.check_held(staged)
+            files = write_index(
+                [each for outcome, _ in by_rank for each in outcome if isinstance(each, Written)], staged
+            )
+            for name in filter(is_shared, files):
+                (staged / name).stat()  # Older checkpoints are about to go.
             for name, content in self._model_files.items():
                 (staged / name).parent.mkdir(parents=True, exist_ok=True)
                 (staged / name).write_bytes(content)
                 files[name] = describe_file(staged / name)
             write_manifest(staged, manifest | {"saved_at": saved_at, "values": values, "files": files})
-            durable.publish(staged, path)
+            durable.publish(staged, path, replaces_folder=True)
             durable.sync(self._folder)
-            prune(self._folder, self._keep)
-        except (OSError, WriteError) as error:
+            prune(self._folder, self._keep, manifest.get("best", {}).get("step"))
+        except (OSError, WriteError, FolderLost) as error:
             return durable.explain(error)
         return None
 

@@ -2,7 +2,10 @@
 
 import json
 import math
+import mmap
 import statistics
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +19,19 @@ Line = dict[str, Any]
 
 def read_metrics(folder: Path | str) -> list[Line]:
     """The lines so far, without any that a crash or a write in progress has cut short. None yet gives []."""
-    try:
-        content = (Path(folder) / FILE_NAME).read_bytes()
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    return [line for text in content.splitlines() if (line := _parse(text))]
+    return list(stream_metrics(folder))
+
+
+def stream_metrics(folder: Path | str) -> Iterator[Line]:
+    """The same lines, one at a time."""
+    with suppress(FileNotFoundError, NotADirectoryError), (Path(folder) / FILE_NAME).open("rb") as file:
+        yield from filter(None, map(_parse, file))
+
+
+def line_of_step(folder: Path, step: int) -> Line | None:
+    """The line of a recent step. It reads only what follows that."""
+    line, _ = _last_line_before(folder, step + 1)
+    return line if line and line["step"] == step else None
 
 
 def series(lines: list[Line], field: str) -> tuple[list[int], list[float]]:
@@ -54,16 +65,32 @@ def _encode(line: Line) -> str:
     return json.dumps(finite, allow_nan=False) + "\n"
 
 
-def rewind_metrics(folder: Path, first_step: int) -> list[Line]:
-    """Drop the steps that a resumed run is about to repeat, and return the lines before them."""
-    kept = [line for line in read_metrics(folder) if line["step"] < first_step]
-    durable.write_text(folder / FILE_NAME, "".join(map(_encode, kept)))
-    return kept
+def _last_line_before(folder: Path, step: int) -> tuple[Line | None, int]:
+    """The last whole line of an earlier step, and the offset at which its text ends."""
+    path = folder / FILE_NAME
+    if path.exists() and (end := path.stat().st_size):
+        with path.open("rb") as file, mmap.mmap(file.fileno(), end, access=mmap.ACCESS_READ) as content:
+            while end > 0:
+                start = content.rfind(b"\n", 0, end) + 1
+                if (line := _parse(content[start:end])) and line["step"] < step:
+                    return line, end
+                end = start - 1
+    return None, 0
+
+
+def rewind_metrics(folder: Path, first_step: int) -> None:
+    """Drop the steps that a resumed run is about to repeat. It reads and changes only the file's tail."""
+    durable.check_held(folder)
+    line, end = _last_line_before(folder, first_step)
+    with (folder / FILE_NAME).open("ab") as file:
+        file.truncate(end)
+        file.write(b"\n" if line else b"")
 
 
 def append_metrics(folder: Path, line: Line) -> None:
     path = folder / FILE_NAME
     try:
+        durable.check_held(path)
         # Closed each time, since a network file system shows other hosts only what was closed.
         with path.open("a", encoding="utf-8") as file:
             file.write(_encode(line))

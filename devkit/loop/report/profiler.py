@@ -10,7 +10,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from devkit.config.options import LoopOptions
-from devkit.core.errors import Refusal
+from devkit.core import durable
+from devkit.core.errors import Refusal, option
 from devkit.runtime.runtime import Runtime
 
 
@@ -18,11 +19,12 @@ def steps_to_profile(settings: LoopOptions) -> range:
     text = settings.profile_steps
     if text is None:
         return range(0)
+    given = option("profile_steps", text)
     match = re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*", text)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
-        raise Refusal(f"--profile-steps is {text!r}. Give a first and a last step, counted from 1, such as 10:12.")
+        raise Refusal(f"{given} is no range. Give a first and a last step, counted from 1, such as 10:12.")
     if settings.steps is not None and int(match[1]) > settings.steps:
-        raise Refusal(f"--profile-steps {text} begins after the last step, {settings.steps}. Give earlier steps.")
+        raise Refusal(f"{given} begins after the last step, {settings.steps}. Give earlier steps.")
     return range(int(match[1]), int(match[2]) + 1)
 
 
@@ -58,6 +60,7 @@ class Profiler:
     def save(self, folder: Path, last_step: int) -> Path:
         """Write the trace of a profiler that has stopped."""
         path = folder / "profile" / f"steps-{self._steps[0]}-{last_step}.rank-{self._rt.rank}.pt.trace.json"
+        durable.check_held(path)
         path.parent.mkdir(exist_ok=True)
         self._profile.export_chrome_trace(str(path))
         path.stat()  # torch only logs a write that fails.

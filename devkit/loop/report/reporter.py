@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 
 from devkit.config.options import LoopOptions
-from devkit.core.errors import Failure, Refusal
+from devkit.core.errors import Failure, Refusal, option
 from devkit.core.messages import say
 from devkit.loop.report.clock import Clock
 from devkit.loop.report.console import Console, format_duration
@@ -61,7 +61,7 @@ def check_settings(settings: LoopOptions) -> None:
     check_installed(settings)
     steps_to_profile(settings)
     if settings.peak_tflops == 0:
-        raise Refusal("--peak-tflops is 0. Give one device's dense peak in TFLOP/s, or leave it out.")
+        raise Refusal(f"{option('peak_tflops', 0)} is no peak. Give one device's dense TFLOP/s, or leave it out.")
 
 
 class Reporter:
@@ -90,6 +90,7 @@ class Reporter:
         self._profiler: Profiler | None = None
         self._profiled = steps_to_profile(settings)
         self._step = first_step - 1  # the last one recorded
+        self._written_step = first_step - 1
         self._last: StepReport | None = None  # until it has its line
         self._steps: list[Step] = []  # since the last line
         self._waited = 0.0
@@ -104,13 +105,14 @@ class Reporter:
                 self._trackers = Trackers(self._folder, self._settings.tracker, self._workload.config, self._first_step)
                 self._console = Console(self._step, self._settings.steps or 0)
             if self._profiled and self._profiled[-1] < self._first_step:
-                say(f"--profile-steps {self._settings.profile_steps} lies before this resume: no trace is made.")
+                given = option("profile_steps", self._settings.profile_steps)
+                say(f"{given} lies before this resume: no trace is made.")
             self._rt.backend.synchronize()
         self._profile_next_step()
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self._finish_profile()
+        self.finish_profile()
         if self._console:
             self._console.close()
         if self._trackers:
@@ -128,6 +130,11 @@ class Reporter:
         if self._console:
             self._console.advance()
         self._profile_next_step()
+
+    def count_unreported(self, counts: Mapping[str, int]) -> None:
+        """Note a last step that was trained, but has no numbers."""
+        self._step += 1
+        self.counts.update(counts)
 
     def check(self) -> None:
         """Wait for the steps so far, and apply --on-nonfinite and --on-spike to them. All ranks call it together."""
@@ -184,9 +191,10 @@ class Reporter:
     def write(self, line: Line) -> None:
         """Send a line to the file, the console and the trackers, on rank 0."""
         assert self._console and self._trackers
-        if line["step"] < self._first_step:  # It was written before, without the validation that it now has.
+        if line["step"] <= self._written_step:  # It was written before, without the validation that it now has.
             rewind_metrics(self._folder, line["step"])
         append_metrics(self._folder, line)
+        self._written_step = line["step"]
         self._console.show(line)
         self._trackers.write(line)
 
@@ -194,7 +202,8 @@ class Reporter:
         if not math.isfinite(loss := results.get("val_loss", 0)):
             problem = f"The validation loss after step {step} is {loss}."
             if self._settings.on_nonfinite == "stop":
-                raise Failure(f"{problem} Lower --lr, or use --on-nonfinite skip to train on regardless.")
+                skip = option("on_nonfinite", "skip")
+                raise Failure(f"{problem} Lower the learning rate, or use {skip} to train on regardless.")
             say(f"warning: {problem}")
 
     @contextmanager
@@ -207,7 +216,7 @@ class Reporter:
 
     def summarise(self, status: str) -> None:
         """Print how far this launch came and where its time went. It needs no other rank."""
-        self._finish_profile()
+        self.finish_profile()
         if self._console:
             self._console.close()
         seconds = self._clock.seconds()
@@ -230,14 +239,18 @@ class Reporter:
             raise Failure(f"The loss of step {first.number} is {first.loss}. Lower the learning rate.")
         problem = f"Step {first.number} is not finite (loss {first.loss:.4g}, gradient norm {first.grad_norm:.4g})"
         if self._settings.on_nonfinite == "stop":
-            fix = "Use --precision bf16 or fp32, lower --lr" if self._rt.scaler else "Lower --lr"
-            raise Failure(f"{problem}. It did not change the weights. {fix}, or pass it with --on-nonfinite skip.")
+            fix = f"Use {option('precision', 'bf16')} or fp32, lower" if self._rt.scaler else "Lower"
+            raise Failure(
+                f"{problem}. It did not change the weights. {fix} the learning rate, or pass it with "
+                f"{option('on_nonfinite', 'skip')}."
+            )
         say(f"warning: {problem} and was skipped{_like_others(steps)}.")
 
     def _report_spikes(self, steps: list[Step]) -> None:
         self._spikes += len(steps)
         first = steps[0]
-        outcome = "It was skipped" if self._settings.on_spike == "skip" else "--on-spike skip would drop it"
+        is_skipped = self._settings.on_spike == "skip"
+        outcome = "It was skipped" if is_skipped else f"{option('on_spike', 'skip')} would drop it"
         problem = f"Step {first.number} is a spike, with a gradient norm of {first.grad_norm:.4g}"
         say(f"warning: {problem}. {outcome}{_like_others(steps)}.")
 
@@ -260,13 +273,13 @@ class Reporter:
     def _profile_next_step(self) -> None:
         step = self._step + 1
         if step not in self._profiled or step > (self._settings.steps or 0):
-            return self._finish_profile()
+            return self.finish_profile()
         if self._profiler is None:
             with self._clock.phase("profiling"):
                 self._profiler = Profiler(self._rt)
         self._profiler.begin_step(step)
 
-    def _finish_profile(self) -> None:
+    def finish_profile(self) -> None:
         if self._profiler is None:
             return
         profiler, self._profiler = self._profiler, None
@@ -276,7 +289,7 @@ class Reporter:
                 return
             try:
                 say(f"Wrote a profiler trace for each rank to {profiler.save(self._folder, self._step).parent}.")
-            except OSError as error:
+            except (OSError, Failure) as error:
                 say(f"warning: Rank {self._rt.rank} could not write its profiler trace: {error}.", stderr=True)
 
 

@@ -1,7 +1,6 @@
 """--tracker: copies of metrics.jsonl for other tools. Each holds a step once, however often the run resumes."""
 
 import csv
-import io
 import json
 import math
 import os
@@ -14,9 +13,9 @@ from typing import Any, Protocol
 
 from devkit.config.options import LoopOptions
 from devkit.core import durable
-from devkit.core.errors import Refusal
+from devkit.core.errors import Refusal, option
 from devkit.core.messages import say
-from devkit.loop.report.metrics import Line, read_metrics
+from devkit.loop.report.metrics import Line, stream_metrics
 
 Config = Mapping[str, Any]
 
@@ -38,27 +37,28 @@ def _curves(line: Line) -> dict[str, float]:
 class CsvTracker:
     def __init__(self, folder: Path, config: Config, first_step: int) -> None:
         self._folder, self._path = folder, folder / "metrics.csv"
+        self._last_step = 0  # Its line may come again, with its validation.
         self._rebuild()
 
     def write(self, line: Line) -> None:
         row = _numbers(line)
-        if not set(row) <= set(self._columns) or line["step"] <= self._rebuilt_to:
+        if not set(row) <= set(self._columns) or line["step"] <= self._last_step:
             return self._rebuild()  # metrics.jsonl has the line already
         with self._path.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self._columns, lineterminator="\n").writerow(row)
+        self._last_step = line["step"]
 
     def close(self, failed: bool) -> None:
         pass
 
     def _rebuild(self) -> None:
-        rows = [_numbers(line) for line in read_metrics(self._folder)]
-        self._rebuilt_to = rows[-1]["step"] if rows else 0  # That line may come again, with its validation.
-        self._columns = list(dict.fromkeys(["step", *(key for row in rows for key in row)]))
-        text = io.StringIO()
-        writer = csv.DictWriter(text, self._columns, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
-        durable.write_text(self._path, text.getvalue())
+        self._columns = list({"step": 0} | {key: 0 for line in stream_metrics(self._folder) for key in _numbers(line)})
+        with durable.staging(self._path) as staged, staged.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, self._columns, lineterminator="\n")
+            writer.writeheader()
+            for line in stream_metrics(self._folder):
+                writer.writerow(_numbers(line))
+                self._last_step = line["step"]
 
 
 class TensorBoardTracker:
@@ -71,7 +71,7 @@ class TensorBoardTracker:
             old.unlink()
         self._added: set[tuple[int, str]] = set()  # of the last step, whose line may come again with its validation
         self._writer = SummaryWriter(str(events), filename_suffix=".devkit", max_queue=1000)
-        for line in read_metrics(folder):
+        for line in stream_metrics(folder):
             self._add(line)
 
     def write(self, line: Line) -> None:
@@ -110,7 +110,7 @@ class WandbTracker:
         self._run.config.update(dict(config), allow_val_change=True)
         # The server knows best what reached it.
         self._note(self._run.step - 1 if self._run.resumed else self._state.get("step", 0))
-        for line in read_metrics(folder):
+        for line in stream_metrics(folder):
             self.write(line)
 
     def write(self, line: Line) -> None:
@@ -136,7 +136,7 @@ TRACKERS: dict[str, Callable[[Path, Config, int], Tracker]] = {
 def check_installed(settings: LoopOptions) -> None:
     for name in settings.tracker:  # Each is named after the module that it needs.
         if find_spec(name) is None:
-            raise Refusal(f"--tracker {name} needs the {name} package, which is missing. Run `pip install {name}`.")
+            raise Refusal(f"{option('tracker', name)} needs the {name} package. Run `pip install {name}`.")
 
 
 class Trackers:
@@ -164,7 +164,7 @@ class Trackers:
             yield
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
-            say(f"warning: --tracker {name} failed and is now off ({cause}). metrics.jsonl has every line.")
+            say(f"warning: {option('tracker', name)} failed and is now off ({cause}). metrics.jsonl has every line.")
             if tracker := self._open.pop(name, None):
                 with suppress(Exception):
                     tracker.close(True)
