@@ -18,6 +18,7 @@ from devkit.loop.checkpoint.manifest import OWN_KEYS, Checkpoint
 from devkit.loop.checkpoint.resume import check_shared, find_start, tidy
 from devkit.loop.checkpoint.status import RunStatus
 from devkit.loop.report.metrics import line_of_step, rewind_metrics
+from devkit.loop.shared_errors import refusing_together
 from devkit.runtime.runtime import Runtime
 
 
@@ -41,7 +42,8 @@ class RunFolder:
         rt, resume = self._rt, self._asked.resume
         with ExitStack() as stack:
             self.stopper = stack.enter_context(Stopper(rt.job, self._asked.time_limit, self._asked.requeue))
-            own = stack.enter_context(claim(self.path)) if rt.is_main else None
+            with refusing_together(rt):
+                own = stack.enter_context(claim(self.path)) if rt.is_main else None
             check_shared(rt, self.path)
             stack.enter_context(durable.guarded(self.path, partial(require_claim, self.path, rt.broadcast(own))))
             self.start = find_start(rt, self.path, resume)

@@ -83,6 +83,19 @@ class SharedErrors:
         raise SharedError(cause if self._rt.world_size == 1 else f"On rank {rank}: {cause}", kind) from error
 
 
+@contextmanager
+def refusing_together(rt: Runtime) -> Iterator[None]:
+    """A block for slow work without collectives. A refusal on any rank is raised on all, so a program can catch it."""
+    problem = None
+    with rt.suspend_watchdog():
+        try:
+            yield
+        except Refusal as refusal:
+            problem = str(refusal)
+    if found := first_problem(rt, problem):
+        raise Refusal(found[1])
+
+
 def _describe(error: Exception) -> tuple[str, type[Exception]]:
     if isinstance(error, Refusal | Failure):
         return str(error), Refusal if isinstance(error, Refusal) else Failure

@@ -25,6 +25,7 @@ from devkit.loop.checkpoint.folder import (
     step_in_name,
 )
 from devkit.loop.checkpoint.manifest import Checkpoint, Damaged, checkpoints_at, read_checkpoint
+from devkit.loop.shared_errors import refusing_together
 from devkit.runtime.runtime import Runtime
 
 _SHARING_PATIENCE = 10.0  # seconds that a network filesystem may take to show a new file on another host
@@ -79,7 +80,9 @@ def find_start(rt: Runtime, folder: Path, resume: str) -> Start:
     """The job's starting point. All ranks call it, and share the reading. It changes nothing on the disk."""
     resume = os.path.expanduser(resume)
     # One rank lists the folder: on a network filesystem the others' view of it may be stale.
-    earlier, candidates, new_branch = rt.broadcast(_survey(folder, resume) if rt.is_main else ({}, [], False))
+    with refusing_together(rt):
+        survey = _survey(folder, resume) if rt.is_main else ({}, [], False)
+    earlier, candidates, new_branch = rt.broadcast(survey)
     named = str(Path(resume).resolve())
     origin = named if new_branch else earlier.get("branched_from")
     damaged: dict[Path, str] = {}
@@ -102,16 +105,14 @@ def find_start(rt: Runtime, folder: Path, resume: str) -> Start:
 
 def check_shared(rt: Runtime, folder: Path) -> None:
     """Refuse a folder in which some rank does not see a file that rank 0 has just made."""
-    with rt.suspend_watchdog():
-        pass  # Rank 0 may still be waiting out a dead job's lease.
     probe = rt.broadcast(durable.partial_path(folder / "probe").name)
-    try:
-        if rt.is_main:
-            (folder / probe).touch()
-    except OSError as error:
-        fix = "Give another folder"
-        raise Refusal(f"{as_given(folder)} cannot be written to: {durable.explain(error)}. {fix}.") from None
-    rt.barrier()
+    with refusing_together(rt):
+        try:
+            if rt.is_main:
+                (folder / probe).touch()
+        except OSError as error:
+            fix = "Give another folder"
+            raise Refusal(f"{as_given(folder)} cannot be written to: {durable.explain(error)}. {fix}.") from None
     # Listing the folder makes NFS forget that the file was missing.
     seen = rt.gather(poll(lambda: any(folder.glob(probe + "*")), _SHARING_PATIENCE))
     if rt.is_main:
