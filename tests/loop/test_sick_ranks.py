@@ -89,7 +89,7 @@ def _with_a_slow_rank(rt, folder):
                 rt.step(optimizer)
                 spend("after", loop)
                 loop.report(loss=loss)
-        said[place] = [line.partition(" is steadily slower")[0] for line in lines if "slower" in line]
+        said[place] = [line.partition(" is steadily slower")[0] for line in lines if line.startswith("note:")]
     return said
 
 
