@@ -110,13 +110,13 @@ class TrainingState:
         for name in (*entries.models, *entries.others):
             if name not in stored:
                 raise loading.refuse(f"holds nothing for {name}. Take it out of the loop's state")
+        for name in entries.models:
+            self._restore_model(loading, name)
         for cause, fix, outcome in self._losses(loading, stored):
             if not is_branch:
                 branch = f"branch into another folder with {option('resume', str(checkpoint.path))}"
                 raise Refusal(f"{checkpoint.path} {cause}, and a resume would lose that. {fix}, or {branch}.")
             say(f"{checkpoint.path} {cause}. {outcome}.")
-        for name in entries.models:
-            self._restore_model(loading, name)
         for name, other in entries.others.items():
             tree = decode(loading.value(name), other.state_dict(), loading.tensor)
             loading.fill()
