@@ -125,3 +125,23 @@ def test_an_elastic_job_is_named_after_its_range_of_hosts(monkeypatch, nnodes, s
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     monkeypatch.setattr("psutil.Process.cmdline", lambda self: ["torchrun", *nnodes.split(), "train.py"])
     assert elastic_size() == size
+
+
+def _flip_a_bit_once(marker, rank):
+    report = devkit.Run.report
+
+    def flipping(run, **numbers):
+        if (run._loop.step, rank) == (3, 2) and not marker.exists():
+            marker.touch()
+            next(iter(run._model.parameters())).detach().view(-1).view(torch.int32)[5] ^= 1 << 20
+        report(run, **numbers)
+
+    devkit.Run.report = flipping
+
+
+def test_a_flipped_bit_is_recovered_from(tmp_path):
+    kit.train(tmp_path / "unbroken", *FLAGS, "--spawn", 3)
+    command = kit.command(tmp_path / "run", *FLAGS, "--spawn", 3, "--restarts", 1)
+    result = harness.run_cli(command, before=partial(_flip_a_bit_once, tmp_path / "flipped"))
+    assert result.returncode == 0 and "rank 2" in result.stderr and "restart 1 of 1" in result.stderr, result.output
+    torch.testing.assert_close(_weights(tmp_path / "run"), _weights(tmp_path / "unbroken"), rtol=0, atol=0)
