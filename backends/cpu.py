@@ -154,6 +154,9 @@ class CpuBackend(Backend):
     def total_memory(self) -> int:
         return host_memory.total_bytes()
 
+    def shares_host_memory(self) -> bool:
+        return True
+
     def free_memory(self) -> int | None:
         return host_memory.free_bytes()
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from backends.private import has_onednn_linear, onednn_linear
 
-def is_available() -> bool:
-    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+is_available = has_onednn_linear
 
 
 def accepts(*tensors: torch.Tensor) -> bool:
@@ -20,7 +20,7 @@ def accepts(*tensors: torch.Tensor) -> bool:
 def matmul(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     # For any other strides oneDNN falls back on a kernel that is a thousand times slower.
     right = right if right.T.is_contiguous() else right.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+    return onednn_linear(left, right.T, bias)
 
 
 class Linear(torch.autograd.Function):

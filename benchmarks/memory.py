@@ -16,14 +16,15 @@ from pathlib import Path
 import numpy as np
 
 import devkit
+from devkit.config.layout import Layout
 from devkit.core.quiet import silence_libraries
 from devkit.data.batches import Feed
 from devkit.data.sampling.rows import Windows
 from devkit.models.config.spec import ModelSpec, resolve_config
 from devkit.run.batch_shape import choose_shape
-from devkit.run.memory.model_profile import profile_model
+from devkit.run.memory.estimate import estimate_memory
+from devkit.run.memory.model_profile import ModelProfile
 from devkit.run.schedule import choose_schedule
-from devkit.tools.plan.search import Cluster, estimate
 
 MODEL = "hidden_size=512 intermediate_size=1792 num_hidden_layers=8 num_attention_heads=8 head_dim=64 vocab_size=16384"
 COMMON = f"--model-set {MODEL} --precision fp32 --seq-len 256 --batch-size 8 --steps 2 --deferred-init"
@@ -98,8 +99,8 @@ def measure(rt: devkit.Runtime, heap: Heap, flags: str) -> dict[str, float]:
         state = heap.now()  # weights, gradients, and from the second step AdamW's moments
         rt.step(optimizer)
     found = rt.gather({"start_up": start_up, "state": state, "peak": heap.take_peak()})
-    cluster = Cluster(rt.world_size, rt.world_size, 0, rt.backend)
-    planned = estimate(profile_model(spec, settings, rt.dtype), settings, cluster).memory.peak
+    profile = ModelProfile(spec, settings, rt.backend, rt.dtype, 256)
+    planned = estimate_memory(profile, settings, Layout.of(settings, rt.world_size)).peak
     return {name: max(each[name] for each in found) for name in found[0]} | {"planned": planned}
 
 

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from argparse import Namespace
+from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -29,7 +29,13 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     parser.add_argument(
         "--batch-size", type=int, metavar="N", help=f"over all ranks (default: {_ROWS_PER_RANK} a rank)"
     )
-    parser.add_argument("--lora-rank", type=int, metavar="N", help="size a LoRA run, with every linear layer adapted")
+    parser.add_argument("--lora-rank", type=int, metavar="N", help="size a LoRA run")
+    parser.add_argument("--lora-targets", nargs="+", default=[], metavar="NAME", help="default: every linear layer")
+    parser.add_argument("--optimizer", default="adamw", choices=["adamw", "muon"], help="default: adamw")
+    parser.add_argument(
+        "--fp8", default="off", choices=["tensorwise", "rowwise", "rowwise_with_gw_hp", "off"], help="default: off"
+    )
+    parser.add_argument("--compile", action=BooleanOptionalAction, help="default: on accelerators")
     parser.add_argument("--precision", default="bf16", choices=["bf16", "fp16", "fp32"], help="default: bf16")
     parser.add_argument("--ranks-per-node", type=int, default=8, metavar="N", help="with fast links (default: 8)")
     parser.add_argument("--backend", default="cuda", metavar="NAME", help="need not be usable here (default: cuda)")
@@ -57,6 +63,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         model_set=tuple(flags.model_set),
         trust_remote_code=flags.trust_remote_code,
         lora_rank=flags.lora_rank,
+        lora_targets=tuple(flags.lora_targets),
+        optimizer=flags.optimizer,
+        fp8=flags.fp8,
+        compile=flags.compile,
         seq_len=flags.seq_len,
         batch_size=_ROWS_PER_RANK * flags.ranks if flags.batch_size is None else flags.batch_size,
     )
@@ -65,20 +75,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     from devkit.models.config.presets import PRESETS
     from devkit.models.config.spec import ModelSpec, max_positions, resolve_config
     from devkit.run.batch_shape import MEMORY_SHARE, choose_seq_len
-    from devkit.run.memory.estimate import unfused_attention
-    from devkit.run.memory.model_profile import profile_model
+    from devkit.run.memory.model_profile import ModelProfile
     from devkit.runtime.precision import DTYPES
     from devkit.tools.plan.search import Cluster, search
 
-    cluster = Cluster(flags.ranks, flags.ranks_per_node, memory, load_backend(flags.backend))
-    config = resolve_config(settings)
+    backend, config = load_backend(flags.backend), resolve_config(settings)
     spec = ModelSpec(config, None, None, flags.trust_remote_code, 0, max_positions(config))
     seq_len = choose_seq_len(settings, spec.max_positions, {})
     settings = replace(settings, seq_len=seq_len, pretrained=bool(flags.lora_rank))
     if flags.lora_rank and flags.model in PRESETS:
         config.dtype = DTYPES["bf16"]  # as nearly all pretrained weights are stored
-    model = profile_model(spec, settings, DTYPES[flags.precision])
-    options = search(model, settings, cluster)
+    model = ModelProfile(spec, settings, backend, DTYPES[flags.precision], seq_len)
+    options = search(model, settings, Cluster(flags.ranks, flags.ranks_per_node, memory))
     if not options:
         raise Refusal(f"No layout cuts --batch-size {settings.batch_size} among {flags.ranks} ranks. Use a multiple.")
 
@@ -92,20 +100,33 @@ def main(argv: Sequence[str] | None = None) -> int:
         say(f"{sizes}{option.seconds / options[0].seconds:6.2f}x  {'yes' if option.fits else 'no':<6}{option.flags}")
     if not flags.all and len(options) > _SHOWN:
         say(f"... and {len(options) - _SHOWN} more, which --all lists.")
-    say("\nstate: weights, gradients and AdamW. sent: in a step. time: a rough guide, against the first row.")
-    if cause := unfused_attention(model, settings, cluster.backend):
+    say("\nstate: weights, gradients and moments. sent: in a step. time: a rough guide, against the first row.")
+    if cause := model.unfused_attention(options[0].settings):
         say(f"The peaks count unfused attention, whose memory grows as the square of --seq-len: {cause.rstrip('.')}.")
-    say("Not modelled: what --compile saves, --fp8, --graphs, fragmentation, and the driver's own memory.\n")
+    say("Not modelled: --graphs, uneven routing to experts, fragmentation, and the driver's and collectives' memory.\n")
     if not fitting:
         say(f"Nothing fits: the smallest needs {options[0].memory.peak / _GIB:.1f} GiB a rank. Use more ranks.")
         return 1
-    model_flags = ["--model", flags.model]
-    if flags.model_set:
-        model_flags += ["--model-set", *flags.model_set]
-    if flags.trust_remote_code:
-        model_flags.append("--trust-remote-code")
-    if flags.lora_rank:
-        model_flags += ["--pretrained", "--lora-rank", str(flags.lora_rank)]
     shape = f"--seq-len {seq_len} --batch-size {settings.batch_size} --precision {flags.precision}"
-    say(f"Best: {shlex.join(model_flags)} {shape} {options[0].flags} --deferred-init")
+    say(f"Best: {shlex.join(_model_flags(flags))} {shape} {options[0].flags} --deferred-init")
     return 0
+
+
+def _model_flags(flags: Namespace) -> list[str]:
+    """The flags for a recipe that say what was sized, but for the batch and the layout."""
+    words = ["--model", flags.model]
+    if flags.model_set:
+        words += ["--model-set", *flags.model_set]
+    if flags.trust_remote_code:
+        words.append("--trust-remote-code")
+    if flags.lora_rank:
+        words += ["--pretrained", "--lora-rank", str(flags.lora_rank)]
+    if flags.lora_targets:
+        words += ["--lora-targets", *flags.lora_targets]
+    if flags.optimizer != "adamw":
+        words += ["--optimizer", flags.optimizer]
+    if flags.fp8 != "off":
+        words += ["--fp8", flags.fp8]
+    if flags.compile is not None:
+        words.append("--compile" if flags.compile else "--no-compile")
+    return words

@@ -15,9 +15,9 @@ from devkit.runtime.runtime import Runtime
 if TYPE_CHECKING:
     from devkit.models.config.spec import ModelSpec
 
-MICRO_BATCH_TOKENS = 8192  # on a CPU, and wherever the memory that a pass needs is not known
+MICRO_BATCH_TOKENS = 8192  # on a CPU, and on a device whose memory is not known
 MOST_MICRO_BATCH_TOKENS = 2**16  # Matrix multiplies are long past gaining from more.
-MEMORY_SHARE = 0.8  # The estimate leaves out fragmentation, kernels' workspaces and the collectives' buffers.
+MEMORY_SHARE = 0.8  # The estimate leaves out fragmentation, and the driver's and the collectives' memory.
 
 
 def choose_seq_len(settings: Settings, max_positions: int | None, earlier: Mapping[str, Any]) -> int:
@@ -73,17 +73,22 @@ def _choose_micro_batch(
     assert settings.batch_size and settings.seq_len
     rows, row_tokens = settings.batch_size // layout.dp, settings.seq_len // layout.cp
     sizes = _possible_micro_batches(settings, layout, rows, row_tokens)
-    fits = None
-    if rt is not None and len(sizes) > 1 and (rt.device.type != "cpu" or rt.backend.compiles_by_default):
-        # Dropout masks and rounding follow the micro-batch, so other memory must not change it in mid-run.
-        if earlier.get("micro_batch_size") in sizes and _has_same_layout(settings, earlier):
-            return earlier["micro_batch_size"]
-        fits = _memory_test(rt, settings, spec, layout)
-    most_tokens = MICRO_BATCH_TOKENS if fits is None else MOST_MICRO_BATCH_TOKENS
     # A pipeline idles while it fills and drains, so it gets several micro-batches for each stage.
     fewest = 1 if layout.pp == 1 else 2 * layout.pp
-    fitting = [size for size in sizes if size * row_tokens <= most_tokens and rows // size >= fewest]
-    return max(filter(fits, fitting), default=sizes[0])
+    wanted = [size for size in sizes if size * row_tokens <= MOST_MICRO_BATCH_TOKENS and rows // size >= fewest]
+    without_estimate = max((size for size in wanted if size * row_tokens <= MICRO_BATCH_TOKENS), default=sizes[0])
+    if rt is None or len(sizes) == 1 or not rt.backend.is_accelerator:
+        return without_estimate
+    # Dropout masks and rounding follow the micro-batch, so it changes in mid-run only if it must.
+    stored = earlier.get("micro_batch_size")
+    stored = stored if stored in sizes and _has_same_layout(settings, earlier) else None
+    if not all(rt.gather(rt.backend.total_memory())):
+        return stored or without_estimate
+    if (fits := _memory_test(rt, settings, spec, layout, settings.seq_len)) is None:
+        return stored or sizes[0]
+    if stored and fits(stored, True):
+        return stored
+    return next((size for size in reversed(wanted) if fits(size, False)), sizes[0])
 
 
 def _has_same_layout(settings: Settings, earlier: Mapping[str, Any]) -> bool:
@@ -92,27 +97,29 @@ def _has_same_layout(settings: Settings, earlier: Mapping[str, Any]) -> bool:
     return all(earlier.get(name, getattr(settings, name)) == getattr(settings, name) for name in names)
 
 
-def _memory_test(rt: Runtime, settings: Settings, spec: "ModelSpec", layout: Layout) -> Callable[[int], bool] | None:
-    """A test of whether a micro-batch of so many rows fits on every rank, or None if that cannot be known."""
+def _memory_test(
+    rt: Runtime, settings: Settings, spec: "ModelSpec", layout: Layout, seq_len: int
+) -> Callable[[int, bool], bool] | None:
+    """A test of whether a micro-batch fits on every rank, barely or safely. None if the model cannot be sized."""
     # They import transformers' models, which `devkit prepare` does without.
     from devkit.run.memory.estimate import estimate_memory
-    from devkit.run.memory.model_profile import profile_model
-    from devkit.run.memory.preflight import find_capacity
+    from devkit.run.memory.model_profile import ModelProfile
+    from devkit.run.memory.preflight import memory_for_training
 
-    # The total, and not what is free: the same command must make the same run.
-    room = find_capacity(rt)
-    memory = min(rt.gather((room.device or 0) // room.ranks_on_device))
-    if not memory:
-        return None
+    model = ModelProfile(spec, settings, rt.backend, rt.dtype, seq_len)
+    memory = memory_for_training(rt, model.state, settings)
+    # A run goes on without a fast path that fails its check, and then needs more. --compile makes that an error.
+    fallback, eager = model.with_own_attention(), replace(settings, compile=bool(settings.compile))
+
+    def fits(size: int, barely: bool) -> bool:
+        usual = estimate_memory(model, replace(settings, micro_batch_size=size), layout).peak
+        worst = estimate_memory(fallback, replace(eager, micro_batch_size=size), layout).peak
+        return all(rt.gather(usual <= memory if barely else usual <= MEMORY_SHARE * memory and worst <= memory))
+
     try:
-        model = profile_model(spec, settings, rt.dtype)
+        fits(1, False)
     except Refusal:
         return None
-
-    def fits(size: int) -> bool:
-        peak = estimate_memory(model, replace(settings, micro_batch_size=size), layout, rt.backend).peak
-        return all(rt.gather(peak <= MEMORY_SHARE * memory))
-
     return fits
 
 

@@ -1,7 +1,6 @@
-"""devkit plan. benchmarks/memory.py holds its estimates to real runs."""
+"""devkit plan. tests/stacks/memory and benchmarks/memory.py hold its estimates to real runs."""
 
 import shlex
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,11 +10,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from backends.cpu import CpuBackend
 from backends.xpu import XpuBackend
 from devkit.commands import main
-from devkit.config.layout import Layout
 from devkit.config.settings import Settings
 from devkit.models.config.spec import ModelSpec, resolve_config
-from devkit.run.memory.estimate import estimate_memory, unfused_attention
-from devkit.run.memory.model_profile import profile_model
+from devkit.run.memory.model_profile import ModelProfile
 from tests.support import checkpoint_kit as kit
 from tests.support import harness
 
@@ -59,6 +56,18 @@ def test_lora_needs_the_frozen_weights_and_the_adapters_state(capsys):
     assert status == 0 and state == pytest.approx((2 * 8_030_261_248 + 16 * adapters) / 2**30, abs=0.01)
 
 
+def test_lora_targets_and_muon_change_the_state(capsys):
+    def state_of(flags):
+        output = plan(capsys, f"--model llama3-8b --ranks 1 --memory 200GiB {flags}")[1]
+        assert flags in output.splitlines()[-1]
+        return next(float(line.split()[0]) for line in output.splitlines() if "  --dp " in line) * 2**30
+
+    total, adapters = 8_030_261_248, 32 * 256 * (4096 + 4096)
+    assert state_of("--lora-rank 256 --lora-targets q_proj") == pytest.approx(2 * total + 16 * adapters, rel=1e-3)
+    matrices = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)  # Each has one moment.
+    assert state_of("--optimizer muon") == pytest.approx(16 * total - 4 * matrices, rel=1e-3)
+
+
 def test_the_best_flags_train(capsys, tmp_path):
     flags = f"--model tiny --model-set {' '.join(kit.MODEL)} --ranks 2 --memory 1GB --precision fp32 --seq-len 8"
     best = shlex.split(plan(capsys, flags)[1].splitlines()[-1].removeprefix("Best: "))
@@ -71,11 +80,11 @@ def config_with(layers):
     return resolve_config(Settings(model_set=(f"num_hidden_layers={layers}", ungrouped)))
 
 
-def profile_with(layers, dtype):
-    return profile_model(ModelSpec(config_with(layers), None, None, False, 257, None), Settings(seq_len=256), dtype)
+def profile_of(config, backend, dtype=torch.float32, seq_len=256, **flags):
+    return ModelProfile(ModelSpec(config, None, None, False, 257, None), Settings(**flags), backend, dtype, seq_len)
 
 
-def saved_bytes(layers):
+def saved_bytes(layers, config_with=config_with):
     model, storages = AutoModelForCausalLM.from_config(config_with(layers)), {}
     weights = {weight.data_ptr() for weight in model.parameters()}
 
@@ -95,12 +104,8 @@ class Unfused(CpuBackend):
 
 
 def estimated_for_a_block(backend, **flags):
-    """Without its weights and their state."""
-    settings = Settings(seq_len=256, batch_size=2, micro_batch_size=2, **flags)
-    model = profile_with(4, torch.float32)
-    deeper = replace(model, state=replace(model.state, blocks=5))
-    fewer, more = (estimate_memory(each, settings, Layout(), backend).peak for each in (model, deeper))
-    return more - fewer - 12 * model.state.block.count
+    """The activations that it saves for two rows."""
+    return 2 * profile_of(config_with(4), backend).activations(Settings(**flags), shards=1).saved
 
 
 def test_estimated_activations_are_those_of_a_real_block():
@@ -110,8 +115,28 @@ def test_estimated_activations_are_those_of_a_real_block():
     assert estimated_for_a_block(Unfused()) == pytest.approx(unfused, rel=0.01)
 
 
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+def test_a_family_that_holds_its_attention_scores_has_them_counted(family):
+    def config_with(layers):
+        shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 8, "num_key_value_heads": 8}
+        others = {"head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 1, "vocab_size": 257}
+        return AutoConfig.for_model(family, num_hidden_layers=layers, sliding_window=128, **shape, **others)
+
+    two_blocks = saved_bytes(4, config_with) - saved_bytes(2, config_with)
+    estimated = profile_of(config_with(2), CpuBackend()).activations(Settings(), shards=1).saved
+    assert 2 * 2 * estimated == pytest.approx(two_blocks, rel=0.05)
+
+
+@pytest.mark.slow
+def test_a_block_that_loops_over_its_positions_is_sized_from_a_short_row():
+    config = AutoConfig.for_model("mamba", num_hidden_layers=1, hidden_size=16)
+    short, long = (profile_of(config, CpuBackend(), seq_len=n).activations(Settings(), 1).saved for n in (32, 512))
+    assert long == pytest.approx(16 * short, rel=0.05)
+
+
 def test_selective_checkpointing_keeps_the_input_and_the_products():
-    widths = 128 + 3 * 128 + 128 + 128 + 2 * 384 + 128  # the input; q, k and v; attention; o; gate and up; down
+    widths = 128 + 3 * 128 + 128 + (128 + 4) + 2 * 384 + 128  # the input; q, k and v; o; attention; gate and up; down
+    # Attention keeps each head's logsumexp too.
     assert estimated_for_a_block(CpuBackend(), activation_checkpointing="selective") == pytest.approx(512 * 4 * widths)
 
 
@@ -120,11 +145,13 @@ def test_the_plan_says_when_it_counts_unfused_attention(capsys):
     assert "count unfused attention" in output
 
 
-@pytest.mark.parametrize(("family", "is_unfused"), [("mistral", False), ("starcoder2", True)])
-def test_a_window_counts_as_a_mask_only_without_a_plan(monkeypatch, family, is_unfused):
-    model = replace(profile_with(2, torch.bfloat16), config=AutoConfig.for_model(family))
+@pytest.mark.parametrize(("family", "has_written_plan"), [("mistral", True), ("starcoder2", False)])
+def test_a_window_counts_as_a_mask_only_without_a_plan(monkeypatch, family, has_written_plan):
+    config = AutoConfig.for_model(family, num_hidden_layers=2, sliding_window=64)
     monkeypatch.setattr(torch, "__version__", "2.13.0+xpu")
-    assert bool(unfused_attention(replace(model, masks_attention=True), Settings(), XpuBackend())) == is_unfused
+    profile = profile_of(config, XpuBackend(), torch.bfloat16)
+    assert profile.unfused_attention(Settings()) is None
+    assert (profile.with_own_attention().unfused_attention(Settings()) is None) == has_written_plan
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,15 @@
-"""An estimate of the peak memory of a rank's tensors during a step."""
+"""An estimate of the peak of a rank's allocator in a step: the largest of the moments at which memory is highest."""
 
+import math
 from dataclasses import dataclass
 
-from backends.base import Backend
 from devkit.config.layout import Layout
-from devkit.config.settings import Settings
-from devkit.lm.plans.derive import needs_plan
-from devkit.lm.plans.plan import find_plan
+from devkit.config.settings import BatchShape, Settings
 from devkit.run.memory.model_profile import ModelProfile
-from devkit.run.memory.state import FP32, Stage
+from devkit.run.memory.state import FP32, Weights
+
+_WORKSPACES = 2**27  # that an accelerator's matrix multiplies take from the allocator, for each thread and stream
+_MUON_ROUND = 2**25  # the values that a rank orthogonalises at once, and then one matrix more
 
 
 @dataclass(frozen=True)
@@ -17,101 +18,125 @@ class Memory:
     peak: float
 
 
-def estimate_memory(model: ModelProfile, settings: Settings, layout: Layout, backend: Backend) -> Memory:
+def estimate_memory(model: ModelProfile, settings: Settings, layout: Layout) -> Memory:
     """The memory of the rank that needs most. A pipeline's first stage has most activations, and its last the head."""
-    stages = (_stage_memory(model, settings, layout, backend, index) for index in {0, layout.pp - 1})
-    return max(stages, key=lambda memory: memory.peak)
+    stages = [_StageMemory(model, settings, layout, index) for index in {0, layout.pp - 1}]
+    return max((Memory(each.stage.sharded.state_bytes, each.peak()) for each in stages), key=lambda each: each.peak)
 
 
-def unfused_attention(model: ModelProfile, settings: Settings, backend: Backend) -> str | None:
-    """Why the backend would hold all of this model's attention scores, if it would."""
-    # Under a plan, the tuned path's kernel takes the windows and documents that would need a mask.
-    has_kernel = backend.compiles_by_default and (needs_plan(settings) or find_plan(model.config) is not None)
-    masks = (model.masks_attention or settings.document_attention) and not has_kernel
-    return backend.unfused_attention(
-        model.dtype, dropout=model.drops_attention, masks=masks, deterministic=settings.deterministic
-    )
+class _StageMemory:
+    """The bytes of one rank of a pipeline stage."""
 
+    def __init__(self, model: ModelProfile, settings: Settings, layout: Layout, index: int) -> None:
+        self.stage = model.state.stage(layout, index)
+        self._model, self._settings, self._layout, self._index = model, settings, layout, index
+        shape = BatchShape.of(settings)
+        self._rows, self._tokens = shape.micro_batch_size, shape.micro_batch_size * shape.seq_len // layout.cp
+        self._micro_batches = shape.batch_size // layout.dp // shape.micro_batch_size
+        self._is_first, self._is_last = index == 0, index == layout.pp - 1
+        self._head = model.state.head * (1 / layout.tp)
+        # Mixed precision adds to gradients that stay allocated. Otherwise autograd makes each one, and then adds it.
+        self._adds_in_place = layout.shards == 1 and model.casts_weights(layout.shards)
 
-def _stage_memory(model: ModelProfile, settings: Settings, layout: Layout, backend: Backend, index: int) -> Memory:
-    assert settings.batch_size and settings.micro_batch_size and settings.seq_len
-    stage, head = model.state.stage(layout, index), model.state.head.trained / layout.tp
-    is_first, is_last = index == 0, index == layout.pp - 1
-    tokens = settings.micro_batch_size * settings.seq_len // layout.cp
-    micro_batches = settings.batch_size // layout.dp // settings.micro_batch_size
-    held, gradients = _weight_memory(model, layout, stage)
-    residual = tokens * model.width * model.compute_bytes
-    if layout.pp > 1:  # a buffer for what it receives in each micro-batch, from either side
-        held += residual * micro_batches * (2 - is_first - is_last)
-    kept, in_backward = (tokens * each for each in _block_activations(model, settings, layout, backend))
-    before_backward = held + stage.blocks * min(layout.pp - index, micro_batches) * kept
-    if micro_batches > 1:
-        before_backward += gradients
-    in_loss = 0.0
-    if is_last:
-        before_backward += 3 * residual + (FP32 * head if gradients else 0)
-        in_loss = _loss_memory(model, layout, backend, tokens)
+    def peak(self) -> float:
+        return max(self.moments()) + _WORKSPACES * (self._model.backend.device_type != "cpu")
 
-    at_end = 0.0
-    exchanges = layout.shards > 1 and layout.pp == 1
-    if is_first and gradients:  # The embedding's gradient is made whole, beside the head's.
-        at_end = head * model.gathered_bytes * (2 if model.state.is_tied or exchanges else 1)
-    if exchanges:  # FSDP gathers the next block early, and copies gradients to sum them.
-        block = stage.block + stage.experts * (stage.expert_ranks.shards > 1)
-        in_backward += 3 * model.gathered_bytes * block.count + 2 * FP32 * block.trained
-        at_end += FP32 * (stage.outside + block).trained
-    # A layer's experts make a gradient of their own, which is then added to the step's.
-    if micro_batches > 1 and stage.expert_ranks.shards == 1:
-        in_backward += FP32 * (stage.experts.trained or model.state.experts.trained)
-    peak = max(before_backward + max(in_loss, in_backward), held + gradients + at_end)
-    return Memory(stage.sharded.state_bytes, peak)
+    def moments(self) -> list[float]:
+        """The bytes in the loss, in the last and the first block's backward pass, at its end, and in the update."""
+        model, stage, layout = self._model, self.stage, self._layout
+        activations = model.activations(self._settings, layout.shards)
+        saved, residual = self._rows * activations.saved, self._rows * activations.residual
+        held, gradients = self._held_and_gradients()
+        if layout.pp > 1:  # a buffer for what it receives in each micro-batch, from either side
+            held += residual * self._micro_batches * (2 - self._is_first - self._is_last)
+        in_flight = min(layout.pp - self._index, self._micro_batches)
+        others = stage.blocks * saved * (in_flight - 1)
+        before_backward = held + others + stage.blocks * saved + gradients * (self._micro_batches > 1)
+        in_block = self._rows * activations.working + self._block_weights()
+        return [
+            before_backward + self._loss(residual) * self._is_last,
+            before_backward + in_block + self._head_gradient(),
+            held + gradients + others + saved + in_block + self._head_gradient(),
+            held + gradients + others + self._end_of_backward() + residual,
+            held + gradients + self._optimizer(),
+        ]
 
+    def _held_and_gradients(self) -> tuple[float, float]:
+        """What is held throughout, and the gradients that each step makes anew."""
+        model, stage, layout = self._model, self.stage, self._layout
+        held, gradients = stage.sharded.state_bytes - FP32 * stage.sharded.trained, 0.0
+        experts = stage.experts * stage.blocks
+        for weights, shards in ((stage.dense, layout.shards), (experts, stage.expert_ranks.shards)):
+            if shards > 1 and layout.pp > 1:  # A stage stays gathered, and sums its gradients after the last pass.
+                held, shards = held + model.gathered_bytes * weights.count, 1
+            gradients += FP32 * weights.trained / shards
+        if stage.expert_ranks.shards == 1:
+            held += self._cast(experts)
+        if layout.shards > 1:
+            return held + model.gathered_bytes * stage.outside.count * (layout.pp == 1), gradients
+        if self._adds_in_place or layout.replicas > 1:  # The buckets stay allocated.
+            held, gradients = held + FP32 * stage.dense.trained, gradients - FP32 * stage.dense.trained
+        unsplit_experts = model.state.experts * (not stage.experts.count)
+        block = stage.block if self._settings.fp8 == "off" else unsplit_experts
+        held += stage.blocks * self._cast(block) + self._cast(self._head) * self._is_last
+        if self._adds_in_place and model.compute_bytes == FP32:  # Layers with one input are joined in a copy.
+            held += stage.blocks * FP32 * (block.trained - unsplit_experts.trained) * 2 / 3
+        return held, gradients
 
-def _weight_memory(model: ModelProfile, layout: Layout, stage: Stage) -> tuple[float, float]:
-    """The bytes that are held throughout, and those of the gradients that each step makes anew."""
-    held, gradients = stage.sharded.state_bytes - FP32 * stage.sharded.trained, 0.0
-    for weights, shards in ((stage.dense, layout.shards), (stage.experts * stage.blocks, stage.expert_ranks.shards)):
-        if shards > 1 and layout.pp > 1:  # A stage stays gathered, and sums its gradients after the last pass.
-            held, shards = held + model.gathered_bytes * weights.count, 1
-        elif shards == 1 and model.compute_bytes < FP32:  # one copy of the fp32 weights in the compute format
-            held += model.compute_bytes * (weights.nbytes - 2 * weights.count) / 2
-        gradients += FP32 * weights.trained / shards
-    if layout.shards > 1 and layout.pp == 1:
-        held += model.gathered_bytes * stage.outside.count
-    elif layout.shards == 1 and (model.compute_bytes < FP32 or layout.replicas > 1):  # The buckets stay allocated.
-        held, gradients = held + FP32 * stage.dense.trained, gradients - FP32 * stage.dense.trained
-    return held, gradients
+    def _cast(self, weights: Weights) -> float:
+        """The copy of fp32 weights in a 16-bit compute format. Frozen weights may be stored in it already."""
+        return weights.nbytes - 2 * weights.count if self._model.compute_bytes < FP32 else 0
 
+    def _head_gradient(self) -> float:
+        """FSDP holds the head's whole gradient until the backward pass ends."""
+        return self._model.gathered_bytes * self._head.trained * self._is_last * (self._layout.shards > 1)
 
-def _block_activations(
-    model: ModelProfile, settings: Settings, layout: Layout, backend: Backend
-) -> tuple[float, float]:
-    """The bytes a token that one block saves for its backward pass, and those that the pass needs besides."""
-    assert settings.seq_len
-    by_position = layout.tp if settings.sequence_parallel else 1
-    inputs = model.kept.inputs if layout.tp == 1 else 2 * model.width * model.compute_bytes
-    whole = model.kept.outer / by_position + inputs + model.kept.inner / layout.tp
-    working = model.kept.inner / layout.tp / 3  # the gradients of its widest activations
-    if unfused_attention(model, settings, backend):
-        # SDPA's plain form keeps each score's softmax in fp32, and under dropout its mask and the product too.
-        scores = FP32 * model.heads / layout.tp * settings.seq_len
-        whole += scores * (3 if model.drops_attention else 1)
-        working += 2 * scores
-    if not settings.activation_checkpointing:
-        return whole, working
-    kept = model.width * model.compute_bytes / by_position
-    if settings.activation_checkpointing == "selective":
-        kept += model.products.outer + model.products.inner / layout.tp
-    return kept, whole + working
+    def _block_weights(self) -> float:
+        """The gathered weights and the new gradients of the block whose backward pass is under way."""
+        model, stage, layout = self._model, self.stage, self._layout
+        sharded = stage.block * (layout.shards > 1) + stage.experts * (stage.expert_ranks.shards > 1)
+        if sharded.count and layout.pp == 1:  # FSDP gathers the next block early, and copies gradients to sum them.
+            made = model.gathered_bytes * (2 * sharded.count + sharded.trained) + FP32 * sharded.trained
+            return made + FP32 * stage.experts.trained * (stage.expert_ranks.shards == 1)
+        if self._adds_in_place and self._settings.fp8 == "off":
+            return (FP32 + model.compute_bytes / 2) * (stage.experts.trained or model.state.experts.trained)
+        return (FP32 if layout.shards == 1 else model.gathered_bytes) * (stage.block + stage.experts).trained
 
+    def _end_of_backward(self) -> float:
+        """The embedding's gradient, which is made whole, and FSDP's copy of the gradients outside the blocks."""
+        model, stage, layout = self._model, self.stage, self._layout
+        made = 0.0 if self._adds_in_place else FP32 * self._head.trained * self._is_first
+        if layout.shards > 1:
+            summed = (model.gathered_bytes + FP32) * stage.outside.trained + FP32 * stage.block.trained
+            return max(made + self._head_gradient() + model.gathered_bytes * self._head.trained, summed)
+        if layout.pp > 1 and model.state.is_tied:  # the other stage's gradient of the tied weight
+            return FP32 * self._head.trained
+        return made
 
-def _loss_memory(model: ModelProfile, layout: Layout, backend: Backend, tokens: int) -> float:
-    logits = tokens * model.vocabulary / layout.tp
-    if backend.compiles_by_default:  # The fused pass works in place, on as many bytes as the tiled one holds in all.
-        return min(model.compute_bytes * logits, 2 * FP32 * backend.chunk_logits)
-    logits = min(logits, backend.chunk_logits)
-    if backend.tile_tokens is not None:
-        return FP32 * logits
-    # The head's product, and the logits in the compute format, are made whole.
-    head = model.state.head.count / layout.tp
-    return FP32 * logits + model.compute_bytes * (head + (logits if model.compute_bytes < FP32 else 0))
+    def _loss(self, residual: float) -> float:
+        """The final norm, the logits of a chunk, and the gradients that the loss makes in its forward pass."""
+        model, backend, low = self._model, self._model.backend, self._model.compute_bytes
+        vocabulary = model.vocabulary / (self._layout.tp if self._settings.loss_parallel else 1)
+        held = 2 * residual + self._tokens * model.width * (FP32 + low)
+        if not self._adds_in_place:
+            held += FP32 * self._head.trained
+        if not model.has_plain_head:  # The model makes all the logits, and autograd keeps fp32 copies.
+            return held + self._tokens * vocabulary * (low + 3 * FP32)
+        is_fused = backend.compiles_by_default and model.is_compiled(self._settings)
+        most = backend.chunk_logits * (2 * FP32 // low if is_fused else 1)
+        logits = self._tokens * vocabulary / math.ceil(self._tokens * vocabulary / most)
+        if is_fused:  # It works in place. A vocabulary that is no multiple of 64 has its head padded in a copy.
+            working = low * (logits + self._head.count * (vocabulary % 64 > 0))
+        elif backend.tile_tokens is not None:
+            working = FP32 * logits
+        else:  # the logits in both formats, and the product for the head's gradient
+            working = (FP32 + low * (low < FP32)) * logits + low * self._head.trained * (not self._adds_in_place)
+        return held + max(working, self._head_gradient())
+
+    def _optimizer(self) -> float:
+        """Muon's whole matrices, in several copies."""
+        if self._settings.optimizer != "muon":
+            return 0
+        state, stage = self._model.state, self.stage
+        at_once = _MUON_ROUND + state.largest_matrix / stage.expert_ranks.holders
+        return 7 * self._model.gathered_bytes * min(at_once, stage.blocks * (stage.block + stage.experts).trained)

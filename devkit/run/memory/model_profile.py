@@ -1,56 +1,68 @@
-"""A model's profile: its state, and the activations that one block saves for backward. Nothing is allocated."""
+"""A model's profile: its state, its shape, and the activations of its blocks. Nothing is allocated."""
 
-import contextlib
-from collections import Counter
-from dataclasses import dataclass
+import copy
+import functools
+import math
+from dataclasses import dataclass, replace
 
 import torch
-from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from transformers import PretrainedConfig, PreTrainedModel
 
-from backends.cpu import CpuBackend
-from devkit.config.settings import Settings
-from devkit.core.errors import Refusal
-from devkit.lm.attention.interface import AttentionContext, use_shared_attention
-from devkit.lm.engine.network import Reached
-from devkit.lm.moe.experts import ExpertContext, take_over
-from devkit.lm.plans.plan import Plan, find_plan, rebuild_layers
-from devkit.models.config.facts import attention_heads, experts_per_token
+from backends.base import Backend
+from devkit.config.settings import Settings, first_given
+from devkit.lm.attention.interface import choose_kernel
+from devkit.lm.plans.derive import choose_plan, needs_plan
+from devkit.lm.plans.plan import Plan
+from devkit.models.config import facts
 from devkit.models.config.moe import find_experts
-from devkit.models.config.size import attention_width, flops_per_token, shallow_copy
+from devkit.models.config.size import flops_per_token, shallow_copy
 from devkit.models.config.spec import ModelSpec
-from devkit.models.weights.build import empty_model
-from devkit.run.memory.state import ModelState, measure_state
+from devkit.models.weights.build import template_of
+from devkit.run.memory.liveness import Region
+from devkit.run.memory.state import FP32, measure_state
+from devkit.run.memory.tracing import Route, trace_blocks
 from devkit.runtime.blocks import find_blocks
-from devkit.runtime.ties import ties_kept
-
-_TRACED_TOKENS = 13  # No layer is this wide, so a tensor with such a dimension is an activation.
 
 
 @dataclass(frozen=True)
 class Activations:
-    """The bytes that one block saves for each token."""
+    """The bytes that a rank holds for each row of a micro-batch."""
 
-    outer: float  # by the norms and residuals, which only --sequence-parallel cuts
-    inputs: float  # by the layers that read the residual; under --tp they share one copy
-    inner: float  # by what --tp cuts
+    saved: float  # by the mean block, from its forward pass until its backward pass
+    working: float  # beyond that, by the block that needs most, while it runs
+    residual: float  # one copy of the residual stream
 
 
-@dataclass(frozen=True, kw_only=True)
 class ModelProfile:
-    config: PretrainedConfig
-    state: ModelState
-    routed_rows: float  # what a token sends to the experts, on average over the blocks
-    vocabulary: int
-    width: int
-    heads: int
-    drops_attention: bool
-    masks_attention: bool  # for a sliding window
-    dtype: torch.dtype
-    flops_per_token: float
-    kept: Activations
-    products: Activations  # the results of matrix multiplies and attention, which selective checkpointing keeps
+    """One model on one backend, with the sequence length, optimizer and adapters of `settings`, under any layout."""
+
+    def __init__(self, spec: ModelSpec, settings: Settings, backend: Backend, dtype: torch.dtype, seq_len: int) -> None:
+        self.config, self.backend, self.dtype, self.seq_len = spec.config, backend, dtype, seq_len
+        self.state = measure_state(spec, settings, dtype)
+        shallow, depth = shallow_copy(spec.config)
+        model = template_of(replace(spec, config=shallow))
+        self.vocabulary, self.width = model.get_input_embeddings().weight.shape
+        self.has_plain_head = type(model.get_output_embeddings()) is torch.nn.Linear
+        self.flops_per_token = flops_per_token(model, seq_len) * depth
+        # The rows that a token sends to the experts, on average over the blocks.
+        moe_share = len(find_experts(model)) / max(len(find_blocks(model)), 1)
+        self.routed_rows = facts.experts_per_token(spec.config) * moe_share
+        self.heads, self.kv_heads = facts.attention_heads(spec.config) or 1, facts.kv_heads(spec.config) or 1
+        self._attention_width = self.heads * facts.head_dim(spec.config)
+        self._has_window = 0 < facts.number(spec.config, "sliding_window") < seq_len
+        self._has_dropout = any(facts.number(spec.config, name) for name in ("attention_dropout", "attn_pdrop"))
+        self._derives_plan = backend.compiles_by_default
+        self._plans: dict[tuple[bool, bool], Plan | None] = {}
+        if hasattr(backend, "device"):
+            kernel = choose_kernel(backend, dtype, spec.config)
+            self._has_kernel, self._groups_heads = kernel is not None, backend.attends_grouped_heads(dtype)
+            self._takes_caps_and_sinks = getattr(kernel, "takes_caps_and_sinks", False)
+        else:  # A plan is made with no device at hand, for a recent one.
+            is_fused = backend.compiles_by_default and dtype != torch.float32
+            self._has_kernel = self._groups_heads = self._takes_caps_and_sinks = is_fused
+        self._trace = functools.cache(
+            functools.partial(trace_blocks, replace(spec, config=shallow), settings, seq_len=seq_len)
+        )
+        self._block_memory = functools.cache(self._measure_blocks)  # A plan asks about thousands of layouts.
 
     @property
     def compute_bytes(self) -> int:
@@ -59,105 +71,80 @@ class ModelProfile:
     @property
     def gathered_bytes(self) -> int:
         """The size of a weight that FSDP has gathered. fp16 has too little range for that."""
-        return 2 if self.dtype == torch.bfloat16 else 4
+        return 2 if self.dtype == torch.bfloat16 else FP32
 
+    def with_own_attention(self) -> "ModelProfile":
+        """The profile where no plan is derived unless the layout needs one, as under a recipe's transform."""
+        profile = copy.copy(self)
+        profile._derives_plan = False
+        return profile
 
-def profile_model(spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> ModelProfile:
-    assert settings.seq_len
-    config, (shallow, depth) = spec.config, shallow_copy(spec.config)
-    model = empty_model(shallow, spec.trust_remote_code)
-    (vocabulary, width), flops = model.get_input_embeddings().weight.shape, flops_per_token(model, settings.seq_len)
-    try:
-        # Without a plan, the residual stream may stay in fp32.
-        kept, products = _trace(model.to(dtype if find_plan(config) else torch.float32), dtype)
-    except Exception as error:
-        raise Refusal(
-            f"A {config.model_type} model cannot be sized without running it ({type(error).__name__}). Train two "
-            "steps with fewer layers instead, and read their peak memory."
-        ) from error
-    text = config.get_text_config(decoder=True)
-    window = getattr(text, "sliding_window", None)
-    return ModelProfile(
-        config=config,
-        state=measure_state(spec, settings, dtype),
-        routed_rows=experts_per_token(config) * len(find_experts(model)) / len(find_blocks(model)),
-        vocabulary=vocabulary,
-        width=width,
-        heads=attention_heads(config),
-        drops_attention=any(getattr(text, name, 0) for name in ("attention_dropout", "attn_pdrop")),
-        masks_attention=isinstance(window, int) and window < settings.seq_len,
-        dtype=dtype,
-        flops_per_token=flops * depth,
-        kept=kept,
-        products=products,
-    )
+    def is_compiled(self, settings: Settings) -> bool:
+        return first_given(settings.compile, self.backend.compiles_by_default)
 
+    def casts_weights(self, shards: int) -> bool:
+        """Whether mixed precision takes the linear layers over, and multiplies those with one input as one."""
+        if shards > 1:
+            return self.dtype == torch.float16
+        return self.dtype != torch.float32 or self.backend.is_accelerator
 
-def _trace(model: PreTrainedModel, dtype: torch.dtype) -> tuple[Activations, Activations]:
-    """What autograd saves, and what selective checkpointing does, as one block runs on fake tensors."""
-    rebuild_layers(model)
-    if plan := find_plan(model.config):
-        cpu = CpuBackend()
-        use_shared_attention(model, AttentionContext(backend=cpu, groups_heads=cpu.attends_grouped_heads(dtype)))
-    take_over(find_experts(model), ExpertContext())
-    blocks = list(find_blocks(model).values())
-    block = next(filter(find_experts, blocks), blocks[0])  # An MoE model may begin with a few dense blocks.
-    routed = _TRACED_TOKENS * experts_per_token(model.config)
-    plan = plan and plan.within(block)
-    places = _track_place(block, plan)
-    saved: dict[torch.UntypedStorage, str] = {}
+    def unfused_attention(self, settings: Settings) -> str | None:
+        """Why SDPA would hold all of this model's attention scores, if it would."""
+        is_planned = self._plan(settings) is not None
+        if self.heads != self.kv_heads and not (is_planned or self._groups_heads or self.backend.device_type == "cpu"):
+            return "the fused kernels take no grouped heads in this precision"
+        masks = (self._has_window or settings.document_attention) and not (is_planned and self._has_kernel)
+        return self.backend.unfused_attention(
+            self.dtype, dropout=self._has_dropout, masks=masks, deterministic=settings.deterministic
+        )
 
-    def note(tensor: torch.Tensor) -> torch.Tensor:
-        if places and tensor.requires_grad and (_TRACED_TOKENS in tensor.shape or tensor.shape[:1] == (routed,)):
-            saved.setdefault(tensor.untyped_storage(), places[-1])
-        return tensor
+    def activations(self, settings: Settings, shards: int) -> Activations:
+        plan, tp, cp = self._plan(settings), settings.tp, settings.cp
+        # Without a plan the residual stream has the embedding's format.
+        is_narrow = self.dtype == torch.bfloat16 and (shards > 1 or self.state.has_bf16_embedding)
+        route = Route(
+            plan=plan,
+            dtype=self.dtype,
+            stream_dtype=self.dtype if plan or is_narrow else torch.float32,
+            has_kernel=self._has_kernel,
+            takes_caps_and_sinks=self._takes_caps_and_sinks,
+            groups_heads=self._groups_heads,
+            fuses_dropout=self.backend.device_type != "cpu",
+            is_unfused=self.unfused_attention(settings) is not None,
+        )
+        is_fp8, by_position = settings.fp8 != "off", tp if settings.sequence_parallel else 1
+        is_frozen_ready = settings.lora_rank and self.dtype != torch.float16
+        saved, working = self._block_memory(
+            route,
+            tp,
+            by_position,
+            compiled=self.is_compiled(settings),
+            fp8=is_fp8,
+            joins=self.casts_weights(shards) and cp == 1 and not (is_fp8 or is_frozen_ready),
+            checkpointing=settings.activation_checkpointing,
+        )
+        # --cp keeps attention's output from both sides of its exchange. Ranks that share a KV head each hold it.
+        queries = self.seq_len * self._attention_width * self.compute_bytes / tp
+        copies = tp * cp // math.gcd(self.kv_heads, tp * cp) if self.heads % (tp * cp) == 0 else cp
+        repeated = queries * ((cp > 1) + 2 * (copies - 1) * self.kv_heads / self.heads)
+        if settings.activation_checkpointing is True:
+            working += repeated
+        else:
+            saved += repeated
+        return Activations(saved / cp, working / cp, self.seq_len * self.width * route.stream_dtype.itemsize / cp)
 
-    def leave(module: nn.Module, args: object, output: torch.Tensor) -> None:
-        raise Reached(output)
+    def _plan(self, settings: Settings) -> Plan | None:
+        key = (needs_plan(settings), self._derives_plan)
+        if key not in self._plans:
+            self._plans[key] = choose_plan(self.config, settings, for_speed=self._derives_plan)
+        return self._plans[key]
 
-    block.register_forward_hook(leave)
-    with FakeTensorMode(allow_non_fake_inputs=True), contextlib.suppress(Reached):
-        with ties_kept(model):
-            for module in model.modules():
-                for table in (module._parameters, module._buffers):
-                    table.update({key: _on_host(value) for key, value in table.items() if value is not None})
-        autocast = torch.autocast("cpu", dtype) if dtype != torch.float32 else contextlib.nullcontext()
-        with autocast, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            model(input_ids=torch.zeros(1, _TRACED_TOKENS, dtype=torch.long), use_cache=False)
-    sizes: Counter[str] = Counter()
-    for storage, place in saved.items():
-        sizes[place] += storage.nbytes()
-    kept = Activations(*(sizes[place] / _TRACED_TOKENS for place in ("outer", "inputs", "inner")))
-    return kept, _products(block, plan, model.config.get_text_config(decoder=True), dtype)
-
-
-def _products(block: nn.Module, plan: Plan | None, config: PretrainedConfig, dtype: torch.dtype) -> Activations:
-    widths = {name: layer.out_features for name, layer in block.named_modules() if isinstance(layer, nn.Linear)}
-    cut = sum(widths.pop(name, 0) for name in plan.columns) if plan else 0
-    for stack in find_experts(block):
-        outputs = [weight.size(2 if stack.is_transposed else 1) for weight in stack.parameters() if weight.dim() == 3]
-        cut += experts_per_token(config) * sum(outputs)
-    return Activations(sum(widths.values()) * dtype.itemsize, 0, (cut + attention_width(config)) * dtype.itemsize)
-
-
-def _on_host(tensor: torch.Tensor) -> torch.Tensor:
-    empty = torch.empty(tensor.shape, dtype=tensor.dtype)
-    return nn.Parameter(empty) if isinstance(tensor, nn.Parameter) else empty
-
-
-def _track_place(block: nn.Module, plan: Plan | None) -> list[str]:
-    """A stack whose top names the field of `Activations` that the running layer belongs to."""
-    regions = {"": "outer"}
-    if plan is not None:
-        regions |= {name.rpartition(".")[0]: "inner" for name in plan.rows} | dict.fromkeys(plan.columns, "inputs")
-    stacks = find_experts(block)
-    regions |= {name: "inner" for name, module in block.named_modules() if module in stacks}
-    places: list[str] = []
-
-    def leave(*_: object) -> None:
-        places.pop()
-
-    for name, place in regions.items():
-        block.get_submodule(name).register_forward_pre_hook(lambda *_, place=place: places.append(place))
-        block.get_submodule(name).register_forward_hook(leave)
-    return places
+    def _measure_blocks(
+        self, route: Route, tp: int, by_position: int, *, compiled: bool, fp8: bool, joins: bool, checkpointing: object
+    ) -> tuple[float, float]:
+        shares: dict[Region, float] = {"outer": 1 / by_position, "gathered": 1, "inner": 1 / tp}
+        saved = working = 0.0
+        for trace, share in self._trace(route):
+            memory = trace.memory(shares, compiled=compiled, fp8=fp8, joins=joins, checkpointing=checkpointing)
+            saved, working = saved + share * memory.saved, max(working, memory.peak - memory.saved)
+        return saved, working

@@ -1,7 +1,8 @@
 """The size of a model's training state: its weights, their gradients and the optimizer's moments."""
 
 import math
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
@@ -33,10 +34,10 @@ class Weights:
         return self.nbytes + FP32 * (self.trained + self.moments)
 
     def __add__(self, other: "Weights") -> "Weights":
-        return Weights(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+        return Weights(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
     def __mul__(self, factor: float) -> "Weights":
-        return Weights(*(value * factor for value in astuple(self)))
+        return Weights(**{name: value * factor for name, value in vars(self).items()})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,11 +51,11 @@ class Stage:
     shards: int
     expert_ranks: ExpertRanks
 
-    @property
+    @cached_property
     def dense(self) -> Weights:
         return self.block * self.blocks + self.outside
 
-    @property
+    @cached_property
     def sharded(self) -> Weights:
         return self.dense * (1 / self.shards) + self.experts * (self.blocks / self.expert_ranks.shards)
 
@@ -70,6 +71,8 @@ class ModelState:
     outside: Weights
     head: Weights  # a part of `outside`
     is_tied: bool
+    has_bf16_embedding: bool
+    largest_matrix: int  # that is trained in a block
     expert_count: int  # the largest number that divides each layer's
 
     @property
@@ -128,5 +131,7 @@ def measure_state(spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> Mo
         outside=size(set(model.parameters()) - inside),
         head=size(set(head.parameters()) if head else set()),
         is_tied=getattr(head, "weight", None) is model.get_input_embeddings().weight,
+        has_bf16_embedding=model.get_input_embeddings().weight.dtype == torch.bfloat16,
+        largest_matrix=max((weight.numel() for weight in inside if weight.requires_grad), default=0),
         expert_count=math.gcd(*(stack.num_experts for stack in stacks)),
     )

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from backends.base import Backend
 from devkit.config.layout import Layout, divisors
-from devkit.config.settings import Settings
+from devkit.config.settings import BatchShape, Settings
 from devkit.lm.build.constraints import batch_problem, model_problem
 from devkit.run.batch_shape import MEMORY_SHARE, MICRO_BATCH_TOKENS, MOST_MICRO_BATCH_TOKENS
 from devkit.run.memory.estimate import Memory, estimate_memory
 from devkit.run.memory.model_profile import ModelProfile
 from devkit.run.memory.state import FP32
+from devkit.runtime.fp8 import FP8_MULTIPLE
 
 # A recent GPU cluster, in FLOP and bytes a second. Only their ratios matter, and only for the order of the list.
 _COMPUTE, _WITHIN_NODE, _BETWEEN_NODES = 400e12, 200e9, 25e9
@@ -27,7 +27,6 @@ class Cluster:
     ranks: int
     ranks_per_node: int
     memory: float  # bytes a rank
-    backend: Backend
 
 
 @dataclass(frozen=True)
@@ -69,12 +68,9 @@ def search(model: ModelProfile, settings: Settings, cluster: Cluster) -> list[Op
         return not option.fits, option.seconds if option.fits else option.memory.peak
 
     layouts = _layouts(model, settings, cluster.ranks)
-    most_tokens = MICRO_BATCH_TOKENS if cluster.backend.device_type == "cpu" else MOST_MICRO_BATCH_TOKENS
-    best = [
-        min((estimate(model, each, cluster) for each in _variants(model, layout, most_tokens)), key=rank)
-        for layout in layouts
-    ]
-    return sorted(best, key=rank)
+    most_tokens = MOST_MICRO_BATCH_TOKENS if model.backend.is_accelerator else MICRO_BATCH_TOKENS
+    by_layout = ([estimate(model, each, cluster) for each in _variants(model, cut, most_tokens)] for cut in layouts)
+    return sorted((min(options, key=rank) for options in by_layout if options), key=rank)
 
 
 def _layouts(model: ModelProfile, settings: Settings, ranks: int) -> Iterator[Settings]:
@@ -92,9 +88,11 @@ def _layouts(model: ModelProfile, settings: Settings, ranks: int) -> Iterator[Se
 
 
 def _variants(model: ModelProfile, settings: Settings, most_tokens: int) -> Iterator[Settings]:
-    assert settings.batch_size and settings.seq_len and settings.dp
-    rows, largest = settings.batch_size // settings.dp, max(1, most_tokens * settings.cp // settings.seq_len)
+    assert settings.batch_size and settings.dp
+    rows, largest = settings.batch_size // settings.dp, max(1, most_tokens * settings.cp // model.seq_len)
     sizes = [size for size in reversed(divisors(rows)) if size <= largest and rows // size >= settings.pp]
+    if settings.fp8 != "off":
+        sizes = [size for size in sizes if size * model.seq_len // settings.cp % FP8_MULTIPLE == 0]
     for size, by_position, recompute in itertools.product(sizes, (False, True)[: settings.tp], _RECOMPUTED):
         variant = replace(
             settings, micro_batch_size=size, sequence_parallel=by_position, activation_checkpointing=recompute
@@ -104,12 +102,11 @@ def _variants(model: ModelProfile, settings: Settings, most_tokens: int) -> Iter
 
 
 def estimate(model: ModelProfile, settings: Settings, cluster: Cluster) -> Option:
-    assert settings.batch_size and settings.micro_batch_size and settings.seq_len
-    layout = Layout.of(settings, cluster.ranks)
-    memory = estimate_memory(model, settings, layout, cluster.backend)
-    micro_batches = settings.batch_size // layout.dp // settings.micro_batch_size
+    layout, shape = Layout.of(settings, cluster.ranks), BatchShape.of(settings)
+    memory = estimate_memory(model, settings, layout)
+    micro_batches = shape.batch_size // layout.dp // shape.micro_batch_size
     passes = 3 + _RECOMPUTED[settings.activation_checkpointing]
-    compute = model.flops_per_token * settings.batch_size * settings.seq_len / cluster.ranks * passes / 3 / _COMPUTE
+    compute = model.flops_per_token * shape.batch_size * shape.seq_len / cluster.ranks * passes / 3 / _COMPUTE
     # A pipeline goes at the pace of its slowest stage, and idles while it fills and drains.
     block = (model.state.block + model.state.experts).count
     work = [len(layout.stage_blocks(stage, model.state.blocks)) * block for stage in range(layout.pp)]
@@ -129,13 +126,12 @@ def _others(ranks: int) -> float:
 
 def _traffic(model: ModelProfile, settings: Settings, layout: Layout, micro_batches: int) -> Iterator[_Traffic]:
     """What a rank of the first stage sends along each axis, by ring algorithms, if tokens choose experts evenly."""
-    assert settings.batch_size and settings.seq_len
     stage, tp, stage_ranks = model.state.stage(layout, 0), layout.tp, layout.dp * layout.cp * layout.tp
-    residual = settings.batch_size // layout.dp * settings.seq_len // layout.cp * model.width * model.compute_bytes
+    tokens = BatchShape.of(settings).batch_size // layout.dp * model.seq_len // layout.cp
+    residual = tokens * model.width * model.compute_bytes
     passes, experts = stage.blocks * (3 if settings.activation_checkpointing else 2), stage.expert_ranks
-    kv_share = (getattr(model.config, "num_key_value_heads", None) or model.heads or 1) / (model.heads or 1)
     yield _Traffic(2 * _others(tp) * residual * (2 * passes + 2), tp)
-    yield _Traffic(_others(layout.cp) * residual / tp * (2 + 2 * kv_share) * passes, tp * layout.cp)
+    yield _Traffic(_others(layout.cp) * residual / tp * (2 + 2 * model.kv_heads / model.heads) * passes, tp * layout.cp)
     yield _Traffic(2 * _others(experts.holders) * residual / tp * model.routed_rows * passes, experts.holders)
     tied = FP32 * model.state.head.trained / tp / layout.shards * (model.state.is_tied and layout.pp > 1)
     yield _Traffic(residual * min(layout.pp - 1, 2) + tied, stage_ranks * layout.pp)
