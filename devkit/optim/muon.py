@@ -1,13 +1,15 @@
 """Muon for the groups that say so, and AdamW for the others, as one optimizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import zip_longest
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.optim.adamw import adamw
 
+from devkit.core.messages import say
 from devkit.core.shards import expert_parallel_size, local, plain
 from devkit.optim.orthogonalise import Team
 from devkit.optim.private import declare_grad_scale, foreach_add_, foreach_mul_
@@ -33,18 +35,35 @@ class Muon(torch.optim.Optimizer):
         team: dist.ProcessGroup | None,
         expert_team: dist.ProcessGroup | None = None,
         dtype: torch.dtype,
+        stacks: Mapping[nn.Parameter, int] | None = None,
     ) -> None:
         """`team` shares the orthogonalisation out, and `dtype` is its arithmetic's.
 
         Experts that have a mesh of their own stay among the ranks that hold them, their `expert_team`.
+        `stacks` are the weights that hold several experts' matrices, with their number.
         """
         defaults = {"lr": lr, "betas": betas, "eps": eps, "fused": fused, "momentum": MOMENTUM, "muon": False}
         super().__init__(groups, defaults | {"weight_decay": 0.0})
         self._teams: list[Team | None] = []
         for group in self.param_groups:
             ranks = team if expert_parallel_size(group["params"][0]) is None else expert_team
-            self._teams.append(Team(group["params"], ranks, dtype) if group["muon"] else None)
+            self._teams.append(Team(group["params"], ranks, dtype, stacks or {}) if group["muon"] else None)
         declare_grad_scale(self, fused)
+
+    def count_faulty_exchanges(self) -> int:
+        """How many of this rank's trial exchanges go wrong. All ranks call it together."""
+        return sum(not team.exchanges_rightly() for team in self._teams if team)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Release 0.2 left some families' experts to AdamW. Their momentum goes on from its mean gradient."""
+        super().load_state_dict(state_dict)
+        states = [self.state[weight] for group in self.param_groups if group["muon"] for weight in group["params"]]
+        if outdated := [state for state in states if "exp_avg" in state]:
+            say("note: AdamW has trained this run's experts so far. From here on Muon does.")
+        for state in outdated:
+            momentum = plain(state["exp_avg"]) / (1 - MOMENTUM)
+            state.clear()
+            state["momentum_buffer"] = momentum
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -1,7 +1,7 @@
 """The recipes' optimizer, and its parameter groups."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -34,6 +34,8 @@ class Trainable(Protocol):
 
     def parameters(self) -> Iterable[nn.Parameter]: ...
 
+    def expert_matrices(self) -> Mapping[nn.Parameter, int]: ...
+
 
 def build_optimizer(model: Trainable, settings: OptimizerOptions) -> torch.optim.Optimizer:
     """The optimizer that --optimizer names, over every trainable parameter, with weight decay on the matrices."""
@@ -54,7 +56,8 @@ def _adamw(groups: list[Group], model: Trainable, settings: OptimizerOptions) ->
 
 
 def _muon(groups: list[Group], model: Trainable, settings: OptimizerOptions) -> torch.optim.Optimizer:
-    backend, matrices, layout = model.backend, _block_matrices(model.module), Layout.of(settings, dist.get_world_size())
+    backend, layout = model.backend, Layout.of(settings, dist.get_world_size())
+    matrices = _linear_weights(model.module) | set(stacks := model.expert_matrices())
     if not matrices:
         raise Refusal("--optimizer muon is for the matrices in a model's blocks, and this one has none. Use adamw.")
     split = [
@@ -69,7 +72,14 @@ def _muon(groups: list[Group], model: Trainable, settings: OptimizerOptions) -> 
     options["team"] = _team(backend, layout.replicas, layout.shards * layout.tp, stride=1)
     if experts := getattr(model, "expert_ranks", None):
         options["expert_team"] = _team(backend, experts.replicas, experts.shards, stride=experts.holders)
-    return Muon(split, betas=settings.betas, eps=_EPS, fused=backend.fuses_optimizer(), **options)
+    muon = Muon(split, betas=settings.betas, eps=_EPS, fused=backend.fuses_optimizer(), stacks=stacks, **options)
+    dist.all_reduce(faults := torch.tensor([muon.count_faulty_exchanges()], device=backend.device))
+    if faults.item():
+        raise Refusal(
+            "--optimizer muon sends matrices between the ranks by all-to-all, and here that returns other values than "
+            "were sent. Update the collective library and the driver, or use --optimizer adamw."
+        )
+    return muon
 
 
 class OptimizerKind(NamedTuple):
@@ -81,16 +91,11 @@ class OptimizerKind(NamedTuple):
 OPTIMIZERS = {"adamw": OptimizerKind(_adamw, matrix_moments=2), "muon": OptimizerKind(_muon, matrix_moments=1)}
 
 
-def _block_matrices(model: nn.Module) -> set[nn.Parameter]:
-    """The weights of linear maps, and stacks of experts. Not tables, convolutions or a state space's rates."""
-    found = set()
-    for block in find_blocks(model).values():
-        for path, module in block.named_modules():
-            for name, weight in module.named_parameters(recurse=False):
-                is_linear = weight.dim() == 2 and name == "weight" and not isinstance(module, nn.Embedding)
-                if is_linear or (weight.dim() == 3 and "expert" in path):
-                    found.add(weight)
-    return found
+def _linear_weights(model: nn.Module) -> set[torch.Tensor]:
+    """The weights of the blocks' linear maps. Not tables, convolutions or a state space's rates."""
+    layers = [layer for block in find_blocks(model).values() for layer in block.modules()]
+    weights = [dict(layer.named_parameters(recurse=False)) for layer in layers if not isinstance(layer, nn.Embedding)]
+    return {own["weight"] for own in weights if "weight" in own and own["weight"].dim() == 2}
 
 
 def _team(backend: Backend, replicas: int, parts: int, *, stride: int) -> dist.ProcessGroup | None:

@@ -10,6 +10,7 @@ from devkit.data.sampling.mix import mean_targets
 from devkit.loop.run_folder import RunFolder
 from devkit.models.config.spec import ModelSpec
 from devkit.models.weights.hub_broadcast import resolve_model_once
+from devkit.models.weights.token_rows import choose_token_rows
 from devkit.run import record
 from devkit.run.batch_shape import choose_shape
 from devkit.run.conversations import ConversationChoices
@@ -56,6 +57,8 @@ def resolve_run(rt: Runtime, asked: Settings, folder: RunFolder, *, trains_all: 
         shaped = choose_shape(for_rows, spec, rt.world_size, earlier, rt=rt)
         if needs_room and rows.seq_len != assumed_length:
             require_room(rt, spec, shaped, trains_all=trains_all)
+    if asked.lora_rank:
+        spec = choose_token_rows(rt, spec, corpus.token_ids)
     origin = record.find_origin(checkpoint, shaped, corpus, takes_new_data) if checkpoint else Origin()
     if checkpoint and takes_new_data:
         for warning in record.describe_leaks(checkpoint, corpus):

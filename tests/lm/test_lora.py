@@ -11,7 +11,7 @@ pytestmark = pytest.mark.usefixtures("simulated_backends")
 
 # Each launch is its ranks, its backend, and its cases.
 LAUNCHES = {
-    "one": (1, "cpu", ["llama", "gpt2 --activation-checkpointing", "mixtral", "llama --precision bf16"]),
+    "one": (1, "cpu", ["llama", "gpt2 --activation-checkpointing", "mixtral", "llama --precision bf16", "phi +rows"]),
     "two": (
         2,
         "cpu",
@@ -22,6 +22,9 @@ LAUNCHES = {
             "gpt2 --tp 2 --sequence-parallel",
             "llama --cp 2",
             "llama --pp 2",
+            "llama +rows --tp 2",
+            "llama +rows --pp 2",
+            "mistral +rows --dp-mode fsdp --deferred-init",
         ],
     ),
 }
@@ -38,6 +41,12 @@ MORE_LAUNCHES = {
             "llama --dp-mode fsdp --precision fp16",
             "qwen3 --tp 2 --sequence-parallel --activation-checkpointing selective",
             "phi --dp-mode fsdp",
+            "llama +rows --precision bf16",
+            "mistral +rows --dp-mode fsdp --precision bf16",
+            "mistral +rows --precision fp16",
+            "gpt2 +rows --tp 2 --sequence-parallel --no-loss-parallel",
+            "mistral +rows --pp 2 --deferred-init",
+            "llama +rows --cp 2",
             "wide --fp8 tensorwise --dp-mode fsdp",
             "wide --fp8 rowwise --tp 2 --precision bf16",
             "llama --optimizer muon --tp 2",
@@ -54,6 +63,8 @@ MORE_LAUNCHES = {
             "llama --tp 2 --cp 2 --sequence-parallel",
             "llama --pp 2 --dp-mode fsdp --deferred-init",
             "qwen3 --pp 2 --tp 2",
+            "llama +rows --tp 2 --dp-mode fsdp --deferred-init",
+            "llama +rows --pp 2 --dp-mode fsdp",
             "llama --optimizer muon --tp 2 --dp-mode fsdp",
         ],
     ),
@@ -67,6 +78,8 @@ MORE_LAUNCHES = {
             "llama --compile --activation-checkpointing",
             "gpt2 --compile --tp 2",
             "llama --compile --dp-mode fsdp",
+            "llama +rows --no-compile --graphs",
+            "mistral +rows --compile --precision bf16",
         ],
     ),
 }
@@ -102,6 +115,9 @@ def test_lora_trains_as_plain_peft_does_and_peft_loads_the_result(launch, name, 
     outcome = launch(name)[case]
     if rounding := next((gap for word, gap in ROUNDING.items() if word in case), None):
         assert kit.gradient_gap(outcome.gradients[0], outcome.expected.gradients[0]) <= rounding
+    elif outcome.has_rows:  # Weight decay pulls our offsets to zero and peft's whole rows, so later steps differ.
+        assert kit.gradient_gap(outcome.gradients[0], outcome.expected.gradients[0]) <= layouts.TOLERANCE
+        assert outcome.metrics[0]["grad_norm"] == pytest.approx(outcome.expected.norms[0], rel=layouts.TOLERANCE)
     elif "muon" in case:
         assert kit.gradient_gap(outcome.gradients[0], outcome.expected.gradients[0]) <= layouts.TOLERANCE
         torch.testing.assert_close(outcome.last, launch("more on two")["llama --optimizer muon --tp 2"].last)
@@ -112,7 +128,7 @@ def test_lora_trains_as_plain_peft_does_and_peft_loads_the_result(launch, name, 
 
 def test_the_first_values_are_pefts_and_no_layout_changes_them(launch):
     alone = {outcome.family: outcome.first for outcome in launch("one").values()}
-    for outcome in launch("two").values():
+    for outcome in (each for each in launch("two").values() if not each.has_rows):
         torch.testing.assert_close(outcome.first, {n: alone[outcome.family][n] for n in outcome.first}, rtol=0, atol=0)
     for name, weight in alone["llama"].items():
         bound = weight.size(1) ** -0.5

@@ -18,9 +18,10 @@ from devkit.core.shards import local, whole
 from devkit.lm.build.constraints import check_layout
 from devkit.lm.moe import grouped_mm
 from devkit.models.config import moe as experts
+from devkit.models.config.facts import experts_per_layer
 from devkit.models.config.spec import ModelSpec, resolve_model
 from tests.support import checkpoint_kit as kit
-from tests.support import harness, layouts, model_kit
+from tests.support import families, harness, layouts, model_kit
 from tests.support.layouts import TOLERANCE
 from tests.support.simulated.plug_in import needs_device, simulated_backends  # noqa: F401
 
@@ -238,3 +239,90 @@ def test_a_users_class_keeps_its_own_loss_unless_it_inherits_known_routers(monke
     config = MixtralConfig(router_aux_loss_coef=WEIGHT, output_router_logits=True)
     chosen, notes = experts.choose_balance_weight(config, set())
     assert chosen == weight and config.output_router_logits == any("own code" in note for note in notes) == (not weight)
+
+
+def _prepared(rt, config, **fields):
+    settings = Settings(**{"seq_len": layouts.SEQ_LEN, "batch_size": 4, "micro_batch_size": 4} | fields)
+    return devkit.prepare_model(rt, ModelSpec(config, None, None, False, 257, None), settings)
+
+
+def _biases(model):
+    return torch.stack(
+        [each.clone() for name, each in model.tensors().items() if name.endswith(("n_bias", "g_biases"))]
+    )
+
+
+def _biases_after_steps(rt):
+    model = _prepared(rt, layouts.config_of("deepseek_v3"))
+    optimizer, found = torch.optim.AdamW(model.parameters(), fused=True), []
+    for overflows in (False, True, False):
+        for _ in range(2):
+            model.forward_backward(layouts.small_batch(rt, 4))
+        if overflows:
+            model.parameters()[0].grad[0] = torch.inf
+        rt.step(optimizer, check_finite=False)
+        found.append(_biases(model))
+    return found
+
+
+def test_a_skipped_step_leaves_the_routers_biases_as_they_were():
+    ((first, skipped, third),) = harness.run_ranks(_biases_after_steps, 1)
+    assert first.any() and torch.equal(skipped, first) and not torch.equal(third, first)
+
+
+def _bias_moves(rt, cases):
+    """How each bias moved in a step, and how it should by what its router returned in every pass."""
+    results = []
+    for config in cases:
+        model, count = _prepared(rt, config, activation_checkpointing=True), experts_per_layer(config)
+        routers = [each for each in model.module.modules() if type(each).__name__.endswith("Router")]
+        before, batch, picks = _biases(model), layouts.small_batch(rt, 4), {router: [] for router in routers}
+
+        def note(router, inputs, output, picks=picks):
+            picks[router].append(output[2][output[1] != 0])
+
+        hooks = [router.register_forward_hook(note) for router in routers]
+        model.validation_loss([batch])
+        for hook in hooks:
+            hook.remove()
+        model.forward_backward(batch)
+        counts = torch.stack([torch.cat(each).bincount(minlength=before.size(1))[:count] for each in picks.values()])
+        wanted = torch.zeros_like(before)
+        wanted[:, :count] = 1e-3 * (counts.float().mean(1, keepdim=True) - counts).sign()
+        results.append((_biases(model) - before, wanted, max(map(len, picks.values()))))
+    return results
+
+
+def test_biases_move_beside_idle_experts_and_by_every_pass_of_a_looped_layer():
+    cases = [*map(families.small_config, ("longcat_flash", "zaya")), layouts.config_of("deepseek_v3")]
+    for config in cases:
+        config.vocab_size = 257
+    (results,) = harness.run_ranks(_bias_moves, 1, cases, before=_run_deepseeks_blocks_twice)
+    for moved, wanted, _ in results:
+        assert wanted.any()
+        torch.testing.assert_close(moved, wanted, rtol=0, atol=1e-6)
+    assert results[-1][2] == 2
+
+
+def _run_deepseeks_blocks_twice(rank):
+    from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3DecoderLayer as Block
+
+    once = Block.__call__
+    Block.__call__ = lambda block, hidden, **options: once(block, once(block, hidden, **options), **options)
+
+
+def _phimoe_gradients(rt):
+    (config := families.small_config("phimoe")).update({"vocab_size": 257, "router_jitter_noise": 0.3})
+    found = []
+    for size in (4, 1):
+        model, batch = _prepared(rt, config, micro_batch_size=size), layouts.small_batch(rt, 4)
+        rows = {name: getattr(batch, name).reshape(-1, size, layouts.SEQ_LEN) for name in ("inputs", "targets")}
+        model.forward_backward(replace(batch, **rows))
+        found.append({name: weight.grad for name, weight in model.tensors().items()})
+    return found
+
+
+def test_phimoes_routing_does_not_depend_on_the_micro_batch():
+    ((together, apart),) = harness.run_ranks(_phimoe_gradients, 1)
+    torch.testing.assert_close(apart, together, rtol=0, atol=TOLERANCE)
+    assert all(gradient.any() for name, gradient in together.items() if "router" in name)

@@ -182,3 +182,18 @@ def test_a_config_whose_layers_differ_can_be_changed_and_sized(tmp_path):
     AutoConfig.for_model("gemma4_text").save_pretrained(tmp_path)
     model = empty_model(resolve_config(Settings(model=str(tmp_path), model_set=("attention_dropout=0.1",))))
     assert flops_per_token(model, 512) > flops_per_token(model, 1) > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "top_k", "width", "fields"),
+    [
+        ("gemma4_text", "top_k_experts", 8, {"enable_moe_block": True, "num_experts": 8, "moe_intermediate_size": 8}),
+        ("jetmoe", "num_experts_per_tok", 5632, {}),
+        ("hunyuan_v1_moe", "moe_topk", 11008, {"num_experts": 4, "head_dim": 128}),
+    ],
+)
+def test_flops_grow_by_one_expert_with_the_top_k(family, top_k, width, fields):
+    configs = [AutoConfig.for_model(family, **fields, **{top_k: count}) for count in (1, 2)]
+    one, two = (flops_per_token(empty_model(config), 0) for config in configs)
+    hidden, attention = configs[0].hidden_size, 2 * 2048 * (family == "jetmoe")  # It routes queries and outputs too.
+    assert two - one == 6 * configs[0].num_hidden_layers * hidden * (3 * width + attention)

@@ -1,15 +1,19 @@
 """Pretrained models come back whole: quantised ones, those with new tokens, and those that also take images."""
 
+import copy
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.models.config.spec import resolve_model
 from devkit.models.config.tokenizer import bytes_tokenizer
+from devkit.models.weights.build import initial_model
 from devkit.models.weights.weight_files import WeightFiles
 from devkit.run.export.hf import model_files
 from tests.support import layouts, model_kit
@@ -128,13 +132,12 @@ def test_a_vision_tower_is_kept_and_frozen(tmp_path, family):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "llama4"])
-def test_a_vision_tower_that_is_left_out_is_named(tmp_path, family):
+def test_a_language_model_that_is_built_alone_has_the_whole_models_logits(tmp_path, family):
     original = model_kit.save(family, tmp_path)
     spec, model = model_kit.load(tmp_path)
     tokens = torch.arange(8)[None]
     torch.testing.assert_close(model(input_ids=tokens).logits, original(input_ids=tokens).logits)
-    assert spec.notes[0].startswith("warning: The vision weights are left out")
-    assert "transformers/preprocessor_config.json" not in model_files(spec)
+    assert "vision weights are frozen, and exported as they are" in spec.notes[0]
 
 
 def test_the_digest_follows_the_values_and_not_the_files(tmp_path):
@@ -146,3 +149,25 @@ def test_the_digest_follows_the_values_and_not_the_files(tmp_path):
     (digest,) = {WeightFiles(str(tmp_path / name)).digest() for name in ("one", "many", "pickled")}
     model_kit.edit_weights(tmp_path / "one", lambda weights: weights["model.norm.weight"][3].add_(1e-3))
     assert WeightFiles(str(tmp_path / "one")).digest() != digest
+
+
+def test_the_digest_covers_every_value_and_that_of_release_0_2_is_still_known(tmp_path):
+    def files_with(value):
+        (table := torch.ones(3000, 1024))[1, 5] = value  # Release 0.2 read every third row.
+        save_file({"table": table, "scale": torch.tensor(2.0)}, tmp_path / "model.safetensors")
+        return WeightFiles(str(tmp_path))
+
+    stored = files_with(1).digest()
+    assert files_with(1).has_digest(stored) and not files_with(2).has_digest(stored)
+    assert files_with(1).has_digest("aa242e1c14ca54b9049c73389ab4f269") and not files_with(1).has_digest("0" * 32)
+
+
+@pytest.mark.parametrize(("lora_rank", "dtype"), [(None, torch.float32), (2, torch.float32), (2, torch.bfloat16)])
+def test_writing_to_the_base_models_file_leaves_a_runs_weights_alone(tmp_path, lora_rank, dtype):
+    model_kit.save("llama", tmp_path).to(dtype).save_pretrained(tmp_path)
+    settings = Settings(model=str(tmp_path), pretrained=True, lora_rank=lora_rank)
+    model = initial_model(SimpleNamespace(dtype=dtype), resolve_model(settings), settings)
+    before, size = copy.deepcopy(model), (tmp_path / "model.safetensors").stat().st_size
+    with (tmp_path / "model.safetensors").open("r+b") as file:
+        file.write(bytes(size))
+    assert_same_weights(model, before)

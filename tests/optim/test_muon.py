@@ -5,11 +5,16 @@ import math
 import pytest
 import torch
 
+import devkit
+from devkit.core.messages import collected
+from devkit.core.shards import local_region, whole, with_sharding_of
 from devkit.data.sampling.sampler import step_indices
+from devkit.models.config.facts import experts_per_layer
+from devkit.models.config.spec import ModelSpec
 from devkit.optim import orthogonalise
 from devkit.optim.muon import Muon
 from tests.support import checkpoint_kit as kit
-from tests.support import layouts, plain
+from tests.support import families, harness, layouts, plain
 from tests.support.layouts import BATCH, CLIP_NORM, STEPS
 from tests.support.simulated.plug_in import needs_device, simulated_backends  # noqa: F401
 
@@ -141,3 +146,60 @@ def test_a_step_never_reads_a_value_on_the_host():
     one = torch.ones((), device="meta")
     optimizer._muon_step(optimizer.param_groups[0], optimizer._teams[0], one, one)
     assert optimizer.state[matrix]["momentum_buffer"].shape == matrix.shape
+
+
+def _muon(model, **layout):
+    settings = devkit.Settings(optimizer="muon", lr=LR, min_lr=LR, warmup_steps=0, steps=1, weight_decay=0, **layout)
+    return devkit.build_optimizer(model, settings)
+
+
+def _experts_updates(rt, cases):
+    """For each family, how far its experts' first update is from the plain one of each expert alone."""
+    gaps = {}
+    for family, ends in cases.items():
+        config = families.small_config(family)
+        settings = devkit.Settings(seq_len=layouts.SEQ_LEN, batch_size=4, micro_batch_size=2, dp_mode="fsdp")
+        model = devkit.prepare_model(rt, ModelSpec(config, None, None, False, config.vocab_size, None), settings)
+        optimizer, count = _muon(model, dp_mode="fsdp"), experts_per_layer(config)
+        for name, weight in model.tensors().items():
+            values = torch.randn(weight.shape, generator=torch.Generator().manual_seed(len(name)))
+            weight.grad = with_sharding_of(weight, values[local_region(weight)].clone())
+        experts = [weight for name, weight in model.tensors().items() if name.endswith(ends)]
+        before = [(whole(weight).clone(), whole(weight.grad).view(count, -1, weight.size(-1))) for weight in experts]
+        optimizer.step()
+        for weight, (start, gradient) in zip(experts, before, strict=True):
+            update = LR * 0.2 * math.sqrt(max(gradient.shape[1:])) * plain_newton_schulz(gradient).view_as(start)
+            gaps.setdefault(family, []).append(((start - whole(weight) - update).norm() / update.norm()).item())
+    return gaps
+
+
+def test_muon_orthogonalises_each_expert_however_its_family_stores_them():
+    cases = {"jetmoe": ("input_linear.weight", "output_linear.weight"), "dbrx": ("w1", "v1", "w2")}
+    gaps = harness.run_ranks(_experts_updates, 2, cases, precision="fp32")[0]
+    assert gaps.keys() == cases.keys() and max(map(max, gaps.values())) < 1e-3
+
+
+def test_a_matrix_that_adamw_has_trained_goes_on_with_its_mean_gradient():
+    optimizer, (matrix, _) = _optimizer("cpu")
+    stored = optimizer.state_dict()
+    stored["state"][0] = {"step": torch.ones(()), "exp_avg": torch.ones(4, 6), "exp_avg_sq": torch.ones(4, 6)}
+    with collected() as said:
+        optimizer.load_state_dict(stored)
+    torch.testing.assert_close(optimizer.state[matrix], {"momentum_buffer": torch.full((4, 6), 20.0)})
+    assert "From here on Muon does" in said[0]
+
+
+def _with_a_faulty_all_to_all(rt):
+    model, exchange = layouts.prepared(rt, "llama"), torch.distributed.all_to_all_single
+
+    def corrupting(received, *args):
+        exchange(received, *args)
+        received[-1:] += rt.rank
+
+    torch.distributed.all_to_all_single = corrupting
+    with pytest.raises(devkit.Refusal, match="returns other values than were sent"):
+        _muon(model)
+
+
+def test_an_all_to_all_that_corrupts_one_value_on_one_rank_is_refused_on_all():
+    harness.run_ranks(_with_a_faulty_all_to_all, 2)

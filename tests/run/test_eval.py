@@ -2,15 +2,18 @@
 
 import json
 import math
+import os
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from devkit.config.settings import Settings
 from devkit.lm.amp.grad_buckets import GradientBuckets
 from devkit.loop.report.metrics import read_metrics
+from devkit.run.eval.harness import run_tasks
 from tests.support import checkpoint_kit as kit
-from tests.support import harness
+from tests.support import harness, model_kit
 from tests.support.simulated.plug_in import simulated_backends  # noqa: F401
 
 TEXT = "So: Ünïcode, then plain words; and 漢字 as well. " * 5 + "The end."
@@ -46,7 +49,9 @@ def run(tmp_path_factory):
     return folder / "run"
 
 
-@pytest.mark.parametrize(("path", "flags"), [("", ()), ("checkpoints/step-00000006", ("--spawn", 3))])
+@pytest.mark.parametrize(
+    ("path", "flags"), [("", ("--micro-batch-size", 2**20)), ("checkpoints/step-00000006", ("--spawn", 3))]
+)
 def test_every_token_counts_once_on_any_ranks(run, path, flags):
     ids = list((run.parent / "text.txt").read_bytes())
     assert (len(ids) - 1) % 16, "The last window must be a short one."
@@ -89,13 +94,39 @@ def test_sample_finds_a_model_as_eval_does(run):
     assert whole.stdout == exported.stdout and "Sampling from" in exported.stderr and "not a folder" in absent.stderr
 
 
-def test_a_local_task_runs_through_lm_eval(run, tmp_path):
-    pairs = [("Ünïcode,", "then plain words"), ("0123", "456789")]
-    (tmp_path / "data.jsonl").write_text("".join(json.dumps({"a": a, "b": b}) + "\n" for a, b in pairs))
+def write_task(folder, pairs):
+    (folder / "data.jsonl").write_text("".join(json.dumps({"a": a, "b": b}) + "\n" for a, b in pairs))
     task = {"task": "mine", "dataset_path": "json", "test_split": "test", "output_type": "loglikelihood"}
-    task |= {"dataset_kwargs": {"data_files": {"test": str(tmp_path / "data.jsonl")}, "cache_dir": str(tmp_path / "c")}}
+    task |= {"dataset_kwargs": {"data_files": {"test": str(folder / "data.jsonl")}, "cache_dir": str(folder / "c")}}
     task |= {"doc_to_text": "{{a}}", "doc_to_target": " {{b}}", "metric_list": [{"metric": "perplexity"}]}
-    (tmp_path / "mine.yaml").write_text(json.dumps(task))
+    (folder / "mine.yaml").write_text(json.dumps(task))
+
+
+def _as_under_torchrun(rt, folder):
+    """The score in bf16 on a rank other than the host's first, and lm-eval's own."""
+    from lm_eval import simple_evaluate
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, attn_implementation="eager")
+    wrapped = HFLM(model, tokenizer=AutoTokenizer.from_pretrained(folder))
+    tasks = TaskManager(include_path=str(folder), include_defaults=False)
+    own = simple_evaluate(wrapped, tasks=["mine"], task_manager=tasks, bootstrap_iters=0)["results"]["mine"]
+    os.environ["LOCAL_RANK"] = "1"
+    found = run_tasks(rt, Settings(model=str(folder), micro_batch_size=1), ["mine"], folder)
+    return found["mine"]["perplexity"], own["perplexity,none"]
+
+
+def test_tasks_get_lm_evals_own_scores_in_bf16_on_any_rank(tmp_path):
+    model_kit.save("llama", tmp_path)
+    model_kit.edit_config(tmp_path, max_position_embeddings=512)
+    write_task(tmp_path, [(TEXT, "Fin")])
+    ((found, own),) = harness.run_ranks(_as_under_torchrun, 1, tmp_path, precision="bf16")
+    assert found == own
+
+
+def test_a_local_task_runs_through_lm_eval(run, tmp_path):
+    write_task(tmp_path, pairs := [("Ünïcode,", "then plain words"), ("0123", "456789")])
     found = evaluate(run, "--tasks", "mine", "--task-folder", tmp_path, "--seq-len", 64)["tasks"]["mine"]
     nats = [
         plain_loss(run / "model", list(f"{a} {b}".encode()), 64) - plain_loss(run / "model", list(a.encode()), 64)

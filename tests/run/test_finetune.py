@@ -48,9 +48,9 @@ def base_model():
     return AutoModelForCausalLM.from_config(config)
 
 
-def finetune(home, out, *flags, model="base", status=0):
+def finetune(home, out, *flags, model="base", data="chats.jsonl", status=0):
     shape = ("--lora-rank", 4, "--steps", 4, "--save-every", 2, "--log-every", 1, "--seq-len", 32, "--lr", 0.01)
-    where = ("--backend", "cpu", "--precision", "fp32", "--model", model, "--data", "chats.jsonl", "--out", out)
+    where = ("--backend", "cpu", "--precision", "fp32", "--model", model, "--data", data, "--out", out)
     result = harness.run_cli(["finetune", *where, *shape, *flags], cwd=home)
     assert result.returncode == status, result.output
     return result.output
@@ -193,7 +193,80 @@ def test_new_tokens_are_learned_and_peft_loads_them(home):
     before.resize_token_embeddings(261, mean_resizing=False)
     kit.assert_exports_agree(home / "grown", before)
     loaded = import_peft().AutoPeftModelForCausalLM.from_pretrained(home / "grown/adapter")
-    assert torch.equal(loaded.get_output_embeddings().weight, merged.lm_head.weight)
+    tokens = torch.arange(250, 261)[None]
+    torch.testing.assert_close(loaded(tokens).logits, merged(tokens).logits, rtol=0, atol=2e-5)
+    assert changed_rows(home, "plain", "grown") == {"model.embed_tokens.weight": []}
+
+
+def changed_rows(home, base, run):
+    """Of the base model's embedding and head."""
+    before, after = (load_file(home / folder / "model.safetensors") for folder in (base, f"{run}/model"))
+    tables = {name: table for name, table in before.items() if "embed" in name or "lm_head" in name}
+    return {name: (after[name][: len(t)] != t).any(1).nonzero().flatten().tolist() for name, t in tables.items()}
+
+
+def save_untied(home, name, change):
+    (model := base_model()).config.tie_word_embeddings = False
+    model = AutoModelForCausalLM.from_config(model.config)
+    change(model.model.embed_tokens.weight.data, model.lm_head.weight.data)
+    model.save_pretrained(home / name)
+    chat_tokenizer().save_pretrained(home / name)
+    return model
+
+
+def _never_learned(embedding, head):
+    head[END_OF_TURN] = head[258] * 1.01  # as the unused <|system|>
+    embedding[259] *= 1e-6
+    embedding[ord("q")] = embedding[ord("Z")]
+
+
+def test_only_the_datas_tokens_that_the_base_never_learned_get_trained_rows(home, capsys):
+    base = save_untied(home, "raw", _never_learned)
+    assert "3 tokens that the base model never learned (q, <|end|>, <|user|>)" in finetune(home, "rows", model="raw")
+    assert list(changed_rows(home, "raw", "rows").values()) == [[ord("q"), END_OF_TURN, 259]] * 2
+    kit.assert_exports_agree(home / "rows", base)
+    finetune(home, "rows-again", "--resume", "rows/checkpoints/step-00000002", model="raw")
+    torch.testing.assert_close(adapter(home / "rows-again"), adapter(home / "rows"), rtol=0, atol=0)
+
+    # A branch whose data holds another such token goes on with one more row.
+    said = [{"role": role, "content": "Z"} for role in ("user", "assistant")]
+    (home / "more.jsonl").write_text((json.dumps({"messages": said}) + "\n") * 8)
+    branch = ("--resume", "rows/checkpoints/step-00000002", "--new-data", "--val-fraction", 0)
+    finetune(home, "more-rows", *branch, model="raw", data="more.jsonl")
+    assert list(changed_rows(home, "raw", "more-rows").values()) == [[ord("Z"), ord("q"), END_OF_TURN, 259]] * 2
+    (home / "raw").rename(home / "raw-moved")
+    assert devkit(capsys, "checkpoint", "export", home / "rows", home / "rows-alone", "--adapter")[0] == 0
+    assert (home / "rows-alone/adapter_model.safetensors").read_bytes() == (
+        home / "rows/adapter/adapter_model.safetensors"
+    ).read_bytes()
+
+
+def test_new_tokens_in_an_embeddings_spare_rows_are_trained(home):
+    save_untied(home, "padded", lambda embedding, head: None)
+    bytes_tokenizer().save_pretrained(home / "padded")
+    (home / "padded/chat_template.jinja").unlink()
+    finetune(home, "filled", "--tokenizer", "base", model="padded")
+    assert list(changed_rows(home, "padded", "filled").values()) == [[END_OF_TURN, 259, 260]] * 2
+
+
+def test_a_tokenizer_that_numbers_tokens_otherwise_trains_the_whole_vocabulary(home):
+    base = save_untied(home, "foreign", lambda embedding, head: None)
+    stored = json.loads((home / "foreign/tokenizer.json").read_text())
+    stored["model"]["vocab"] = {token: 255 - number for token, number in stored["model"]["vocab"].items()}
+    (home / "foreign/tokenizer.json").write_text(json.dumps(stored))
+    assert "with the whole embedding and head" in finetune(home, "relearned", "--tokenizer", "base", model="foreign")
+    assert len(changed_rows(home, "foreign", "relearned")["lm_head.weight"]) == 261
+    kit.assert_exports_agree(home / "relearned", base)
+
+
+def test_the_adapter_carries_model_set_and_exports_follow_the_umask(home):
+    finetune(home, "changed", "--model-set", "hidden_act=gelu", "rope_theta=10")
+    merged = AutoModelForCausalLM.from_pretrained(home / "changed/model")
+    adapted = import_peft().AutoPeftModelForCausalLM.from_pretrained(home / "changed/adapter")
+    assert merged.config.hidden_act == "gelu"
+    torch.testing.assert_close(adapted(layouts.TOKENS).logits, merged(layouts.TOKENS).logits, rtol=0, atol=2e-5)
+    files = [path for folder in ("model", "adapter") for path in (home / "changed" / folder).glob("*.*")]
+    assert {path.stat().st_mode for path in files} == {(home / "chats.jsonl").stat().st_mode}
 
 
 @pytest.mark.parametrize(
@@ -206,6 +279,7 @@ def test_new_tokens_are_learned_and_peft_loads_them(home):
         ({"pretrained": False}, "Add --pretrained"),
         ({"lora_rank": None, "lora_alpha": 2.0}, "Add --lora-rank"),
         ({"lora_alpha": 0.0}, "above 0"),
+        ({"lora_rank": 65536}, "no layer that is adapted has a rank above 32"),
     ],
 )
 def test_adapters_that_cannot_be_made_are_refused(flags, message):

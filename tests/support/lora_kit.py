@@ -16,12 +16,15 @@ from transformers import AutoModelForCausalLM
 import devkit
 from devkit.core.shards import local, local_region
 from devkit.data.sampling.sampler import step_indices
+from devkit.lm.lora.adapters import is_adapter
 from devkit.loop.report.metrics import read_metrics
-from devkit.models.weights.adapters import import_peft
+from devkit.models.weights import token_rows
+from devkit.models.weights.adapters import import_peft, vocabulary_layers
 from tests.support import harness, layouts, plain
 
 RANK, ALPHA = 3, 5  # No axis divides the rank.
 LORA = ("--pretrained", "--lora-rank", str(RANK), "--lora-alpha", str(ALPHA))
+WITH_ROWS, UNLEARNED = "+rows", [32, 97, 101, 200, 256]  # A case with this word takes these tokens for unlearned.
 _ATTENTION_ONLY = {name: ["q_proj", "k_proj", "v_proj", "o_proj"] for name in ("mixtral", "unrouted-mixtral")}
 
 
@@ -31,6 +34,7 @@ def planted(name, shape):
 
 
 def own_name(name):
+    name = name.replace("token_adapter.trainable_tokens_delta.default", "token_rows.0")
     return name.removeprefix("base_model.model.").replace(".default.", ".")
 
 
@@ -39,14 +43,17 @@ def base_model(family):
 
 
 @functools.cache
-def reference(family, targets=()):
+def reference(family, targets=(), has_rows=False):
     peft = import_peft()
     modules = [name for word in targets for name in word.split(",")] or _ATTENTION_ONLY.get(family, "all-linear")
     config = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=modules, fan_in_fan_out=family == "gpt2")
-    model = peft.get_peft_model(base_model(family), config)
+    base = base_model(family)
+    if has_rows:
+        config.trainable_token_indices = dict.fromkeys(vocabulary_layers(base), UNLEARNED)
+    model = peft.get_peft_model(base, config)
     for name, weight in model.named_parameters():
         if weight.requires_grad:
-            weight.data = planted(own_name(name), weight.shape)
+            weight.data = planted(own_name(name), weight.shape) + (weight.data if "token" in name else 0)
     rows, steps = layouts._rows(layouts.TRAINING, True), range(1, layouts.STEPS + 1)
     batches = [[rows[index] for index in step_indices(0, len(rows), layouts.BATCH, step)] for step in steps]
     validation = layouts._rows(layouts.VALIDATION, True)
@@ -66,7 +73,11 @@ class Outcome:
 
     @property
     def expected(self):
-        return reference(self.family, tuple(self.run_json["settings"]["lora_targets"]))
+        return reference(self.family, tuple(self.run_json["settings"]["lora_targets"]), self.has_rows)
+
+    @property
+    def has_rows(self):
+        return bool(self.run_json["model"]["lora"]["token_rows"])
 
     @property
     def metrics(self):
@@ -100,7 +111,7 @@ def _train(rt, argv):
             loss = model.forward_backward(batch)
             gradients = {name: weight.grad for name, weight in weights.items()}
             snapshots.append(_parts(gradients, rt.scaler.scale.item() if rt.scaler else 1))
-            others = {name: weight for name, weight in model.module.named_parameters() if "lora_" not in name}
+            others = {name: weight for name, weight in model.module.named_parameters() if not is_adapter(name)}
             assert all(weight.grad is None and weight not in optimizer.state for weight in others.values())
             run.report(loss=loss, grad_norm=rt.step(optimizer, clip_norm=layouts.CLIP_NORM), lr=lr)
         speed = model.details["speed"]
@@ -113,7 +124,8 @@ def _train_all(rt, commands):
 
     run.print_sample = lambda *args: None
     results = []
-    for argv in commands:
+    for argv, unlearned in commands:
+        token_rows._unlearned_tokens = lambda *args, ids=unlearned: set(ids)
         with contextlib.redirect_stdout(io.StringIO()):
             try:
                 results.append(_train(rt, argv))
@@ -136,7 +148,10 @@ def _merge(by_rank):
 def train_cases(folder, ranks, cases, backend="cpu", **options):
     """A case is one of `layouts.FAMILIES`, and then flags. Returns the outcome of each, by the case."""
     outs = [folder / f"run-{ranks}-{number}" for number in range(len(cases))]
-    commands = [[*layouts.command(folder, case, out, backend), *LORA] for case, out in zip(cases, outs, strict=True)]
+    commands = [
+        ([*layouts.command(folder, case.replace(WITH_ROWS, ""), out, backend), *LORA], UNLEARNED * (WITH_ROWS in case))
+        for case, out in zip(cases, outs, strict=True)
+    ]
     by_rank = harness.run_ranks(_train_all, ranks, commands, backend=backend, threads=1, timeout=900, **options)
     outcomes = {}
     for case, out, results in zip(cases, outs, zip(*by_rank, strict=True), strict=True):
@@ -167,7 +182,9 @@ def assert_exports_agree(out, base, trained=None):
     adapted = import_peft().PeftModel.from_pretrained(base, out / "adapter")
     if trained is not None:
         loaded = {own_name(name): weight for name, weight in adapted.named_parameters() if "lora_" in name}
-        torch.testing.assert_close(loaded, trained, rtol=0, atol=0)
+        torch.testing.assert_close(
+            loaded, {name: each for name, each in trained.items() if "lora_" in name}, rtol=0, atol=0
+        )
     logits = adapted(layouts.TOKENS).logits
     merged = AutoModelForCausalLM.from_pretrained(out / "model")
     torch.testing.assert_close(merged(layouts.TOKENS).logits, logits, rtol=0, atol=2e-5)

@@ -29,6 +29,7 @@ from devkit.lm.engine.network import Network
 from devkit.lm.engine.pipeline import Pipeline, keep_stage
 from devkit.lm.engine.step import StepRunner
 from devkit.lm.lora.adapters import Lora
+from devkit.lm.lora.token_rows import hook_head
 from devkit.lm.loss.base import RowLoss
 from devkit.lm.moe.balance import LoadBalancing, find_load_balancing
 from devkit.lm.moe.expert_parallel import ExpertLayout, count_experts, lay_out_experts, sum_over_replicas
@@ -102,8 +103,10 @@ def _lay_out(
 
         # What must be read from the whole model, before this rank is left with its part.
         details["parameters"], flops = count_parameters(model), flops_per_token(model, shape.seq_len)
-        first_names = {name: group[0] for group in tied_names(model) for name in group}
         samples, tables = _sample_weights(model), lookup_tables(model)
+        if lora is not None:
+            lora.add_token_rows(rt, model)
+        first_names = {name: group[0] for group in tied_names(model) for name in group}
 
         attention = _share_attention(rt, model, meshes, settings) if plan else None
         if settings.fp8 != "off":
@@ -121,10 +124,11 @@ def _lay_out(
         _shard(rt, network, meshes)
         samples = _place_weights(rt, network, spec, settings, first_names) or samples
         if lora is not None:
-            lora.initialise()
+            lora.initialise(model)
         # Through rank 0, because every rank's samples to every rank would grow as the square.
         details["fingerprint"] = rt.broadcast(combine_samples(rt.job.cpu_collectives.gather_to_main(samples) or []))
         criterion, details["loss"] = choose_loss(rt, network, meshes, settings, spec.vocab_size, loss)
+        hook_head(model)
         refuse_direct_calls(network, layout)
         runner, details["speed"] = tune(
             rt,

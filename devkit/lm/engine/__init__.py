@@ -1,4 +1,4 @@
 """What runs a training step: the model that a recipe calls, its pipeline and its graphs.
 
-May import `amp`, `attention`, `loss`, `moe`, `parallel`, `plans` and the lower layers.
+May import `amp`, `attention`, `lora`, `loss`, `moe`, `parallel`, `plans` and the lower layers.
 """

@@ -10,6 +10,7 @@ from devkit.core.shards import local
 from devkit.data.formats.conversation import IGNORE
 from devkit.lm.amp.linear import Projection
 from devkit.lm.engine.network import MicroBatch, Network
+from devkit.lm.lora.token_rows import with_token_rows
 from devkit.lm.loss.base import RowLoss
 from devkit.lm.loss.chunked import HeadLoss, summed_loss
 
@@ -33,8 +34,9 @@ class Criterion:
         head, cast = network.model.get_output_embeddings(), self.cast_head
         part = local if head_loss.group is not None else _whole
         bias = None if head.bias is None else part(head.bias)
-        if cast is None or cast.matrix is None or not cast.switch.is_on:
-            return head_loss(hidden, part(head.weight), bias, targets, network.loss_weight)
+        if cast is None or cast.matrix is None or not cast.switch.is_on or hasattr(head, "token_rows"):
+            hidden, weight = with_token_rows(head, hidden, part(head.weight), head_loss.first_token, head_loss.dtype)
+            return head_loss(hidden, weight, bias, targets, network.loss_weight)
         summed = head_loss(hidden, cast.matrix, bias, targets, network.loss_weight, total=cast.total)
         return _HasUsed.apply(summed, head.weight)
 

@@ -4,6 +4,7 @@ peft makes the adapters, on transformers' own model. Its layers would wrap ours,
 parallelism, FP8 and mixed precision. Instead each layer stays as it is, and a hook adds its adapter's product.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -18,9 +19,9 @@ from devkit.core.messages import say
 from devkit.core.seeds import derive_seed
 from devkit.core.shards import local, local_region, shard_count
 from devkit.lm.lora.linear import Factor, add_adapter_to
+from devkit.lm.lora.token_rows import TokenRows, add_token_rows
 from devkit.lm.plans.plan import from_transformers
 from devkit.models.config.facts import expert_matrices
-from devkit.models.config.hub import lasting_name
 from devkit.models.config.size import flops_per_token
 from devkit.models.config.spec import ModelSpec
 from devkit.models.weights.adapters import PEFT_NAME, choose_adapters, count_adapter_weights, vocabulary_weights
@@ -31,7 +32,7 @@ Slot = tuple[nn.Module, str]  # a weight, by the module that holds it: FSDP repl
 
 
 def is_adapter(name: str) -> bool:
-    return name.endswith((".lora_A.weight", ".lora_B.weight"))
+    return name.endswith((".lora_A.weight", ".lora_B.weight")) or ".token_rows." in name
 
 
 class Lora:
@@ -45,9 +46,9 @@ class Lora:
         count = count_adapter_weights(template, settings)
         # A frozen matrix takes two of a trained one's three products.
         self.flops_change = 6 * count - flops_per_token(template, 0) / 3
-        self._trained = count + sum(
-            each.numel() for each in vocabulary_weights(template) if spec.trains_whole_vocabulary
-        )
+        tables = vocabulary_weights(template)
+        rows = sum(len(spec.token_ids) * table.size(1) for table in tables if table.dim() == 2)
+        self._trained = count + (sum(table.numel() for table in tables) if spec.trains_whole_vocabulary else rows)
         self._has_experts = bool(expert_matrices(template))
         self._layers = self._adapters.peft_layers(template)
         self._attached: dict[str, Any] = {}
@@ -55,14 +56,17 @@ class Lora:
     @property
     def record(self) -> dict[str, Any]:
         """What run.json and the checkpoints store, with all that an export needs to read the base model again."""
-        spec = self._spec
-        return {
+        return self._spec.base_record | {
             "adapters": asdict(self._adapters),
             "trained_parameters": self._trained,
-            "base": lasting_name(str(spec.source)),
-            "quantisation": spec.quantisation,
-            "grown_from": spec.grown_from,
+            "token_rows": [list(ids) for ids in self._spec.token_rows],
+            "whole_vocabulary": self._spec.trains_whole_vocabulary,
         }
+
+    def add_token_rows(self, rt: Runtime, model: PreTrainedModel) -> None:
+        """Call it on the whole model, before its ties are read."""
+        if self._spec.token_rows:
+            add_token_rows(model, self._spec, rt.device)
 
     def attach(self, rt: Runtime, model: PreTrainedModel, summed: Sequence[Slot]) -> list[Slot]:
         """Freeze the model, and adapt the layers that this rank holds.
@@ -70,7 +74,7 @@ class Lora:
         `summed` are the weights of whose gradient each tensor-parallel rank makes a part. Returns such adapters.
         """
         model.requires_grad_(False)
-        for weight in vocabulary_weights(model) if self._spec.trains_whole_vocabulary else ():
+        for weight in self._token_weights(model):
             weight.requires_grad_(True)
         modules, partial_layers, slots = dict(model.named_modules()), {module for module, _ in summed}, []
         self._attached = {name: modules[name] for name in self._layers if name in modules}
@@ -91,7 +95,7 @@ class Lora:
         return slots
 
     @torch.no_grad()
-    def initialise(self) -> None:
+    def initialise(self, model: PreTrainedModel) -> None:
         """Write peft's first values. Each layer has a seed of its own, and a rank keeps its part of the whole."""
         for name, owner in self._attached.items():
             peft_layer = self._layers[name]
@@ -101,6 +105,18 @@ class Lora:
             for factor, first in zip((owner.lora_A, owner.lora_B), made, strict=True):
                 local(factor.weight).copy_(first.weight[local_region(factor.weight)])
                 first.to_empty(device="meta")
+        groups = [list(module) for module in model.modules() if isinstance(module, TokenRows)]
+        for offsets in itertools.chain.from_iterable(groups):
+            local(offsets).zero_()
+        if self._spec.starts_training_tokens:
+            for weight in [group[-1] for group in groups] or self._token_weights(model):
+                vars(weight)["devkit_is_new"] = True  # A resume then does not look for it in the checkpoint.
+
+    def _token_weights(self, model: PreTrainedModel) -> list[nn.Parameter]:
+        """What is trained of the embedding and the head."""
+        if self._spec.trains_whole_vocabulary:
+            return list(vocabulary_weights(model))
+        return [weight for module in model.modules() if isinstance(module, TokenRows) for weight in module]
 
     def _parts(self, name: str) -> dict[str, list[int]]:
         """Our layers for one of transformers', each with its output features. GPT-2's qkv is three of ours."""
@@ -118,4 +134,8 @@ class Lora:
         )
         if self._spec.trains_whole_vocabulary:
             text += ", with the whole embedding and head, because they have new tokens to learn"
+        elif ids := self._spec.token_ids:
+            names = ids[:6] if self._spec.tokenizer is None else self._spec.tokenizer.convert_ids_to_tokens(ids[:6])
+            listed = ", ".join(map(str, names)) + ", ..." * (len(ids) > 6)
+            text += f", with a row for each of {len(ids)} tokens that the base model never learned ({listed})"
         return text + ("; the experts and their routers stay frozen" if self._has_experts else "")

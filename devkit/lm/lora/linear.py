@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 from devkit.core.shards import local_region, shard_count
-from devkit.lm.moe.private import is_view
+from devkit.lm.private import is_view
 
 Spans = tuple[tuple[int, int], ...]
 

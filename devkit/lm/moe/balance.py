@@ -17,11 +17,12 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.data.formats.conversation import IGNORE
-from devkit.lm.moe.routers import MoeLayer, find_moe_layers
+from devkit.lm.moe.routers import MoeLayer, Routing, find_moe_layers, route_without_sampling
 from devkit.lm.parallel.meshes import Meshes
 from devkit.models.config.facts import experts_per_token, text_config
 from devkit.models.config.moe import has_deepseek_loss
 from devkit.models.config.spec import ModelSpec
+from devkit.runtime.blocks import find_blocks
 from devkit.runtime.runtime import Runtime
 
 
@@ -55,6 +56,8 @@ class LoadBalancing:
         self._sequence_groups = [group for group in groups if group is not None]
         self._counts = torch.zeros(sum(self._sizes), dtype=torch.long, device=rt.device)
         self._term = torch.zeros((), device=rt.device)
+        self._unmoved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each bias, and its value at the last step
+        rt.step_listeners.add(self)
 
     def keep_stage(self, model: nn.Module) -> None:
         """Forget the layers that another pipeline stage runs, so that their weights are freed."""
@@ -79,24 +82,25 @@ class LoadBalancing:
             kept = kept.chunk(self._by_position.size(), 1)[self._by_position.get_local_rank()]
         routed, probabilities, totals = [], [], self._counts.split(self._sizes)
         for index, layer in self._layers.items():
-            logits, chosen = self._take_routing(layer, kept)
-            if chosen is None:
-                continue
-            each_choice = kept.unsqueeze(-1).expand_as(chosen).flatten(1).long()
-            counts = each_choice.new_zeros(len(kept), layer.size).scatter_add_(1, chosen.flatten(1), each_choice)
-            totals[index].add_(counts.sum(0))
-            if self._weight and logits is not None:
-                routed.append(counts)
-                probabilities.append((self._probabilities(logits) * kept.unsqueeze(-1)).sum(1) * layer.size)
+            for logits, chosen in (passes := [self._by_row(routing, kept) for routing in layer.take_passes()]):
+                if chosen is None:
+                    continue
+                counted = (kept.unsqueeze(-1) & (chosen >= 0)).flatten(1).long()
+                counts = counted.new_zeros(len(kept), layer.size).scatter_add_(1, chosen.flatten(1).relu(), counted)
+                totals[index].add_(counts.sum(0))
+                if self._weight and logits is not None:
+                    summed = (self._probabilities(logits)[..., : layer.size] * kept.unsqueeze(-1)).sum(1)
+                    routed.append(counts)
+                    probabilities.append(summed * (layer.size / len(passes)))
         if not routed:
             return output
         term = self._summed_term(torch.cat(routed, 1), torch.cat(probabilities, 1), kept)
         self._term.add_(term.detach())
         return _WithTerm.apply(output, term, gradient)
 
-    def _take_routing(self, layer: MoeLayer, kept: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        """The last pass's logits and chosen experts, each as [row, position, expert or choice]."""
-        logits, chosen = layer.take_routing()
+    def _by_row(self, routing: Routing, kept: torch.Tensor) -> Routing:
+        """A pass's logits and top-k experts, each as [row, position, expert or choice]."""
+        logits, chosen = routing
         if any(each is not None and each.shape[:-1].numel() != kept.numel() for each in (logits, chosen)):
             if not (self._weight or self._bias_rate):
                 return None, None
@@ -131,10 +135,18 @@ class LoadBalancing:
         for index, layer in self._layers.items():
             if self._bias_rate and layer.bias is not None and _is_trained(layer):
                 below_mean = (by_layer[index].sum() - by_layer[index] * layer.size).sign()
-                layer.bias.add_((below_mean * term.isfinite()).view_as(layer.bias), alpha=self._bias_rate)
+                self._unmoved.setdefault(index, (layer.bias, layer.bias.clone()))
+                layer.bias.view(-1)[: layer.size].add_(below_mean * term.isfinite(), alpha=self._bias_rate)
         numbers = {"balance_loss": term} if self._weight else {}
         shares = [counts.max() / counts.sum().clamp(min=1) for counts in by_layer]
         return numbers | {"busiest_expert_share": torch.stack(shares).max()}
+
+    @torch.no_grad()
+    def after_step(self, accepted: torch.Tensor) -> None:
+        """Put the biases back if the optimizer's step was skipped."""
+        for bias, before in self._unmoved.values():
+            bias.copy_(bias.where(accepted, before))
+        self._unmoved.clear()
 
 
 def _is_trained(layer: MoeLayer) -> bool:
@@ -168,8 +180,11 @@ def find_load_balancing(
         say(_describe(weight, bias_rate, has_weight=bool(spec.balance_weight)))
     if not layers:
         return None
+    if sum(route_without_sampling(layer.router) for layer in layers if layer.router is not None):
+        say("note: The routers take each token's best experts, as in inference. Sampling them would follow the layout.")
+    blocks = {module: block for block in find_blocks(model).values() for module in block.modules()}
     for layer in layers:
-        layer.record(logits=bool(weight))
+        layer.record(blocks.get(layer.modules[0]), logits=bool(weight))
     return LoadBalancing(
         rt,
         meshes,

@@ -10,7 +10,7 @@ import torch
 
 from backends.base import Backend
 from devkit.core.errors import summarise
-from devkit.lm.moe.private import grouped_mm
+from devkit.lm.private import grouped_mm
 
 _KERNEL_ALIGNMENT = 16  # bytes, of each row that the grouped kernel reads
 _KERNEL_TOLERANCE = 2e-2  # Either route rounds its result to bf16 once.
@@ -26,7 +26,7 @@ def grouped_linear(
     """
     matrices = (weight if cast is None else cast).to(rows.dtype).mT
     if kernel and _suits_the_kernel(rows, weight):
-        return grouped_mm(rows.contiguous(), matrices, counts).contiguous()
+        return grouped_mm(rows.contiguous(), matrices, _ends(counts)).contiguous()
     products, sizes = rows.new_empty(len(rows), weight.size(1)), counts.tolist()
     for own, matrix, product in zip(rows.split(sizes), matrices, products.split(sizes), strict=True):
         if len(own):
@@ -40,7 +40,7 @@ def _weight_gradient(
 ) -> torch.Tensor:
     gradient = torch.empty_like(weight)
     if kernel and _suits_the_kernel(rows, weight):
-        products = grouped_mm(grad_output.contiguous().T, rows.contiguous(), counts)
+        products = grouped_mm(grad_output.contiguous().T, rows.contiguous(), _ends(counts))
         # Some versions of the kernel leave an idle expert's result unwritten.
         return gradient.copy_(products.masked_fill_((counts == 0).view(-1, 1, 1), 0))
     if rows.dtype == torch.float16:  # A sum over rows can overflow it, and the layout decides which rows those are.
@@ -56,6 +56,10 @@ def _weight_gradient(
 
 def _suits_the_kernel(rows: torch.Tensor, weight: torch.Tensor) -> bool:
     return len(rows) > 0 and all(width * rows.itemsize % _KERNEL_ALIGNMENT == 0 for width in weight.shape[1:])
+
+
+def _ends(counts: torch.Tensor) -> torch.Tensor:
+    return counts.cumsum(0, dtype=torch.int32)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:

@@ -12,23 +12,19 @@ def other_modalities(config: PreTrainedConfig) -> list[str]:
     return [part for part in parts if part.startswith(("vision", "audio", "image", "video", "vq"))]
 
 
-def keeps_other_modalities(config: PreTrainedConfig) -> bool:
-    """Whether the class that is trained has towers. In some families it is the language model alone."""
+def leaves_towers_out(config: PreTrainedConfig) -> bool:
+    """Whether the model has towers, but the class that is trained is its language model alone."""
     text = text_config(config)
-    language_only = text is not config and getattr(model_class(config), "config_class", None) is type(text)
-    return bool(other_modalities(config)) and not language_only
+    is_alone = text is not config and getattr(model_class(config), "config_class", None) is type(text)
+    return is_alone and bool(other_modalities(config))
 
 
 def describe_modalities(config: PreTrainedConfig, pretrained: bool) -> list[str]:
     if not (parts := " and ".join(other_modalities(config))):
         return []
-    if keeps_other_modalities(config):
-        return [f"note: Only the language model is trained. The {parts} weights are frozen, and exported as they are."]
-    dropped = f"The {parts} weights are left out" if pretrained else f"The {parts} tower is left out"
-    return [
-        f"warning: {dropped}: transformers' causal {config.model_type} model is the language model alone. The exported "
-        "model takes only text."
-    ]
+    if leaves_towers_out(config) and not pretrained:
+        return [f"note: Only the language model is built, trained and exported. It has no {parts} tower."]
+    return [f"note: Only the language model is trained. The {parts} weights are frozen, and exported as they are."]
 
 
 def freeze_other_modalities(model: PreTrainedModel) -> PreTrainedModel:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -13,7 +13,7 @@ from devkit.models.config import hub
 from devkit.models.config.architecture import change_config, load_config, repository
 from devkit.models.config.facts import experts_per_layer, max_positions, text_config
 from devkit.models.config.moe import choose_balance_weight
-from devkit.models.config.multimodal import describe_modalities, keeps_other_modalities
+from devkit.models.config.multimodal import describe_modalities, leaves_towers_out, other_modalities
 from devkit.models.config.overrides import overridden_fields
 from devkit.models.config.presets import PRESETS
 from devkit.models.config.quantised import require_readable, take_quantisation
@@ -22,6 +22,7 @@ from devkit.models.config.vocabulary import compare_tokenizers, grow_vocabulary,
 
 # That of the release which began a run. Under revision 1 a pretrained embedding never grew, so it keeps its shape.
 REVISION = 2
+MOST_TOKEN_ROWS = 1024  # Each widens the head by a feature, so beyond them it is quicker to train all of it.
 
 
 @dataclass(frozen=True)
@@ -43,16 +44,28 @@ class ModelSpec:
     changed_ids: Mapping[str, int | None] = field(default_factory=dict)  # special ids that are not the pretrained ones
     balance_weight: float = 0.0  # of the loss that balances an MoE's experts
     stop_ids: tuple[int, ...] = ()  # in a run on conversations, the tokens at which generation must stop
+    # Under LoRA:
+    new_tokens: frozenset[int] = frozenset()  # that --tokenizer adds to the model's own
+    token_rows: tuple[tuple[int, ...], ...] = ()  # the tokens whose rows are trained, by the launch that added them
+    trains_whole_vocabulary: bool = False  # all of the embedding and the head, instead
+    starts_training_tokens: bool = False  # whether the last of those is new, so that no checkpoint holds it yet
 
     @property
-    def trains_whole_vocabulary(self) -> bool:
-        """Whether LoRA trains all of the embedding and the head."""
-        return bool(self.grown_from)
+    def token_ids(self) -> list[int]:
+        """The tokens of `token_rows`, in order."""
+        return [token for group in self.token_rows for token in group]
+
+    @property
+    def base_record(self) -> dict[str, Any]:
+        """What an export needs to read the pretrained weights again."""
+        base = hub.lasting_name(str(self.source))
+        return {"base": base, "quantisation": self.quantisation, "grown_from": self.grown_from}
 
     @property
     def record(self) -> dict[str, Any]:
         """What a run stores, and hands to `resolve_model` at a resume."""
-        return {"revision": self.revision, "weights_digest": self.weights_digest}
+        towers = {"towers": self.base_record} if self.source and leaves_towers_out(self.config) else {}
+        return {"revision": self.revision, "weights_digest": self.weights_digest} | towers
 
 
 def resolve_config(settings: ModelOptions) -> PreTrainedConfig:
@@ -84,32 +97,44 @@ def resolve_model(
     quantisation, revision = take_quantisation(config), REVISION if earlier is None else earlier.get("revision", 1)
     weight, notes = choose_balance_weight(config, set_by_user)
     notes += describe_modalities(config, settings.pretrained)
-    changed_ids = dict[str, int | None]()
+    changed_ids, new_tokens = dict[str, int | None](), set[int]()
     if source:
         if quantisation:
             require_readable(quantisation, source)
             notes.append(f"note: The weights of {source} are quantised. They are trained and exported in fp32.")
-        changed_ids = _fit_to_tokenizer(config, tokenizer, settings, notes, grows=revision > 1)
+        changed_ids, new_tokens = _fit_to_tokenizer(config, tokenizer, settings, notes, grows=revision > 1)
         hub.weights_folder(source)
-        if keeps_other_modalities(config):
+        if other_modalities(config):
             hub.processor_files(source)
     grown_from = stored_vocabulary if source and 0 < stored_vocabulary < text.vocab_size else None
     if grown_from:
         sizes = f"from {grown_from:,} to {text.vocab_size:,} tokens"
         notes.append(f"note: The embedding grows {sizes}. Each new one starts as the mean of the others.")
-    if revision == 1 and (experts_per_layer(config) or keeps_other_modalities(config) or changed_ids):
+    if revision == 1 and (experts_per_layer(config) or other_modalities(config) or changed_ids):
         notes.append(
             "note: Release 0.1 began this run. From here on any experts are balanced, any tower is frozen, and the "
             "special tokens are those of --tokenizer."
         )
-    return ModelSpec(
+    spec = ModelSpec(
         *(config, tokenizer, source, settings.trust_remote_code, text.vocab_size, max_positions(config), tuple(notes)),
         revision=revision,
         quantisation=quantisation if source else None,
         grown_from=grown_from,
         changed_ids=changed_ids,
         balance_weight=weight,
+        new_tokens=frozenset(new_tokens),
     )
+    return _with_trained_tokens(spec, (earlier or {}).get("lora", {})) if settings.lora_rank else spec
+
+
+def _with_trained_tokens(spec: ModelSpec, stored: Mapping[str, Any]) -> ModelSpec:
+    """The spec with what a stored LoRA run trains of the vocabulary, or with all of it if most is to be learned."""
+    if stored.get("whole_vocabulary", bool(stored.get("grown_from"))):  # Release 0.2 did so for any that grew.
+        return replace(spec, trains_whole_vocabulary=True)
+    if rows := stored.get("token_rows"):
+        return replace(spec, token_rows=tuple(map(tuple, rows)))
+    is_whole = len(spec.new_tokens) > min(MOST_TOKEN_ROWS, spec.vocab_size // 2)
+    return replace(spec, trains_whole_vocabulary=is_whole, starts_training_tokens=is_whole)
 
 
 def _resolve_tokenizer(settings: ModelOptions, raw_tokens: bool) -> PreTrainedTokenizerBase | None:
@@ -133,9 +158,9 @@ def _set_ids(config: PreTrainedConfig, ids: Mapping[str, int | None], set_by_use
 
 def _fit_to_tokenizer(
     config: PreTrainedConfig, tokenizer: Any, settings: ModelOptions, notes: list[str], *, grows: bool
-) -> dict[str, int | None]:
-    """Give a pretrained model the new tokens and the special ids of its tokenizer. Returns the ids that changed."""
-    set_by_user, ids = overridden_fields(settings.model_set), dict[str, int | None]()
+) -> tuple[dict[str, int | None], set[int]]:
+    """Fit a pretrained model to its tokenizer. Returns the special ids that changed, and the tokens that are new."""
+    set_by_user, ids, new = overridden_fields(settings.model_set), dict[str, int | None](), set[int]()
     needed = set() if tokenizer is None else ordinary_ids(tokenizer)
     if settings.tokenizer:
         own = _own_tokenizer(settings)
@@ -144,7 +169,8 @@ def _fit_to_tokenizer(
         notes += warnings
         _set_ids(text_config(config), ids, set_by_user)
         _set_ids(config, {name: value for name, value in ids.items() if name in vars(config)}, set_by_user)
-        needed |= {number for _, number in tokenizer.get_vocab().items() - (own.get_vocab() if own else {}).items()}
+        added = {number for _, number in tokenizer.get_vocab().items() - (own.get_vocab() if own else {}).items()}
+        needed, new = needed | added, added if own or warnings else set()
     if grows:
         grow_vocabulary(config, needed, set_by_user)
-    return ids
+    return ids, new

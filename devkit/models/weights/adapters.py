@@ -20,6 +20,7 @@ from devkit.runtime.ties import tied_names
 
 ALL_LINEAR = "all-linear"  # peft's word for the default
 PEFT_NAME = "default"  # of the one adapter in each of peft's layers
+_HARMLESS_RANK = 1024  # so that a real model's command can be tried on a minute one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +74,14 @@ def choose_layers(template: PreTrainedModel, settings: ModelOptions) -> dict[str
     for target in targets:
         if target != ALL_LINEAR and not any(_is_named(name, [target]) for name in layers):
             raise _unknown_target(template, target, layers)
-    return {name: layer for name, layer in layers.items() if ALL_LINEAR in targets or _is_named(name, targets)}
+    layers = {name: layer for name, layer in layers.items() if ALL_LINEAR in targets or _is_named(name, targets)}
+    full_rank = max(min(layer.weight.shape) for layer in layers.values())
+    if (settings.lora_rank or 0) > max(full_rank, _HARMLESS_RANK):
+        raise Refusal(
+            f"--lora-rank {settings.lora_rank} only costs memory: no layer that is adapted has a rank above "
+            f"{full_rank}. Give at most that, such as 16, or drop --lora-rank to train every weight."
+        )
+    return layers
 
 
 def choose_adapters(template: PreTrainedModel, settings: ModelOptions) -> Adapters:
@@ -98,10 +106,15 @@ def count_adapter_weights(template: PreTrainedModel, settings: ModelOptions) -> 
     )
 
 
+def vocabulary_layers(model: PreTrainedModel) -> dict[str, Any]:
+    """The embedding and then the head, by name."""
+    names = {module: name for name, module in model.named_modules()}
+    return {names[layer]: layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer}
+
+
 def vocabulary_weights(model: PreTrainedModel) -> set[nn.Parameter]:
     """The weights with a row for each token."""
-    layers = (model.get_input_embeddings(), model.get_output_embeddings())
-    return {weight for layer in layers if layer is not None for weight in layer.parameters()}
+    return {weight for layer in vocabulary_layers(model).values() for weight in layer.parameters()}
 
 
 def _is_named(name: str, targets: Sequence[str]) -> bool:

@@ -127,7 +127,14 @@ def _pretrained_model(spec: ModelSpec) -> PreTrainedModel:
     ties = tied_names(model)
     if untied := [names for names in tied_names(empty_model(spec.config, spec.trust_remote_code)) if names not in ties]:
         raise untied_weights(spec, untied[0])
-    return model.train()
+    return with_own_memory(model).train()
+
+
+def with_own_memory(model: PreTrainedModel) -> PreTrainedModel:
+    """The model, with a copy of each weight. transformers maps its files, and writing to those would change it."""
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        tensor.data = tensor.data.clone()
+    return model
 
 
 def _downcast_model(spec: ModelSpec) -> PreTrainedModel:

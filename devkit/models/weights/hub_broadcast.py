@@ -27,20 +27,22 @@ def resolve_model_once(
 ) -> ModelSpec:
     """`resolve_model`, with the digest of any pretrained weights. Call it on every rank."""
     hub.session.loaded.clear()
-    hub.session.may_ask, digest, files = rt.is_main, None, {}
+    hub.session.may_ask, digest, are_other, files = rt.is_main, None, False, {}
     with rt.suspend_watchdog():
         if rt.is_main:
             spec = resolve_model(settings, raw_tokens=raw_tokens, earlier=earlier)
-            digest = WeightFiles(spec.source).digest() if spec.source else None
+            if spec.source:
+                weights, stored = WeightFiles(spec.source), (earlier or {}).get("weights_digest")
+                digest = weights.digest()
+                are_other = stored not in (None, digest) and not weights.has_digest(str(stored))
             files = dict(_cached_files()) if rt.world_size > 1 else {}
-    digest, files = rt.broadcast((digest, files))
+    digest, are_other, files = rt.broadcast((digest, are_other, files))
     if files:
         _copy_to_other_hosts(rt, files)
     with rt.suspend_watchdog():
         if not rt.is_main:
             spec = resolve_model(settings, raw_tokens=raw_tokens, earlier=earlier)
-    stored = (earlier or {}).get("weights_digest")
-    return replace(spec, weights_digest=digest, has_other_weights=len({stored, digest} - {None}) > 1)
+    return replace(spec, weights_digest=digest, has_other_weights=are_other)
 
 
 def _cached_files() -> Iterator[tuple[str, int | bytes]]:

@@ -13,7 +13,8 @@ from devkit.core.errors import Refusal
 from devkit.models.config.hub import list_weight_files, weights_folder
 from devkit.models.config.quantised import block_shape, cannot_dequantise, spread
 
-_DIGESTED_VALUES = 2**20  # of a tensor, about
+_DIGEST_VERSION, _VALUES_AT_ONCE = "2:", 2**18
+_digests: dict[tuple[object, ...], str] = {}  # A run asks at its start and for each export. Files are read once.
 
 
 def unreadable_weights(source: str, error: Exception) -> Refusal:
@@ -28,7 +29,8 @@ class WeightFiles:
         self._places: dict[str, Path | torch.Tensor] = {}
         folder = Path(weights_folder(source))
         try:
-            for file in list_weight_files(folder):
+            self._files = list_weight_files(folder.absolute())
+            for file in self._files:
                 self._add(file)
         except Exception as error:  # Each format's reader has errors of its own.
             raise unreadable_weights(source, error) from error
@@ -81,11 +83,24 @@ class WeightFiles:
             raise cannot_dequantise(self.source, f"the scales of {key} do not fit it ({error})") from error
 
     def digest(self) -> str:
-        """A hash of the values, however they are cut into files. Of a large tensor it reads some rows."""
+        """A hash of every value, however they are cut into files."""
+        state = tuple((file, file.stat().st_size, file.stat().st_ctime_ns) for file in self._files)
+        if state not in _digests:
+            digest = xxhash.xxh3_128()
+            for key in sorted(self._places):
+                digest.update(key.encode())
+                for values in self.read(key).reshape(-1).split(_VALUES_AT_ONCE):
+                    digest.update(values.float().numpy().data)
+            _digests[state] = _DIGEST_VERSION + digest.hexdigest()
+        return _digests[state]
+
+    def has_digest(self, stored: str) -> bool:
+        """Whether a run that stored this digest began with these weights. Release 0.2's covers some rows of each."""
+        if stored.startswith(_DIGEST_VERSION):
+            return stored == self.digest()
         digest = xxhash.xxh3_128()
         for key in sorted(self._places):
             rows = torch.atleast_1d(self.read(key))
-            rows = rows[:: math.ceil(rows.numel() / _DIGESTED_VALUES) or 1]
             digest.update(key.encode())
-            digest.update(rows.float().contiguous().flatten().numpy().data)
-        return digest.hexdigest()
+            digest.update(rows[:: math.ceil(rows.numel() / 2**20) or 1].float().contiguous().flatten().numpy().data)
+        return stored == digest.hexdigest()

@@ -1,8 +1,10 @@
 """`devkit eval --tasks`: benchmarks through lm-eval. Each rank takes some of the tasks, with a whole model."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal, did_you_mean
@@ -37,10 +39,11 @@ def _run(rt: Runtime, settings: Settings, tasks: list[str], task_folder: Path | 
             nearest = did_you_mean(task, manager.all_tasks)
             raise Refusal(f"lm-eval has no task {task!r}. {nearest} For your own, give --task-folder.")
     tokenizer = load_tokenizer(settings.tokenizer or settings.model, settings.trust_remote_code)
-    model = load_model(Path(weights_folder(settings.model)), settings.trust_remote_code).to(rt.device, rt.dtype).eval()
+    model = load_model(Path(weights_folder(settings.model)), settings.trust_remote_code, rt.dtype).to(rt.device)
     wrapped = HFLM(model, tokenizer=tokenizer, max_length=settings.seq_len, batch_size=settings.micro_batch_size or 8)
     try:
-        found = simple_evaluate(wrapped, tasks=tasks, task_manager=manager, log_samples=False, **options)
+        with mock.patch.dict(os.environ, LOCAL_RANK="0"):  # To any other, lm-eval returns nothing.
+            found = simple_evaluate(wrapped, tasks=tasks, task_manager=manager, log_samples=False, **options)
     except OSError as error:
         raise Refusal(
             f"lm-eval cannot get the data of {', '.join(tasks)}: {error}. Check the network, or its path."

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from devkit.config.layout import Layout
 from devkit.config.settings import Settings
 from devkit.core.errors import Failure, Refusal
 from devkit.data.batches import Feed
@@ -74,11 +75,15 @@ def evaluate(rt: Runtime, settings: Settings, run: Mapping[str, Any] | None, mos
         settings = choose_shape(asked, spec, rt.world_size, {}, rt=rt)
     seq_len = settings.seq_len
     assert seq_len is not None
+    first = {name: _first_rows(found, seq_len, most_tokens) for name, found in sets.items()}
+    # A micro-batch is padded to its size, so it must not be larger than a rank's part of the data.
+    needed = math.ceil(max(1, *map(len, first.values())) / Layout.of(settings, rt.world_size).dp)
+    if asked.micro_batch_size and asked.micro_batch_size > needed:
+        settings = choose_shape(replace(asked, seq_len=seq_len, micro_batch_size=needed), spec, rt.world_size, {})
     end_of_text = find_end_of_text(spec, settings.document_attention) if len(chats) < len(sets) else None
     feed = Feed(rt, replace(settings, eval_batches=0), end_of_text, spec.tokenizer)
     model, scores = prepare_model(rt, spec, settings, trains=False), {}
-    for name, found in sets.items():
-        rows = _first_rows(found, seq_len, most_tokens)
+    for name, rows in first.items():
         if not len(rows):
             lacks = "no answer within --seq-len" if isinstance(rows, Conversations) else "fewer than two tokens"
             raise Refusal(f"{name} has {lacks}, so there is nothing to predict. Give more data.")

@@ -1,44 +1,88 @@
 """A LoRA run's checkpoint holds only what was trained. From it come peft's folder, and the merged weights."""
 
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import nn
 from transformers import PreTrainedConfig
 
 from devkit.core.errors import Refusal
 from devkit.loop.checkpoint.manifest import Checkpoint
 from devkit.models.config.facts import text_config
-from devkit.models.config.hub import lasting_name
+from devkit.models.config.hub import lasting_name, weights_folder
+from devkit.models.config.overrides import overridden_fields
 from devkit.models.config.spec import ModelSpec
 from devkit.models.weights.adapters import PEFT_NAME, Adapters
 from devkit.models.weights.build import empty_model
+from devkit.models.weights.init import Weights
 from devkit.models.weights.load import stored_weights
+from devkit.models.weights.token_rows import vocabulary_tables
+from devkit.models.weights.towers import WithTowers
 from devkit.models.weights.weight_files import WeightFiles
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CHANGED_BASE = "base"  # in an adapter's folder: the base model as --model-set changed it
+_BASE_ROWS = "lora/base_rows.safetensors"  # in a checkpoint: what the trained tokens' offsets are added to
 _PEFT_PREFIX = "base_model.model."
+_NOT_IN_INFERENCE = re.compile(r".*(drop|loss|jitter).*|output_router_logits|use_cache|vocab_size")  # peft resizes.
 
 
 def lora_record(checkpoint: Checkpoint) -> dict[str, Any] | None:
     return checkpoint.manifest["model"].get("lora")
 
 
-def save_adapter(checkpoint: Checkpoint, trained: Mapping[str, torch.Tensor], folder: Path, base: str | None) -> None:
-    """Write peft's two files. `base` is where the base model is now, if not where the run found it."""
-    record = checkpoint.manifest["model"]["lora"]
-    source = _checked_base(checkpoint, lasting_name(base)) if base else lasting_name(record["base"])
-    config = Adapters(**record["adapters"]).peft_config(source)
+def lora_files(spec: ModelSpec) -> dict[str, bytes]:
+    """What a checkpoint needs to give peft's folder without the base model."""
+    if not spec.token_rows:
+        return {}
+    rows = {name: table[spec.token_ids].float() for name, table in vocabulary_tables(spec).items()}
+    return {_BASE_ROWS: safetensors.torch.save(rows)}
+
+
+def save_adapter(
+    checkpoint: Checkpoint, trained: Mapping[str, torch.Tensor], folder: Path, base: str, towers: WithTowers | None
+) -> None:
+    """Write peft's two files, which name `base` as their model."""
+    config = Adapters(**checkpoint.manifest["model"]["lora"]["adapters"]).peft_config(base)
+    # An embedding that was trained whole goes under its own name, as peft saves one that was resized.
+    weights = {name: tensor for name, tensor in trained.items() if ".token_rows." not in name}
+    ids, rows = _token_rows(checkpoint, trained)
+    weights |= {f"{layer}.token_adapter.trainable_tokens_delta": values for layer, values in rows.items()}
+    # peft looks for the end of a name, and here that must be the same in each class that the adapter serves.
+    config.trainable_token_indices = {name.rpartition(".")[2] if towers else name: ids for name in rows} or None
+    if towers:  # peft passes over the names of the other class, with towers or without.
+        weights |= {towers.rename(name): tensor.clone() for name, tensor in weights.items()}
+        layers = [name.removesuffix(".lora_A.weight") for name in weights if name.endswith(".lora_A.weight")]
+        config.target_modules = "|".join(map(re.escape, layers))
     config.inference_mode = True
     config.save_pretrained(folder)
-    # An embedding that was trained whole goes under its own name, as peft saves one that was resized.
-    weights = {_PEFT_PREFIX + name: tensor for name, tensor in trained.items()}
-    save_file(weights, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+    weights = {_PEFT_PREFIX + name: tensor for name, tensor in weights.items()}
+    safetensors.torch.save_file(weights, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+
+
+def changes_the_base(checkpoint: Checkpoint) -> bool:
+    """Whether --model-set has changed what the base model computes, which peft's files have no place for."""
+    return not all(map(_NOT_IN_INFERENCE.fullmatch, overridden_fields(checkpoint.manifest["settings"]["model_set"])))
+
+
+def save_changed_base(checkpoint: Checkpoint, config_file: Path, folder: Path, base: str | None) -> None:
+    """Write a model with the run's config, whose other files are links to the base model's."""
+    record, config = checkpoint.manifest["model"]["lora"], json.loads(config_file.read_bytes())
+    if record["quantisation"]:
+        config["quantization_config"] = record["quantisation"]
+    if record["grown_from"]:
+        (config.get("text_config") or config)["vocab_size"] = record["grown_from"]
+    folder.mkdir()
+    (folder / config_file.name).write_text(json.dumps(config, indent=2))
+    for file in Path(weights_folder(checked_base(checkpoint, base))).iterdir():
+        if file.is_file() and file.name != config_file.name:
+            (folder / file.name).symlink_to(file)
 
 
 def adapter_is_whole(folder: Path) -> bool:
@@ -49,36 +93,49 @@ def adapter_is_whole(folder: Path) -> bool:
         return False
 
 
-def merged_weights(
-    checkpoint: Checkpoint,
-    trained: Mapping[str, torch.Tensor],
-    config: PreTrainedConfig,
-    trust_remote_code: bool,
-    base: str | None,
-) -> Iterator[tuple[str, torch.Tensor]]:
+def merged_weights(checkpoint: Checkpoint, trained: Mapping[str, torch.Tensor], base: ModelSpec) -> Weights:
     """The base model's weights one at a time, under transformers' names, with the adapters added in fp32."""
-    record = checkpoint.manifest["model"]["lora"]
-    source = _checked_base(checkpoint, lasting_name(base or record["base"]))
-    vocabulary = text_config(config).vocab_size
-    stored = {"quantisation": record["quantisation"], "grown_from": record["grown_from"]}
-    spec = ModelSpec(config, None, source, trust_remote_code, vocabulary, None, **stored)
-    layers = Adapters(**record["adapters"]).peft_layers(empty_model(config, trust_remote_code))
+    adapted, template = (empty_model(base.config, base.trust_remote_code) for _ in range(2))
+    layers = Adapters(**checkpoint.manifest["model"]["lora"]["adapters"]).peft_layers(adapted)
     for name, layer in layers.items():
         for factor in ("lora_A", "lora_B"):
             getattr(layer, factor)[PEFT_NAME].weight = nn.Parameter(trained[f"{name}.{factor}.weight"], False)
-    template = empty_model(config, trust_remote_code)
-    empties = template.state_dict()
-    for name, tensor in stored_weights(template, spec):
-        tensor = trained.get(name, tensor).to(empties[name].dtype, copy=True)
-        if layer := layers.get(name.removesuffix(".weight")):
-            tensor += layer.get_delta_weight(PEFT_NAME)
+    empties, (ids, rows) = template.state_dict(), _token_rows(checkpoint, trained)
+    for name, tensor in stored_weights(template, base):
+        tensor, owner = trained.get(name, tensor).to(empties[name].dtype, copy=True), name.removesuffix(".weight")
+        if owner in layers:
+            tensor += layers[owner].get_delta_weight(PEFT_NAME)
+        if owner in rows:
+            tensor[ids] = rows[owner]
         yield name, tensor
 
 
-def _checked_base(checkpoint: Checkpoint, source: str) -> str:
+def _token_rows(checkpoint: Checkpoint, trained: Mapping[str, torch.Tensor]) -> tuple[list[int], dict[str, Any]]:
+    """The tokens that have trained rows, and those rows by their layers' names."""
+    groups = checkpoint.manifest["model"]["lora"].get("token_rows")
+    rows = safetensors.torch.load_file(checkpoint.path / _BASE_ROWS) if groups else {}
+    for layer in rows:
+        rows[layer] = rows[layer] + torch.cat([trained[f"{layer}.token_rows.{n}"] for n in range(len(groups))])
+    return [token for group in groups or () for token in group], rows
+
+
+def base_spec(checkpoint: Checkpoint, config: PreTrainedConfig, trust_remote_code: bool, base: str | None) -> ModelSpec:
+    """How to read the weights that the run began with."""
+    record = lora_record(checkpoint) or checkpoint.manifest["model"].get("towers", {})
+    stored: dict[str, Any] = {name: record.get(name) for name in ("quantisation", "grown_from")}
+    source = checked_base(checkpoint, base)
+    return ModelSpec(config, None, source, trust_remote_code, text_config(config).vocab_size, None, **stored)
+
+
+def checked_base(checkpoint: Checkpoint, base: str | None) -> str:
+    """The name of the model that the run began with. `base` is where it is now, if not where the run found it."""
+    model = checkpoint.manifest["model"]
+    record = lora_record(checkpoint) or model.get("towers", {})
+    source = lasting_name(base or record.get("base") or checkpoint.manifest["settings"]["model"])
+    needs = f"{checkpoint.path} " + ("holds LoRA adapters for" if "lora" in model else "takes its towers from")
     fix = "Say where that model is: `devkit checkpoint export CHECKPOINT FOLDER --base HUB_ID|FOLDER`."
     if Path(source).is_absolute() and not Path(source).is_dir():
-        raise Refusal(f"{checkpoint.path} holds LoRA adapters for the model in {source}, which is not there. {fix}")
-    if WeightFiles(source).digest() != checkpoint.manifest["model"]["weights_digest"]:
-        raise Refusal(f"{checkpoint.path} holds LoRA adapters for a model with other weights than {source} has. {fix}")
+        raise Refusal(f"{needs} the model in {source}, which is not there. {fix}")
+    if (digest := model.get("weights_digest")) and not WeightFiles(source).has_digest(digest):
+        raise Refusal(f"{needs} a model with other weights than {source} has. {fix}")
     return source

@@ -18,6 +18,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 
 from devkit.core import durable
 from devkit.core.errors import Failure, Refusal
+from devkit.core.messages import say
 from devkit.core.quiet import silence_libraries
 from devkit.lm.plans.plan import to_transformers
 from devkit.loop.checkpoint.folder import ADAPTER, MODEL
@@ -26,14 +27,17 @@ from devkit.loop.checkpoint.state import WEIGHTS
 from devkit.loop.checkpoint.storage import TensorReader
 from devkit.models.config.facts import text_config
 from devkit.models.config.hub import is_unknown_architecture, processor_files, weights_folder
-from devkit.models.config.multimodal import keeps_other_modalities
+from devkit.models.config.multimodal import leaves_towers_out, other_modalities
 from devkit.models.config.quantised import take_quantisation
 from devkit.models.config.spec import ModelSpec
 from devkit.models.config.vocabulary import SPECIAL_IDS
 from devkit.models.private import detach_from_model_config
 from devkit.models.weights.build import empty_model
 from devkit.models.weights.init import Weights
-from devkit.run.export.adapter import adapter_is_whole, lora_record, merged_weights, save_adapter
+from devkit.models.weights.load import stored_weights
+from devkit.models.weights.towers import WithTowers
+from devkit.run.export import adapter
+from devkit.run.export.adapter import lora_record
 from devkit.runtime.ties import tied_names
 
 MODEL_FILES = "transformers"  # in a checkpoint: all of a transformers folder but the weights
@@ -52,10 +56,10 @@ def model_files(spec: ModelSpec) -> dict[str, bytes]:
             spec.tokenizer.save_pretrained(folder)
         _save_generation_config(spec, folder)
         if spec.source is not None:
-            for file in processor_files(spec.source) if keeps_other_modalities(spec.config) else ():
+            for file in processor_files(spec.source) if other_modalities(spec.config) else ():
                 shutil.copyfile(file, folder / file.name)
         files = sorted(path for path in folder.rglob("*") if path.is_file())
-        return {path.relative_to(scratch).as_posix(): path.read_bytes() for path in files}
+        return {path.relative_to(scratch).as_posix(): path.read_bytes() for path in files} | adapter.lora_files(spec)
 
 
 def _save_generation_config(spec: ModelSpec, folder: Path) -> None:
@@ -87,39 +91,74 @@ def export_run(checkpoint: Checkpoint, folder: Path, spec: ModelSpec) -> None:
 
 
 def run_export_is_whole(folder: Path, checkpoint: Checkpoint) -> bool:
-    adapter = folder / ADAPTER
-    if lora_record(checkpoint) and not (adapter_is_whole(adapter) and _has_files(adapter, checkpoint, CONFIG_FILE)):
+    own = folder / ADAPTER
+    if lora_record(checkpoint) and not (adapter.adapter_is_whole(own) and _has_files(own, checkpoint, CONFIG_FILE)):
         return False
     return export_is_whole(folder / MODEL, checkpoint)
 
 
 def export(checkpoint: Checkpoint, out: Path, trust_remote_code: bool = False, base: str | None = None) -> None:
-    """Write a verified checkpoint's weights to `out`. Adapters are merged into their model, which `base` may name."""
+    """Write a verified checkpoint's weights to `out`. `base` may name the model with its frozen weights or towers."""
     with _replacing(out, checkpoint) as staged:
         config = None if _is_transformed(checkpoint) else _load_config(checkpoint, trust_remote_code)
         weights = _read_weights(TensorReader(checkpoint), out.parent)
         if lora_record(checkpoint):
             if config is None:
                 raise Refusal(f"Only its recipe knows the model of {checkpoint.path}. Export it with --adapter.")
-            merged = merged_weights(checkpoint, weights, config, trust_remote_code, base)
+            merged = adapter.merged_weights(
+                checkpoint, weights, adapter.base_spec(checkpoint, config, trust_remote_code, base)
+            )
             is_large = 4 * checkpoint.manifest["model"]["parameters"] > SHARD_BYTES
             weights = dict(_spill(merged, out.parent) if is_large else merged)
         elif config is not None:
             weights = to_transformers(config, weights)
-        model = None if config is None else _load_model(checkpoint, config, weights, trust_remote_code)
+        model = None if config is None else _empty_model(checkpoint, config, trust_remote_code)
+        source = None
+        if config is not None and (towers := _towers(checkpoint, config)):
+            try:
+                spec = adapter.base_spec(checkpoint, config, trust_remote_code, base)
+                model, weights, source = towers.template, _with_towers(towers, weights, spec, out.parent), spec.source
+            except Refusal as refusal:  # What was trained must come out, whatever has become of the base model.
+                say(f"warning: Only the language model is exported. {refusal}", stderr=True)
+        if model is not None:
+            _fill(model, weights, checkpoint)
         if out.suffix.lower() in (".pt", ".pth"):
             with staged.open("wb") as file:
                 torch.save(weights if model is None else dict(model.state_dict()), file)
         else:
             _save_folder(model, weights, checkpoint, staged)
+            for path in processor_files(source) if source else ():
+                shutil.copyfile(path, staged / path.name)
 
 
 def export_adapter(checkpoint: Checkpoint, out: Path, base: str | None = None) -> None:
     """Write peft's folder, with the tokenizer. A config.json would make transformers take it for a model."""
     with _replacing(out, checkpoint) as staged:
         staged.mkdir(parents=True)
-        save_adapter(checkpoint, _read_weights(TensorReader(checkpoint), out.parent), staged, base)
+        if adapter.changes_the_base(checkpoint):
+            adapter.save_changed_base(checkpoint, checkpoint.path / CONFIG_FILE, staged / adapter.CHANGED_BASE, base)
+            base = str(out.absolute() / adapter.CHANGED_BASE)
+        elif base:
+            base = adapter.checked_base(checkpoint, base)
+        towers = None
+        with suppress(Refusal):  # A model with code of its own has one class.
+            towers = (config := _load_config(checkpoint, False)) and _towers(checkpoint, config)
+        trained = _read_weights(TensorReader(checkpoint), out.parent)
+        adapter.save_adapter(checkpoint, trained, staged, base or checkpoint.manifest["model"]["lora"]["base"], towers)
         _copy_files(checkpoint, staged, CONFIG_FILE)
+
+
+def _towers(checkpoint: Checkpoint, config: PreTrainedConfig) -> WithTowers | None:
+    """The base model's own class, if the run trained its language model alone."""
+    return WithTowers(config) if checkpoint.manifest["settings"]["pretrained"] and leaves_towers_out(config) else None
+
+
+def _with_towers(
+    towers: WithTowers, trained: dict[str, torch.Tensor], base: ModelSpec, scratch: Path
+) -> dict[str, torch.Tensor]:
+    weights, empties = {towers.rename(name): each for name, each in trained.items()}, towers.template.state_dict()
+    others = stored_weights(towers.template, base, lambda name: name not in weights)
+    return dict(_spill(((name, each.to(empties[name].dtype)) for name, each in others), scratch)) | weights
 
 
 @contextmanager
@@ -129,6 +168,7 @@ def _replacing(out: Path, checkpoint: Checkpoint) -> Iterator[Path]:
     try:
         with durable.staging(out) as staged:
             yield staged
+            _follow_umask(staged)
             if out.is_dir():
                 _carry_over(out, staged)
                 out.rename(replaced)
@@ -138,6 +178,12 @@ def _replacing(out: Path, checkpoint: Checkpoint) -> Iterator[Path]:
             f"{out} could not be written: {durable.explain(error)}. The weights are safe in {checkpoint.path}. "
             "Make room, and run the same command again."
         ) from None
+
+
+def _follow_umask(folder: Path) -> None:
+    """safetensors lets only the owner read what it writes. The new folder's mode shows the umask."""
+    for file in folder.glob("*.safetensors"):
+        file.chmod(folder.stat().st_mode & 0o666)
 
 
 def export_is_whole(folder: Path, checkpoint: Checkpoint) -> bool:
@@ -222,13 +268,14 @@ def _untrusted(checkpoint: Checkpoint, error: ValueError) -> Exception:
     return Refusal(f"The model in {checkpoint.path} has code of its own. To run it, add --trust-remote-code.")
 
 
-def _load_model(
-    checkpoint: Checkpoint, config: PreTrainedConfig, weights: dict[str, torch.Tensor], trust_remote_code: bool
-) -> PreTrainedModel:
+def _empty_model(checkpoint: Checkpoint, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
     try:
-        model = empty_model(config, trust_remote_code)
+        return empty_model(config, trust_remote_code)
     except ValueError as error:
         raise _untrusted(checkpoint, error) from None
+
+
+def _fill(model: PreTrainedModel, weights: dict[str, torch.Tensor], checkpoint: Checkpoint) -> None:
     weights = dict(weights)
     for tied in tied_names(model):  # A tied weight has several names, and is stored under one.
         if stored := next((name for name in tied if name in weights), None):
@@ -239,7 +286,6 @@ def _load_model(
             f"Export it with transformers {checkpoint.manifest['versions']['transformers']}, which trained it."
         )
     model.load_state_dict(weights, assign=True)
-    return model
 
 
 def _read_weights(reader: TensorReader, scratch: Path) -> dict[str, torch.Tensor]:

@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from devkit.config.settings import Settings
@@ -16,6 +17,7 @@ from devkit.models.config import hub
 from devkit.models.config.architecture import auto_class
 from devkit.models.config.facts import max_positions
 from devkit.models.config.tokenizer import load_tokenizer
+from devkit.models.weights.build import with_own_memory
 from devkit.run.export.hf import TRANSFORMED, describe_transformed
 from devkit.run.inference.chat import Chat
 from devkit.run.inference.generation import generate
@@ -29,7 +31,8 @@ def has_tokenizer(model_folder: Path) -> bool:
     return (model_folder / "tokenizer_config.json").is_file() or (model_folder / "tokenizer.json").is_file()
 
 
-def load_model(model_folder: Path, trust_remote_code: bool) -> PreTrainedModel:
+def load_model(model_folder: Path, trust_remote_code: bool, dtype: torch.dtype | str = "auto") -> PreTrainedModel:
+    """The model in `dtype`, but for what transformers keeps in fp32, such as rotary frequencies."""
     silence_libraries()
     if (model_folder / TRANSFORMED).exists():
         raise Refusal(describe_transformed(model_folder))
@@ -38,9 +41,11 @@ def load_model(model_folder: Path, trust_remote_code: bool) -> PreTrainedModel:
 
     def from_files(local_files_only: bool) -> PreTrainedModel:
         config = AutoConfig.from_pretrained(model_folder, trust_remote_code=trust_remote_code)
-        return auto_class(config).from_pretrained(model_folder, local_files_only=local_files_only, **options)
+        return auto_class(config).from_pretrained(
+            model_folder, dtype=dtype, local_files_only=local_files_only, **options
+        )
 
-    return hub.load("weights", str(model_folder), from_files)
+    return with_own_memory(hub.load("weights", str(model_folder), from_files))
 
 
 def context_length(model: PreTrainedModel, seq_len: int | None, pretrained: bool) -> int | None:
