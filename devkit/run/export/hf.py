@@ -164,15 +164,12 @@ def _with_towers(
 @contextmanager
 def _replacing(out: Path, checkpoint: Checkpoint) -> Iterator[Path]:
     """A place to write to, which replaces `out` only once all of it is on the disk."""
-    replaced = durable.partial_path(out)
     try:
-        with durable.staging(out) as staged:
+        with durable.staging(out, replaces_folder=True) as staged:
             yield staged
             _follow_umask(staged)
             if out.is_dir():
                 _carry_over(out, staged)
-                out.rename(replaced)
-        durable.erase(replaced)
     except (OSError, RuntimeError, SafetensorError) as error:
         raise Failure(
             f"{out} could not be written: {durable.explain(error)}. The weights are safe in {checkpoint.path}. "
