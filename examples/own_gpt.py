@@ -1,6 +1,7 @@
-"""A GPT written by hand, with sharding, FP8, checkpoints, a time limit and validation. It needs no transformers.
+"""A GPT written by hand, with FSDP, tensor parallelism, FP8, checkpoints and validation. It needs no transformers.
 
 python examples/own_gpt.py --data book.txt --spawn 2 --dp-mode fsdp
+python examples/own_gpt.py --data book.txt --spawn 4 --dp-mode fsdp --tp 2
 torchrun --nproc-per-node 8 examples/own_gpt.py --data book.txt --compile --fp8 tensorwise --time-limit 01:00:00
 
 Run a command again to resume it, on any number of ranks. Then try `devkit plot runs/own-gpt`.
@@ -13,6 +14,9 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
 from torch.utils.data import TensorDataset
 
 import devkit
@@ -23,15 +27,15 @@ VOCABULARY = 256  # one token for each byte
 class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.heads = heads
+        self.head_width = width // heads
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        query, key, value = (
-            self.qkv(self.attention_norm(hidden)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        )
+        # Each head's query, key and value lie together, so that a tensor-parallel rank has whole heads.
+        heads = self.qkv(self.attention_norm(hidden)).unflatten(2, (-1, 3, self.head_width))
+        query, key, value = heads.permute(3, 0, 2, 1, 4)
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         hidden = hidden + self.out(attended.transpose(1, 2).flatten(2))
         return hidden + self.mlp(self.mlp_norm(hidden))
@@ -44,6 +48,9 @@ class GPT(nn.Module):
         self.blocks = nn.ModuleList(Block(width, heads=4) for _ in range(layers))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, VOCABULARY, bias=False)
         self.head.weight = self.tokens.weight
+
+    def reset_parameters(self) -> None:
+        """For a model on the meta device rt.prepare calls this, after each layer's own."""
         for weight in self.parameters():
             if weight.dim() == 2:
                 nn.init.normal_(weight, std=0.02)
@@ -55,6 +62,19 @@ class GPT(nn.Module):
         return self.head(self.norm(hidden))
 
 
+def parallelize(model: GPT, mesh: DeviceMesh) -> None:
+    """Each rank gets some of the heads, of the MLP's features and of the vocabulary."""
+    plan = {
+        "tokens": RowwiseParallel(input_layouts=Replicate()),
+        "blocks.*.qkv": ColwiseParallel(),
+        "blocks.*.out": RowwiseParallel(),
+        "blocks.*.mlp.0": ColwiseParallel(),
+        "blocks.*.mlp.2": RowwiseParallel(),
+        "head": ColwiseParallel(output_layouts=Shard(-1), use_local_output=False),
+    }
+    parallelize_module(model, mesh, plan)
+
+
 def read_windows(path: Path, seq_len: int) -> tuple[TensorDataset, TensorDataset]:
     """The first nine tenths of the file for training, and the rest for validation."""
     tokens = torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.uint8)
@@ -64,9 +84,13 @@ def read_windows(path: Path, seq_len: int) -> tuple[TensorDataset, TensorDataset
 
 
 def main(rt: devkit.Runtime, flags: argparse.Namespace) -> None:
+    with torch.device("meta"):  # No rank ever holds the whole model.
+        net = GPT(flags.width, flags.layers, flags.seq_len)
     model = rt.prepare(
-        GPT(flags.width, flags.layers, flags.seq_len),
+        net,
         dp_mode=flags.dp_mode,
+        tp=flags.tp,
+        parallelize=parallelize,
         blocks=Block,
         compile=flags.compile,
         fp8=flags.fp8,
@@ -83,13 +107,12 @@ def main(rt: devkit.Runtime, flags: argparse.Namespace) -> None:
             logits = model(windows[:, :-1].long())
         return F.cross_entropy(logits.float().flatten(0, 1), windows[:, 1:].long().flatten())
 
-    def validate() -> float:
+    def validate() -> torch.Tensor:
         """The loop calls it in evaluation mode, without gradients, once the step is saved."""
-        total = 0.0
-        for index, (windows,) in enumerate(loop.interruptible(rt.loader(validation, flags.batch_size, shuffle=False))):
-            rows = min(flags.batch_size, len(validation) - index * flags.batch_size)  # over all ranks
-            total += rows * rt.mean(loss_of(windows)).item()
-        return total / len(validation)
+        total, rows = 0.0, 0
+        for (windows,) in loop.interruptible(rt.loader(validation, flags.batch_size, shuffle=False)):
+            total, rows = total + rt.mean(loss_of(windows)) * (size := rt.sum(len(windows))), rows + size
+        return total / rows
 
     loop = devkit.Loop(
         rt,
@@ -104,7 +127,7 @@ def main(rt: devkit.Runtime, flags: argparse.Namespace) -> None:
         flops_per_token=6 * sum(weight.numel() for weight in model.parameters()),
         config=vars(flags),  # for run.json, `devkit compare` and the trackers
     )
-    with loop:
+    with loop, loss_parallel():  # Under --tp, no rank then holds the logits of the whole vocabulary.
         for (windows,) in loop.batches(rt.loader(training, flags.batch_size, drop_last=True)):
             loss = loss_of(windows)
             rt.backward(loss)
@@ -122,6 +145,7 @@ if __name__ == "__main__":
     for name, default in {"width": 128, "layers": 4, "seq-len": 64, "batch-size": 16, "steps": 300, "lr": 2e-3}.items():
         parser.add_argument(f"--{name}", type=type(default), default=default)
     parser.add_argument("--dp-mode", default="ddp", help="ddp, fsdp or hsdp")
+    parser.add_argument("--tp", type=int, default=1, help="tensor-parallel ranks: 1, 2 or 4")
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--fp8", default="off", help="tensorwise, rowwise or off")
     parser.add_argument("--activation-checkpointing", action="store_true")

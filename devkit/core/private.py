@@ -1,4 +1,4 @@
-"""The private names of torch and torchao that the device layer needs. tests/core/test_private.py names each."""
+"""The private names of other libraries that the device layer needs. tests/core/test_private.py names each."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch.autograd.graph import Node
+from torch.utils._pytree import tree_map, tree_map_only
 
 T = TypeVar("T")
 
@@ -15,6 +16,56 @@ T = TypeVar("T")
 def map_tensors(function: Callable[[torch.Tensor], object], tree: T) -> T:
     """A copy of nested tuples, lists and dicts, with `function` applied to each tensor."""
     return tree_map_only(torch.Tensor, function, tree)
+
+
+def map_leaves(function: Callable[[object], object], tree: T) -> T:
+    return tree_map(function, tree)
+
+
+def wrap_loss_operators(wrap: Callable[[Callable[..., torch.Tensor]], Callable[..., torch.Tensor]]) -> None:
+    """Replace the operators that `F.cross_entropy` and `F.nll_loss` look up at each call."""
+    for name in ("cross_entropy_loss", "nll_loss_nd"):
+        setattr(torch._C._nn, name, wrap(getattr(torch._C._nn, name)))
+
+
+def is_in_func_transform() -> bool:
+    """Whether this runs under `torch.func`'s vmap or grad, or is being traced by `torch.jit`."""
+    return torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+
+
+def output_shapes(node: Any) -> list[Sequence[int]]:
+    """The shapes of the forward outputs of an autograd node."""
+    return [output.shape for output in node._input_metadata]
+
+
+def saved_dim(node: Any) -> int:
+    return node._saved_dim
+
+
+def is_ddp_identity(node: Node) -> bool:
+    """Whether this is the node through which DDP passes a model's outputs when it looks for unused weights."""
+    return node.name() == "_DDPSinkBackward"
+
+
+def call_node(node: Any, gradients: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:
+    """The gradients of a built-in autograd node's inputs. It runs no hook, and frees nothing."""
+    result = node(*gradients)
+    return result if isinstance(result, tuple) else (result,)
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def count_writes(tensor: torch.Tensor) -> int:
+    """How often a tensor has been changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def forget_initialisation(model: nn.Module) -> None:
+    """Remove the marks by which transformers skips the modules that it has initialised before."""
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
 
 
 def foreach_div_(tensors: list[torch.Tensor], divisor: torch.Tensor) -> None:

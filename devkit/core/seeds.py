@@ -1,6 +1,7 @@
 """Random streams named by what they are for, so that none depends on what was drawn before it."""
 
 import hashlib
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,9 +42,22 @@ def host_generators_kept() -> Iterator[None]:
 
 
 def seed_host_generators(seed: int) -> None:
+    seed_python_and_numpy(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def digest_host_generators() -> int:
+    """A number that changes whenever Python, NumPy or torch's host draws."""
+    return hash((digest_python_and_numpy(), torch.get_rng_state().numpy().tobytes()))
+
+
+def digest_python_and_numpy() -> int:
+    return hash((random.getstate(), pickle.dumps(np.random.get_state(legacy=False))))
+
+
+def seed_python_and_numpy(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
 
 
 def branch_random_state(backend: Backend, branch: int) -> int:

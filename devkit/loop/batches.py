@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from devkit.core.errors import Failure, Refusal
 from devkit.loop.shared_errors import SharedErrors
-from devkit.runtime.loader import DistributedLoader, LocalBatch
+from devkit.runtime.batch.loader import DistributedLoader, LocalBatch
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,10 @@ def as_source(given: Any, is_in_state: bool) -> BatchSource:
     if given is None:
         return BatchSource(lambda done: map(LocalBatch, itertools.count(done + 1)))
     if isinstance(given, DistributedLoader):
-        _require_some(len(given))
-        return BatchSource(given.parts_from, len(given), given.describe())
+        per_epoch = None
+        with suppress(TypeError):  # A stream or a sampler may have no length.
+            _require_some(per_epoch := len(given))
+        return BatchSource(given.parts_from, per_epoch, given.describe())
     if is_in_state and isinstance(given, Iterable):
         return BatchSource(lambda done: map(LocalBatch, _over_and_over(given)), follows_from_step=False)
     if isinstance(given, Sequence):

@@ -6,6 +6,7 @@ from importlib import metadata
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from devkit.config.policy import policies
@@ -52,12 +53,12 @@ def describe_models(rt: Runtime, entries: StateEntries) -> dict[str, Any]:
     modules = [model for model in entries.models.values() if isinstance(model, nn.Module)]
     weights = list({id(weight): weight for model in modules for weight in model.parameters()}.values())
     samples = [sample_region(weight).to(rt.device) / count_copies(weight) for weight in weights if weight.numel()]
+    if samples:
+        dist.all_reduce(totals := torch.stack(samples))
     return {
         "type": type(modules[0]).__name__.removeprefix("FSDP") if modules else None,
         "parameters": sum(weight.numel() for weight in weights),
-        "fingerprint": [round(value, 8) for value in rt.sum(torch.stack(samples)).cpu().double().sum(0).tolist()]
-        if samples
-        else [],
+        "fingerprint": [round(value, 8) for value in totals.cpu().double().sum(0).tolist()] if samples else [],
     }
 
 

@@ -15,6 +15,7 @@ from devkit.config.options import LoopOptions
 from devkit.config.values import checked
 from devkit.core.errors import Failure, Refusal
 from devkit.core.messages import say
+from devkit.core.shards import whole
 from devkit.loop.batches import BatchSource, as_source, read_together
 from devkit.loop.checkpoint.entries import StateEntries
 from devkit.loop.checkpoint.state import TrainingState
@@ -29,7 +30,8 @@ from devkit.loop.saves import Saves, unknown_metric
 from devkit.loop.shared_errors import SharedError, SharedErrors
 from devkit.loop.step_end import StepEnd
 from devkit.loop.validation import Validate, Validation
-from devkit.runtime.loader import LocalBatch
+from devkit.runtime.batch.backward import stand_in
+from devkit.runtime.batch.loader import LocalBatch
 from devkit.runtime.runtime import Runtime
 from devkit.runtime.spikes import SpikeDetector
 
@@ -201,14 +203,15 @@ class Loop:
             raise RuntimeError("Call report once for each batch of `batches`.")
         check_numbers({"loss": loss, **extra})
         self._hooks.check_new_groups()
-        updates = self._step_record.updates
+        updates, losses = self._step_record.updates, [] if self._workload.loss_is_share else self._step_record.losses
         spikes = [update.is_spike for update in updates if update.is_spike is not None]
         counts = {"tokens": tokens, "samples": part.samples}
         if batch_checksum is None and part.checksum is not None:
             batch_checksum = part.checksum if self._rt.is_main else 0
         report = StepReport(
             step=self.step,
-            loss=torch.as_tensor(loss),
+            loss=torch.as_tensor(stand_in(whole(torch.as_tensor(loss)), losses)),
+            losses=losses,
             weight=part.weight,
             grad_norm=_norm_to_log(grad_norm, [update.grad_norm for update in updates]),
             is_spike=torch.stack(spikes).any() if spikes[1:] else next(iter(spikes), None),

@@ -36,8 +36,10 @@ class Validation:
         """The results by name, or None if the job was told to stop. All ranks call it together."""
         if self._stopper.should_interrupt():
             return None
+        group = self._rt.data_group
+        samples_before = group.samples_read
         try:
-            with self._apart_from_training():
+            with self._apart_from_training(), group.working_on(None):
                 results = _named(self._validate())
         except Interrupted:
             return None
@@ -46,7 +48,10 @@ class Validation:
         except Exception as error:
             self._errors.join_next_vote(error)
         self._errors.vote()
-        reports = self._rt.job.cpu_collectives.gather_to_main(RankReport(results)) or []
+        own = RankReport(results, group.samples_read - samples_before)
+        reports = self._rt.job.cpu_collectives.gather_to_main(own) or []
+        if not any(report.weight for report in reports):  # It used no loader.
+            reports = [RankReport(report.numbers) for report in reports]
         names = dict.fromkeys(name for report in reports for name in report.numbers)
         return self._rt.broadcast({name: mean_over_ranks(name, reports) for name in names})
 

@@ -23,7 +23,9 @@ class Replicas:
         self._frozen = weakref.WeakKeyDictionary[nn.Module, list[nn.Parameter]]()
         self._will_average = weakref.WeakSet[nn.Module]()  # whose next backward pass DDP will average
         self._not_averaged = weakref.WeakSet[nn.Module]()
+        self._wrappers = weakref.WeakSet[DistributedDataParallel]()
         self._hooked = weakref.WeakSet[nn.Module]()
+        self.tensor_parallel = weakref.WeakSet[nn.Module]()  # Their unsharded weights get equal gradients anyway.
 
     def __contains__(self, model: object) -> bool:
         return isinstance(model, DistributedDataParallel) and model.module in self._models
@@ -36,11 +38,18 @@ class Replicas:
             return model
         replicated = DistributedDataParallel(model, **{"gradient_as_bucket_view": True, **ddp_options})
         replicated.register_forward_pre_hook(_ForwardHook(self))
+        self._wrappers.add(replicated)
         return replicated
 
     def weights(self) -> list[nn.Parameter]:
-        """The weights whose gradients are averaged."""
-        return [weight for weights in self._models.values() for weight in weights]
+        """The weights whose copies stay equal."""
+        lists = [*self._models.values(), *(model.parameters() for model in self.tensor_parallel)]
+        return [weight for weights in lists for weight in weights]
+
+    @property
+    def is_accumulating(self) -> bool:
+        """Whether a model is inside DDP's `no_sync`."""
+        return any(not wrapper.require_backward_grad_sync for wrapper in self._wrappers)
 
     def note_forward(self, replicated: DistributedDataParallel) -> None:
         if replicated.module not in self._hooked:

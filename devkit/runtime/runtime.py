@@ -4,26 +4,31 @@ import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
-from typing import Any, TypeVar
+from numbers import Real
+from typing import Any, Literal, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import Dataset
 
 from devkit.config.layout import Layout
 from devkit.config.options import PrepareOptions
 from devkit.config.values import checked
-from devkit.core.errors import Failure, Refusal
+from devkit.core.errors import Failure, Refusal, option
 from devkit.core.optimizers import Optimizers, as_list, parameters_of
-from devkit.core.private import map_tensors
-from devkit.core.seeds import derive_seed
+from devkit.core.private import count_writes, map_tensors
+from devkit.core.seeds import derive_seed, digest_python_and_numpy, seed_python_and_numpy
 from devkit.core.shards import whole
 from devkit.launchers.job import Job
-from devkit.runtime import prepare
-from devkit.runtime.compiling import wrap_blocks
-from devkit.runtime.loader import DistributedLoader
+from devkit.runtime import prepare, tensor_parallel
+from devkit.runtime.averaging import adapt_new_averages
+from devkit.runtime.batch import cross_entropy
+from devkit.runtime.batch.backward import BackwardPass, Losses, as_number, stand_in
+from devkit.runtime.batch.gather import gather_rows
+from devkit.runtime.batch.group import DataGroup
+from devkit.runtime.batch.loader import DistributedLoader
 from devkit.runtime.precision import DTYPES, LossScaler
 from devkit.runtime.replicas import Replicas
 from devkit.runtime.spikes import SpikeDetector
@@ -51,8 +56,14 @@ class Runtime:
         self.prepared: dict[str, Any] = {}  # how `prepare` laid the model out, for run.json
         self.step_listeners = weakref.WeakSet[StepListener]()  # Each is told whether an update was made.
         self._record: StepRecord | None = None
-        self._open_loops: list[DistributedLoader] = []  # innermost last
+        self.data_group = DataGroup(job)
+        self._last_losses: list[Losses] = []  # of the last backward pass, if there was one
+        self._tensor_parallel_steps = 0
         self.backend.seed(seed)
+        seed_python_and_numpy(int(seed))
+        self._as_seeded: int | None = digest_python_and_numpy()
+        if self.world_size > 1:
+            adapt_new_averages()
 
     def describe(self) -> str:
         """One line on where the job runs and what `auto` chose."""
@@ -76,6 +87,8 @@ class Runtime:
         *,
         dp_mode: str = "ddp",
         dp_shard: int | None = None,
+        tp: int = 1,
+        parallelize: tensor_parallel.Parallelize | None = None,
         blocks: prepare.Blocks = None,
         compile: bool = False,
         fp8: str | bool = "off",
@@ -85,8 +98,8 @@ class Runtime:
         """Move a model to the device, and replicate or shard it over the ranks. Build the optimizer afterwards.
 
         `blocks` are the units that are sharded, compiled and checkpointed one by one: their class, or the modules
-        themselves. By default they are the members of the model's outermost `nn.ModuleList`s. The other arguments
-        take what the recipes' flags of the same names take.
+        themselves. By default they are the members of the model's outermost `nn.ModuleList`s.
+        `parallelize(model, mesh)` shards it over `tp` ranks. The rest mean what the recipes' flags of their names do.
         """
         if isinstance(fp8, bool):
             fp8 = "tensorwise" if fp8 else "off"
@@ -94,35 +107,36 @@ class Runtime:
             PrepareOptions,
             dp_mode=dp_mode,
             dp_shard=dp_shard,
+            tp=tp,
             compile=compile,
             fp8=fp8,
             activation_checkpointing=activation_checkpointing,
         )
-        if ddp_options and dp_mode != "ddp":
-            raise Refusal(f"{next(iter(ddp_options))}= is an option of DDP, but dp_mode is {dp_mode!r}. Drop it.")
-        layout, units = Layout.of(asked, self.world_size), prepare.select_blocks(model, blocks)
-        prepare.check_weights(model, layout)
-        gather_dtype = prepare.gather_dtype(model, self.dtype)
-        self.prepared["layout"] = asdict(layout)
-        is_frozen = not any(weight.requires_grad for weight in model.parameters())
-        if layout.shards > 1 or (is_frozen and self.world_size > 1):  # Otherwise DDP does it.
-            prepare.broadcast_weights(self.job, model)
-        if layout.shards == 1:
-            model = model.to(self.device)
-        if fp8 != "off":
-            self.prepared["fp8"] = prepare.use_fp8(self.job, model, units, fp8, layout)
-        if compile or activation_checkpointing:
-            wrap_blocks(
-                self.backend, units or [model], compile=bool(compile), activation_checkpointing=activation_checkpointing
-            )
-        if self.world_size == 1:
-            return model
-        # The weights came from one seed. From here on ranks see different data, and need different dropout masks.
-        self.backend.seed(derive_seed(int(torch.randint(2**31, ())), self.rank))
-        if layout.shards == 1:
-            return self.replicas.add(model, **ddp_options)
-        prepare.shard_model(self.job, model, units, layout, gather_dtype)
-        return model
+        if ddp_options and (dp_mode != "ddp" or tp > 1):
+            other = option("tp", tp) if tp > 1 else option("dp_mode", dp_mode)
+            raise Refusal(f"{next(iter(ddp_options))}= is an option of DDP, which {other} does not use. Drop it.")
+        if tp > 1 and not callable(parallelize):
+            raise Refusal("tp= needs parallelize=, a function of the model and a mesh that calls parallelize_module.")
+        if isinstance(model, AveragedModel):
+            model.requires_grad_(False)
+        layout, group = Layout.of(asked, self.world_size), self._activate()
+        names = {module: name for name, module in model.named_modules()}
+        units = [names[block] for block in prepare.select_blocks(model, blocks)]
+        preparation = prepare.Preparation(self.job, asked, layout, units, parallelize, self.dtype)
+        if fp8_details := preparation.run(model):
+            self.prepared["fp8"] = fp8_details
+        # A frozen model, such as a teacher, takes the batches as the trained one has them.
+        if tp > 1 or group.tp == 1 or any(weight.requires_grad for weight in model.parameters()):
+            self.prepared["layout"] = asdict(layout)
+            if tp != group.tp:
+                group.use_mesh(self.backend.create_mesh((layout.dp, tp), ("dp", "tp")) if tp > 1 else None)
+        group.models.add(model)
+        prepare.branch_generators(group)
+        if tp > 1:
+            self.replicas.tensor_parallel.add(model)
+            self._tensor_parallel_steps = 0
+        needs_ddp = self.world_size > 1 and tp == 1 and not preparation.uses_fsdp
+        return self.replicas.add(model, **ddp_options) if needs_ddp else model
 
     def unwrap(self, model: nn.Module) -> nn.Module:
         """The model that was given to `prepare`, for calling its own methods."""
@@ -133,12 +147,10 @@ class Runtime:
         state = prepare.unwrap(model).state_dict()
         return map_tensors(lambda tensor: whole(tensor).to("cpu", copy=True), dict(state))
 
-    def loader(
-        self, dataset: Dataset, batch_size: int, *, shuffle: bool = True, drop_last: bool = False, **options: Any
-    ) -> DistributedLoader:
-        """A loader of this rank's part of each batch. `batch_size` counts over all ranks; `options` go to torch's."""
-        options = {"batch_size": batch_size, "shuffle": shuffle, "drop_last": drop_last, "seed": self.seed, **options}
-        return DistributedLoader(dataset, self.backend, self.job.placement, self._open_loops, **options)
+    def loader(self, dataset: Dataset[Any], batch_size: int | None = None, **options: Any) -> DistributedLoader:
+        """A loader of this rank's part of each batch, with torch's options. `batch_size` counts over all ranks."""
+        self._as_seeded = None
+        return DistributedLoader(dataset, self._activate(), batch_size, **{"seed": self.seed, **options})
 
     def autocast(self) -> AbstractContextManager[object]:
         return nullcontext() if self.precision == "fp32" else torch.autocast(self.device.type, self.dtype)
@@ -156,14 +168,33 @@ class Runtime:
 
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
         """The loss to differentiate: scaled under fp16, and with NaN gradients if it is not finite itself."""
-        self.note_backward()
-        self.replicas.note_backward()
+        self._begin_backward()
         # Through the gradients every rank learns of one rank's bad loss, with no collective of its own.
         return loss * (loss.detach() * 0 + (self.scaler.scale if self.scaler else 1))
 
-    def backward(self, loss: torch.Tensor) -> None:
-        """Add the gradients of `loss`, the mean over this rank's part of the batch."""
-        self.scaled(loss * self._batch_weight()).backward()
+    def backward(
+        self,
+        loss: torch.Tensor,
+        *,
+        count: torch.Tensor | float | None = None,
+        reduction: Literal["mean", "sum"] = "mean",
+    ) -> None:
+        """Add the whole batch's gradients, given the loss of this rank's part. Call it on every rank.
+
+        The loss is a mean over the samples, and may have terms from torch's cross-entropy and NLL. For any other mean
+        `count` is what this rank divided by. With `reduction="sum"` the ranks' losses add up.
+        """
+        if reduction not in ("mean", "sum") or (reduction == "sum" and count is not None):
+            raise Refusal('rt.backward takes reduction="mean", with or without count=, or reduction="sum" alone.')
+        if loss.numel() != 1 or not loss.requires_grad:
+            raise Refusal("rt.backward needs a single number that has a gradient. Reduce the loss, outside no_grad.")
+        self._begin_backward()
+        scale = self.scaler.scale if self.scaler else 1.0
+        backward = BackwardPass(self.data_group, scale, is_accumulating=self.replicas.is_accumulating)
+        losses = backward.run(whole(loss), _checked_count(count), is_sum=reduction == "sum")
+        self._last_losses = [losses] if reduction == "mean" else []
+        if self._record:
+            self._record.losses.append(losses)
 
     def step(
         self, optimizer: Optimizers, *, clip_norm: float | None = None, check_finite: bool | None = None
@@ -176,6 +207,12 @@ class Runtime:
         """
         weights = parameters_of(optimizer)
         self.replicas.average_what_ddp_missed(weights)
+        if is_tensor_parallel := self.data_group.tp > 1:
+            tensor_parallel.reduce_partial_gradients(weights)
+            self._tensor_parallel_steps += 1
+            # It waits for the device, so only at steps 1, 2 and 4: some weights have no gradient at first.
+            if self._tensor_parallel_steps in (1, 2, 4):
+                tensor_parallel.check_unsharded_gradients(self.data_group)
         norm = gradient_norm(self.backend, weights)
         finite = norm.isfinite()
         divisor = scale = self.scaler.scale if self.scaler else None
@@ -188,7 +225,8 @@ class Runtime:
         if detector := self._record and self._record.spike_detector:
             is_spike = detector.observe(norm)
             accepted = finite & ~is_spike if detector.skips else finite
-        apply_update(as_list(optimizer), divisor, accepted)
+        with tensor_parallel.groups_split_by_mesh(optimizer) if is_tensor_parallel else nullcontext():
+            apply_update(as_list(optimizer), divisor, accepted)
         for listener in self.step_listeners:
             listener.after_step(accepted)
         if self._record:
@@ -202,6 +240,10 @@ class Runtime:
     @contextmanager
     def record_step(self, spike_detector: SpikeDetector | None = None) -> Iterator[StepRecord]:
         """A Loop's block around one step, in which `step` records what it finds, and does not wait to check it."""
+        # With no loader, and these untouched, the program may draw its batches from them.
+        if self._as_seeded is not None and self.data_group.rank and self._as_seeded == digest_python_and_numpy():
+            seed_python_and_numpy(derive_seed(self.seed, "rank", self.data_group.rank))
+        self._as_seeded = None
         outer, self._record = self._record, StepRecord(spike_detector)
         try:
             yield self._record
@@ -209,17 +251,37 @@ class Runtime:
             self._record = outer
 
     def sum(self, value: torch.Tensor | float) -> torch.Tensor:
-        """The total over all ranks."""
-        dtype = torch.float32 if isinstance(value, float) else None
-        total = (
-            torch.as_tensor(value, dtype=dtype).detach().to(self.device).clone(memory_format=torch.contiguous_format)
-        )
-        dist.all_reduce(total)
-        return total
+        """The total over the data-parallel ranks. In a loop over `loader`, a rank with a filler row adds nothing."""
+        group, dtype = self.data_group, torch.float32 if isinstance(value, float) else None
+        total = whole(torch.as_tensor(value, dtype=dtype)).detach().as_subclass(torch.Tensor)
+        total = total.to(self.device).clone(memory_format=torch.contiguous_format)
+        is_filler = group.split and group.split.has_filler and not group.last_pass
+        return group.sum_(total.zero_() if is_filler else total)
 
-    def mean(self, value: torch.Tensor | float) -> torch.Tensor:
-        """The mean over all ranks. Inside a loop over `loader`, each counts by its part of the batch."""
-        return self.sum(value * self._batch_weight()) / self.world_size
+    def mean(self, value: torch.Tensor | float, *, count: torch.Tensor | float | None = None) -> torch.Tensor:
+        """The mean over the data-parallel ranks, each weighted by `count`, or by its part of the loader's batch.
+
+        Of a cross-entropy, or of the loss that `backward` was given last, it is the whole batch's.
+        """
+        group = self.data_group
+        if count is None and isinstance(value, torch.Tensor) and not count_writes(value):
+            count = cross_entropy.denominators.get(value)
+        if isinstance(value, torch.Tensor):
+            value = whole(value).detach().as_subclass(torch.Tensor)
+        if count is None and isinstance(value, float | torch.Tensor) and group.size > 1:
+            value = stand_in(value, self._last_losses)
+        values = value.to(self.device) if isinstance(value, torch.Tensor) else torch.tensor(value).to(self.device)
+        weight = as_number(group.weight if count is None else _checked_count(count), self.device)
+        weight = weight * bool(group.weight or (count is not None and group.last_pass))
+        totals = group.sum_(torch.cat([(values.flatten() * weight.reshape(1)).where(weight > 0, 0), weight.reshape(1)]))
+        return (totals[:-1] / cross_entropy.nonzero(totals[-1])).view(values.shape)
+
+    def gather_rows(self, rows: T, *, pad: float | None = None) -> T:
+        """Every rank's rows, on every rank and without gradients: each sample once, in the loader's order.
+
+        They may be those of the batch at hand, or of all the pass that has just ended. `pad` fills shorter rows.
+        """
+        return gather_rows(self.data_group, rows, pad)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank. For small Python objects, which travel on the CPU."""
@@ -239,5 +301,20 @@ class Runtime:
         """
         return self.job.cpu_collectives.suspend_watchdog()
 
-    def _batch_weight(self) -> float:
-        return self._open_loops[-1].weight if self._open_loops else 1.0
+    def _activate(self) -> DataGroup:
+        cross_entropy.install()
+        DataGroup.active = self.data_group
+        return self.data_group
+
+    def _begin_backward(self) -> None:
+        self.note_backward()
+        self.replicas.note_backward()
+        self.data_group.backward_passes += 1
+        self.data_group.last_pass = []
+
+
+def _checked_count(count: T) -> T:
+    is_number = count.numel() == 1 if isinstance(count, torch.Tensor) else isinstance(count, Real) and float(count) >= 0
+    if count is not None and not is_number:
+        raise Refusal("count= is the one number, 0 or more, that this rank's mean divided by. For a mask give its sum.")
+    return count

@@ -13,6 +13,7 @@ from backends.base import Backend
 from devkit.core import private
 from devkit.core.optimizers import Optimizer, inner_optimizers, parameters_of
 from devkit.core.shards import local, shard_count
+from devkit.runtime.batch.backward import Losses
 from devkit.runtime.spikes import SpikeDetector
 
 _declared_copies = WeakIdKeyDictionary()
@@ -31,6 +32,7 @@ class StepRecord:
 
     spike_detector: SpikeDetector | None = None
     updates: list[Update] = field(default_factory=list)
+    losses: list[Losses] = field(default_factory=list)
     on_backward: Callable[[], None] = lambda: None  # for timing the forward pass
 
 

@@ -1,4 +1,4 @@
-"""Each private name of torch and torchao in devkit/core/private.py, so that an upgrade that changes one fails here."""
+"""Each private name of torch, torchao and transformers in devkit/core/private.py, so that an upgrade fails here."""
 
 import pytest
 import torch
@@ -9,6 +9,51 @@ from devkit.core import private
 
 def test_pytree_tree_map_only():
     assert private.map_tensors(len, {"a": (torch.ones(3), "text")}) == {"a": (3, "text")}
+
+
+def test_pytree_tree_map():
+    assert private.map_leaves(str, {"a": (1, None)}) == {"a": ("1", "None")}
+
+
+def test_functional_losses_look_up_their_operators(monkeypatch):
+    for name in ("cross_entropy_loss", "nll_loss_nd"):
+        monkeypatch.setattr(torch._C._nn, name, getattr(torch._C._nn, name))
+    private.wrap_loss_operators(lambda operator: lambda logits, target, *options: options)
+    logits, target = torch.ones(1, 2), torch.tensor([0])
+    assert nn.CrossEntropyLoss(label_smoothing=0.5)(logits, target) == (None, 1, -100, 0.5)
+    assert nn.NLLLoss(reduction="none")(logits, target) == (None, 0, -100)
+
+
+def test_are_functorch_transforms_active():
+    assert torch.func.grad(lambda x: x * private.is_in_func_transform())(torch.ones(())) == 1
+    assert not private.is_in_func_transform()
+
+
+def test_autograd_nodes_metadata_saved_dim_and_call():
+    row = torch.ones(2, 3, requires_grad=True)[1]
+    assert private.saved_dim(row.grad_fn) == 0 and private.output_shapes(row.grad_fn) == [[3]]
+    assert private.call_node((row.sum() / 4).grad_fn, [torch.ones(())])[0] == 0.25
+
+
+def test_ddp_sink():
+    assert nn.parallel.distributed._DDPSink._backward_cls.__name__ == "_DDPSinkBackward"
+
+
+def test_batch_norm_base_class():
+    assert private.is_batch_norm(nn.SyncBatchNorm(1)) and not private.is_batch_norm(nn.InstanceNorm1d(1))
+
+
+def test_tensor_version():
+    assert private.count_writes(torch.empty(1, device="meta").zero_()) == 1
+
+
+def test_transformers_is_hf_initialized():
+    import transformers
+
+    model = transformers.GPT2Model(transformers.GPT2Config(n_layer=0, n_embd=2, n_head=1, vocab_size=2))
+    assert model.wte._is_hf_initialized
+    private.forget_initialisation(model)
+    assert not hasattr(model.wte, "_is_hf_initialized")
 
 
 def test_foreach_div():

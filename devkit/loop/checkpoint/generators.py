@@ -56,7 +56,10 @@ def restore_generators(rt: Runtime, reader: TensorReader, manifest: dict[str, An
     generators = {name: each for name, each in _generators(rt.backend).items() if _entry(0, name) in reader.entries}
     saved_ranks = manifest["world_size"]
     shared = set()
-    if rt.world_size > saved_ranks:
+    # Tensor-parallel ranks must draw alike, and others must not.
+    is_regrouped = bool(rt.prepared) and (manifest.get("layout") or {}).get("tp", 1) != rt.data_group.tp
+    keeps_own = rt.rank < saved_ranks and not is_regrouped
+    if rt.world_size > saved_ranks or is_regrouped:
         for name, generator in generators.items():
             first, last = (reader.read(_entry(rank, name)) for rank in (0, saved_ranks - 1))
             # One rank cannot show whether the program means its ranks to draw alike. The new ones can.
@@ -64,13 +67,14 @@ def restore_generators(rt: Runtime, reader: TensorReader, manifest: dict[str, An
             if alike_now and torch.equal(first, last):
                 shared.add(name)
     is_same_device = manifest["backend"]["name"] == rt.backend.name
-    if rt.rank >= saved_ranks or not is_same_device:
-        seed = derive_seed(rt.seed, "resumed", manifest["step"], rt.rank)  # or it would draw step 1's numbers again
+    if not keeps_own or not is_same_device:
+        # Otherwise it would draw step 1's numbers again.
+        seed = derive_seed(rt.seed, "resumed", manifest["step"], rt.data_group.rank)
         seed_host_generators(seed)
         rt.backend.seed(seed)
     for name, generator in generators.items():
         rank = 0 if name in shared else rt.rank
-        if rank < saved_ranks and (is_same_device or name != "device"):
+        if (keeps_own or name in shared) and (is_same_device or name != "device"):
             generator.set(reader.read(_entry(rank, name)))
 
 

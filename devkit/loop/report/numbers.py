@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from devkit.core.errors import Refusal
+from devkit.core.shards import whole
+from devkit.runtime.batch.backward import Losses, stand_in
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,17 @@ def check_numbers(values: Mapping[str, Any]) -> None:
             raise Refusal(f"{name} is a {type(value).__name__}{shape}, but only single numbers are logged. Reduce it.")
 
 
-def as_numbers(values: Mapping[str, Any]) -> dict[str, float]:
-    detached = {name: value.detach() if isinstance(value, torch.Tensor) else value for name, value in values.items()}
-    return {name: value if type(value) is int else float(value) for name, value in detached.items()}
+def as_numbers(values: Mapping[str, Any], losses: Sequence[Losses] = ()) -> dict[str, float]:
+    """Plain numbers. One that is a term of these losses gives way to its stand-in, so that it too is logged exactly."""
+
+    def as_number(value: Any) -> float:
+        if type(value) is int:
+            return value
+        number = float(whole(value).detach() if isinstance(value, torch.Tensor) else value)
+        replacement = float(stand_in(number, losses))
+        return number if replacement == float(torch.tensor(number, dtype=torch.float32)) else replacement
+
+    return {name: as_number(value) for name, value in values.items()}
 
 
 def agree(values: Sequence[float]) -> bool:

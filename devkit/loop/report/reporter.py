@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +22,7 @@ from devkit.loop.report.profiler import Profiler, steps_to_profile
 from devkit.loop.report.speed import Speed
 from devkit.loop.report.steps import Step, StepBuffer
 from devkit.loop.report.trackers import Trackers, check_installed
+from devkit.runtime.batch.backward import Losses
 from devkit.runtime.runtime import Runtime
 
 OWN_FIELDS = frozenset(
@@ -36,6 +37,7 @@ class StepReport:
 
     step: int
     loss: torch.Tensor
+    losses: Sequence[Losses] = ()  # of the step's backward passes
     weight: float = 1.0  # of this rank's part of the batch, against an even share
     grad_norm: torch.Tensor | None = None
     is_spike: torch.Tensor | None = None
@@ -156,7 +158,7 @@ class Reporter:
             return None
         memory, waited, self._waited = self._rt.backend.peak_memory(), self._waited, 0.0
         loss = float(last.loss.detach()) if last.extra else math.nan
-        own = RankReport(as_numbers(last.extra), last.weight, loss, last.checksum or 0, memory, waited)
+        own = RankReport(as_numbers(last.extra, last.losses), last.weight, loss, last.checksum or 0, memory, waited)
         reports = self._rt.job.cpu_collectives.gather_to_main(own)
         if reports is None:
             self._last, self._steps = None, []

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 
 from devkit.runtime.precision import LossScaler
 from devkit.runtime.runtime import Runtime
@@ -60,7 +61,8 @@ class StepBuffer:
         """Empty the buffer. All ranks call it together, and get the same steps."""
         device = self._rt.device
         weights = torch.tensor(self._weights, dtype=torch.float32).to(device)
-        totals = self._rt.sum(torch.stack([_scalar(loss, device) for loss in self._losses]) * weights)
+        losses = torch.stack([_scalar(loss, device) for loss in self._losses])
+        dist.all_reduce(totals := (losses * weights).where(weights > 0, 0))
         values = torch.cat([totals, *(_scalar(each, device).reshape(1) for each in self._others.values())]).tolist()
         others = dict(zip(self._others, values[len(self) :], strict=True))
         steps = [

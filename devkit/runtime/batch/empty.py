@@ -1,0 +1,81 @@
+"""A rank's part of a batch that has fewer rows than there are ranks, in a pass that does not train.
+
+With no rows it adds nothing to any sum. But most code cannot take an empty tensor, so this file lets it through.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from devkit.core.private import map_tensors
+
+_RESHAPES = (torch.Tensor.view, torch.Tensor.reshape, torch.reshape)
+
+
+class EmptyPart(torch.Tensor):
+    """A tensor without rows, for which `view(len(x), -1)` works, and whose mean is 0."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        args, kwargs = map_tensors(_as_plain, (args, kwargs or {}))
+        if func in _RESHAPES and args[1:]:
+            shape = args[1] if isinstance(args[1], Sequence) else args[1:]
+            if 0 in shape and -1 in shape:
+                free = math.prod(filter(None, args[0].shape)) // -math.prod(filter(None, shape))
+                args = (args[0], [free if size == -1 else size for size in shape])
+        result = func(*args, **kwargs)
+        return result if isinstance(result, torch.Size) else map_tensors(mark_empty, result)
+
+
+def _as_plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_subclass(torch.Tensor) if isinstance(tensor, EmptyPart) else tensor
+
+
+def mark_empty(tensor: torch.Tensor) -> torch.Tensor:
+    """An EmptyPart of a tensor without rows. Any other is a reduction of one, whose 0 / 0 becomes 0."""
+    if not tensor.numel():
+        return tensor.as_subclass(EmptyPart)
+    return tensor.nan_to_num() if tensor.is_floating_point() else tensor
+
+
+@contextmanager
+def accepting_empty_parts(models: Iterable[nn.Module]) -> Iterator[None]:
+    """A block in which models run on a row of zeros in place of none, and so join the other ranks' collectives."""
+    with ExitStack() as stack:
+        for model in models:
+            for name in filter(functools.partial(hasattr, model), ("forward", "generate")):
+                if name in vars(model):
+                    stack.callback(vars(model).__setitem__, name, vars(model)[name])
+                else:
+                    stack.callback(vars(model).pop, name)
+                vars(model)[name] = _on_a_row_of_zeros(getattr(model, name))
+        yield
+
+
+def _on_a_row_of_zeros(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)  # transformers reads the signature.
+    def call(*args: Any, **kwargs: Any) -> Any:
+        empties = []
+
+        def fill(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.numel():
+                return tensor
+            empties.append(tensor)
+            return _as_plain(tensor).new_zeros([size or 1 for size in tensor.shape])
+
+        args, kwargs = map_tensors(fill, (args, kwargs))
+        output = method(*args, **kwargs)
+        return map_tensors(_without_rows, output) if empties else output
+
+    return call
+
+
+def _without_rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor[:0].as_subclass(EmptyPart) if tensor.dim() else torch.zeros_like(tensor)

@@ -1,0 +1,67 @@
+"""Gathers the ranks' rows, such as predictions, in the order in which one process would have had them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from devkit.core.errors import Refusal
+from devkit.core.shards import whole
+from devkit.runtime.batch.group import DataGroup, Split
+
+
+def gather_rows(group: DataGroup, rows: Any, pad: float | None) -> Any:
+    """The rows of the batch at hand or of the pass that has just ended. Any others follow each other rank by rank."""
+    if isinstance(rows, Mapping):
+        return {name: gather_rows(group, each, pad) for name, each in rows.items()}
+    if isinstance(rows, tuple):
+        return tuple(gather_rows(group, each, pad) for each in rows)
+    if isinstance(rows, np.ndarray):
+        return gather_rows(group, torch.tensor(rows), pad).cpu().numpy()
+    if not (isinstance(rows, list) or (isinstance(rows, torch.Tensor) and rows.dim())):
+        raise Refusal("rt.gather_rows takes a tensor, an array or a list of rows, or a dict or tuple of those.")
+    splits = group.last_pass or ([group.split] if group.split else [])
+    is_filler = len(splits) == 1 and splits[0].has_filler
+    if is_filler or len(rows) == sum(split.rows + split.has_filler for split in splits):
+        rows = _without_fillers(rows, splits)
+    if isinstance(rows, list):
+        parts = group.job.cpu_collectives.gather(rows)[:: group.tp]
+        joined = [row for part in parts for row in part]
+        return [joined[index] for index in _order([len(part) for part in parts], splits)]
+    tensors = _gather_tensors(group, whole(rows).detach().as_subclass(torch.Tensor), pad)
+    return torch.cat(tensors)[_order([len(part) for part in tensors], splits)]
+
+
+def _without_fillers(rows: Any, splits: Sequence[Split]) -> Any:
+    is_real = [real for split in splits for real in [True] * split.rows + [False] * split.has_filler]
+    kept = [index for index, real in enumerate(is_real) if real]
+    return [rows[index] for index in kept] if isinstance(rows, list) else rows[kept]
+
+
+def _order(lengths: list[int], splits: Sequence[Split]) -> list[int]:
+    """For each place in the batches, the index of its row when the ranks' rows follow each other."""
+    owners = np.array([row % len(lengths) for split in splits for row in range(split.size)], dtype=np.int64)
+    if np.bincount(owners, minlength=len(lengths)).tolist() != lengths:
+        return list(range(sum(lengths)))
+    return owners.argsort(kind="stable").argsort().tolist()
+
+
+def _gather_tensors(group: DataGroup, own: torch.Tensor, pad: float | None) -> list[torch.Tensor]:
+    kinds = group.job.cpu_collectives.gather((tuple(own.shape), own.dtype))[:: group.tp]
+    shapes, dtypes = zip(*[kind for kind in kinds if kind[0][0]] or kinds[:1], strict=True)
+    if len(set(dtypes)) > 1 or len({len(shape) if pad is not None else shape[1:] for shape in shapes}) > 1:
+        raise Refusal(
+            f"rt.gather_rows was given rows that differ between the ranks: {sorted(set(kinds), key=str)}. "
+            "For sequences of several lengths, give pad= the value to fill them with."
+        )
+    largest = [max(sizes) for sizes in zip(*shapes, strict=True)]
+    padded = torch.full(largest, pad or 0, dtype=dtypes[0], device=group.job.backend.device)
+    if len(own):
+        padded[tuple(map(slice, own.shape))] = own
+    parts = [padded] if group.size == 1 else [torch.empty_like(padded) for _ in kinds]
+    if group.size > 1 and padded.numel():  # As bytes: not every collective takes booleans or float64.
+        as_bytes = [part.view(torch.uint8) for part in parts]
+        dist.all_gather(as_bytes, padded.view(torch.uint8), group=group.process_group)
+    return [part[: shape[0]] for part, (shape, _) in zip(parts, kinds, strict=True)]
