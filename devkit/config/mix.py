@@ -2,10 +2,13 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from fractions import Fraction
 from typing import Any
 
 from devkit.core.errors import Refusal, did_you_mean
+from devkit.core.urls import is_url, redacted
 
 
 @dataclass(frozen=True)
@@ -20,12 +23,30 @@ class MixSource:
     val_data: str | None = None
 
     def __post_init__(self) -> None:
+        refuse_urls("--mix", self.source, self.val_data)
         if not 0 < self.weight < math.inf:
             raise Refusal(f"--mix gives {self.source} the weight {self.weight}. Give a number above 0, or drop it.")
 
 
+def refuse_urls(flag: str, *names: object) -> None:
+    """Refuses a URL before anything prints or stores it, for it may hold a password."""
+    for name in names:
+        if isinstance(name, str) and is_url(name):
+            raise Refusal(
+                f"{flag} has the URL {redacted(name)}, and only local files and the Hub can be read. Download it and "
+                "give its path, or name what is on the Hub as OWNER/NAME."
+            )
+
+
+def shares_of(mix: Sequence[MixSource]) -> list[float]:
+    """Each source's share of the tokens. The weights are added as fractions, which do not overflow."""
+    weights = [Fraction(str(source.weight)) for source in mix]
+    total = sum(weights)
+    return [float(weight / total) for weight in weights]
+
+
 def parse_mix(value: Any) -> tuple[MixSource, ...]:
-    """Takes SOURCE=WEIGHT texts, tables with the fields of MixSource, or one table of either by source."""
+    """The sources in SOURCE=WEIGHT texts, in tables with the fields of MixSource, or in one table by source."""
     if isinstance(value, dict) and "source" not in value:
         value = [
             {"source": source, **(rest if isinstance(rest, dict) else {"weight": rest})}
@@ -41,6 +62,7 @@ def parse_mix(value: Any) -> tuple[MixSource, ...]:
 def _parse_source(item: Any) -> MixSource:
     if isinstance(item, MixSource):
         return item
+    refuse_urls("--mix", *(item.values() if isinstance(item, dict) else [item]))
     if isinstance(item, dict):
         table = {key.replace("-", "_"): value for key, value in item.items() if value is not None}
     else:

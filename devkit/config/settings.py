@@ -6,7 +6,7 @@ from decimal import Decimal
 from functools import partial
 from typing import Any, ClassVar, Literal
 
-from devkit.config.mix import MixSource, parse_mix
+from devkit.config.mix import MixSource, parse_mix, refuse_urls
 from devkit.config.options import LoopOptions, OptimizerOptions, Options, PrepareOptions
 from devkit.config.policy import flag_name, setting
 from devkit.core.errors import Refusal
@@ -57,6 +57,8 @@ class ModelOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name in ("model", "tokenizer"):
+            refuse_urls(flag_name(name), getattr(self, name))
         if self.lora_rank is None and (self.lora_alpha is not None or self.lora_targets):
             raise Refusal("--lora-alpha and --lora-targets describe adapters, but LoRA is off. Add --lora-rank 16.")
         if self.lora_alpha == 0:
@@ -92,11 +94,18 @@ class DataOptions(Options):
     document_attention: bool = _data(False, "keep packed documents from seeing each other, and restart their positions")
     token_dtype: Literal["uint16", "uint32"] | None = _data(None, "the width of raw .bin tokens")
     seq_len: int | None = _data(
-        None, "tokens per sequence (default: 64 for tiny, else 256)", least=1, most=2**27, at_resume="fixed"
+        None,
+        "tokens per sequence (default: 256, 64 for tiny, or what conversations need)",
+        least=1,
+        most=2**27,
+        at_resume="fixed",
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name in ("data", "val_data", "chat_template"):
+            value = getattr(self, name)
+            refuse_urls(flag_name(name), *(value if isinstance(value, tuple | list) else [value]))
         if self.mix and self.data is not None:
             raise Refusal("--data and --mix both name the data. Give one of them.")
         if self.val_fraction is not None and self.val_fraction >= 1:

@@ -1,33 +1,38 @@
 """From --data or --mix to the rows that are trained and validated on."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import xxhash
 
-from devkit.config.mix import MixSource
-from devkit.config.settings import Settings
+from devkit.config.mix import MixSource, shares_of
+from devkit.config.settings import DataOptions, Settings
 from devkit.core.errors import Refusal
 from devkit.core.messages import collected, printable, say
 from devkit.data.formats.conversation import Labelled
 from devkit.data.formats.files import DataFile
 from devkit.data.formats.registry import format_of, read_file
-from devkit.data.holdout import RowShape, SourceRows, all_rows, divide, warn_of_copies
-from devkit.data.leak_check import extent, sources_of
+from devkit.data.holdout import RowShape, SourceRows, all_rows, divide, source_rows
+from devkit.data.leak_check import extent, holds_all, keep_trunks_split, leave_out_copies, make_marks, sources_of
 from devkit.data.sampling.conversation_rows import Conversations
 from devkit.data.sampling.mix import DataMix
 from devkit.data.sampling.rows import Rows
-from devkit.data.sources.names import is_about_the_data, is_metadata
+from devkit.data.sources.hf_dataset import newest_revisions
+from devkit.data.sources.names import is_about_the_data, is_metadata, was_misjudged
 from devkit.data.sources.notes import note_mixed_kinds
-from devkit.data.sources.splits import Selection, select
+from devkit.data.sources.splits import Selection, SourceSplits, names_of, select
 from devkit.data.store.stream import Stream, StreamLoader
 from devkit.data.tokenize.encode import end_of_text
 from devkit.models.config.spec import ModelSpec
 
-RULES = 3  # Raised when the same files and flags come to give other tokens. Release 0.1 stored none, and had 1.
+RULES = 4  # Raised when the same files and flags come to give other tokens. Release 0.1 had 1, and 0.2 had 3.
+_BLOCK = 1 << 20  # tokens that are read at once
 
 # Given the settings and the inputs of the longest conversation, fills in those that depend on them.
 FitToConversations = Callable[[Settings, int], Settings]
@@ -43,11 +48,34 @@ class Corpus:
     weights: dict[str, float] = field(default_factory=dict)  # each source's share of the tokens
     end_of_text: int | None = None  # the id that ends a document, if the tokenizer or the model names one
     stop_ids: tuple[int, ...] = ()  # the tokens that end an answer, if the data has conversations
+    history: Mapping[str, Any] = field(default_factory=dict)  # what `load_corpus` needs to give the same rows again
+    is_revised: bool = False  # whether release 0.2 may have made other rows of the same data
 
     @property
     def conversations(self) -> list[Conversations]:
         """The training sources that are conversations."""
         return [rows for rows in sources_of([self.train]) if isinstance(rows, Conversations)]
+
+    @property
+    def held_out(self) -> list[Rows]:
+        return [rows for rows in (*self.validations.values(), self.validation) if rows is not None]
+
+    @cached_property
+    def marks(self) -> dict[str, list[str]]:
+        """What tells a branch which tokens were on which side."""
+        return {"trained": make_marks([self.train]), "held_out": make_marks(self.held_out)}
+
+    @cached_property
+    def validation_fingerprint(self) -> str:
+        """A hash of the validation tokens, and of which of them are targets."""
+        digest = xxhash.xxh3_128()
+        for rows in self.held_out:
+            tokens, start, stop = extent(rows)
+            # Of more than can be read at every start, evenly spaced blocks.
+            for at in range(start, stop, _BLOCK * -(-(stop - start) // (64 * _BLOCK))):
+                digest.update(tokens[at : min(stop, at + _BLOCK)].astype(np.int64).data)
+            digest.update(f"{stop - start} {rows.coverage()[1]}".encode())
+        return digest.hexdigest()
 
     @property
     def has_text(self) -> bool:
@@ -56,7 +84,7 @@ class Corpus:
     @property
     def details(self) -> dict[str, Any]:
         """What a run stores about its data."""
-        details = {"fingerprint": self.fingerprint, "summary": self.summary, "rules": RULES}
+        details = {"fingerprint": self.fingerprint, "summary": self.summary, "rules": RULES, **self.history}
         if self.conversations:
             details["conversations"] = True
         return details | {"mix": self.weights} if self.weights else details
@@ -65,15 +93,22 @@ class Corpus:
         """The ids that the training data holds, in order. It reads all the training tokens, on this rank alone."""
         found = np.empty(0, np.int64)
         for tokens, start, stop in map(extent, sources_of([self.train])):
-            for at in range(start, stop, 1 << 22):
+            for at in range(start, stop, _BLOCK):
                 found = np.union1d(
-                    found, np.flatnonzero(np.bincount(tokens[at : min(stop, at + (1 << 22))].astype(np.int64)))
+                    found, np.flatnonzero(np.bincount(tokens[at : min(stop, at + _BLOCK)].astype(np.int64)))
                 )
         return found
 
     def may_be_reread(self, stored: Mapping[str, Any]) -> bool:
         """Whether the release that stored these `details` may have made other rows of the same files."""
-        return stored.get("rules", 1) < RULES
+        rules, was_text = stored.get("rules", 1), self.conversations and not stored.get("conversations")
+        return rules < 3 or (rules < RULES and bool(self.is_revised or was_text))
+
+    def validates_as(self, stored: Mapping[str, Any]) -> bool:
+        """Whether it has the validation data of the run that stored this record of its data."""
+        if "validation" in stored:
+            return stored["validation"]["fingerprint"] == self.validation_fingerprint
+        return holds_all(self.held_out, stored.get("marks", {}).get("held_out", ()))
 
     def describe_mix(self, steps: int, batch_size: int) -> list[str]:
         """For each source of a data mix, its share and how often the run goes through it. 0 steps leaves that out."""
@@ -110,19 +145,25 @@ def _begins_with_ids(selection: Selection, encoding: str | None) -> bool:
 
 
 def load_corpus(
-    settings: Settings, spec: ModelSpec, check_all: bool = False, fit: FitToConversations | None = None
+    settings: Settings,
+    spec: ModelSpec,
+    check_all: bool = False,
+    fit: FitToConversations | None = None,
+    stored: Mapping[str, Any] | None = None,
 ) -> Corpus:
     """The rows of a run, with all their files open. Every rank calls this, and one of them tokenises.
 
     `check_all` reads even a large file of tokens to its end. `fit` is called if there are conversations to train on.
+    `stored` is a run's record of its data, or `new_history`: the commits of Hub datasets, and any trunk's marks.
     """
-    loader = StreamLoader(settings, spec, check_all)
+    stored = new_history(settings) if stored is None else stored
+    history = {key: stored[key] for key in ("revisions", "trunk") if stored.get(key)}
+    loader = StreamLoader(settings, spec, check_all, history.get("revisions", {}))
     sources, common = select(settings, settings.out)
     # Validation files first: if there are too many files to hold open, it is they that are read after a long pause.
     held_out = [loader.load(splits.validation) if splits.validation else None for splits in sources]
     for_all = loader.load(common) if common else None
     streams = [loader.load(splits.train) for splits in sources]
-    warn_of_copies(streams, [stream for stream in (*held_out, for_all) if stream])
     has_conversations, asked = any(stream.answers is not None for stream in streams), settings
     if fit and has_conversations:
         settings = fit(settings, longest_conversation([*streams, *held_out, for_all]))
@@ -130,7 +171,11 @@ def load_corpus(
         say("note: The data has no conversations, so every token is trained on, and no chat template is applied.")
     # In a data mix the other sources fill a batch.
     shape = RowShape.of(settings, least_rows=1 if settings.mix else settings.batch_size or 1)
-    parts = [divide(*pair, shape, settings.val_fraction) for pair in zip(streams, held_out, strict=True)]
+    divisions = [divide(*pair, shape, settings.val_fraction) for pair in zip(streams, held_out, strict=True)]
+    if "trunk" in history:
+        divisions, for_all = keep_trunks_split(divisions, for_all, history["trunk"], settings.val_fraction != 0)
+    divisions = leave_out_copies(divisions, for_all)
+    parts = [source_rows(each, shape, settings.val_fraction) for each in divisions]
     for splits, part in zip(sources, parts, strict=True):
         if part.validation is not None and not splits.validation:
             note_mixed_kinds([each.location for each in splits.train], splits.train[-1].split or "train")
@@ -141,7 +186,29 @@ def load_corpus(
     stop_ids = loader.chats.template.stop_ids if has_conversations and loader.chats.has_template else ()
     separates_text = corpus.has_text and (asked.document_attention or corpus.train.is_packed)
     end = find_end_of_text(spec, is_needed=separates_text)
-    return replace(corpus, summary=printable(corpus.summary), end_of_text=end, stop_ids=stop_ids)
+    is_revised = any(each.stream.is_revised for each in divisions) or any(map(_was_selected_otherwise, sources))
+    corpus = replace(corpus, summary=printable(corpus.summary), end_of_text=end, stop_ids=stop_ids)
+    return replace(corpus, history=history, is_revised=is_revised)
+
+
+def new_history(settings: DataOptions, trunk: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The `stored` of a new run, or of a branch with new data, given its trunk's record of its data."""
+    names = [*names_of(settings.data), *names_of(settings.val_data)]
+    names += [name for source in settings.mix for name in (source.source, source.val_data) if name]
+    revisions = (trunk or {}).get("revisions", {})
+    history = {
+        "revisions": revisions | newest_revisions(name for name in dict.fromkeys(names) if name not in revisions)
+    }
+    if trunk and (marks := [each for each in (trunk.get("trunk"), trunk.get("marks")) if each]):
+        history["trunk"] = {side: sorted({mark for each in marks for mark in each[side]}) for side in marks[0]}
+    return history
+
+
+def _was_selected_otherwise(source: SourceSplits) -> bool:
+    """Whether release 0.2 may have trained on other files of it."""
+    return any(
+        each.had_copies or any(was_misjudged(file.path) for file in each.location.files) for each in source.train
+    )
 
 
 def longest_conversation(streams: Sequence[Stream | None]) -> int:
@@ -152,8 +219,8 @@ def longest_conversation(streams: Sequence[Stream | None]) -> int:
 
 def _mixed(mix: Sequence[MixSource], parts: Sequence[SourceRows], validation: Rows | None) -> Corpus:
     data_mix = DataMix([part.train for part in parts], [source.weight for source in mix])
-    by_name = dict(zip((_name_of(source, mix) for source in mix), parts, strict=True))
-    total = sum(source.weight for source in mix)
+    uses = Counter(source.source for source in mix)
+    by_name = dict(zip((_name_of(source, uses[source.source] > 1) for source in mix), parts, strict=True))
     identity = " ".join(f"{part.fingerprint} {share}" for part, share in zip(parts, data_mix.row_shares, strict=True))
     return Corpus(
         data_mix,
@@ -161,13 +228,13 @@ def _mixed(mix: Sequence[MixSource], parts: Sequence[SourceRows], validation: Ro
         parts[0].fingerprint if len(parts) == 1 else hashlib.sha256(identity.encode()).hexdigest(),
         "\n  ".join(["a data mix of", *(part.summary for part in parts)]),
         {name: part.validation for name, part in by_name.items() if part.validation is not None},
-        {name: source.weight / total for name, source in zip(by_name, mix, strict=True)},
+        dict(zip(by_name, shares_of(mix), strict=True)),
     )
 
 
-def _name_of(source: MixSource, mix: Sequence[MixSource]) -> str:
+def _name_of(source: MixSource, is_repeated: bool) -> str:
     """A source's name as it was given, with its own options where that does not tell it from another."""
-    if sum(each.source == source.source for each in mix) == 1:
+    if not is_repeated:
         return source.source
     return ":".join(filter(None, [source.source, source.data_config, source.split, source.text_column]))
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +14,6 @@ from devkit.data.sampling.conversation_rows import Answers, Conversations
 from devkit.data.sampling.rows import Rows
 from devkit.data.sources.notes import count
 from devkit.data.store.stream import Stream
-from devkit.data.store.tokens import BLOCK, TokenFile
 
 DEFAULT_VAL_FRACTION = 0.01
 
@@ -44,69 +42,70 @@ class RowShape:
         return cls(options.seq_len, options.packing and options.document_attention, options.train_on, least_rows)
 
 
-def divide(stream: Stream, held_out: Stream | None, shape: RowShape, val_fraction: float | None) -> SourceRows:
-    if stream.answers is not None:
-        return _divide_conversations(stream, held_out, shape, val_fraction)
-    all_rows(stream, shape)
-    validation: Rows | None
-    if held_out:
-        cut, validation = stream.length, all_rows(held_out, shape)
-    else:
-        cut, validation = _hold_out_the_end(stream, val_fraction, shape.seq_len)
-    train = stream.rows(shape.seq_len, 0, cut)
-    identity = f"{stream.digest} {len(stream.tokens)} {cut} {stream.bounds is None}"
-    return SourceRows(
-        train, validation, hashlib.sha256(identity.encode()).hexdigest(), _summary(stream, train, validation)
-    )
+@dataclass(frozen=True)
+class Division:
+    """One source's tokens. Those before `cut` train, and the rest or else `held_out` validate."""
+
+    stream: Stream
+    cut: int  # in what the stream is counted in
+    held_out: Stream | None
 
 
-def _divide_conversations(
-    stream: Stream, held_out: Stream | None, shape: RowShape, val_fraction: float | None
-) -> SourceRows:
-    assert stream.bounds is not None and stream.answers is not None
-    cut = stream.length if held_out else _conversations_to_train_on(stream, val_fraction)
-    train = _require_answers(_conversation_rows(stream, shape, 0, cut, shape.least_rows), stream.name)
+def divide(stream: Stream, held_out: Stream | None, shape: RowShape, val_fraction: float | None) -> Division:
+    if stream.answers is None:
+        all_rows(stream, shape)
+    if held_out or val_fraction == 0:
+        return Division(stream, stream.length, held_out)
+    if stream.answers is None:
+        return Division(stream, _text_to_train_on(stream, val_fraction, shape.seq_len), None)
+    return Division(stream, _conversations_to_train_on(stream, val_fraction), None)
+
+
+def source_rows(division: Division, shape: RowShape, val_fraction: float | None) -> SourceRows:
+    stream, cut, held_out = division.stream, division.cut, division.held_out
     validation = all_rows(held_out, shape) if held_out else None
-    if cut < stream.length:
-        end, name = _conversation_rows(stream, shape, cut, stream.length), f"The held-out end of {stream.name}"
-        if len(end) or val_fraction:
-            validation = _require_answers(end, name)
-        else:
-            say(f"No validation: the last conversations of {stream.name} have no answer. Give --val-data.")
-    marks = [xxhash.xxh3_128_hexdigest(each.data) for each in (stream.bounds, stream.answers)]
-    identity = f"{stream.digest} {marks} {cut} {train.is_packed} {shape.train_on}"
-    summary = (
-        f"{stream.name}: {count(stream.length, 'conversation')}, {len(stream.tokens):,} tokens; "
-        f"{count(len(train), 'packed row' if train.is_packed else 'row')} of {train.seq_len} for training and "
-        f"{f'{len(validation):,}' if validation else 'none'} for validation; {train.coverage()[0]:,} tokens are "
-        f"trained on, and {train.padding:.1%} of the positions are padding; {train.cut:,} cut, "
-        f"{train.unanswered:,} with no answer left"
-    )
-    return SourceRows(train, validation, hashlib.sha256(identity.encode()).hexdigest(), summary)
+    train: Rows
+    end: Rows
+    if stream.answers is None or stream.bounds is None:
+        train, end = _text_rows(stream, shape.seq_len, cut), stream.rows(shape.seq_len, cut, stream.length)
+        identity = f"{stream.digest} {len(stream.tokens)} {cut} {stream.bounds is None}"
+    else:
+        train = _require_answers(_conversation_rows(stream, shape, 0, cut, shape.least_rows), stream.name)
+        end = _conversation_rows(stream, shape, cut, stream.length)
+        if cut < stream.length and (len(end) or val_fraction):
+            _require_answers(end, f"The held-out end of {stream.name}")
+        marks = [xxhash.xxh3_128_hexdigest(each.data) for each in (stream.bounds, stream.answers)]
+        identity = f"{stream.digest} {marks} {cut} {train.is_packed} {shape.train_on}"
+    if len(end):
+        validation = end
+    elif cut < stream.length:
+        say(f"No validation: what {stream.name} holds out makes no row with a target. Give --val-data.")
+    fingerprint = hashlib.sha256(identity.encode()).hexdigest()
+    return SourceRows(train, validation, fingerprint, _summary(stream, train, validation))
 
 
 def _conversation_rows(stream: Stream, shape: RowShape, start: int, stop: int, least_rows: int = 1) -> Conversations:
     assert stream.bounds is not None and stream.answers is not None
-    answers = Answers(stream.answers if shape.train_on == "answers" else np.array([0, len(stream.tokens)]))
+    every_token = np.concatenate([[0], stream.repeats, [len(stream.tokens)]])  # each once
+    answers, bounds = Answers(stream.answers if shape.train_on == "answers" else every_token), stream.bounds
     return Conversations(
-        stream.tokens, shape.seq_len, stream.bounds[start : stop + 1], answers, shape.packs_conversations, least_rows
+        stream.tokens, shape.seq_len, bounds[start : stop + 1], answers, shape.packs_conversations, least_rows
     )
 
 
 def _conversations_to_train_on(stream: Stream, asked: float | None) -> int:
-    """How many conversations train. A small set keeps all: each may teach something that no other does."""
-    if asked is None:
-        held = int(stream.length * DEFAULT_VAL_FRACTION)
-        if not held:
-            say(_too_little(stream))
-        return stream.length - held
-    cut = stream.length - math.ceil(round(stream.length * asked, 9))
-    if not cut:
+    """How many documents train. A small set keeps all: each conversation may teach something that no other does."""
+    assert stream.bounds is not None
+    total = len(bounds := stream.whole_bounds) - 1
+    held = int(total * DEFAULT_VAL_FRACTION) if asked is None else math.ceil(round(total * asked, 9))
+    if not held:
+        say(_too_little(stream))
+    if held == total:
         raise Refusal(
             f"--val-fraction {asked} leaves no conversation of {stream.name} for training. Change it (0 turns "
             "validation off), or give more data."
         )
-    return cut
+    return int(np.searchsorted(stream.bounds, bounds[total - held]))
 
 
 def _require_answers(rows: Conversations, name: str) -> Conversations:
@@ -131,57 +130,36 @@ def _too_little(stream: Stream) -> str:
     )
 
 
-def warn_of_copies(train: Sequence[Stream], held_out: Sequence[Stream]) -> None:
-    """Finds a validation file that is among the training files under another name, or in another format.
-
-    Someone who made such a copy may mean it, as for a trial that should overfit.
-    """
-
-    def samples(file: TokenFile) -> list[list[int]]:
-        return [file[start : start + BLOCK].tolist() for start in (0, len(file) // 2, max(0, len(file) - BLOCK))]
-
-    by_length: dict[int, list[TokenFile]] = {}
-    for file in (file for stream in held_out for file in stream.tokens.files if len(file)):
-        by_length.setdefault(len(file), []).append(file)
-    for file in (file for stream in train for file in stream.tokens.files):
-        for held in by_length.get(len(file), ()):
-            if file[:16].tolist() == held[:16].tolist() and samples(file) == samples(held):
-                say(
-                    f"warning: {held.name} is to validate, but {file.name} has the same tokens and is trained on. The "
-                    "validation loss will not show overfitting. Remove one of them, or validate on other data."
-                )
-                return
-
-
 def all_rows(stream: Stream, shape: RowShape) -> Rows:
-    seq_len = shape.seq_len
     if stream.answers is not None:
         return _require_answers(_conversation_rows(stream, shape, 0, stream.length), stream.name)
+    return _text_rows(stream, shape.seq_len, stream.length)
+
+
+def _text_rows(stream: Stream, seq_len: int, stop: int) -> Rows:
     if stream.bounds is not None and stream.length == 1 and len(stream.tokens) - 1 > seq_len:
         raise Refusal(
             f"{stream.name} is one document of {len(stream.tokens) - 1:,} tokens, and --no-packing would keep only "
             f"the first {seq_len}. Drop --no-packing, or give a file or a JSON line for each document."
         )
-    rows = stream.rows(seq_len, 0, stream.length)
+    rows = stream.rows(seq_len, 0, stop)
     if not len(rows):
         raise Refusal(
-            f"{stream.name} has {count(stream.length, 'token')}, but one window of --seq-len {seq_len} needs "
+            f"{stream.name} has {count(stop, 'token')}, but one window of --seq-len {seq_len} needs "
             f"{seq_len + 1}. Give more data or a shorter --seq-len."
         )
     return rows
 
 
-def _hold_out_the_end(stream: Stream, asked: float | None, seq_len: int) -> tuple[int, Rows | None]:
-    """Where the training data ends, and the validation rows after it."""
-    if asked == 0:
-        return stream.length, None
+def _text_to_train_on(stream: Stream, asked: float | None, seq_len: int) -> int:
+    """Where the training data ends."""
     cut = int(stream.length * (1 - (asked or DEFAULT_VAL_FRACTION)))
     train, validation = stream.rows(seq_len, 0, cut), stream.rows(seq_len, cut, stream.length)
     if len(train) and len(validation):
-        return cut, validation
+        return cut
     if asked is None:
         say(_too_little(stream))
-        return stream.length, None
+        return stream.length
     unit, needed = ("token", f"{seq_len + 1} for one window") if stream.bounds is None else ("document", "one")
     raise Refusal(
         f"--val-fraction {asked} leaves {count(cut, unit)} of {stream.name} for training and "
@@ -191,6 +169,14 @@ def _hold_out_the_end(stream: Stream, asked: float | None, seq_len: int) -> tupl
 
 
 def _summary(stream: Stream, train: Rows, validation: Rows | None) -> str:
+    validates = f"{f'{len(validation):,}' if validation else 'none'} for validation"
+    if isinstance(train, Conversations):
+        return (
+            f"{stream.name}: {count(stream.length - len(stream.repeats) // 2, 'conversation')}, {len(stream.tokens):,} "
+            f"tokens; {count(len(train), 'packed row' if train.is_packed else 'row')} of {train.seq_len} for training "
+            f"and {validates}; {train.coverage()[0]:,} tokens are trained on, and {train.padding:.1%} of the positions "
+            f"are padding; {train.cut:,} cut, {train.unanswered:,} with no answer left"
+        )
     row = "window" if stream.bounds is None else "row"
     documents = f"{count(stream.documents, 'document')}, " if stream.documents else ""
     tokens = stream.length if stream.bounds is None else len(stream.tokens)
@@ -198,7 +184,6 @@ def _summary(stream: Stream, train: Rows, validation: Rows | None) -> str:
     padding = 1 - targets / (len(train) * train.seq_len)
     return (
         f"{stream.name}: {documents}{tokens:,} tokens; {count(len(train), row)} of {train.seq_len} for training and "
-        f"{f'{len(validation):,}' if validation else 'none'} for validation; "
-        f"{targets * 1000 // max(1, available) / 10:.1f}% of the training tokens are trained on"
+        f"{validates}; {targets * 1000 // max(1, available) / 10:.1f}% of the training tokens are trained on"
         + ("" if stream.bounds is None else f", and {padding:.1%} of the positions are padding")
     )

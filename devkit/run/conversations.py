@@ -10,7 +10,6 @@ from devkit.core.messages import say
 from devkit.lm.build.constraints import documents_problem
 from devkit.models.config.spec import ModelSpec
 
-LONGEST_DEFAULT_ROW = 2048
 _ROW_MULTIPLE = 64  # which suits --cp, FP8 and the kernels' tiles
 
 
@@ -25,9 +24,11 @@ class ConversationChoices:
     def __call__(self, settings: Settings, longest: int) -> Settings:
         assert settings.seq_len is not None
         if self.chooses_seq_len:
-            multiple = math.lcm(_ROW_MULTIPLE, settings.cp * settings.tp)
-            limit = min(LONGEST_DEFAULT_ROW, self.spec.max_positions or LONGEST_DEFAULT_ROW) // multiple * multiple
-            fitting = min(math.ceil(longest / multiple) * multiple, limit)
+            ranks = settings.cp * settings.tp
+            multiple = math.lcm(_ROW_MULTIPLE, ranks)
+            fitting = math.ceil(longest / multiple) * multiple
+            if self.spec.max_positions:
+                fitting = min(fitting, self.spec.max_positions // ranks * ranks)
             if fitting > settings.seq_len or (fitting and not settings.packing):  # Short ones share the usual row.
                 settings = replace(settings, seq_len=fitting)
         if not settings.packing or settings.document_attention:

@@ -13,8 +13,6 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.data.corpus import Corpus
-from devkit.data.leak_check import find_marked, make_marks
-from devkit.data.sampling.rows import Rows
 from devkit.loop.checkpoint.folder import MODEL
 from devkit.loop.checkpoint.manifest import Checkpoint
 from devkit.loop.description import changed_settings, installed
@@ -41,37 +39,30 @@ def describe_run(
     # A run that goes on from a checkpoint began with that one's initial weights, not with those just built.
     original = start.manifest["model"] if start else {}
     model = model | {key: value for key, value in original.items() if "fingerprint" in key}
-    marks = {"trained": make_marks([corpus.train]), "held_out": make_marks(_held_out(corpus))}
+    since = 0
+    if start and corpus.validates_as(before := start.manifest["data"]):
+        since = before.get("validation", {}).get("since_step", 0)
+    elif start:
+        since = start.step
+    validation = {"fingerprint": corpus.validation_fingerprint, "since_step": since}
+    data = {"vocabulary": _vocabulary(spec), "origin": asdict(origin), "marks": corpus.marks, "validation": validation}
     return {
         "layout": asdict(Layout.of(settings, world_size)),
         "versions": {"transformers": installed("transformers")},
-        "data": corpus.details | {"vocabulary": _vocabulary(spec), "origin": asdict(origin), "marks": marks},
+        "data": corpus.details | data,
         "model": model | spec.record | {"config": _architecture(spec)},
         "fp8": model.get("fp8"),
     }
 
 
-def _held_out(corpus: Corpus) -> list[Rows]:
-    return [rows for rows in (*corpus.validations.values(), corpus.validation) if rows is not None]
-
-
-def describe_leaks(trunk: Checkpoint, corpus: Corpus) -> list[str]:
-    """Warnings, if a branch with new data has moved tokens between training and validation."""
-    marks, warnings = trunk.manifest["data"].get("marks"), []
-    if marks is None:
-        return ["note: The trunk did not record what it held out. Check that this branch does not train on that."]
-    advice = "To avoid that, keep the trunk's --val-fraction, --val-data, files and packing."
-    if name := find_marked([corpus.train], marks["held_out"]):
-        warnings.append(
-            f"warning: This branch trains on tokens of {name} that its trunk held out, so they no longer "
-            f"measure it. {advice}"
+def say_what_changed(start: Checkpoint, corpus: Corpus, takes_new_data: bool) -> None:
+    if takes_new_data and "marks" not in start.manifest["data"]:
+        say("note: The trunk did not record what it held out. Check that this branch does not train on that.")
+    if not corpus.validates_as(start.manifest["data"]):
+        say(
+            f"note: The validation data has changed, so val_loss after step {start.step} does not continue the curve "
+            "before it. run.json records that step."
         )
-    if name := find_marked(_held_out(corpus), marks["trained"]):
-        warnings.append(
-            f"warning: This branch validates on tokens of {name} that were among its trunk's training "
-            f"data, so val_loss may be too low. {advice}"
-        )
-    return warnings
 
 
 def describe_finished(checkpoint: Checkpoint, settings: Settings, folder: Path) -> str:
@@ -143,7 +134,9 @@ def _config_difference(start: Checkpoint, spec: ModelSpec, strict: bool) -> str 
     now = _architecture(spec)
     # Under the same flags, a field on one side only comes from another release of transformers.
     for key in sorted(before.keys() | now.keys() if strict else before.keys() & now.keys()):
-        is_corrected = "revision" not in start.manifest["model"] and key.rpartition(".")[2] in _CORRECTED_SINCE_0_1
+        is_corrected = (
+            start.manifest["model"].get("revision", 1) == 1 and key.rpartition(".")[2] in _CORRECTED_SINCE_0_1
+        )
         if before.get(key) != now.get(key) and not is_corrected:
             return f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"
     return None

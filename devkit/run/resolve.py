@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from devkit.config.settings import Settings
+from devkit.config.settings import BatchShape, Settings
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
-from devkit.data.corpus import Corpus, is_tokenised, load_corpus
+from devkit.data.corpus import Corpus, is_tokenised, load_corpus, new_history
 from devkit.data.sampling.mix import mean_targets
 from devkit.loop.run_folder import RunFolder
 from devkit.models.config.spec import ModelSpec
@@ -47,10 +47,13 @@ def resolve_run(rt: Runtime, asked: Settings, folder: RunFolder, *, trains_all: 
     if needs_room:
         require_room(rt, spec, shaped, trains_all=trains_all)
 
-    chooses_seq_len = asked.seq_len is None and not earlier
+    chooses_seq_len = asked.seq_len is None and (takes_new_data or not earlier)
     fit = ConversationChoices(spec, chooses_seq_len, {} if takes_new_data else earlier)
     with rt.suspend_watchdog():
-        corpus = load_corpus(shaped, spec, fit=fit)
+        stored = checkpoint.manifest["data"] if checkpoint else None
+        if stored is None or takes_new_data:  # One rank asks the Hub, so that all read the same commit.
+            stored = rt.broadcast(new_history(shaped, stored) if rt.rank == 0 else None)
+        corpus = load_corpus(shaped, spec, fit=fit, stored=stored)
     spec, rows, assumed_length = replace(spec, stop_ids=corpus.stop_ids), corpus.train, shaped.seq_len
     if corpus.conversations:  # Their rows may have another length, and packed ones need document attention.
         for_rows = replace(asked, seq_len=rows.seq_len, document_attention=asked.document_attention or rows.is_packed)
@@ -60,9 +63,10 @@ def resolve_run(rt: Runtime, asked: Settings, folder: RunFolder, *, trains_all: 
     if asked.lora_rank:
         spec = choose_token_rows(rt, spec, corpus.token_ids)
     origin = record.find_origin(checkpoint, shaped, corpus, takes_new_data) if checkpoint else Origin()
-    if checkpoint and takes_new_data:
-        for warning in record.describe_leaks(checkpoint, corpus):
-            say(warning)
+    if checkpoint:
+        record.say_what_changed(checkpoint, corpus, takes_new_data)
+    if not checkpoint or takes_new_data:
+        _require_enough_rows(BatchShape.of(shaped).batch_size, len(rows))
 
     settings = choose_schedule(
         shaped,
@@ -73,4 +77,22 @@ def resolve_run(rt: Runtime, asked: Settings, folder: RunFolder, *, trains_all: 
         origin=origin,
         row_tokens=mean_targets(rows) if asked.tokens else None,
     )
+    # Today's reading of an older run's data may give other epochs. That neither reopens the run nor ends it.
+    is_reread = checkpoint and not takes_new_data and checkpoint.manifest["data"]["fingerprint"] != corpus.fingerprint
+    if is_reread and asked.steps is None and (folder.step == earlier["steps"] or (settings.steps or 0) <= folder.step):
+        settings = replace(
+            settings,
+            steps=earlier["steps"],
+            warmup_steps=earlier["warmup_steps"],
+            decay_steps=earlier.get("decay_steps"),
+        )
     return ResolvedRun(settings, spec, corpus, origin)
+
+
+def _require_enough_rows(batch_size: int, rows: int) -> None:
+    """Refuses a large batch that would hold each row many times, and so only take long."""
+    if batch_size > max(4096, 8 * rows):
+        raise Refusal(
+            f"--batch-size {batch_size} is {batch_size // rows:,} times the data, which makes {rows:,} rows. Give at "
+            f"most {rows}, or more data."
+        )

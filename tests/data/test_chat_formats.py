@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import re
 import shutil
 
 import datasets
@@ -15,10 +16,12 @@ import pytest
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.data.corpus import is_tokenised
+from devkit.data.sampling.conversation_rows import Answers, Conversations
 from devkit.data.store import cache
+from devkit.data.store.cache_entry import Entry
 from tests.support import harness
-from tests.support.chat_kit import CHATML, WITH_TOOLS, by_hand, chats, lines, shown, stored, tokenizer, turns
-from tests.support.data_inputs import write
+from tests.support.chat_kit import CHATML, WITH_TOOLS, by_hand, chats, in_rows, lines, shown, stored, tokenizer, turns
+from tests.support.data_inputs import jsonl, write
 from tests.support.data_kit import corpus, packed, stream
 
 PAIRS = [("Why?\n\nSo", 'It is, "é".'), ("007", "NA"), ("Sum", "42")]
@@ -180,13 +183,14 @@ def test_a_csv_file_that_pandas_made_of_parquet(tmp_path):
     assert stored(chats(write(tmp_path, "a.csv", _AS_NUMPY)).train) == expected
 
 
-def test_what_is_not_read_as_meant_is_said(tmp_path):
+def test_every_column_of_a_conversation_is_read_or_named(tmp_path):
     record = {"prompt": "a", "context": "c", "response": "b", "system_prompt": "Be."}
-    (found,) = shown(write(tmp_path, "a.jsonl", lines([record])), said=(said := []))
-    assert "system\nBe." in found
-    assert "'context' is left out of conversations that are read from 'prompt' and 'response'" in "".join(said)
-    chats(write(tmp_path, "a.csv", _AS_NUMPY), text_column="messages", seq_len=4, said=said)
-    assert "--text-column trains on as plain text" in "".join(said)
+    (found,) = shown(write(tmp_path, "a.jsonl", lines([record])))
+    assert "system\nBe." in found and "user\na\n\nc<|im_end|>" in found
+    chats(write(tmp_path, "d.jsonl", lines([{"prompt": "a", "messages": turns("a", "b")}])), said=(said := []))
+    assert "'prompt' is left out of conversations that are read from 'messages'" in "".join(said)
+    in_strings = write(tmp_path, "a.csv", _AS_NUMPY.replace("messages", "dialogue"))
+    assert "[[} {<|im_end|>]]" in shown(in_strings, text_column="dialogue")[0]
     with pytest.raises(Refusal, match="'chosen', 'rejected'"):
         chats(write(tmp_path, "b.jsonl", _PREFERENCE))
     with pytest.raises(Refusal, match="holds single messages"):
@@ -219,7 +223,12 @@ GOOD = {"messages": turns("a", "b")}
         ({"messages": [{"role": "assistant", "content": "b", "weight": 0.5}]}, "weight 0.5"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "tool call without a 'name'"),
         (_tool_use("f", "{cut"), "'arguments' is not valid JSON"),
-        (_tool_use("lookup", {}), "leaves out message 2's tool call"),
+        (_tool_use("lookup", {}), "does not write the 'tools'"),
+        ({"messages": turns("a"), "response": "b"}, "'response' cannot be joined"),
+        ({"messages": [*turns("a"), {"role": "assistant", "content": "b", "mask": 1}]}, "has 'mask'"),
+        ({"messages": [{"role": "user", "content": "a", "images": ["x"]}]}, "has 'images'"),
+        (GOOD | {"weight": 2}, "the row has the weight 2"),
+        (_tool_use("lookup", {}) | {"tools": None}, "leaves out message 2's tool call"),
         ({"prompt": _tool_use("A", {})["messages"][:3], "completion": "A"}, "leaves out message 2's tool call"),
         ({"text": "plain"}, "needs 'messages'.* has 'text'"),
         ({"prompt": "a", "completion": None}, "has 'prompt'"),
@@ -246,13 +255,13 @@ def test_text_and_conversations_go_through_a_mix(tmp_path):
 
 
 def test_a_text_beside_a_conversation_is_read_only_without_a_template_or_when_named(tmp_path):
-    records = [{"text": "one", "instruction": "a", "output": "b", "chosen": turns("c", "d")}] * 2
+    records = [{"text": "one", "instruction": "a", "output": "b", "best": turns("c", "d")}] * 2
     for path in containers(tmp_path, records):
         text = chats(path, text_column="text", seq_len=1)
         assert not text.conversations
         assert "[[b<|im_end|>]]" in shown(path, said=(said := []))[0] and "--text-column text" in "".join(said)
         if path.suffix in (".jsonl", ".parquet", ""):
-            assert "[[d<|im_end|>]]" in shown(path, text_column="chosen")[0]
+            assert "[[d<|im_end|>]]" in shown(path, text_column="best")[0]
             assert stream(corpus(path, said=(said := [])).train) == packed(["one"] * 2), "It has no template."
             assert "--chat-template" in "".join(said)
     log = write(tmp_path, "log.json", json.dumps({"messages": [{"from": "Ann", "text": "one"}] * 2}))
@@ -268,15 +277,89 @@ def test_the_cache_follows_the_template_and_is_repaired(tmp_path, monkeypatch):
         return any("Tokenising" in line for line in said)
 
     assert tokenises(path) and not tokenises(path, train_on="all", packing=False, seq_len=50)
-    (answers,) = tmp_path.glob("cache/tokens-v3/*/answers.bin")
+    (answers,) = tmp_path.glob("cache/tokens-v4/*/answers.bin")
     answers.write_bytes(bytes(16))
     assert tokenises(path) and stored(chats(path).train) == [by_hand(tokenizer(), GOOD["messages"])]
     assert tokenises(path, WITH_TOOLS)
     assert tokenises(text, seq_len=2) and not tokenises(text, WITH_TOOLS, seq_len=2)
 
 
-def test_a_stored_entry_of_format_3_opens(tmp_path, monkeypatch):
+def _store(tmp_path, monkeypatch, fixture, number):
     monkeypatch.setenv("DEVKIT_CACHE", str(tmp_path))
     monkeypatch.setattr(cache, "key_of", lambda *_: "entry")  # A key holds the file's change time.
-    shutil.copytree(harness.ROOT / "tests/fixtures/format-3/token-cache", tmp_path / "tokens-v3/entry")
-    assert stored(chats(write(tmp_path, "a.jsonl", "It is not read.")).train) == EXPECTED
+    return shutil.copytree(harness.ROOT / "tests/fixtures" / fixture, tmp_path / f"tokens-v{number}/entry")
+
+
+def test_a_stored_entry_of_format_4_opens(tmp_path, monkeypatch):
+    _store(tmp_path, monkeypatch, "format-4/token-cache", 4)
+    found = shown(write(tmp_path, "a.jsonl", "It is not read."), train_on="all")
+    assert [text.count("[[") for text in found] == [1, 1] and found[1].startswith(
+        "<|im_start|>u\n1<|im_end|>\n<|im_start|>a\n[[2"
+    )
+
+
+def test_conversations_of_format_3_open_but_never_give_their_masks(tmp_path, monkeypatch):
+    folder = _store(tmp_path, monkeypatch, "format-3/token-cache", 3)
+    entry = Entry(folder, cache.read_manifest(folder), "a.jsonl")
+    file = entry.open(in_full=True)
+    assert stored(Conversations(file, 400, entry.bounds(file), Answers(entry.answers(file)), False)) == EXPECTED
+    assert stored(chats(write(tmp_path, "a.jsonl", lines([GOOD]))).train) == [by_hand(tokenizer(), GOOD["messages"])]
+
+
+def test_text_of_format_3_is_not_tokenised_again(tmp_path, monkeypatch):
+    _store(tmp_path, monkeypatch, "format-3/token-cache-text", 3)
+    assert stream(corpus(write(tmp_path, "a.json", "It is not read.")).train) == packed(["one", "two"])
+
+
+def _trained(path, **options):
+    return [re.findall(r"\[\[(.*?)\]\]", text.replace("<|im_end|>", "$")) for text in shown(path, **options)]
+
+
+def test_other_trainers_marks_leave_text_out_of_the_loss(tmp_path):
+    marks = [{"train": "false"}, {"step_loss_mask": 0}, {"loss_weight": 0.0}, {"masked": True}, {"training": "No"}]
+    parts = [{"type": "text", "text": text, "train": text != " WRONG."} for text in ("So", " WRONG.", " No.")]
+    ranges = [{"begin_offset": 0, "end_offset": 1, "train": True}, {"begin_offset": 9, "end_offset": 12, "train": True}]
+    marks += [{"content": parts[1:2]}, {"content": parts}, {"content": "So WRONG. No.", "train_detail": ranges}]
+    records = [{"messages": [*turns("a"), turns("a", "WRONG.")[1] | mark, *turns("b", "c")]} for mark in marks]
+    path = write(tmp_path, "a.jsonl", lines([*records, GOOD | {"weight": 0}, GOOD | {"weight": "1", "label": True}]))
+    assert _trained(path) == [*[["c$"]] * 6, *[["So ", " No.$", "c$"]] * 2, [], ["b$"]]
+
+
+@pytest.mark.parametrize(
+    ("beside", "said"),
+    [
+        ({"label": False}, "'label' is .*not wanted"),
+        ({"chosen": {"from": "gpt", "value": "c"}}, "has 'chosen'.*--text-column chosen"),
+        ({"images": ["otter.png"]}, "has 'images'"),
+    ],
+)
+def test_a_row_that_means_something_else_is_refused_in_every_container(tmp_path, beside, said):
+    for path in containers(tmp_path, [GOOD | beside] * 2):
+        with pytest.raises(Refusal, match=said):
+            chats(path)
+
+
+def test_the_chosen_answers_of_preference_data_follow_their_history(tmp_path):
+    record = {"conversations": turns(*"abc"), "chosen": turns("", "d")[1], "rejected": turns("", "e")[1]}
+    assert _trained(write(tmp_path, "a.jsonl", lines([record] * 2)), text_column="chosen") == [["d$"]] * 2
+
+
+def test_a_loss_mask_beside_token_ids_is_read(tmp_path):
+    path = write(tmp_path, "a.jsonl", lines([{"input_ids": [1, 2, 3], "loss_mask": [0, 0, 1]}] * 2))
+    assert stored(chats(path).train) == [([1, 2, 3], [False, False, True])] * 2
+
+
+@pytest.mark.parametrize("special_tokens", [False, True])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
+def test_a_rendered_conversation_is_one_document_with_one_bos(tmp_path, name, special_tokens):
+    chat_tokenizer = tokenizer("{{ bos_token }}" + CHATML.replace("<|im_end|>\n", "<|im_end|>"), eos="<|im_end|>")
+    texts = [chat_tokenizer.apply_chat_template(turns(*each), tokenize=False) for each in ("ab", "cdef")]
+    expected = [chat_tokenizer.encode(text, add_special_tokens=False) for text in texts]
+    path = write(tmp_path, name, "".join(texts) if name == "a.txt" else jsonl([texts[0], texts[1].removeprefix("<s>")]))
+    rows = chats(path, chat_tokenizer, special_tokens=special_tokens, seq_len=sum(map(len, expected)) - 1).train
+    assert stream(rows) == expected[0] + expected[1]
+    assert [ids for ids, _ in in_rows(rows)[0]] == [expected[0], expected[1][:-1]]
+    assert (
+        chats(path, chat_tokenizer, special_tokens=special_tokens, packing=False).train.count_targets([0])
+        == len(expected[0]) - 1
+    )

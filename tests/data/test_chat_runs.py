@@ -1,14 +1,20 @@
 """Training on conversations, against each one run alone through plain PyTorch with a mask made by hand."""
 
+import io
 import json
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from devkit.commands import main
 from devkit.config.mix import parse_mix
+from devkit.config.settings import Settings
 from devkit.data.sampling.sampler import step_indices
 from devkit.loop.report.metrics import read_metrics
+from devkit.run.conversations import ConversationChoices
 from tests.support import chat_kit, harness, layouts, plain
 from tests.support.chat_kit import by_hand, conversations, lines
 from tests.support.data_inputs import write
@@ -173,3 +179,22 @@ def test_a_model_that_cannot_keep_them_apart_gets_padded_rows(tmp_path):
     known = examples(chat_tokenizer, TRAINING)
     expected = masked_loss(load(tmp_path / "model"), [known[index] for index in step_indices(0, 50, BATCH, 1)]).item()
     assert read_metrics(tmp_path / "run")[0]["loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_default_rows_cut_nothing_that_the_model_holds():
+    spec = SimpleNamespace(max_positions=5000)
+    fit = ConversationChoices(spec, chooses_seq_len=True)
+    chosen = [fit(Settings(seq_len=256, packing=False), longest).seq_len for longest in (3000, 4999, 9000)]
+    assert chosen == [3008, 5000, 5000]
+
+
+def test_a_batch_of_many_times_the_data_is_refused(tmp_path):
+    prepare(tmp_path, chat_kit.tokenizer())
+    result = harness.run_cli(["finetune", *command(tmp_path, "run", "--batch-size", 2**20)])
+    assert result.returncode == 2 and "times the data" in result.stderr, result.output
+
+
+def test_examples_are_shown_in_an_ascii_locale(tmp_path, monkeypatch):
+    prepare(tmp_path, chat_kit.tokenizer())
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
+    assert main(["prepare", *command(tmp_path, "run"), "--show", "50"]) == 0 and b"?<|im_end|>]]" in printed.getvalue()

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from devkit.core.errors import Refusal
+from devkit.data.tokenize.chat_documents import ChatRenderer
 from devkit.data.tokenize.chat_template import ChatTemplate
 from devkit.models.config.tokenizer import load_chat_template
 from tests.support.chat_kit import CHATML, WITH_TOOLS, chats, lines, shown, stored, tokenizer, turns
@@ -23,6 +24,7 @@ REWRITES = (
 FOUR = turns("1", " 2 ", "3", "4")
 THINKS = turns("1", "<think>x</think>2", "3", "<think>y</think>4")
 THINKS_APART = [each | {"reasoning_content": "y"} if at % 2 else each for at, each in enumerate(turns(*"1234"))]
+AS_GENERATED = "^u\n1$\n^a\n[[<think>x</think>2$]]\n | ^u\n1$\n^a\n2$\n^u\n3$\n^a\n[[<think>y</think>4$]]\n"
 CASES = {
     "trims and writes the BOS": (
         "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role[0] }}\n"
@@ -35,7 +37,7 @@ CASES = {
         "{{ messages[0].content if messages[0].role == 'system' and loop.revindex < 3 }}"
         "{{ m.content }}){% else %}{{ m.content }}</s>{% endif %}{% endfor %}",
         turns(*"1234", system="S"),
-        "(1)[[2</s>]](S3)[[4</s>]]",
+        "(S1)[[2</s>]] | (1)2</s>(S3)[[4</s>]]",
     ),
     "ends the whole with the EOS": (
         "{% for m in messages %}<|im_start|>{{ m.role[0] }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -54,12 +56,17 @@ CASES = {
         turns("a: 1", "all", "3", "4"),
         "u: a: 1</s>a:[[ all</s>]]u: 3</s>a: [[4</s>]]",
     ),
-    "rewrites": (REWRITES + PROMPT, THINKS, "^u\n1$\n^a\n[[2$]]\n^u\n3$\n^a\n[[<think>y</think>4$]]\n"),
-    "rewrites a field": (REWRITES + PROMPT, THINKS_APART, "^u\n1$\n^a\n[[2$]]\n^u\n3$\n^a\n[[<think>y</think>4$]]\n"),
+    "rewrites": (REWRITES + PROMPT, THINKS, AS_GENERATED),
+    "rewrites a field": (REWRITES + PROMPT, THINKS_APART, AS_GENERATED.replace("x", "y")),
     "opens the reasoning in its prompt": (
         REWRITES + PROMPT.replace("a\n", "a\n<think>"),
         THINKS,
-        "^u\n1$\n^a\n[[2$]]\n^u\n3$\n^a\n<think>[[y</think>4$]]\n",
+        AS_GENERATED.replace("[[<think>", "<think>[["),
+    ),
+    "gets answers with the closing tag alone": (
+        REWRITES + PROMPT.replace("a\n", "a\n<think>"),
+        turns("1", "x</think>2"),
+        "^u\n1$\n^a\n<think>[[x</think>2$]]\n",
     ),
     "has markers around too much": (
         "{% for m in messages %}{% generation %}<|im_start|>{{ m.role[0] }}\n{{ m.content }}<|im_end|>\n"
@@ -75,12 +82,12 @@ CASES = {
 def test_the_answers_are_found(tmp_path, monkeypatch, case, in_one_rendering):
     template, messages, expected = CASES[case]
     if not in_one_rendering:
-        monkeypatch.setattr(ChatTemplate, "_spans_by_header", lambda *_: None)
+        monkeypatch.setattr(ChatRenderer, "_spans_by_header", lambda *_: None)
     path, chat_tokenizer = write(tmp_path, "a.jsonl", lines([{"messages": messages}])), tokenizer(template)
-    (found,) = shown(path, chat_tokenizer, said=(said := []))
+    found = " | ".join(shown(path, chat_tokenizer, said=(said := [])))
     assert found.replace("<|im_start|>", "^").replace("<|im_end|>", "$") == expected
-    assert ("leaves out parts" in "".join(said)) == template.startswith(REWRITES)
-    ((ids, _),) = stored(chats(path, chat_tokenizer).train)
+    assert ("rewrites earlier turns" in "".join(said)) == (" | " in expected)
+    ids, _ = stored(chats(path, chat_tokenizer).train)[-1]
     at_inference = chat_tokenizer.apply_chat_template(messages, return_dict=False)
     assert (ids[:-1] if case == "ends a turn only by the next" else ids) == at_inference
 
@@ -139,15 +146,19 @@ def test_the_date_is_fixed_and_a_row_may_set_the_templates_variables(tmp_path):
     assert shown(path, tokenizer(template))[0].startswith("01 Jan 2026/4<|im_start|>")
 
 
-def test_what_a_template_rejects_or_drops_is_said(tmp_path):
-    records = [{"messages": turns("a", "b")}, {"messages": turns("a", "b", system="Zzz"), "tools": [{"name": "f"}]}]
+def test_what_a_template_rejects_or_drops_is_refused(tmp_path):
+    records = [{"messages": turns("a", "b")}, {"messages": turns("a", "b", system="Zzz")}]
     path = write(tmp_path, "a.jsonl", lines(records))
     rejects = "{{ raise_exception('No system role.') if messages[0].role == 'system' }}" + CHATML
     with pytest.raises(Refusal, match=r"a\.jsonl, line 2: .*No system role"):
         chats(path, tokenizer(rejects))
     drops = CHATML.replace("in messages", "in messages if m.role != 'system'").replace("<|im_end|>", "<END>")
-    assert shown(path, tokenizer(drops), said=(said := []))[1].endswith("assistant\n[[b<END>]]\n")
-    assert all(part in "".join(said) for part in ("of the role 'system'", "the 'tools'", "'<END>', which is not one"))
+    with pytest.raises(Refusal, match="line 2: the chat template leaves out message 1, of the role 'system'"):
+        chats(path, tokenizer(drops))
+    described = {"messages": turns("a", "b", system="Use count."), "tools": [{"name": "count"}]}
+    path = write(tmp_path, "b.jsonl", lines([described]))
+    (found,) = shown(path, tokenizer(CHATML.replace("<|im_end|>", "<END>")), said=(said := []))
+    assert found.endswith("assistant\n[[b<END>]]\n") and "'<END>', which is not one" in "".join(said)
 
 
 def test_a_template_comes_from_a_file_or_a_tokenizer(tmp_path):
@@ -160,3 +171,80 @@ def test_a_template_comes_from_a_file_or_a_tokenizer(tmp_path):
     assert [load_chat_template(str(source)) for source in sources] == [CHATML] * 3
     with pytest.raises(Refusal, match="is not a file"):
         load_chat_template(str(tmp_path / "missing.jinja"))
+
+
+CALLS = "{% for c in m.tool_calls %}{{ c.function.name }}(){% endfor %}"
+CALL = {"role": "assistant", "content": "", "tool_calls": [{"name": "f"}]}
+RESULT = {"role": "tool", "content": "R"}
+TOOL_CASES = {
+    "writes a result before its call's text": (
+        "{% for m in messages if m.role != 'tool' %}{% if m.role == 'user' %}<s>{{ m.content }}<|im_end|>{% else %}"
+        "{{ '<|im_start|>' if loop.previtem.role == 'user' }}" + CALLS + "{% if m.tool_calls %}<|call|>"
+        "{{ messages[2].content + ';' if messages[2] }}{% endif %}{{ m.content + '<|im_end|>' if m.content }}"
+        "{% endif %}{% endfor %}{{ '<|im_start|>' if add_generation_prompt and messages[-1].role == 'user' }}",
+        [*turns("Q"), CALL | {"content": "T"}, RESULT, turns("", "A")[1]],
+        "<s>Q$^[[f()<|call|>]]R;[[T$A$]]",
+    ),
+    "ends a last call by the result's header": (
+        "{% for m in messages %}{{ {'user': '<s>', 'tool': '<|call|>'}.get(m.role, '<|im_start|>') }}{{ m.content }}"
+        + CALLS
+        + "{% endfor %}{{ '<|im_start|>' if add_generation_prompt }}",
+        [*turns("Q"), CALL],
+        "<s>Q^[[f()<|call|>]]",
+    ),
+    "hides old reasoning and wants a call before a result": (
+        "{% for m in messages %}{{ raise_exception('No call.') if m.role == 'tool' and not loop.previtem.tool_calls }}"
+        "<|im_start|>{{ m.role[0] }}\n{{ m.thinking if loop.last }}{{ m.content }}"
+        + CALLS
+        + "<|im_end|>{% endfor %}"
+        + PROMPT,
+        [*turns("Q"), CALL | {"reasoning_content": "T"}, RESULT, turns("", "A")[1]],
+        "^u\nQ$^a\n[[Tf()$]] | ^u\nQ$^a\nf()$^t\nR$^a\n[[A$]]",
+    ),
+    "drops even the last reasoning": (
+        "{% for m in messages %}<|im_start|>{{ m.role[0] }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>"
+        "{% endfor %}" + PROMPT.replace("a\n", "a\n<think>"),
+        turns("Q", "<think>T</think>A"),
+        "^u\nQ$^a\n<think>[[T</think>A$]]",
+    ),
+    "ends a turn with two tokens": (
+        "{% for m in messages %}<|im_start|>{{ m.role[0] }}\n{{ m.content }}<|call|><|im_end|>{% endfor %}" + PROMPT,
+        turns("Q", "A"),
+        "^u\nQ<|call|>$^a\n[[A<|call|>$]]",
+    ),
+    "meets an answer before any question": (CHATML, turns("", "A")[1:], "^system\nHelp.$\n^assistant\n[[A$]]\n"),
+}
+
+
+@pytest.mark.parametrize("case", TOOL_CASES)
+def test_each_turn_is_trained_on_as_it_was_generated(tmp_path, case):
+    template, messages, expected = TOOL_CASES[case]
+    found = " | ".join(shown(write(tmp_path, "a.jsonl", lines([{"messages": messages}])), tokenizer(template)))
+    assert found.replace("<|im_start|>", "^").replace("<|im_end|>", "$") == expected
+
+
+def test_the_documents_of_a_conversation_validate_together(tmp_path):
+    records = [{"messages": turns(str(number), "<think>x</think>2", "3", "4")} for number in range(4)]
+    found = chats(write(tmp_path, "a.jsonl", lines(records)), tokenizer(REWRITES + PROMPT), val_fraction=0.1)
+    assert (len(found.train), len(found.validation)) == (6, 2) and "4 conversations" in found.summary
+
+
+def test_rendering_grows_in_a_line_with_the_turns(tmp_path, monkeypatch):
+    def rendered_messages(exchanges):
+        steps = [each for _ in range(exchanges) for each in (CALL | {"name": "Ann"}, RESULT)]
+        path, sizes[:] = write(tmp_path, f"{exchanges}.jsonl", lines([{"messages": [*turns("Q"), *steps]}])), []
+        (found,) = shown(path, tokenizer(WITH_TOOLS), seq_len=9000)
+        assert found.count('[[<tool_call>{"name": "f", "arguments": {}}<|im_end|>]]') == found.count("[[") == exchanges
+        return sum(sizes)
+
+    sizes, render = [], ChatTemplate.render
+    monkeypatch.setattr(
+        ChatTemplate, "render", lambda *given, **more: sizes.append(len(given[2])) or render(*given, **more)
+    )
+    assert rendered_messages(80) < 2.2 * rendered_messages(40)
+
+
+def test_a_template_that_loops_on_and_on_is_refused():
+    loops = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    with pytest.raises(Refusal, match="Repair its loops"):
+        ChatTemplate(tokenizer(loops + CHATML))

@@ -342,3 +342,9 @@ def test_a_new_format_is_a_reader_and_a_line_of_the_table(tmp_path, monkeypatch)
     monkeypatch.setitem(FORMATS, ".lines", "lines")
     write(tmp_path, "a.lines.gz", gzip.compress(b"one\ntwo\n"))
     assert tokens(tmp_path) == packed(["one", "two"])
+
+
+def test_a_table_that_is_named_like_text_is_refused_if_its_column_is_asked_for(tmp_path):
+    for content in (JSONL, table_text()):
+        with pytest.raises(Refusal, match="named like text"):
+            corpus(write(tmp_path, "a.txt", content), text_column="text")

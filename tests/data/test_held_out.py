@@ -9,7 +9,7 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.data.sources.splits import validation_part
 from tests.support.data_inputs import jsonl, llm_c, write
-from tests.support.data_kit import corpus, packed, sides, tokens
+from tests.support.data_kit import END, corpus, packed, sides, tokens
 
 
 @pytest.fixture
@@ -73,11 +73,33 @@ def test_validation_data_inside_the_data_is_taken_out_of_it(folder, tmp_path):
     assert sides(folder, val_data=both) == (packed(["00"]), packed(["01", "test"]))
 
 
-def test_the_same_data_on_both_sides_is_refused_and_a_copy_is_named(folder, tmp_path):
+def test_the_same_data_on_both_sides_is_refused_and_a_copy_is_left_out(folder, tmp_path):
     with pytest.raises(Refusal, match="nothing else that it trains on"):
         corpus(folder / "0*", val_data=str(folder / "0*"))
-    corpus(folder, val_data=str(write(tmp_path, "copy.txt", "01")), said=(said := []))
-    assert any("copy.txt is to validate, but" in line and "01.jsonl has the same tokens" in line for line in said)
+    for name, content in (("copy.txt", "01"), ("copy.jsonl", jsonl(["01"]))):
+        train, _ = sides(folder, val_data=str(write(tmp_path, name, content)), said=(said := []))
+        assert train[:2] == packed(["00"]) and ord("1") not in train
+        assert any("not trained on" in line and "01.jsonl" in line for line in said)
+        with pytest.raises(Refusal, match="validation data"):
+            corpus(folder / "01.jsonl", val_data=str(tmp_path / name))
+
+
+def test_copies_are_found_among_many_files_and_of_the_held_out_end_but_a_common_opening_is_none(tmp_path):
+    for number in range(70):
+        write(tmp_path, f"many/{number:02}.txt", "x" if number else "held")
+    assert ord("h") not in tokens(tmp_path / "many", val_data=str(write(tmp_path, "val.txt", "held")))
+    twice = [write(tmp_path, name, "abcdefghij") for name in ("a.txt", "b.txt")]
+    assert sides(twice, val_fraction=0.1) == ([*b"abcdefg", END, *b"abcdefg"], [*b"hij"])
+    train, val = (write(tmp_path, f"{end}.txt", "Licence. " * 99 + end * 99) for end in "tv")
+    assert tokens(train, val_data=str(val)) == packed([train.read_text()])
+
+
+def test_source_code_is_data_whatever_its_name(tmp_path):
+    names = ["eval/run.py", "manifest.py", "train.py", "validation.py"]
+    files = [write(tmp_path, f"src/{name}", name) for name in names]
+    assert tokens(tmp_path / "src/**/*.py") == tokens(files) == packed(names)
+    files = [write(tmp_path, f"sets/{split}/test_a.py", split) for split in ("train", "val")]
+    assert sides(tmp_path / "sets/**/*.py") == sides(files) == (packed(["train"]), packed(["val"]))
 
 
 def test_a_dataset_validates_on_no_split_that_it_trains_on(tmp_path):

@@ -1,8 +1,11 @@
 """Data mixes, and the tokenizer that is trained on data."""
 
+import json
+import shutil
 from fractions import Fraction
 from types import SimpleNamespace
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -10,18 +13,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backends.cpu import CpuBackend
+from devkit import parse_settings
 from devkit.commands import main
 from devkit.config.mix import MixSource
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.data.batches import Feed
-from devkit.data.leak_check import make_marks
+from devkit.data.corpus import new_history
+from devkit.data.leak_check import extent
 from devkit.data.sampling.mix import DataMix, interleave, mean_targets
 from devkit.data.sampling.rows import Windows
+from devkit.data.sources import hf_dataset
+from devkit.data.store import cache
 from devkit.lm.engine.model import LanguageModel
 from devkit.loop.report.metrics import read_metrics
 from devkit.models.config.tokenizer import load_tokenizer
-from devkit.run.record import describe_leaks
 from tests.support import checkpoint_kit as kit
 from tests.support import harness, layouts, plain
 from tests.support.data_inputs import jsonl, write
@@ -125,35 +131,108 @@ def test_weights_are_shares_of_the_tokens_when_rows_differ_in_length(tmp_path):
     assert rows.count_targets(indices) == 160 and mean_targets(rows) == 1.6  # which --tokens goes by
 
 
+@pytest.mark.parametrize("of_0_2", [False, True])
 @pytest.mark.parametrize(
-    ("files", "options", "leaks"),
+    ("files", "options", "is_changed"),
     [
-        ("ab", {"val_fraction": 0.1, "seq_len": 7}, []),
-        ("ab", {"val_fraction": 0.05}, ["trains"]),
-        ("ab", {"val_fraction": 0.2}, ["validates"]),
-        ("abc", {"val_fraction": 0.1}, ["trains"]),
-        ("ba", {"val_fraction": 0.1}, ["trains", "validates"]),
-        ("ab", {"val_fraction": 0, "packing": False}, ["trains"]),
-        ("c", {"val_fraction": 0.1}, []),
+        ("ab", {"val_fraction": 0.1, "seq_len": 2}, False),
+        ("ab", {"val_fraction": 0.05}, True),
+        ("ab", {"val_fraction": 0.2}, True),
+        ("abc", {"val_fraction": 0.1}, True),
+        ("ba", {"val_fraction": 0.1}, True),
+        ("ab", {"val_fraction": 0, "packing": False}, True),
+        ("c", {"val_fraction": 0.1}, False),
     ],
 )
-def test_a_branch_is_told_of_tokens_that_changed_sides(tmp_path, files, options, leaks):
-    def source(folder, names):
+def test_a_branch_keeps_its_trunks_split(tmp_path, files, options, is_changed, of_0_2):
+    def read(folder, names, **options):
+        """No token is in the data twice."""
         for place, name in enumerate(names):
-            write(tmp_path, f"{folder}/{place}.jsonl", jsonl([f"{name} says {n}" for n in range(40)]))
-        return (MixSource(str(tmp_path / folder), 1),)
+            rows = np.arange(200).reshape(40, 5) + 200 * "abc".index(name)
+            write(tmp_path, f"{folder}/{place}.jsonl", jsonl(rows.tolist(), "input_ids"))
+        found = corpus(None, mix=(MixSource(str(tmp_path / folder), 1),), vocab_size=600, **options)
+        held = {token for tokens, *span in map(extent, found.held_out) for token in tokens[slice(*span)].tolist()}
+        return found, set(found.token_ids().tolist()), held
 
-    trunk = corpus(None, mix=source("trunk", "ab"), val_fraction=0.1)
-    marks = {"trained": make_marks([trunk.train]), "held_out": make_marks(trunk.validations.values())}
-    branch = corpus(None, mix=source("branch", files), **options)
-    warnings = describe_leaks(SimpleNamespace(manifest={"data": {"marks": marks}}), branch)
-    assert [warning.split()[3] for warning in warnings] == leaks
+    trunk, trained, held_out = read("trunk", "ab", val_fraction=0.1)
+    marks = {side: [mark.rpartition(" ")[0] if of_0_2 else mark for mark in each] for side, each in trunk.marks.items()}
+    history = new_history(Settings(), {"marks": marks})
+    branch, trains, validates = read("branch", files, stored=history, said=(said := []), **options)
+    assert not trains & held_out and not validates & trained and not trains & validates
+    assert files == "c" or (trains >= trained and validates >= (held_out if options["val_fraction"] else set()))
+    assert any("keeps its trunk's split" in line for line in said) == is_changed
+    assert read("branch", files, stored=branch.details, **options)[0].fingerprint == branch.fingerprint
 
 
-def test_the_warning_reaches_a_real_branch(tmp_path):
+def test_a_real_branch_keeps_the_split_at_a_resume(tmp_path):
+    def data_of(name):
+        return json.loads((tmp_path / name / "run.json").read_bytes())["data"]
+
     kit.train(tmp_path / "trunk", "--steps", 2)
     flags = ("--resume", kit.checkpoint(tmp_path / "trunk", 2), "--new-data", "--steps", 3, "--val-fraction", 0.1)
-    assert "tokens.bin that its trunk held out" in kit.train(tmp_path / "branch", *flags).output
+    assert "keeps its trunk's split" in kit.train(tmp_path / "branch", *flags).output
+    assert (
+        data_of("branch")["marks"] == data_of("trunk")["marks"] and data_of("branch")["validation"]["since_step"] == 0
+    )
+    assert "has changed" not in kit.train(tmp_path / "branch", *flags, "--steps", 4).output
+
+
+def test_a_resume_says_and_records_that_its_validation_data_has_changed(tmp_path):
+    for steps in (1, 2):
+        np.arange(steps, 60, dtype="<u2").tofile(tmp_path / "held.bin")
+        result = kit.train(tmp_path / "run", "--steps", steps, "--val-data", tmp_path / "held.bin", "--val-fraction", 0)
+    assert "val_loss after step 1 does not continue" in result.output
+    assert json.loads((tmp_path / "run/run.json").read_bytes())["data"]["validation"]["since_step"] == 1
+    np.arange(9, 60, dtype="<u2").tofile(tmp_path / "held.bin")
+    assert "validation data has changed" in harness.run_cli(["eval", str(tmp_path / "run"), "--backend", "cpu"]).stderr
+
+
+def test_slices_and_columns_of_one_file_must_not_overlap(tmp_path):
+    path = str(write(tmp_path, "a.jsonl", "".join(f'{{"text": "t{n}", "body": "b{n}"}}\n' for n in range(10))))
+
+    def read(one, other):
+        return corpus(None, mix=(MixSource(path, 1e308, **one), MixSource(path, 1e308, **other)))
+
+    for one, other in (("train[:80%]", "train[50%:]"), ("train[:6]", "train[50%:]"), ("all", "train[:2]")):
+        with pytest.raises(Refusal, match="both hold"):
+            read({"split": one}, {"split": other})
+    with pytest.raises(Refusal, match="both hold"):
+        read({}, {"text_column": "Text"})
+    with pytest.raises(Refusal, match="reads rows twice"):
+        corpus(path, split="train[:8]+train[5:]")
+    for found in (read({"split": "train[:50%]"}, {"split": "train[50%:]"}), read({}, {"text_column": "body"})):
+        assert list(found.weights.values()) == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("flag", ["--data", "--val-data", "--mix", "--chat-template", "--model", "--tokenizer"])
+@pytest.mark.parametrize("end", ["", "=1", "=0"])
+def test_a_url_is_refused_without_its_password(flag, end):
+    with pytest.raises(Refusal, match="has the URL") as refusal:
+        parse_settings([flag, f"https://ann:hunter2@data.invalid/a.jsonl{end}"])
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_a_new_run_takes_the_newest_commit_of_a_hub_dataset_and_a_resume_its_own(tmp_path, monkeypatch):
+    def dataset_info(self, name, timeout):
+        return SimpleNamespace(sha=commits[-1])  # With none, it fails as a Hub does that cannot be reached.
+
+    def load_dataset(name, config, revision):
+        return {"train": datasets.Dataset.from_dict({"text": [revision]})}
+
+    monkeypatch.setenv("DEVKIT_CACHE", str(tmp_path))
+    monkeypatch.setattr(hf_dataset.HfApi, "dataset_info", dataset_info)
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda *_, **__: SimpleNamespace(name="json"))
+    commits = ["one"]
+    first = corpus("owner/name")
+    commits.append("two")
+    assert stream(corpus("owner/name").train) == packed(["two"])
+    assert stream(corpus("owner/name", stored=first.details).train) == packed(["one"])
+    commits.clear()
+    assert stream(corpus("owner/name").train) == packed(["two"])
+    monkeypatch.setattr(cache, "key_of", lambda *_: "entry")
+    shutil.copytree(harness.ROOT / "tests/fixtures/format-1/token-cache", tmp_path / "tokens-v1/entry")
+    assert stream(corpus("owner/name", stored={}).train) == packed(["one", "two"]), "A run of 0.1 has its own."
 
 
 def test_no_source_trains_on_what_another_holds_out(tmp_path):

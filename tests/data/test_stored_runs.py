@@ -12,7 +12,8 @@ from devkit.core.errors import Refusal
 from devkit.core.messages import collected
 from devkit.run.record import find_origin
 from tests.support import harness
-from tests.support.data_inputs import tokenizer_with_bos, write_what_0_1_read
+from tests.support.chat_kit import chats, lines, turns
+from tests.support.data_inputs import tokenizer_with_bos, write, write_what_0_1_read
 from tests.support.data_kit import corpus, stream
 
 FIXTURES = harness.ROOT / "tests" / "fixtures"
@@ -47,3 +48,18 @@ def test_a_run_of_0_1_goes_on_and_says_when_its_data_is_read_differently(tmp_pat
     for data, changed in ((stored, {"data": "other"}), (found.details | stored, {})):
         with pytest.raises(Refusal, match="gives other tokens"):
             _resume(found, data, **changed)
+
+
+@pytest.mark.parametrize("mark", [{}, {"step_loss_mask": 0}])
+def test_a_run_of_0_2_goes_on_with_other_masks_only_where_its_own_may_have_been_wrong(tmp_path, mark):
+    messages = [*turns("a"), turns("a", "b")[1] | mark, *turns("c", "d")]
+    found = chats(write(tmp_path, "a.jsonl", lines([{"messages": messages}])))
+    stored = {"fingerprint": "another", "rules": 3, "conversations": True}
+    if mark:
+        assert "today's reading" in _resume(found, stored)[0]
+    else:
+        assert not _resume(
+            found, stored | {"fingerprint": "3b5519c09161fd649818e7f3fe91f0a36a4f2fa07fb3610642f9e8a151e6cfc8"}
+        )
+        with pytest.raises(Refusal, match="gives other tokens"):
+            _resume(found, stored)

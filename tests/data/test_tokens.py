@@ -290,7 +290,7 @@ def test_a_killed_tokenisation_leaves_nothing_that_passes_for_complete(text, tmp
     )
     assert not list(tmp_path.glob("cache/*/*/manifest.json"))
     assert tokens(text) == packed([text.read_text("utf-8")])
-    assert not list(tmp_path.glob("cache/*/.partial-*"))
+    assert not list(tmp_path.glob("cache/**/.partial-*"))
 
 
 def _be_a_slow_host(log, rank):

@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from devkit.data.formats.chat_schemas import holds_conversations, read_row, usef
 from devkit.data.formats.columns import IDS, MASK, Document, choose_column, note_labels, token_row, wants_ids
 from devkit.data.formats.conversation import Reading
 from devkit.data.formats.files import DataFile
+from devkit.data.formats.messages import MEDIA
 
 BATCH_ROWS = 256
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.null())
@@ -64,7 +64,7 @@ def _ipc(stream: IO[bytes], name: str, has_footer: bool) -> Table:
 def read_table(table: Table, wanted: str | None, reading: Reading) -> Iterator[Document]:
     names = table.schema.names
     if columns := useful_columns(names, wanted):
-        rows = _rows(table, columns, lambda cells: [_as_in_json(cell, cells.type) for cell in cells.to_pylist()])
+        rows = _rows(table, columns, _cells)
         records = (dict(zip(columns, row, strict=True)) for row in rows)
         sample = list(itertools.islice(records, BATCH_ROWS))
         if holds_conversations(sample, names, wanted, reading, table.place):
@@ -74,12 +74,22 @@ def read_table(table: Table, wanted: str | None, reading: Reading) -> Iterator[D
     yield from _documents(table, wanted)
 
 
-def _rows(table: Table, columns: list[str], convert: Callable[[pa.Array], Iterable[Any]]) -> Iterator[tuple[Any, ...]]:
+def _rows(
+    table: Table, columns: list[str], convert: Callable[[str, pa.Array], Iterable[Any]]
+) -> Iterator[tuple[Any, ...]]:
     for batch in table.batches(columns):
         for name in columns:
             batch.column(name).validate(full=True)  # Damaged offsets would otherwise be followed.
         for start in range(0, len(batch), BATCH_ROWS):
-            yield from zip(*(convert(batch.column(name).slice(start, BATCH_ROWS)) for name in columns), strict=True)
+            yield from zip(
+                *(convert(name, batch.column(name).slice(start, BATCH_ROWS)) for name in columns), strict=True
+            )
+
+
+def _cells(name: str, cells: pa.Array) -> list[Any]:
+    if name.lower() in MEDIA:  # It only matters whether there are any.
+        return [bool(cell) or None for cell in cells.to_pylist()]
+    return [_as_in_json(cell, cells.type) for cell in cells.to_pylist()]
 
 
 def _as_in_json(value: Any, kind: pa.DataType) -> Any:
@@ -111,9 +121,7 @@ def _documents(table: Table, wanted: str | None) -> Iterator[Document]:
             f"{', '.join(map(repr, names))}. Name one that holds text with --text-column."
         )
     columns = [field.name, MASK] if has_ids and field.name != MASK and MASK in names else [field.name]
-    rows = _rows(
-        table, columns, partial(map, _as_array) if has_ids else lambda cells: cells.cast(pa.large_string()).to_pylist()
-    )
+    rows = _rows(table, columns, _arrays if has_ids else _texts)
     for row, (cell, *mask) in enumerate(rows, table.rows_before + 1):
         if isinstance(cell, str) and len(cell) > files.RECORD_LIMIT:
             raise files.record_too_long(f"{place}, row {row}")
@@ -127,8 +135,12 @@ def _holds_ids(kind: pa.DataType) -> bool:
     return is_list and pa.types.is_integer(kind.value_type)
 
 
-def _as_array(cell: pa.ListScalar) -> np.ndarray | None:
-    return cell.values.to_numpy(zero_copy_only=False) if cell.is_valid else None
+def _arrays(name: str, cells: pa.Array) -> list[np.ndarray | None]:
+    return [cell.values.to_numpy(zero_copy_only=False) if cell.is_valid else None for cell in cells]
+
+
+def _texts(name: str, cells: pa.Array) -> list[str | None]:
+    return cells.cast(pa.large_string()).to_pylist()
 
 
 @contextmanager

@@ -1,18 +1,32 @@
 """Which tables hold conversations, and the conversation in each row. It is the same for every kind of file."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 
+from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.data.formats.columns import IDS, MASK, matching_columns, token_row
-from devkit.data.formats.conversation import IGNORE, REASONING_KEYS, Conversation, Labelled, Message, Reading, bad_row
+from devkit.data.formats.conversation import (
+    IGNORE,
+    REASONING_KEYS,
+    Conversation,
+    Labelled,
+    Message,
+    Reading,
+    bad_row,
+)
 from devkit.data.formats.json_scanner import Number
 from devkit.data.formats.messages import (
+    MARKS,
+    MEDIA,
+    as_flag,
     decoded,
     first_role,
     is_message,
+    is_trained,
     read_messages,
     read_tools,
     text_of,
@@ -23,12 +37,14 @@ Record = dict[str, Any]
 Shape = Literal["labels", "messages", "pair", "alpaca"]
 
 _LISTS = ("messages", "conversations", "conversation")
-_LABELS = ("labels", "completion_mask", "assistant_masks")
+_LABELS = ("labels", "completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
 _COMPLETIONS, _OUTPUTS, _INPUTS = ("completion", "response"), ("output", "response"), ("input", "context")
 _SYSTEMS, _TOOLS = ("system", "system_prompt"), ("tools", "functions")
 _BESIDE = (*_SYSTEMS, *_TOOLS, "chat_template_kwargs")
 _TEXTS = (*_LISTS, *_COMPLETIONS, *_OUTPUTS, *_INPUTS, "prompt", "instruction", "history")
-_KNOWN = {*_TEXTS, *_BESIDE, *_LABELS, IDS, MASK}
+_VOTES, _PREFERENCES = ("label", "kto_tag"), ("chosen", "rejected")
+_ABOUT_THE_ROW = (*_VOTES, *MEDIA, *MARKS)  # They count whichever column has the messages.
+KNOWN = {*_TEXTS, *_BESIDE, *_LABELS, *_PREFERENCES, *_ABOUT_THE_ROW, IDS, MASK}
 _OPENING_ROLES = ("system", "developer", "user")
 
 
@@ -58,7 +74,7 @@ def useful_columns(names: Sequence[str], wanted: str | None) -> list[str]:
     """The columns that a conversation could be read from."""
     if wanted is None and shape_of(names) is None:
         return []
-    return [name for name in names if _plain(name) in _KNOWN or (wanted and _plain(name) == _plain(wanted))]
+    return [name for name in names if _plain(name) in KNOWN or (wanted and _plain(name) == _plain(wanted))]
 
 
 def _cells(record: Any, wanted: str | None) -> Record:
@@ -73,9 +89,10 @@ def _cells(record: Any, wanted: str | None) -> Record:
     outer, _, inner = _plain(wanted).partition(".")
     if _plain(wanted) not in cells:
         return _cells(cells[outer], inner) if inner and isinstance(cells.get(outer), dict) else {}
-    beside, cell = {name: cells[name] for name in _BESIDE if name in cells}, cells[_plain(wanted)]
-    if "prompt" in cells and isinstance(cell, list) and first_role(cell) == "assistant":  # as in preference data
-        return beside | {"prompt": cells["prompt"], "completion": cell}
+    beside, cell = {name: cells[name] for name in (*_BESIDE, *_ABOUT_THE_ROW) if name in cells}, cells[_plain(wanted)]
+    question = _first(cells.keys() - {_plain(wanted)}, ("prompt", *_LISTS))
+    if question and first_role([cell] if is_message(cell) else cell) == "assistant":  # as in preference data
+        return beside | {"prompt": cells[question], "completion": cell}
     return beside | {"messages": cell}
 
 
@@ -89,8 +106,11 @@ def _are_messages(cell: Any) -> bool:
 
 def is_conversation(record: Any, wanted: str | None) -> bool:
     cells = _cells(record, wanted)
-    if wanted is not None:  # A string in the column that was named is text, whatever it spells.
-        return "completion" in cells or (isinstance(cells.get("messages"), list) and _are_messages(cells["messages"]))
+    if wanted is not None:
+        cell = cells.get("messages")
+        return "completion" in cells or (
+            first_role(cell) in (*_OPENING_ROLES, "assistant") if isinstance(cell, str) else _are_messages(cell)
+        )
     shape = _shape_of_row(cells)
     if shape == "labels":  # A classifier's data has one label for each row.
         marks = cells[_first(cells, _LABELS) or ""]
@@ -114,12 +134,6 @@ def holds_conversations(
     sample: Sequence[Any], names: Sequence[str], wanted: str | None, reading: Reading, place: str
 ) -> bool:
     """Whether a table holds conversations, by its first rows. `names` are all its columns."""
-    cell = _cells(sample[0], wanted).get("messages") if wanted is not None and sample else None
-    if isinstance(cell, str) and first_role(cell) in (*_OPENING_ROLES, "assistant"):
-        say(
-            f"warning: {place}: {wanted!r} spells messages in a string, which --text-column trains on as plain text. "
-            "To read conversations, call the column 'messages' and drop that flag."
-        )
     if wanted is not None or not matching_columns(names, None):
         return any(is_conversation(record, wanted) for record in sample)
     if 2 * sum(is_conversation(record, None) for record in sample) <= len(sample):
@@ -145,10 +159,29 @@ def read_row(record: Any, wanted: str | None, place: str) -> Conversation | Labe
         raise bad_row(place, f"a conversation needs {needs}, and this row has {found}")
     if shape == "labels":
         return _labelled(cells, place)
+    _refuse_other_meanings(cells, place)
+    is_learned = is_trained({key: cells[key] for key in cells if key in MARKS and cells[key] != ""}, "the row", place)
     row = _Row(cells, place)
     chat = row.pair() if shape == "pair" else row.alpaca() if shape == "alpaca" else row.messages(wanted)
-    row.note_unread()
-    return chat
+    row.review_unread(chat)
+    return chat if is_learned or chat is None else replace(chat, answers=[])
+
+
+def _refuse_other_meanings(cells: Record, place: str) -> None:
+    """Refuses a row that is not a conversation to imitate as it stands."""
+    for name, cell in cells.items():
+        if name in _VOTES and as_flag(cell) is False:
+            raise Refusal(
+                f"{place}: {name!r} is {cell}, which marks an answer that is not wanted, and supervised training would "
+                f"learn it. Keep only the wanted rows, or remove {name!r} if it means something else."
+            )
+        if name in _PREFERENCES and not _is_blank(cell):
+            raise Refusal(
+                f"{place} has {name!r}, so it is preference data, which supervised training cannot learn from as it "
+                "is. To train on the preferred answers alone, name their column, as in --text-column chosen."
+            )
+        if name in MEDIA and not _is_blank(cell) and cell != "[]":
+            raise Refusal(f"{place} has {name!r}, and only text can be trained on. Remove such rows.")
 
 
 def _is_name(name: str, cell: Any) -> bool:
@@ -160,7 +193,7 @@ class _Row:
 
     def __init__(self, cells: Record, place: str) -> None:
         self._cells = {name: cell for name, cell in cells.items() if not _is_blank(cell)}
-        self._place, self._read = place, list[str]()
+        self._place, self._read, self._is_revised = place, list[str](), False
 
     def messages(self, label: str | None) -> Conversation | None:
         column, cell = self._take(*_LISTS)
@@ -169,6 +202,9 @@ class _Row:
     def pair(self) -> Conversation | None:
         """Answers inside the prompt are context, and are not trained on."""
         prompt, _, is_plain_prompt = self._side(("prompt",), _OPENING_ROLES, "user")
+        if is_plain_prompt and (context := self._text(*_INPUTS)) not in prompt[0]["content"]:
+            prompt[0]["content"] += "\n\n" + context  # as in Alpaca's format
+            self._is_revised = True
         completion, answers, is_plain = self._side(_COMPLETIONS, ("assistant",), "assistant")
         answers = [len(prompt) + index for index in answers]
         return self._conversation([*prompt, *completion], answers, is_plain_prompt and is_plain)
@@ -182,10 +218,18 @@ class _Row:
         messages = [{"role": "assistant" if index % 2 else "user", "content": each} for index, each in enumerate(texts)]
         return self._conversation(messages, list(range(1, len(messages), 2)))
 
-    def note_unread(self) -> None:
+    def review_unread(self, chat: Conversation | None) -> None:
+        """Refuses a row whose answer or history is in a column that was not read, and names any other."""
+        lacks_answer = chat is not None and chat.messages[-1]["role"] != "assistant"
         for name in self._cells:
-            if name in _KNOWN and name not in self._read:
+            if name in (*_TEXTS, *_BESIDE, *_LABELS) and name not in self._read:
                 read = " and ".join(repr(each) for each in self._read if each in _TEXTS)
+                if (name in (*_COMPLETIONS, *_OUTPUTS) and lacks_answer) or (
+                    name == "history" and "prompt" in self._read
+                ):
+                    raise bad_row(
+                        self._place, f"{name!r} cannot be joined to {read}. Put the whole exchange in 'messages'"
+                    )
                 say(f"The column {name!r} is left out of conversations that are read from {read}.")
 
     def _take(self, *choices: str) -> tuple[str, Any]:
@@ -199,11 +243,13 @@ class _Row:
         return "" if cell is None else text_of(cell, repr(column), self._place)
 
     def _side(self, choices: Sequence[str], openers: Sequence[str], role: str) -> tuple[list[Message], list[int], bool]:
-        """A string is text, such as an answer in JSON, unless it spells messages that begin as this side would."""
+        """One side's messages, its answers, and whether it is plain text. A string is, unless it spells messages."""
         column, cell = self._take(*choices)
         cell = [cell] if is_message(cell) else cell
         if first_role(cell) in openers if isinstance(cell, str) else _are_messages(cell):
             return *read_messages(cell, column, self._place), False
+        if role == "assistant" and isinstance(cell, list):  # Its parts may have marks.
+            return *read_messages([{"role": role, "content": cell}], column, self._place), False
         return [{"role": role, "content": "" if cell is None else text_of(cell, repr(column), self._place)}], [0], True
 
     def _conversation(self, messages: list[Message], answers: list[int], is_plain: bool = False) -> Conversation | None:
@@ -222,7 +268,7 @@ class _Row:
         if not isinstance(options, dict):
             raise bad_row(place, "'chat_template_kwargs' is not an object")
         tools = read_tools(self._take(*_TOOLS)[1], place)
-        return Conversation(place, messages, said, tools, options, is_plain and not system)
+        return Conversation(place, messages, said, tools, options, is_plain and not system, self._is_revised)
 
 
 def _says_nothing(answer: Message) -> bool:
@@ -236,16 +282,16 @@ def _labelled(cells: Record, place: str) -> Labelled | None:
         if len(column) != len(ids):
             raise bad_row(place, f"{IDS!r} has {len(ids)} values, but {name!r} has {len(column)}")
     is_kept = columns.pop(MASK, np.ones_like(ids)) != 0
-    is_trained = is_kept.copy()
+    is_target = is_kept.copy()
     for name, column in columns.items():
-        is_trained &= column != (IGNORE if name == "labels" else 0)
-    if "labels" in columns and len(wrong := np.flatnonzero(is_trained & (columns["labels"] != ids))):
+        is_target &= column != (IGNORE if name == "labels" else 0)
+    if "labels" in columns and len(wrong := np.flatnonzero(is_target & (columns["labels"] != ids))):
         raise bad_row(
             place,
             f"label {wrong[0] + 1} is {columns['labels'][wrong[0]]} where the token is {ids[wrong[0]]}. Each label "
             f"must be {IGNORE} or its own token, and not shifted",
         )
-    return Labelled(place, token_row(ids, is_kept, place), is_trained[is_kept]) if is_kept.any() else None
+    return Labelled(place, token_row(ids, is_kept, place), is_target[is_kept]) if is_kept.any() else None
 
 
 def _integers(cells: Record, column: str, place: str) -> np.ndarray:

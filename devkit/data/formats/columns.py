@@ -60,6 +60,5 @@ def token_row(ids: np.ndarray, mask: np.ndarray | None, place: str) -> np.ndarra
 
 
 def note_labels(names: Sequence[str], place: str) -> None:
-    for name in ("labels", "loss_mask"):
-        if name in names:
-            say(f"warning: {place}: the column {name!r} is not read. Every token id is trained on.")
+    if "labels" in names:  # a classifier's, or beside the column that --text-column names
+        say(f"{place}: the column 'labels' is not read. Every token id is trained on.")

@@ -12,6 +12,7 @@ IGNORE = -100  # the label of a token that is not trained on, which cross-entrop
 
 Message = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # as templates know them
+PARTS = "devkit_parts"  # of an answer that is trained on in part: [text, whether it is trained on] for each
 # Which is read of a table that has both a column 'text' and conversations. It is part of the token cache's keys.
 Reading = Literal["text first", "conversations first"]
 
@@ -24,6 +25,7 @@ class Conversation:
     tools: list[dict[str, Any]] | None = None
     options: dict[str, Any] = field(default_factory=dict)  # variables for the template, such as enable_thinking
     is_plain_pair: bool = False  # a prompt and its completion as two strings, which can do without a template
+    is_revised: bool = False  # whether release 0.2 read its row otherwise
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ class Labelled:
     place: str
     ids: np.ndarray
     is_trained: np.ndarray
+
+
+def edges_of(mask: np.ndarray) -> list[int]:
+    """Where each run of true values starts and stops."""
+    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
 
 
 def bad_row(place: str, problem: str) -> Refusal:

@@ -81,8 +81,9 @@ def _by_column(whole: dict[str, Any], wanted: str | None) -> list[dict[str, Any]
     if not _are_rows(rows, wanted):
         return None
     # One row whose cells are lists, of messages or of ids, has that shape too.
-    key = _key_of_document(list(columns), wanted)
-    is_one_row = any(map(is_message, rows[0].values())) or (key and type(rows[0][key]) is Number)
+    key, first = _key_of_document(list(columns), wanted), rows[0].values()
+    has_lone_messages = any(map(is_message, first)) and not any(isinstance(cell, list) for cell in first)
+    is_one_row = has_lone_messages or (key and type(rows[0][key]) is Number)
     return None if is_one_row else [whole | row for row in rows]
 
 

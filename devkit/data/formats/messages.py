@@ -1,13 +1,14 @@
 """From messages as datasets spell them to messages as chat templates take them."""
 
 import ast
+import itertools
 import json
 import math
 import re
 import warnings
 from typing import Any
 
-from devkit.data.formats.conversation import Message, bad_row
+from devkit.data.formats.conversation import PARTS, Message, bad_row
 from devkit.data.formats.json_scanner import Number
 
 _ROLES = {
@@ -15,6 +16,12 @@ _ROLES = {
     **dict.fromkeys(["gpt", "chatgpt", "model", "bot", "ai", "bing", "bard", "function_call"], "assistant"),
     **dict.fromkeys(["function", "observation", "function_response", "function-response"], "tool"),
 }
+# Other trainers' marks on a message or a part of one. The first are false for text that is not to be learned.
+_TRAINED = ("train", "training", "trainable", "learn", "loss", "calculate_loss", "loss_mask", "step_loss_mask")
+_WEIGHTS = ("weight", "loss_weight", "loss_scale", "sample_weight")
+_FLAGS = {**dict.fromkeys(["true", "yes", "1", "1.0"], True), **dict.fromkeys(["false", "no", "0", "0.0"], False)}
+MARKS = (*_TRAINED, *_WEIGHTS, "masked")
+MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _FIRST_SPEAKER = re.compile(r"""\s*\[\s*\{.*?["'](?:role|from)["']\s*:\s*["']?([\w-]*)""", re.DOTALL | re.IGNORECASE)
 # A quoted string, or the gap where NumPy prints no comma between two objects.
@@ -40,7 +47,7 @@ def decoded(cell: Any, what: str, place: str) -> Any:
 
 
 def with_numbers(value: Any) -> Any:
-    """The JSON reader leaves numbers as they are spelled, which a template would put in quotes."""
+    """The value with real numbers. The JSON reader leaves them as spelled, which a template would put in quotes."""
     if isinstance(value, dict):
         return {key: with_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -68,14 +75,50 @@ def read_messages(cell: Any, column: str, place: str) -> tuple[list[Message], li
     messages, answers = [], []
     for index, item in enumerate(items):
         message = _message(item, f"message {index + 1}", place)
-        weight = with_numbers(message.pop("weight", 1))
-        if weight not in (0, 1):
-            raise bad_row(place, f"message {index + 1} has the weight {weight!r}, which must be 0 or 1")
-        flags = [with_numbers(message.pop(key, True)) for key in ("train", "loss")]
-        if message["role"] == "assistant" and weight and all(flags):
+        if is_trained(message, f"message {index + 1}", place) and message["role"] == "assistant":
             answers.append(index)
         messages.append(message)
     return messages, answers
+
+
+def as_flag(value: Any) -> bool | None:
+    """True or false, however a table spells it. None for any other value."""
+    return _FLAGS.get(str(value).strip().lower())
+
+
+def is_trained(fields: dict[str, Any], name: str, place: str) -> bool:
+    """Whether no mark in a row, a message or a part of one says that it is not to be learned. Takes the marks out."""
+    found = True
+    for key in [key for key in fields if key in MARKS]:
+        if (value := fields.pop(key)) is None:
+            continue
+        if (flag := as_flag(value)) is None:
+            raise bad_row(place, f"{name} has the {key} {str(value)[:40]}, which must be 0 or 1, or true or false")
+        found &= flag != (key == "masked")
+    return found
+
+
+def _marked_parts(content: Any, details: Any, name: str, place: str) -> list[list[Any]]:
+    """The pieces of an answer's text, each with whether it is trained on. None of them if all are."""
+    text = text_of(content, name, place)
+    parts = [(text, True)]
+    if isinstance(content, list):
+        parts = [
+            (text_of([p], name, place), not isinstance(p, dict) or is_trained(dict(p), name, place)) for p in content
+        ]
+    elif details:  # axolotl's ranges of characters, with both ends included. What they leave out is not trained on.
+        is_kept = [False] * len(text)
+        try:
+            for each in with_numbers(decoded(details, f"{name}'s 'train_detail'", place)):
+                for at in range(len(text))[each["begin_offset"] : each["end_offset"] + 1]:
+                    is_kept[at] = is_trained(dict(each), name, place)
+        except (KeyError, TypeError):
+            raise bad_row(place, f"{name}'s 'train_detail' needs 'begin_offset' and 'end_offset'") from None
+        runs = itertools.groupby(zip(text, is_kept, strict=True), key=lambda pair: pair[1])
+        parts = [("".join(character for character, _ in run), flag) for flag, run in runs]
+    if all(flag for _, flag in parts):
+        return []
+    return [[piece.strip(), flag] for text, flag in parts for piece in re.split("</?think>", text) if piece.strip()]
 
 
 def _message(item: Any, name: str, place: str) -> Message:
@@ -94,15 +137,29 @@ def _message(item: Any, name: str, place: str) -> Message:
     calls = decoded(fields.pop("tool_calls", None) or fields.pop("function_call", None), f"{name}'s tool call", place)
     if speaker == "function_call":
         calls, content = decoded(content, f"{name}'s tool call", place), None
+    if unknown := [key for key in (*MEDIA, "mask") if fields.get(key) not in (None, "", [])]:
+        fix = "Say what is trained on with 'train'" if unknown[0] == "mask" else "Only text can be trained on"
+        raise bad_row(place, f"{name} has {unknown[0]!r}. {fix}")
+    if isinstance(content, list) and (thoughts := [part for part in content if _is_thought(part)]):
+        fields["reasoning_content"] = "".join(text_of(part["thinking"], name, place) for part in thoughts)
+        content = [part for part in content if not _is_thought(part)]
     if content is None and not calls:
         raise bad_row(place, f"{name} has no 'content'")
     if role == "tool" and not isinstance(content, str) and not _are_parts(content):
         content = json.dumps(with_numbers(content), ensure_ascii=False)
     message = with_numbers(fields) | {"role": role, "content": text_of("" if content is None else content, name, place)}
+    details = message.pop("train_detail", None) or message.pop("training_detail", None)
+    may_have_marks = role == "assistant" and (details or isinstance(content, list))
+    if may_have_marks and (parts := _marked_parts(content, details, name, place)):
+        message |= {PARTS: parts} if any(flag for _, flag in parts) or calls else {"train": False}
     if calls:
         each = calls if isinstance(calls, list) else [calls]
         message["tool_calls"] = [_tool_call(call, name, place) for call in each]
     return message
+
+
+def _is_thought(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "thinking" and "thinking" in part
 
 
 def _are_parts(content: Any) -> bool:
@@ -110,7 +167,7 @@ def _are_parts(content: Any) -> bool:
 
 
 def text_of(content: Any, name: str, place: str) -> str:
-    """Parts are joined, since most templates take only a string."""
+    """The content as one text. Parts are joined, since most templates take only a string."""
     if type(content) is float and math.isnan(content):
         raise bad_row(place, f"{name} is missing (NaN)")
     if isinstance(content, str) or type(content) in (int, float):
@@ -129,7 +186,7 @@ def text_of(content: Any, name: str, place: str) -> str:
 
 
 def _tool_call(call: Any, name: str, place: str) -> dict[str, Any]:
-    """OpenAI's format has the arguments as a string of JSON, and templates want the object."""
+    """The call as templates take it, with an object for the arguments, which OpenAI's format has as a string."""
     call = with_numbers(decoded(call, f"{name}'s tool call", place))
     function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):

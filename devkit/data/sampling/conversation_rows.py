@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from devkit.data.formats.conversation import IGNORE
+from devkit.data.formats.conversation import IGNORE, edges_of
 from devkit.data.sampling.packing import pack, spread
 from devkit.data.sampling.rows import Rows, Tokens
 
@@ -92,7 +92,7 @@ class Conversations(Rows):
         """Where in the tokens each run of these rows' targets starts and stops."""
         for _, _, start, length in self._pieces(indices):
             is_trained = self.answers.mask(start + 1, start + length + 1)
-            edges = (start + 1 + np.flatnonzero(np.diff(is_trained, prepend=False, append=False))).tolist()
+            edges = [start + 1 + edge for edge in edges_of(is_trained)]
             yield from zip(edges[::2], edges[1::2], strict=True)
 
     def _pieces(self, indices: np.ndarray) -> Iterator[tuple[int, int, int, int]]:

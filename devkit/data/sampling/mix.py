@@ -28,7 +28,8 @@ class DataMix(Rows):
             Fraction(str(weight)) * len(rows) / max(1, rows.coverage()[0])
             for rows, weight in zip(sources, weights, strict=True)
         ]
-        self.row_shares = tuple(rate / sum(rates) for rate in rates)
+        total = sum(rates)
+        self.row_shares = tuple(rate / total for rate in rates)
         if min(self.row_shares) < _SMALLEST_SHARE:
             raise Refusal(f"--mix gives a source less than {float(_SMALLEST_SHARE):.3%} of the rows. Raise or drop it.")
 
@@ -89,6 +90,7 @@ def interleave(shares: tuple[Fraction, ...], start: int, count: int) -> tuple[np
     return sources, ordinals
 
 
+@lru_cache(maxsize=4)
 def _block_length(shares: tuple[Fraction, ...]) -> int:
     """Whole periods if they are short, for then no source is ahead or behind at a block's end."""
     period = math.lcm(*(share.denominator for share in shares))

@@ -49,9 +49,9 @@ class Rows(ABC):
 class _Spans(Rows):
     """Each row is a span of one sequence of tokens."""
 
-    def __init__(self, tokens: Tokens, seq_len: int) -> None:
-        self.tokens = tokens
-        self.seq_len = seq_len
+    def __init__(self, tokens: Tokens, seq_len: int, starts: np.ndarray | None) -> None:
+        """`starts` are those of the documents, where the end-of-text token does not tell them apart."""
+        self.tokens, self.seq_len, self.starts = tokens, seq_len, starts
 
     @abstractmethod
     def _spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -71,6 +71,12 @@ class _Spans(Rows):
     def count_targets(self, indices: np.ndarray) -> int:
         return int(self._spans(self._checked(indices))[1].sum())
 
+    def mark_documents(self, indices: np.ndarray, positions: np.ndarray) -> None:
+        if self.starts is not None:
+            firsts = self._spans(np.asarray(indices))[0][:, None]
+            places = firsts + np.arange(self.seq_len)
+            positions[:] = places - np.maximum(firsts, self.starts[np.searchsorted(self.starts, places, "right") - 1])
+
     def _checked(self, indices: np.ndarray) -> np.ndarray:
         indices = np.asarray(indices, np.int64)
         if indices.size and not 0 <= indices.min() <= indices.max() < len(self):
@@ -81,8 +87,10 @@ class _Spans(Rows):
 class Windows(_Spans):
     """One token stream. Window i is tokens i*seq_len to (i+1)*seq_len, both included, counted from `start`."""
 
-    def __init__(self, tokens: Tokens, seq_len: int, start: int = 0, stop: int | None = None) -> None:
-        super().__init__(tokens, seq_len)
+    def __init__(
+        self, tokens: Tokens, seq_len: int, start: int = 0, stop: int | None = None, starts: np.ndarray | None = None
+    ) -> None:
+        super().__init__(tokens, seq_len, starts)
         self.start = start
         self.stop = len(tokens) if stop is None else stop
 
@@ -99,8 +107,8 @@ class Windows(_Spans):
 class Documents(_Spans):
     """One document a row, with its end-of-text token. Document i is tokens `bounds[i]` up to `bounds[i + 1]`."""
 
-    def __init__(self, tokens: Tokens, seq_len: int, bounds: np.ndarray) -> None:
-        super().__init__(tokens, seq_len)
+    def __init__(self, tokens: Tokens, seq_len: int, bounds: np.ndarray, starts: np.ndarray | None = None) -> None:
+        super().__init__(tokens, seq_len, starts)
         self.bounds = bounds
 
     def __len__(self) -> int:

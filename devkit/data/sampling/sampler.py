@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 _ROUNDS = 8
-_BLOCK = 4096  # positions shuffled at once, so that a step does not pay numpy's call overhead
+_BLOCK = 1024  # positions shuffled at once, so that a step does not pay numpy's call overhead
 
 
 def step_indices(seed: int, rows: int, batch_size: int, step: int) -> np.ndarray:
@@ -23,7 +23,7 @@ def shuffled(seed: int | str, rows: int, start: int, count: int) -> np.ndarray:
     return np.concatenate(blocks)[offset : offset + count]
 
 
-@lru_cache(maxsize=256)  # one or two for each source of a data mix
+@lru_cache(maxsize=4096)  # one or two for each source of a data mix
 def _shuffled_block(seed: int | str, rows: int, block: int) -> np.ndarray:
     epochs, indices = np.divmod(np.arange(block * _BLOCK, (block + 1) * _BLOCK, dtype=np.uint64), np.uint64(rows))
     seed_key = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8], "little")

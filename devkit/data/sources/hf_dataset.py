@@ -5,21 +5,25 @@ import itertools
 import json
 import os
 import sys
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from huggingface_hub import HfApi
+
+from devkit.core import durable
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 from devkit.data.formats.columns import Document
 from devkit.data.formats.conversation import Reading
 from devkit.data.formats.files import HEAD, refuse_lfs_pointer
 from devkit.data.sources.files import DocumentSource, SourceShard, parse_split, splits_named
-from devkit.data.sources.locate import Location
+from devkit.data.sources.locate import Location, is_hub_id
 from devkit.data.sources.names import HELD_OUT, split_name
 from devkit.data.sources.paths import DataPath
-from devkit.models.config.hub import is_unreachable
+from devkit.models.config.hub import cache_folder, is_unreachable
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -28,6 +32,23 @@ if TYPE_CHECKING:
 _SHARD_ROWS = 1 << 18
 # pandas would read "NA" as missing and "007" as 7.
 _CSV_AS_TEXT = {"keep_default_na": False, "converters": dict.fromkeys(range(1000), str)}
+
+
+def newest_revisions(names: Iterable[str]) -> dict[str, str | None]:
+    """The newest commit of each Hub dataset among these names. Without a network, the last that this cache saw."""
+    revisions: dict[str, str | None] = {}
+    for name in filter(is_hub_id, names):
+        seen = cache_folder() / "revisions" / name.replace("/", "--")
+        try:
+            revisions[name] = HfApi().dataset_info(name, timeout=10).sha
+        except Exception:  # Loading the dataset explains it, unless the token cache makes that needless.
+            revisions[name] = seen.read_text() if seen.is_file() else None
+            say(f"{name}: the Hub did not name its newest commit, so any that is in the token cache is used.")
+            continue
+        with suppress(OSError):
+            seen.parent.mkdir(parents=True, exist_ok=True)
+            durable.write_text(seen, revisions[name] or "")
+    return revisions
 
 
 class DatasetSource(DocumentSource):
@@ -41,13 +62,14 @@ class DatasetSource(DocumentSource):
         column: str | None,
         trained: Collection[str],
         reading: Reading,
+        revision: str | None,
     ) -> None:
         self.name, self.location, self.reading = location.name, location, reading
         self.config, self.split, self.column, self.trained = config, split, column, trained
         self._path = self.name if location.kind == "hub" else os.path.abspath(os.path.expanduser(self.name))
-        self._rows = self._read = 0
-        # A Hub dataset goes by its name alone, so that a later commit there does not change a run's data.
-        stamps = json.dumps([file.stamp() for file in location.files] or self.name)
+        self._rows, self._read, self._revision = 0, 0, revision
+        # Runs that stored no commit of a Hub dataset know it by its name alone.
+        stamps = json.dumps([file.stamp() for file in location.files] or "@".join(filter(None, [self.name, revision])))
         self._version = hashlib.sha256(stamps.encode()).hexdigest()
 
     def identity(self) -> object:
@@ -61,7 +83,11 @@ class DatasetSource(DocumentSource):
 
     def _shard(self, start: int, stop: int) -> SourceShard:
         documents = partial(self._documents, start, stop)
-        return SourceShard(self.name, [self.identity(), start, stop], documents, lambda: self._read == self._rows)
+        is_unpinned = self.location.kind == "hub" and self._revision is None and start == 0
+        former = [self.name, self.config, self.split, self.column] if is_unpinned else None
+        return SourceShard(
+            self.name, [self.identity(), start, stop], documents, lambda: self._read == self._rows, former
+        )
 
     def share_read(self) -> float:
         return self._read / max(1, self._rows)
@@ -102,7 +128,7 @@ class DatasetSource(DocumentSource):
     def _builder(self) -> "DatasetBuilder":
         import datasets
 
-        return datasets.load_dataset_builder(self._path, self.config)
+        return datasets.load_dataset_builder(self._path, self.config, revision=self._revision)
 
     @cached_property
     def _tables(self) -> list["Dataset"]:
@@ -132,9 +158,8 @@ class DatasetSource(DocumentSource):
             if self.location.kind == "saved":
                 loaded = datasets.load_from_disk(self._path)
                 return loaded if isinstance(loaded, dict) else {"train": loaded}
-            return datasets.load_dataset(
-                self._path, self.config, **(_CSV_AS_TEXT if self._builder.name == "csv" else {})
-            )
+            options = _CSV_AS_TEXT if self._builder.name == "csv" else {}
+            return datasets.load_dataset(self._path, self.config, revision=self._revision, **options)
 
     def _split_to_validate_on(self, splits: Collection[str]) -> str:
         held_out = [name for kind in HELD_OUT for name in splits if split_name(name) == kind]

@@ -11,7 +11,15 @@ from typing import Literal
 from devkit.core.errors import Refusal
 from devkit.data.formats.registry import FORMATS, format_of, uncompressed
 from devkit.data.sources import listing
-from devkit.data.sources.names import is_about_the_data, is_metadata, is_split, split_name, split_of, splits_in
+from devkit.data.sources.names import (
+    is_about_the_data,
+    is_metadata,
+    is_source_code,
+    is_split,
+    split_name,
+    split_of,
+    splits_in,
+)
 from devkit.data.sources.paths import DataPath
 
 STANDARD_LIBRARY = "Python's standard library"
@@ -59,6 +67,10 @@ def locate(name: str | None, out: str | None = None) -> Location:
     return _as_asked_for(_locate(name, out, ()), [name])
 
 
+def is_hub_id(name: str) -> bool:
+    return bool(_HUB_ID.fullmatch(name)) and format_of(name) is None and not os.path.isdir(os.path.dirname(name))
+
+
 def joined(locations: Sequence[Location]) -> list[Location]:
     """All files of text as one location, and all files of tokens as another."""
     groups: dict[str, list[Location]] = {}
@@ -85,6 +97,8 @@ def _own_label(name: str) -> tuple[str, ...]:
     path = Path(os.path.expanduser(name))
     if listing.is_pattern(name):
         path = listing.base_of(path)
+    if path.is_file() and is_source_code(path.name):
+        return _split_folders(path, path.parent.parent)
     if path.is_file():
         return (path.parent.name, path.name) if is_split(path.parent.name) else (path.name,)
     last_word = re.split(r"[._ -]", path.name)[-1]
@@ -119,7 +133,7 @@ def _locate(name: str, out: str | None, label: tuple[str, ...]) -> Location:
         if found:
             return replace(_of_files(name, base, found, label, any_format=True), outputs=outputs)
         raise Refusal(f"No file matches {name}. Check the pattern; ** matches folders at any depth.")
-    if _HUB_ID.fullmatch(name) and format_of(name) is None and not os.path.isdir(path.parent):
+    if is_hub_id(name):
         return Location(name, "hub")
     raise Refusal(f"There is no file or folder {name!r}. Check the path, or name a Hub dataset as OWNER/NAME.")
 
@@ -186,10 +200,18 @@ def _kind_of(name: str, files: Sequence[DataPath]) -> Literal["files", "tokens"]
     return "tokens" if tokens else "files"
 
 
+def _split_folders(path: Path, base: Path) -> tuple[str, ...]:
+    """The folders below `base` that give source code a split: only those beside one that is named train."""
+    folders = reversed(path.parents[: len(path.parts) - len(base.parts) - 1])
+    return tuple(each.name for each in folders if is_split(each.name) and each.with_name("train").is_dir())
+
+
 def _by_split(base: Path, files: Sequence[DataPath], label: tuple[str, ...]) -> dict[str, list[DataPath]]:
     """The files of each split. A file that is named after no split is for training."""
     ways = [
         (*file.path.parts[len(base.parts) :], *(part for member in file.members for part in member.split("/")))
+        if not is_source_code(file.name)
+        else (*_split_folders(file.path, base), "")
         for file in files
     ]
     # What lies around all the files, such as eval-corpus/, counts only if they do not name their own training split.

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import PurePath
 
 from devkit.data.formats.registry import uncompressed
 
@@ -19,6 +20,11 @@ _METADATA = re.compile(
        |(vocab|merges)\.txt""",
     re.VERBOSE,
 )
+_SOURCE_CODE = re.compile(
+    r""".*\.(py[ix]?|ipynb|[ch](pp|xx|\+\+)?|cc|hh|cuh?|rs|go|java|kts?|scala|swift|mm?|[cm]?jsx?|tsx?|vue|rb|php|pm|lua|r
+       |jl|hs|exs?|erl|clj|dart|zig|nim|f90|sql|(ba|z)?sh|ps1|bat|s?css|html?|cmake|proto)""",
+    re.VERBOSE,
+)
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "dev", "eval"], "validation"),
@@ -30,13 +36,26 @@ def is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name in ("__MACOSX", "__pycache__")
 
 
+def is_source_code(name: str) -> bool:
+    """Whether it is a program's file, whose name says what the code does and nothing about the data."""
+    return bool(_SOURCE_CODE.fullmatch(name.lower()))
+
+
 def is_about_the_data(name: str) -> bool:
-    return bool(_ABOUT_THE_DATA.fullmatch(name.lower()))
+    return bool(_ABOUT_THE_DATA.fullmatch(name.lower())) and not is_source_code(name)
 
 
 def is_metadata(name: str) -> bool:
     """Whether the name is that of metadata, which is the data only if there is no other."""
-    return bool(_METADATA.fullmatch(uncompressed(name)))
+    return bool(_METADATA.fullmatch(uncompressed(name))) and not is_source_code(name)
+
+
+def was_misjudged(path: PurePath) -> bool:
+    """Whether release 0.2 may have left this source code out, or held it out, by its name."""
+    name = path.name.lower()
+    return is_source_code(name) and bool(
+        splits_in("/".join(path.parts[-3:])) or _METADATA.fullmatch(name) or _ABOUT_THE_DATA.fullmatch(name)
+    )
 
 
 def is_split(word: str) -> bool:

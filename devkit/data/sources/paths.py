@@ -1,5 +1,6 @@
 """Where a data file lies: on disk, or inside a zip archive."""
 
+import hashlib
 import io
 import os
 import shutil
@@ -37,6 +38,11 @@ class DataPath:
     def real(self) -> tuple[str, ...]:
         """A key that is the same for every path that leads to this file."""
         return os.path.realpath(self.path), *self.members
+
+    @cached_property
+    def digest(self) -> bytes:
+        with DataFile(str(self), self.open).open() as stream:
+            return hashlib.file_digest(stream, "sha256").digest()
 
     def stamp(self) -> list[str | int]:
         """The file's place, size and times. The change time catches an edit that put the modification time back."""

@@ -1,15 +1,21 @@
 """Which files or splits are trained on and which validate. Nothing is on both sides."""
 
+import itertools
 import os
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from devkit.config.mix import MixSource
 from devkit.config.settings import DataOptions, first_given
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
+from devkit.data.formats.chat_schemas import KNOWN
 from devkit.data.formats.conversation import Reading
-from devkit.data.sources.files import DocumentSource, FileSource, splits_named
+from devkit.data.formats.registry import format_of
+from devkit.data.sources.files import SMALL_FILE, DocumentSource, FileSource, parse_split, splits_named
 from devkit.data.sources.hf_dataset import DatasetSource
 from devkit.data.sources.locate import Location, joined, locate, locate_all
 from devkit.data.sources.names import HELD_OUT, split_name
@@ -26,10 +32,11 @@ class Selection:
     column: str | None = None
     config: str | None = None
     trained: tuple[str, ...] = ()  # the splits of that dataset which cannot validate
+    had_copies: bool = False  # of validation files, which were left out
 
-    def source(self, encoding: str | None, reading: Reading) -> DocumentSource:
+    def source(self, encoding: str | None, reading: Reading, revision: str | None = None) -> DocumentSource:
         if self.location.is_dataset:
-            return self._dataset(reading)
+            return self._dataset(reading, revision)
         return FileSource(self.location, self.split or "train", self.column, encoding, reading)
 
     def files(self) -> list[DataPath]:
@@ -41,12 +48,21 @@ class Selection:
     def splits(self) -> list[str]:
         return splits_named(self.split or "train")
 
-    def is_same_dataset(self, other: "Selection") -> bool:
-        places = {os.path.realpath(os.path.expanduser(each.location.name)) for each in (self, other)}
-        return self.location.is_dataset and other.location.is_dataset and len(places) == 1
+    @cached_property
+    def dataset(self) -> str | None:
+        """Where its dataset is, by whatever path. None for files."""
+        return os.path.realpath(os.path.expanduser(self.location.name)) if self.location.is_dataset else None
 
-    def _dataset(self, reading: Reading = "text first") -> DatasetSource:
-        return DatasetSource(self.location, self.config, self.split, self.column, self.trained, reading)
+    def is_same_dataset(self, other: "Selection") -> bool:
+        return self.dataset is not None and self.dataset == other.dataset
+
+    @property
+    def places(self) -> list[object]:
+        """Keys of which two selections share one if they may share data."""
+        return [*filter(None, [self.dataset]), *(file.real for file in self.location.files)]
+
+    def _dataset(self, reading: Reading = "text first", revision: str | None = None) -> DatasetSource:
+        return DatasetSource(self.location, self.config, self.split, self.column, self.trained, reading, revision)
 
 
 @dataclass(frozen=True)
@@ -55,6 +71,30 @@ class SourceSplits:
 
     train: list[Selection]
     validation: list[Selection]
+
+
+class _Index:
+    """Selections by where their data lies, so that a data mix of many sources is checked in linear time."""
+
+    def __init__(self, selections: Sequence[Selection]) -> None:
+        self._by_place: dict[object, list[Selection]] = defaultdict(list)
+        self._by_size: dict[int, list[DataPath]] = defaultdict(list)
+        for each in selections:
+            for place in each.places:
+                self._by_place[place].append(each)
+            for file in [] if each.location.is_dataset else each.files():
+                self._by_size[file.size].append(file)
+
+    def near(self, selection: Selection) -> list[Selection]:
+        """Those that may share data with it."""
+        found = {id(each): each for place in selection.places for each in self._by_place.get(place, ())}
+        return list(found.values())
+
+    def has_copy(self, file: DataPath) -> bool:
+        """Whether a small file has the bytes of one of theirs. Large ones are compared once they are tokens."""
+        return 0 < file.size <= SMALL_FILE and any(
+            file.digest == other.digest for other in self._by_size.get(file.size, ())
+        )
 
 
 def names_of(value: str | Sequence[str] | None) -> list[str]:
@@ -76,11 +116,12 @@ def select(options: DataOptions, out: str | None) -> tuple[list[SourceSplits], l
         sources, common = [_splits_of(options, out)], []
         everything = sources[0].train
     _check_config(options, everything)
-    sources = [replace(splits, validation=_untrained(splits.validation, everything)) for splits in sources]
-    common = _untrained(common, everything)
-    held_out = [*common, *(each for splits in sources for each in splits.validation)]
-    sources = [replace(splits, train=_without(held_out, splits.train)) for splits in sources]
-    _refuse_repeats([each for splits in sources for each in splits.train])
+    trained = _Index(everything)
+    sources = [replace(splits, validation=_untrained(splits.validation, trained)) for splits in sources]
+    common = _untrained(common, trained)
+    held_out = _Index([*common, *(each for splits in sources for each in splits.validation)])
+    sources = [replace(splits, train=[_without(held_out, each) for each in splits.train]) for splits in sources]
+    _refuse_overlaps([each for splits in sources for each in splits.train])
     return sources, common
 
 
@@ -156,42 +197,42 @@ def _validation(
     return [replace(each, config=next((t.config for t in train if t.is_same_dataset(each)), None)) for each in found]
 
 
-def _untrained(validation: Sequence[Selection], train: Sequence[Selection]) -> list[Selection]:
+def _untrained(validation: Sequence[Selection], train: _Index) -> list[Selection]:
     """The validation data, in which each dataset knows which of its splits are trained on."""
 
     def trained(held: Selection) -> tuple[str, ...]:
-        same = [each for each in train if each.is_same_dataset(held) and each.config == held.config]
+        same = [each for each in train.near(held) if each.is_same_dataset(held) and each.config == held.config]
         return tuple(sorted({split for each in same for split in each.splits}))
 
     return [replace(each, trained=trained(each)) for each in validation]
 
 
 def _shared_files(one: Selection, other: Selection) -> list[DataPath]:
-    """The files of `one` that `other` reads too. The first test spares most runs the loading of a dataset."""
-    if {file.real for file in one.location.files}.isdisjoint(file.real for file in other.location.files):
-        return []
+    """The files of `one` that `other` reads too."""
     theirs = {file.real for file in other.files()}
     return [file for file in one.files() if file.real in theirs]
 
 
-def _without(held_out: Sequence[Selection], train: Sequence[Selection]) -> list[Selection]:
-    kept = []
-    for each in train:
-        location = each.location
-        others = [held for held in held_out if not (held.is_same_dataset(each) and held.config == each.config)]
-        shared = dict.fromkeys(file for held in others for file in _shared_files(each, held))
-        if shared and (location.is_dataset or all(file in shared for file in each.files())):
-            raise Refusal(
-                f"{next(iter(shared))} is validation data, and {location.name} has "
-                f"{'it among what' if location.is_dataset else 'nothing else that'} it trains on. Drop --val-data to "
-                "hold out the end of the data, or name other data."
-            )
-        if shared:
-            say(f"{location.name}: not trained on, because they are validation data: {listed(shared)}.")
-            splits = {name: [file for file in files if file not in shared] for name, files in location.splits.items()}
-            location = replace(location, files=[file for file in location.files if file not in shared], splits=splits)
-        kept.append(replace(each, location=location))
-    return kept
+def _without(held_out: _Index, train: Selection) -> Selection:
+    """The training data without the validation files, and without copies of them."""
+    location = train.location
+    others = [
+        held for held in held_out.near(train) if not (held.is_same_dataset(train) and held.config == train.config)
+    ]
+    named = [file for held in others for file in _shared_files(train, held)]
+    shared = dict.fromkeys([*named, *([] if location.is_dataset else filter(held_out.has_copy, train.files()))])
+    if not shared:
+        return train
+    if location.is_dataset or all(file in shared for file in train.files()):
+        raise Refusal(
+            f"{next(iter(shared))} is validation data{'' if named else ' under another name'}, and {location.name} has "
+            f"{'it among what' if location.is_dataset else 'nothing else that'} it trains on. Drop --val-data to "
+            "hold out the end of the data, or name other data."
+        )
+    say(f"{location.name}: not trained on, because they are validation data: {listed(shared)}.")
+    splits = {name: [file for file in files if file not in shared] for name, files in location.splits.items()}
+    location = replace(location, files=[file for file in location.files if file not in shared], splits=splits)
+    return replace(train, location=location, had_copies=len(shared) > len(set(named)))
 
 
 def _each_file_once(location: Location) -> Location:
@@ -214,18 +255,43 @@ def _each_file_once(location: Location) -> Location:
     return replace(location, files=once(location.files), splits=splits)
 
 
-def _refuse_repeats(train: Sequence[Selection]) -> None:
-    """One source would train on what the other holds out."""
-    for index, one in enumerate(train):
-        for other in train[:index]:
-            if one.column != other.column or ("[" in (one.split or "") and "[" in (other.split or "")):
-                continue
-            if one.is_same_dataset(other) and one.config == other.config:
-                shared = [f"the split {split}" for split in one.splits if split in other.splits]
-            else:
-                shared = [str(file) for file in _shared_files(one, other)]
-            if shared:
+def _refuse_overlaps(train: Sequence[Selection]) -> None:
+    index = _Index(train)
+    for one in train:
+        for other in index.near(one):
+            if shared := _overlap(one, other):
+                both = f"{one.location.name} and {other.location.name} both hold {shared}"
+                problem = f"--split {one.split!r} reads rows twice" if other is one else both
                 raise Refusal(
-                    f"{other.location.name} and {one.location.name} both hold {shared[0]}, so one would train on "
-                    "what the other holds out. Name sources that do not overlap."
+                    f"{problem}, so what is held out would be trained on. Name sources that do not overlap, and "
+                    "give slices in the same unit."
                 )
+
+
+def _overlap(one: Selection, other: Selection) -> str | None:
+    """What two sources both read, or what one reads twice."""
+    if one is other and len(one.splits) == 1:
+        return None
+    is_same = one.is_same_dataset(other) and one.config == other.config
+    files = [] if is_same else _shared_files(one, other)
+    has_columns = all(format_of(file.name) not in (None, "text", "tokens") for file in files)
+    if not (is_same or files) or (has_columns and _are_other_columns(one.column, other.column)):
+        return None
+    if not is_same and [file.real for file in one.location.files] != [file.real for file in other.location.files]:
+        return str(files[0])
+    # How many rows there are is not known yet, so the slices must be apart for few and for many.
+    for rows in {10**9, *map(int, re.findall(r"[1-9]\d*", f"{one.split} {other.split}"))}:
+        slices = [
+            parse_split(each.split or "train").to_absolute(dict.fromkeys(each.splits, rows)) for each in (one, other)
+        ]
+        for first, second in itertools.combinations(slices[0], 2) if one is other else itertools.product(*slices):
+            names = {split_name(first.splitname), split_name(second.splitname)}
+            if "all" in names if len(names) > 1 else max(first.from_, second.from_) < min(first.to, second.to):
+                return str(files[0]) if files else f"the split {first.splitname}"
+    return None
+
+
+def _are_other_columns(*columns: str | None) -> bool:
+    """Whether two values of --text-column read different cells. Without one, any usual column may be read."""
+    names = {column and column.strip().casefold() for column in columns}
+    return len(names) > 1 and not (None in names and names & {"text", *KNOWN})

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +19,9 @@ from devkit.core.lease import hold
 from devkit.core.messages import collected, say
 from devkit.data.formats.conversation import Conversation, Labelled
 from devkit.data.sources.files import DocumentSource, SourceShard
-from devkit.data.store.cache_entry import FORMAT, Entry, read_manifest, write_manifest, write_tokens
+from devkit.data.store.cache_entry import FORMAT, Entry, Manifest, read_manifest, write_manifest, write_tokens
 from devkit.data.tokenize.chat_encode import ChatEncoder
-from devkit.data.tokenize.encode import Encoder, TokenChunk, encode_documents, gather_ids
+from devkit.data.tokenize.encode import Encoder, TokenChunk, encode_documents, gather_ids, tokenizer_identity
 from devkit.models.config.hub import cache_folder
 
 MOST_NOTES = 10
@@ -40,13 +41,14 @@ def cached_tokens(source: DocumentSource, encoder: Encoder, chats: ChatEncoder) 
     say(f"Tokenising {source.name} into {root}")
     lock = root / "locks" / f"{key_of(source.identity(), encoder.identity, chats.identity)}.lock"
     try:
-        lock.parent.mkdir(parents=True, exist_ok=True)
+        for folder in (lock.parent, drafts := root / "drafts"):
+            folder.mkdir(parents=True, exist_ok=True)
         with _sole_writer(lock, search.is_complete):
             if not search.is_complete():
-                _erase_drafts(root, lock.stem)
+                _erase_drafts(drafts, lock.stem)
             with _progress(source) as report:
                 while shard := search.missing:
-                    folder = _build(shard, search, durable.partial_path(root / lock.stem), report)
+                    folder = _build(shard, search, durable.partial_path(drafts / lock.stem), report)
                     if not search.is_complete() and search.missing is shard:
                         raise OSError(f"{folder} does not read back as it was written")
     except OSError as error:
@@ -72,15 +74,32 @@ class _Search:
             self.missing = None if entry.manifest.ends_source else next(self._shards, None)
         return self.missing is None
 
-    def folder(self, shard: SourceShard, has_conversations: bool) -> Path:
-        """The folder of a shard's entry. Only conversations depend on the template."""
+    def folder(self, shard: SourceShard, depends_on_template: bool) -> Path:
         identity = [shard.identity, self.encoder.identity]
-        return self._root / (key_of(*identity, self.chats.identity) if has_conversations else key_of(*identity))
+        return self._root / (key_of(*identity, self.chats.identity) if depends_on_template else key_of(*identity))
+
+    def depends_on_template(self, manifest: Manifest) -> bool:
+        """Whether an entry holds conversations, or text that another template might recognise as rendered ones."""
+        spells_tokens = manifest.spelled or manifest.has_rendered_chats or self.encoder.special_tokens
+        return manifest.answers is not None or bool(spells_tokens)
 
     def _find(self, shard: SourceShard) -> Entry | None:
-        for folder in (self.folder(shard, False), self.folder(shard, True)):
+        as_text = self.folder(shard, False)
+        for folder in (as_text, self.folder(shard, True)):
             if manifest := read_manifest(folder):
                 return Entry(folder, manifest, shard.name)
+        # Entries of earlier formats serve only where today's reading gives the same: never for conversations.
+        if manifest := read_manifest(folder := self._root.with_name("tokens-v3") / as_text.name):
+            is_stale = self.chats.has_template and self.depends_on_template(manifest)
+            if not is_stale and not any(note.startswith("warning:") for note in manifest.notes):
+                return Entry(folder, manifest, shard.name)
+        encoder = self.encoder
+        if shard.identity_in_format_1 and encoder.tokenizer and not (encoder.start or encoder.special_tokens):
+            key = key_of(shard.identity_in_format_1, tokenizer_identity(encoder.tokenizer))
+            if not self.chats.has_template and (
+                manifest := read_manifest(folder := self._root.with_name("tokens-v1") / key)
+            ):
+                return Entry(folder, replace(manifest, ends_source=True), shard.name)
         return None
 
 
@@ -109,9 +128,9 @@ def _sole_writer(lock: Path, is_done: Callable[[], bool]) -> Iterator[None]:
         record.unlink(missing_ok=True)
 
 
-def _erase_drafts(root: Path, source_key: str) -> None:
+def _erase_drafts(drafts: Path, source_key: str) -> None:
     """What a killed writer left: of this source at once, and of others once no live writer can own it."""
-    for draft in root.glob(durable.PARTIAL + "*"):
+    for draft in drafts.glob(durable.PARTIAL + "*"):
         with suppress(FileNotFoundError):
             written = max(path.stat().st_mtime for path in (draft, *draft.iterdir()))
             if source_key in draft.name or time.time() - written > _ABANDONED_AFTER:
@@ -127,7 +146,7 @@ def _build(shard: SourceShard, search: _Search, draft: Path, report: Callable[[i
     try:
         with collected() as notes:  # They are stored, and said at every start.
             manifest = write_tokens(draft, shard.name, _encode(shard, search), after_chunk)
-        folder = search.folder(shard, manifest.answers is not None)
+        folder = search.folder(shard, search.depends_on_template(manifest))
         manifest.notes, manifest.ends_source = list(dict.fromkeys(notes)), shard.ends_source()
         write_manifest(draft, manifest)
         # Another job may be making the same entry, for another source that has this file too.
@@ -156,7 +175,9 @@ def _encode(shard: SourceShard, search: _Search) -> Iterator[TokenChunk]:
     every = itertools.chain(itertools.repeat(None, nulls), [first], documents)
     if isinstance(first, Conversation | Labelled):
         return search.chats.encode(every, shard.name)
-    return gather_ids(every) if isinstance(first, np.ndarray) else encode_documents(every, search.encoder)
+    if isinstance(first, np.ndarray):
+        return gather_ids(every)
+    return encode_documents(every, search.encoder, search.chats.recogniser)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ tokens.bin      the documents' tokens, little-endian
 checks.bin      a uint64 XXH3 checksum for each 4,096 tokens
 bounds.bin      int64 offsets: document i is tokens bounds[i] up to bounds[i + 1]
 answers.bin     for conversations, int64 offsets in pairs: the tokens from the first up to the second are trained on
+repeats.bin     such pairs too, one for each document that goes on with a conversation: the start that it repeats
 manifest.json   the fields of Manifest, and a checksum of them
 damaged         put there by a reader that found damage, so that the next one makes the entry again
 """
@@ -23,7 +24,7 @@ from devkit.core.errors import Failure
 from devkit.data.store.tokens import BLOCK, TokenFile, checksums
 from devkit.data.tokenize.encode import TokenChunk
 
-FORMAT = 3
+FORMAT = 4
 
 
 @dataclass(kw_only=True)
@@ -40,6 +41,10 @@ class Manifest:
     is_text: bool = True  # If so, each plain document ends with an end-of-text token that was added to it.
     answers: int | None = None  # None unless the documents are conversations
     answers_digest: str = ""
+    repeats: int = 0
+    repeats_digest: str = ""
+    has_rendered_chats: bool = False  # texts in which the end-of-text token need not end a document
+    is_revised: bool = False  # whether release 0.2 may have made other tokens or answers of this data
     spelled: str | None = None  # a special token whose spelling was read as ordinary text
     ends_source: bool = False
     notes: list[str] = field(default_factory=list)
@@ -47,26 +52,27 @@ class Manifest:
 
 def write_tokens(folder: Path, source: str, chunks: Iterable[TokenChunk], report: Callable[[int], None]) -> Manifest:
     manifest, digest, bounds_digest = Manifest(source=source), xxhash.xxh3_128(), xxhash.xxh3_128(bytes(8))
-    answers_digest = xxhash.xxh3_128()
+    answers_digest, repeats_digest = xxhash.xxh3_128(), xxhash.xxh3_128()
     unchecked = np.empty(0, np.uint8)  # the start of a block that is not full yet
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "checks.bin").open("wb") as checks,
         (folder / "bounds.bin").open("wb") as bounds,
         (folder / "answers.bin").open("wb") as answers,
+        (folder / "repeats.bin").open("wb") as repeats,
     ):
         bounds.write(bytes(8))
         for chunk in chunks:
-            ends = chunk.ends + manifest.tokens
             tokens.write(chunk.tokens.data)
             digest.update(chunk.tokens.data)
-            bounds.write(ends.data)
-            bounds_digest.update(ends.data)
-            if chunk.answers is not None:
-                edges = chunk.answers + manifest.tokens
-                answers.write(edges.data)
-                answers_digest.update(edges.data)
-                manifest.answers = (manifest.answers or 0) + len(edges) // 2
+            for offsets, file, checksum in (
+                (chunk.ends, bounds, bounds_digest),
+                (chunk.answers, answers, answers_digest),
+                (chunk.repeats, repeats, repeats_digest),
+            ):
+                if offsets is not None:
+                    file.write(content := (offsets + manifest.tokens).data)
+                    checksum.update(content)
             # Only what fills the open block is copied.
             head, rest = np.split(chunk.tokens, [BLOCK - len(unchecked)])
             unchecked = np.concatenate([unchecked, head], dtype=head.dtype)
@@ -80,10 +86,14 @@ def write_tokens(folder: Path, source: str, chunks: Iterable[TokenChunk], report
             manifest.skipped += chunk.skipped
             manifest.largest_id = max(manifest.largest_id, int(chunk.tokens.max(initial=0)))
             manifest.spelled = manifest.spelled or chunk.spelled
+            manifest.has_rendered_chats |= chunk.has_rendered_chats
+            manifest.is_revised |= chunk.is_revised
+            if chunk.answers is not None:
+                manifest.answers, manifest.repeats = answers.tell() // 16, repeats.tell() // 16
             report(len(chunk.tokens))
         checks.write(checksums(unchecked).data)
     manifest.digest, manifest.bounds_digest = digest.hexdigest(), bounds_digest.hexdigest()
-    manifest.answers_digest = answers_digest.hexdigest()
+    manifest.answers_digest, manifest.repeats_digest = answers_digest.hexdigest(), repeats_digest.hexdigest()
     return manifest
 
 
@@ -106,6 +116,8 @@ def read_manifest(folder: Path) -> Manifest | None:
             sizes["checks.bin"] = -(-manifest.tokens // BLOCK) * 8
         if manifest.answers is not None:
             sizes["answers.bin"] = manifest.answers * 16
+        if manifest.repeats:
+            sizes["repeats.bin"] = manifest.repeats * 16
         is_whole = all((folder / name).stat().st_size == size for name, size in sizes.items())
         is_whole = is_whole and not (folder / "damaged").exists()
     except (OSError, ValueError, TypeError, AttributeError):
@@ -135,20 +147,28 @@ class Entry:
         return file
 
     def bounds(self, file: TokenFile) -> np.ndarray:
-        bounds = np.fromfile(self.folder / "bounds.bin", "<i8")
         if self.manifest.format > 1:
-            is_sound = xxhash.xxh3_128_hexdigest(bounds.data) == self.manifest.bounds_digest
-        else:
-            is_sound = bounds[0] == 0 and bounds[-1] == len(file) and bool((np.diff(bounds) > 0).all())
-        if not is_sound:
+            return self._offsets("bounds.bin", self.manifest.bounds_digest, file)
+        bounds = np.fromfile(self.folder / "bounds.bin", "<i8")
+        if bounds[0] or bounds[-1] != len(file) or (np.diff(bounds) <= 0).any():
             raise Failure(f"{self.folder / 'bounds.bin'} is damaged. {file.on_change()}")
         return bounds
 
     def answers(self, file: TokenFile) -> np.ndarray:
-        edges = np.fromfile(self.folder / "answers.bin", "<i8")
-        if xxhash.xxh3_128_hexdigest(edges.data) != self.manifest.answers_digest:
-            raise Failure(f"{self.folder / 'answers.bin'} is damaged. {file.on_change()}")
-        return edges
+        return self._offsets("answers.bin", self.manifest.answers_digest, file)
+
+    def repeats(self, file: TokenFile) -> np.ndarray:
+        return (
+            self._offsets("repeats.bin", self.manifest.repeats_digest, file)
+            if self.manifest.repeats
+            else np.empty(0, "<i8")
+        )
+
+    def _offsets(self, name: str, digest: str, file: TokenFile) -> np.ndarray:
+        offsets = np.fromfile(self.folder / name, "<i8")
+        if xxhash.xxh3_128_hexdigest(offsets.data) != digest:
+            raise Failure(f"{self.folder / name} is damaged. {file.on_change()}")
+        return offsets
 
 
 def _mark_damaged(folder: Path, inode: int) -> str:

@@ -23,7 +23,7 @@ def open_raw_tokens(paths: Sequence[Path], width: str | None, vocab_size: int, i
             if bool(header) != bool(headers[0]):
                 raise Refusal(f"Of {paths[0]} and {path}, only one says how wide its tokens are. Give each to --mix.")
         bare = np.dtype(width or ("uint16" if vocab_size <= 1 << 16 else "uint32")).newbyteorder("<")
-        tokens = TokenFiles([_open(*each, width, bare) for each in zip(paths, headers, strict=True)], vocab_size)
+        tokens = TokenFiles.of([_open(*each, width, bare) for each in zip(paths, headers, strict=True)], vocab_size)
     except OSError as error:
         raise unopenable(error.filename, error) from error
     digest, previous = xxhash.xxh3_128(), None
@@ -34,7 +34,7 @@ def open_raw_tokens(paths: Sequence[Path], width: str | None, vocab_size: int, i
         _check_ids(file, block, vocab_size, has_header=bool(headers[0]))
         digest.update(block.tobytes())
     if in_full and len(tokens) > _READ_IN_FULL:
-        for file in tokens.files:
+        for file, _, _ in tokens.spans:
             for block in file.scan():
                 _check_ids(file, block, vocab_size, has_header=bool(headers[0]))
     return tokens, digest.hexdigest()
@@ -58,7 +58,7 @@ def _open(path: Path, header: Header | None, width: str | None, bare: np.dtype) 
 
 def _blocks(tokens: TokenFiles) -> Iterator[tuple[TokenFile, np.ndarray]]:
     if len(tokens) <= _READ_IN_FULL:
-        yield from ((file, block) for file in tokens.files for block in file.learn())
+        yield from ((file, block) for file, _, _ in tokens.spans for block in file.learn())
         return
     for sample in range(_SAMPLES):
         start = (len(tokens) - _SAMPLE_TOKENS) * sample // (_SAMPLES - 1)

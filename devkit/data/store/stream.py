@@ -2,8 +2,8 @@
 
 import hashlib
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -12,8 +12,10 @@ import xxhash
 from devkit.config.settings import DataOptions
 from devkit.core.errors import Failure, Refusal
 from devkit.core.messages import say
-from devkit.data.formats.conversation import text_and_conversations
+from devkit.data.formats.conversation import Reading, text_and_conversations
+from devkit.data.sampling.conversation_rows import Answers
 from devkit.data.sampling.rows import Documents, Rows, Windows
+from devkit.data.sources.hf_dataset import newest_revisions
 from devkit.data.sources.notes import count
 from devkit.data.sources.splits import Selection
 from devkit.data.store.cache import MOST_NOTES, cached_tokens
@@ -39,27 +41,64 @@ class Stream:
     bounds: np.ndarray | None = None
     documents: int | None = None
     answers: np.ndarray | None = None  # of conversations: where each starts and ends in the tokens
+    # Likewise, what each document repeats from the one before, if it goes on with that one's conversation.
+    repeats: np.ndarray = field(default_factory=lambda: np.empty(0, "<i8"))
+    starts: np.ndarray | None = None  # of the documents, where the end-of-text token does not tell them apart
+    is_revised: bool = False  # whether release 0.2 may have made other rows of the same data
 
     def rows(self, seq_len: int, start: int, stop: int) -> Rows:
         if self.bounds is None:
-            return Windows(self.tokens, seq_len, start, stop)
-        return Documents(self.tokens, seq_len, self.bounds[start : stop + 1])
+            return Windows(self.tokens, seq_len, start, stop, self.starts)
+        return Documents(self.tokens, seq_len, self.bounds[start : stop + 1], self.starts)
+
+    def offset(self, count: int) -> int:
+        """Where in the tokens the first so many of what it is counted in end."""
+        return count if self.bounds is None else int(self.bounds[count])
+
+    @property
+    def whole_bounds(self) -> np.ndarray:
+        """The bounds, without those inside a conversation."""
+        assert self.bounds is not None
+        return np.setdiff1d(self.bounds, self.repeats[::2], assume_unique=True)
+
+    def take(self, edges: np.ndarray) -> "Stream":
+        """The tokens from `edges[0]` up to `edges[1]`, from `edges[2]`, and so on. They must respect any bounds."""
+        spans = [span for start, stop in edges.reshape(-1, 2).tolist() for span in self.tokens.spans_of(start, stop)]
+        tokens, moved = TokenFiles(spans, self.tokens.vocab_size), Answers(edges).count_before
+        bounds, starts = (None if each is None else np.unique(moved(each)) for each in (self.bounds, self.starts))
+        repeats = self.repeats.reshape(-1, 2)[np.searchsorted(edges, self.repeats[::2], "right") % 2 == 1]
+        digest = _join_digests([self.digest, str(edges.tolist())])
+        length, documents = (len(tokens), None) if bounds is None else (len(bounds) - 1,) * 2
+        answers = None if self.answers is None else moved(self.answers)
+        return Stream(
+            self.name, tokens, digest, length, bounds, documents, answers, moved(repeats.ravel()), starts, True
+        )
 
 
 def join(streams: Sequence[Stream]) -> Stream:
     if len(streams) == 1:
         return streams[0]
-    last, name = streams[-1], " + ".join(each.name for each in streams)
+    last, name = streams[-1], " + ".join(dict.fromkeys(each.name for each in streams))
     if len({each.answers is None for each in streams}) > 1:
         raise text_and_conversations(name)
-    tokens = TokenFiles([file for each in streams for file in each.tokens.files], last.tokens.vocab_size)
-    sizes, digest = [len(each.tokens) for each in streams], _join_digests([each.digest for each in streams])
-    documents = sum(each.documents or 0 for each in streams) if all(each.documents for each in streams) else None
-    if last.bounds is None:
-        return Stream(name, tokens, digest, sum(sizes[:-1]) + last.length, None, documents)
-    bounds = np.append(0, _join([each.bounds[1:] for each in streams if each.bounds is not None], sizes))
+    sizes = [len(each.tokens) for each in streams]
+    ends = [each.bounds[1:] for each in streams if each.bounds is not None]
     answers = [each.answers for each in streams if each.answers is not None]
-    return Stream(name, tokens, digest, len(bounds) - 1, bounds, documents, _join(answers, sizes) if answers else None)
+    starts = [each.starts for each in streams if each.starts is not None]
+    if 0 < len(starts) < len(streams):
+        raise Refusal(f"Only some of {name} holds rendered conversations. Give each kind on its own, through --mix.")
+    return Stream(
+        name,
+        TokenFiles([span for each in streams for span in each.tokens.spans], last.tokens.vocab_size),
+        _join_digests([each.digest for each in streams]),
+        length=sum(map(len, ends)) if ends else sum(sizes[:-1]) + last.length,
+        bounds=np.append(0, _join(ends, sizes)) if ends else None,
+        documents=sum(each.documents or 0 for each in streams) if all(each.documents for each in streams) else None,
+        answers=_join(answers, sizes) if answers else None,
+        repeats=_join([each.repeats for each in streams], sizes),
+        starts=_join(starts, sizes) if starts else None,
+        is_revised=any(each.is_revised for each in streams),
+    )
 
 
 def _join(offsets: Sequence[np.ndarray], sizes: Sequence[int]) -> np.ndarray:
@@ -79,6 +118,7 @@ class StreamLoader:
     options: DataOptions
     spec: ModelSpec
     check_all: bool = False  # whether even a large file of tokens is read to its end
+    revisions: Mapping[str, str | None] | None = None  # the commit of each Hub dataset. By default, the newest.
 
     def load(self, selections: Sequence[Selection]) -> Stream:
         return join([self._raw(each) if each.location.kind == "tokens" else self._cached(each) for each in selections])
@@ -103,10 +143,10 @@ class StreamLoader:
 
     def _cached(self, selection: Selection) -> Stream:
         name = selection.location.name
+        reading: Reading = "conversations first" if self.chats.has_template else "text first"
+        revision = (newest_revisions([name]) if self.revisions is None else self.revisions).get(name)
         for _ in range(_ATTEMPTS):
-            source = selection.source(
-                self.options.encoding, "conversations first" if self.chats.has_template else "text first"
-            )
+            source = selection.source(self.options.encoding, reading, revision)
             entries = cached_tokens(source, self._encoder, self.chats)
             try:
                 return self._open(name, entries)
@@ -128,13 +168,25 @@ class StreamLoader:
         answers = [entry.answers(file) for entry, file in pairs if entry.manifest.answers is not None]
         if 0 < len(answers) < len(filled):
             raise text_and_conversations(name)
-        ends = [entry.bounds(file)[1:] for entry, file in pairs if answers or not self.options.packing]
+        is_packed, has_chats = self.options.packing and not answers, any(e.manifest.has_rendered_chats for e in filled)
+        ends = [entry.bounds(file)[1:] for entry, file in pairs if has_chats or not is_packed]
+        repeats = [entry.repeats(file) for entry, file in pairs]
         self._review(name, entries)
-        tokens, documents = TokenFiles(files, self.spec.vocab_size), sum(each.manifest.documents for each in filled)
-        if not ends:  # The end-of-text token goes between documents, so not after the last.
-            return Stream(name, tokens, digest, len(tokens) - filled[-1].manifest.is_text, None, documents)
-        bounds = np.append(0, _join(ends, sizes))
-        return Stream(name, tokens, digest, documents, bounds, documents, _join(answers, sizes) if answers else None)
+        tokens, documents = TokenFiles.of(files, self.spec.vocab_size), sum(each.manifest.documents for each in filled)
+        bounds = np.append(0, _join(ends, sizes)) if ends else None
+        return Stream(
+            name,
+            tokens,
+            digest,
+            # The end-of-text token goes between documents, so not after the last.
+            length=len(tokens) - (filled[-1].manifest.is_text and not has_chats) if is_packed else documents,
+            bounds=None if is_packed else bounds,
+            documents=documents,
+            answers=_join(answers, sizes) if answers else None,
+            repeats=_join(repeats, sizes),
+            starts=bounds if has_chats else None,
+            is_revised=any(each.manifest.is_revised for each in filled),
+        )
 
     def _review(self, name: str, entries: Sequence[Entry]) -> None:
         """Says, at every start, what was noticed while the data was read."""
@@ -156,6 +208,13 @@ class StreamLoader:
             say(
                 f"warning: {spelling.name} spells out the special token {spelling.manifest.spelled}, which is read as "
                 "ordinary text. Pass --special-tokens to read it as that token."
+            )
+        if any(each.has_rendered_chats for each in manifests):
+            say(f"{name} holds rendered conversations. Each is one document, and all its tokens are trained on.")
+        if repeats := sum(each.repeats for each in manifests):
+            say(
+                f"{name}: the chat template rewrites earlier turns, so {count(repeats, 'more document')} hold them as "
+                "they were generated."
             )
         if not all(each.is_text or each.answers is not None for each in manifests):
             say(f"{name} holds token ids. They are trained on as they are, with nothing put between the rows.")

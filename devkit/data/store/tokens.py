@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -102,12 +103,22 @@ def _can_hold_another() -> bool:
     return False
 
 
-class TokenFiles:
-    """Sliced like one array. Each slice's ids are checked, because a large stream is not scanned before training."""
+class FileSpan(NamedTuple):
+    file: TokenFile
+    start: int
+    stop: int
 
-    def __init__(self, files: Sequence[TokenFile], vocab_size: int) -> None:
-        self.files, self.vocab_size = files, vocab_size
-        self._starts = [0, *itertools.accumulate(map(len, files))]
+
+class TokenFiles:
+    """Spans of files, sliced like one array. Each slice's ids are checked: a large stream is not scanned first."""
+
+    def __init__(self, spans: Sequence[FileSpan], vocab_size: int) -> None:
+        self.spans, self.vocab_size = spans, vocab_size
+        self._starts = [0, *itertools.accumulate(stop - start for _, start, stop in spans)]
+
+    @classmethod
+    def of(cls, files: Sequence[TokenFile], vocab_size: int) -> "TokenFiles":
+        return cls([FileSpan(file, 0, len(file)) for file in files], vocab_size)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -121,10 +132,15 @@ class TokenFiles:
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.int64), *parts], dtype=np.int64)
 
     def pieces(self, start: int, stop: int) -> Iterator[tuple[TokenFile, np.ndarray]]:
+        return ((file, file[first:last]) for file, first, last in self.spans_of(start, stop))
+
+    def spans_of(self, start: int, stop: int) -> Iterator[FileSpan]:
+        """Where these tokens lie in the files."""
         while start < stop:
             index = bisect.bisect_right(self._starts, start) - 1
-            file, first, end = self.files[index], self._starts[index], min(stop, self._starts[index + 1])
-            yield file, file[start - first : end - first]
+            span, end = self.spans[index], min(stop, self._starts[index + 1])
+            shift = span.start - self._starts[index]
+            yield FileSpan(span.file, start + shift, end + shift)
             start = end
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
+from devkit.config.mix import shares_of
 from devkit.config.settings import DataOptions
 from devkit.core.errors import Refusal
 from devkit.core.messages import collected, say
@@ -35,12 +36,12 @@ def train_tokenizer(
         least = 256 + len(spellings)
         raise Refusal(f"--vocab-size {vocab_size} has no room for the bytes and special tokens. Give {least} or more.")
     sources, _ = select(options, out)
-    weights = [source.weight for source in options.mix] or [1.0]
+    shares = shares_of(options.mix) or [1.0]
     sample = _Sample(options.encoding, spellings)
     texts = (
         text
-        for sides, weight in zip(sources, weights, strict=True)
-        for text in sample.of(sides.train, characters * weight / sum(weights))
+        for splits, share in zip(sources, shares, strict=True)
+        for text in sample.of(splits.train, characters * share)
     )
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.Sequence(

@@ -3,25 +3,28 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from tokenizers import Encoding
 
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.data.formats.columns import Document
-from devkit.data.formats.conversation import Conversation, Labelled, text_and_conversations
-from devkit.data.tokenize.chat_template import DATE, ChatTemplate
-from devkit.data.tokenize.chat_tokens import ChatTokenizer, Span
+from devkit.data.formats.conversation import Conversation, Labelled, edges_of, text_and_conversations
+from devkit.data.tokenize.chat_documents import ChatDocument, ChatRenderer
+from devkit.data.tokenize.chat_template import ChatTemplate
+from devkit.data.tokenize.chat_tokens import ChatTokenizer
 from devkit.data.tokenize.encode import Encoder, TokenChunk, batched, encode_ahead
 
 _BATCH = 1 << 19  # characters or ids
 
 
 class _Rendered(NamedTuple):
-    text: str
-    answers: list[Span]
+    documents: list[ChatDocument]
+    is_plain: bool  # Release 0.2 gave such a conversation the same tokens.
 
 
 class ChatEncoder:
@@ -38,6 +41,18 @@ class ChatEncoder:
     @cached_property
     def template(self) -> ChatTemplate:
         return ChatTemplate(self._tokenizer, self._encoder.special_tokens)
+
+    @cached_property
+    def _renderer(self) -> ChatRenderer:
+        return ChatRenderer(self.template)
+
+    @cached_property
+    def recogniser(self) -> ChatTemplate | None:
+        """The template, if it works well enough to recognise the texts that it has rendered."""
+        with suppress(Refusal):
+            self.template.wrote("")
+            return self.template
+        return None
 
     @cached_property
     def _tokens(self) -> ChatTokenizer:
@@ -58,40 +73,61 @@ class ChatEncoder:
         if self._tokenizer is None:
             raise Refusal(f"{chat.place} is a conversation, among rows of token ids. Give a --tokenizer to render it.")
         if self.has_template or not chat.is_plain_pair:
-            if self.template.writes_date:
-                say(f"The chat template writes today's date. In training that is always {DATE:%-d %B %Y}.")
-            return _Rendered(*self.template.render(chat))
+            documents, is_plain = self._renderer.documents(chat)
+            answers = sum(message["role"] == "assistant" for message in chat.messages)
+            return _Rendered(documents, is_plain and answers == len(chat.answers) and not chat.is_revised)
         say("With no chat template, each completion directly follows its prompt, and ends with the end-of-text token.")
         prompt, completion = (message["content"] for message in self._tokens.protect(chat).messages)
         *start, end = self._tokenizer.convert_ids_to_tokens([*self._encoder.start, int(self._encoder.ending[0])])
         if not prompt.startswith("".join(start)):
             prompt = "".join(start) + prompt
-        return _Rendered(text := prompt + completion + end, [(len(prompt), len(text))])
+        text = prompt + completion + end
+        answers = [(len(prompt), len(text))] if chat.answers else []
+        return _Rendered([ChatDocument(text, answers, [])], bool(answers) and not chat.is_revised)
 
     def _encode_batch(self, rows: list[_Rendered | Labelled | None]) -> TokenChunk:
-        texts = [row.text for row in rows if isinstance(row, _Rendered)]
+        rendered = [row for row in rows if isinstance(row, _Rendered)]
+        texts = [document.text for row in rendered for document in row.documents]
         encodings = iter(self._tokens.encode(texts) if texts else ())
         parts: list[np.ndarray] = []
-        answers: list[int] = []
-        ends, length = [], 0
+        answers, repeats, ends, length = list[int](), list[int](), [], 0
         for row in rows:
-            if row is None:
-                continue
             if isinstance(row, Labelled):
-                ids, edges = row.ids, np.flatnonzero(np.diff(row.is_trained, prepend=False, append=False)).tolist()
+                encoded = [(row.ids, edges_of(row.is_trained))]
             else:
-                encoding = next(encodings)
-                ids = np.array(encoding.ids, "<u4")
-                edges = [edge for span in row.answers for edge in self._tokens.token_span(encoding, span)]
-            parts.append(ids)
-            answers += [length + edge for edge in edges]
-            length += len(ids)
-            ends.append(length)
-        tokens = np.concatenate([np.empty(0, "<u4"), *parts], dtype="<u4", casting="unsafe")
-        # Two answers in a row may share a token.
-        edges_in_order = np.maximum.accumulate(np.array(answers, "<i8"))
-        return TokenChunk(tokens, np.array(ends, "<i8"), len(rows) - len(ends), None, bool(texts), edges_in_order)
+                encoded = [self._labelled(document, next(encodings)) for document in (row.documents if row else ())]
+            for number, (ids, edges) in enumerate(encoded):
+                if number:  # It goes on with the conversation of the document before, and repeats that one's start.
+                    size = min(len(ids), len(parts[-1]))
+                    repeats += [length, length + int(np.append(ids[:size] != parts[-1][:size], True).argmax())]
+                parts.append(ids)
+                answers += [length + edge for edge in edges]
+                length += len(ids)
+                ends.append(length)
+        return TokenChunk(
+            np.concatenate([np.empty(0, "<u4"), *parts], dtype="<u4", casting="unsafe"),
+            np.array(ends, "<i8"),
+            skipped=sum(row is None for row in rows),
+            is_text=bool(texts),
+            answers=np.maximum.accumulate(np.array(answers, "<i8")),  # Two answers in a row may share a token.
+            repeats=np.array(repeats, "<i8"),
+            is_revised=not all(row.is_plain for row in rendered),
+        )
+
+    def _labelled(self, document: ChatDocument, encoding: Encoding) -> tuple[np.ndarray, list[int]]:
+        """The document's tokens, and where each run of trained ones starts and stops."""
+        ids, spans = np.array(encoding.ids, "<u4"), [self._tokens.token_span(encoding, s) for s in document.answers]
+        if not document.untrained:
+            return ids, [edge for span in spans for edge in span]
+        is_trained = np.zeros(len(ids), bool)
+        for start, stop in spans:
+            is_trained[start:stop] = True
+        for span in document.untrained:
+            is_trained[slice(*self._tokens.token_span(encoding, span))] = False
+        return ids, edges_of(is_trained)
 
 
 def _size_of(row: _Rendered | Labelled | None) -> int:
-    return 0 if row is None else len(row.ids if isinstance(row, Labelled) else row.text)
+    if isinstance(row, _Rendered):
+        return sum(len(document.text) for document in row.documents)
+    return 0 if row is None else len(row.ids)

@@ -2,6 +2,7 @@
 
 import bisect
 import json
+import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,7 +20,8 @@ from devkit.data.formats.records import without_surrogates
 Span = tuple[int, int]
 # A noncharacter that breaks up a spelled token. The normaliser removes it, after the added tokens have been matched.
 _BREAK = "\ufdd0"
-_REASONING = re.compile(r"(\s*<think>)(.*?)(</think>)(.*)", re.DOTALL)
+_TAG = re.compile(r"</?\w+>")
+_REASONING = re.compile(r"(\s*<think>|(?!.*<think>))(.*?)(</think>)(.*)", re.DOTALL)
 
 
 class ChatTokenizer:
@@ -39,9 +41,16 @@ class ChatTokenizer:
     def has_token(self, text: str) -> bool:
         return bool(self._pattern.search(text))
 
-    def token_at(self, text: str, place: int) -> str:
-        """The control token that begins there, if one does."""
-        return match[0] if (match := self._pattern.match(text, place)) else ""
+    def through_first_token(self, text: str) -> str:
+        """The text's first control token and the white space before it, if it begins so."""
+        match = self._pattern.match(text, len(text) - len(text.lstrip()))
+        return text[: match.end()] if match else ""
+
+    def shared_length(self, one: str, other: str) -> int:
+        """The length of the start that two texts share, without half of a control token or a tag."""
+        shared = len(os.path.commonprefix([one, other]))  # noqa: RUF071 - of texts
+        nearby = (pattern.finditer(one, max(0, shared - 64), shared + 64) for pattern in (self._pattern, _TAG))
+        return min([shared, *(tag.start() for tags in nearby for tag in tags if tag.start() < shared < tag.end())])
 
     def final_id(self, text: str) -> int | None:
         """The id of the control token that the text ends with."""
@@ -49,10 +58,13 @@ class ChatTokenizer:
         return self._ids[ends[0]] if ends else None
 
     def through_end_of_turn(self, text: str, other: str) -> str:
-        """The start of what follows an answer: up to the EOS if `other` has it too, or else the first control token."""
+        """The start of what follows an answer: up to the EOS or the tokens that `other` shares, or else the first."""
         eos = self._tokenizer.eos_token
         if eos and eos in text and eos in other:
             return text[: text.index(eos) + len(eos)]
+        shared = text.rstrip()
+        if shared and other.startswith(shared) and not self._pattern.sub("", shared).strip():
+            return shared
         first = self._pattern.search(text)
         return text[: first.end()] if first else ""
 
@@ -78,9 +90,9 @@ class ChatTokenizer:
 
         messages = []
         for message in chat.messages:
-            # An answer that begins with its reasoning in these tags means the tags. Templates look for them there.
-            parts = _REASONING.fullmatch(message["content"]) if message["role"] == "assistant" else None
-            if parts:
+            # These tags around an answer's start are its reasoning. The first may have been part of the prompt.
+            may_reason = message["role"] == "assistant" and "</think>" in message["content"]
+            if may_reason and (parts := _REASONING.fullmatch(message["content"])):
                 content = parts[1] + protected(parts[2]) + parts[3] + protected(parts[4])
                 messages.append(protected(message | {"content": ""}) | {"content": content})
             else:

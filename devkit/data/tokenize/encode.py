@@ -16,6 +16,7 @@ from transformers import PreTrainedTokenizerBase
 
 from devkit.core.errors import Refusal
 from devkit.data.formats.columns import Document
+from devkit.data.tokenize.chat_template import ChatTemplate
 from devkit.data.tokenize.special import Spellings, split_at, start_tokens, unless_blank
 from devkit.launchers.cores import allowed_cpus
 from devkit.models.config.tokenizer import is_bytes_tokenizer
@@ -38,6 +39,9 @@ class TokenChunk(NamedTuple):
     spelled: str | None = None  # a special token whose spelling was read as ordinary text
     is_text: bool = True  # and not ids that came as they are
     answers: np.ndarray | None = None  # of conversations: the offsets in `tokens` at which each answer starts and ends
+    repeats: np.ndarray | None = None  # likewise, of what a document repeats from the one before, of its conversation
+    has_rendered_chats: bool = False
+    is_revised: bool = False  # whether release 0.2 may have made other tokens or answers of these documents
 
 
 class _Piece(NamedTuple):
@@ -45,6 +49,7 @@ class _Piece(NamedTuple):
     context_tokens: int  # the first tokens, which repeat the end of the piece before
     is_first: bool
     is_last: bool
+    is_chat: bool = False  # of a conversation that is already rendered
 
 
 class Encoder:
@@ -66,6 +71,14 @@ class Encoder:
     @cached_property
     def ending(self) -> np.ndarray:
         return np.array([end_of_text(self.tokenizer)], _token_dtype(self.tokenizer))
+
+    @cached_property
+    def spelled_ending(self) -> str:
+        return self.tokenizer.convert_ids_to_tokens(int(self.ending[0]))
+
+    @cached_property
+    def for_chats(self) -> "Encoder":
+        return self if self.special_tokens else Encoder(self.tokenizer, special_tokens=True)
 
     @cached_property
     def spellings(self) -> Spellings:
@@ -159,15 +172,37 @@ def _mixed_kinds() -> Refusal:
     )
 
 
-def encode_documents(documents: Iterable[Document], encoder: Encoder) -> Iterator[TokenChunk]:
+def encode_documents(
+    documents: Iterable[Document], encoder: Encoder, template: ChatTemplate | None
+) -> Iterator[TokenChunk]:
+    """The tokens of texts. One that `template` has rendered is read with its special tokens, and stays whole."""
     if encoder.tokenizer is None:
         raise _mixed_kinds()
     encode = encoder.encode
-    if encoder.special_tokens:
-        documents = split_at(encoder.tokenizer.convert_ids_to_tokens(int(encoder.ending[0])), documents)
-    pieces = itertools.chain.from_iterable(_pieces(document, encode) for document in documents)
+
+    def pieces_of(document: Document) -> Iterable[_Piece]:
+        head = document if isinstance(document, str) else ""
+        if template and isinstance(document, Iterator):
+            document = itertools.chain([head := next(document, "")], document)
+        if template and template.wrote(head):
+            chats = _with_one_bos(document, template.bos, encoder.spelled_ending)
+            return (piece._replace(is_chat=True) for chat in chats for piece in _pieces(chat, encoder.for_chats.encode))
+        if encoder.special_tokens:
+            return (piece for text in split_at(encoder.spelled_ending, document) for piece in _pieces(text, encode))
+        return _pieces(document, encode)
+
+    pieces = itertools.chain.from_iterable(map(pieces_of, documents))
     batches = batched(pieces, lambda piece: len(piece.text), _BATCH_PER_CORE * len(allowed_cpus()))
     return encode_ahead(partial(_encode_batch, encoder=encoder), batches)
+
+
+def _with_one_bos(chats: Document, bos: str, eos: str) -> Iterable[Document]:
+    """A row is one conversation. In a text file, each BOS begins another."""
+    if isinstance(chats, str):
+        return [chats if chats.lstrip().startswith(bos) else bos + chats]
+    if bos in ("", eos):
+        return [chats]
+    return (itertools.chain([bos], chat) for chat in split_at(bos, chats) if isinstance(chat, Iterator))
 
 
 def _pieces(document: Document, encode: Encode) -> Iterable[_Piece]:
@@ -210,23 +245,28 @@ def _find_cut(text: str, latest: int, encode: Encode) -> tuple[int, int]:
 
 
 def _encode_batch(pieces: list[_Piece], encoder: Encoder) -> TokenChunk:
-    texts, ending = [piece.text for piece in pieces], encoder.ending
+    texts, ending = [piece.text for piece in pieces if not piece.is_chat], encoder.ending
+    chats = [piece.text for piece in pieces if piece.is_chat]
+    encoded = iter(encoder.encode(texts) if texts else ()), iter(encoder.for_chats.encode(chats) if chats else ())
     start = np.array(encoder.start, ending.dtype)
     parts, ends, length, skipped = [ending[:0]], [], 0, 0
-    for piece, tokens in zip(pieces, encoder.encode(texts), strict=True):
+    for piece in pieces:
+        tokens, reads_tokens = next(encoded[piece.is_chat]), piece.is_chat or encoder.special_tokens
         if not piece.is_first:
             tokens = tokens[piece.context_tokens :]
         elif piece.is_last and not len(tokens):
             skipped += 1
             continue
-        elif encoder.start and not (encoder.special_tokens and encoder.spellings.begins(piece.text, encoder.start[0])):
+        elif encoder.start and not (reads_tokens and encoder.spellings.begins(piece.text, encoder.start[0])):
             parts.append(start)
             length += len(start)
         parts.append(tokens)
         length += len(tokens)
-        if piece.is_last:
+        if piece.is_last and not (piece.is_chat and piece.text.rstrip().endswith(encoder.spelled_ending)):
             parts.append(ending)
             length += 1
+        if piece.is_last:
             ends.append(length)
     spelled = None if encoder.special_tokens else encoder.spellings.find("\n".join(texts))
-    return TokenChunk(np.concatenate(parts, dtype=ending.dtype), np.array(ends, "<i8"), skipped, spelled)
+    chunk = TokenChunk(np.concatenate(parts, dtype=ending.dtype), np.array(ends, "<i8"), skipped, spelled)
+    return chunk._replace(has_rendered_chats=bool(chats), is_revised=bool(chats))

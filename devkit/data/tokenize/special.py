@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from operator import itemgetter
 
 from transformers import PreTrainedTokenizerBase
@@ -44,13 +44,11 @@ class Spellings:
         return token in self._of and text.lstrip().startswith(self._of[token])
 
 
-def split_at(separator: str, documents: Iterable[Document]) -> Iterator[Document]:
-    """Each spelled end-of-text token ends a document. The white space between two, or after the last, is none."""
-    for document in documents:
-        if isinstance(document, str):
-            yield from [text for text in document.split(separator) if text.strip()] or [""]
-        else:
-            yield from _split_chunks(separator, document) if isinstance(document, Iterator) else [document]
+def split_at(separator: str, document: Document) -> Iterator[Document]:
+    """The documents between the spellings of a token. The white space between two, or after the last, is none."""
+    if isinstance(document, str):
+        return iter([text for text in document.split(separator) if text.strip()] or [""])
+    return _split_chunks(separator, document) if isinstance(document, Iterator) else iter([document])
 
 
 def _split_chunks(separator: str, chunks: Iterator[str]) -> Iterator[Document]:

@@ -15,7 +15,7 @@ from devkit.data.corpus import find_end_of_text, is_tokenised, load_corpus, long
 from devkit.data.holdout import RowShape, all_rows
 from devkit.data.leak_check import extent
 from devkit.data.sampling.conversation_rows import Conversations
-from devkit.data.sampling.rows import Rows, Windows
+from devkit.data.sampling.rows import Documents, Rows, Windows
 from devkit.data.sources.splits import validation_part
 from devkit.data.store.stream import StreamLoader
 from devkit.lm.build.prepare import prepare_model
@@ -107,13 +107,14 @@ def _first_rows(found: Rows, seq_len: int, most_tokens: int | None) -> AllWindow
         if most_tokens is not None:
             bounds = bounds[: np.searchsorted(bounds, start + most_tokens) + 1]
         return Conversations(tokens, seq_len, bounds, found.answers, found.is_packed)
-    return AllWindows(tokens, seq_len, start, stop if most_tokens is None else min(stop, start + 1 + most_tokens))
+    stop = stop if most_tokens is None else min(stop, start + 1 + most_tokens)
+    return AllWindows(tokens, seq_len, start, stop, found.starts if isinstance(found, Windows | Documents) else None)
 
 
 def _given_data(settings: Settings, spec: ModelSpec, chooses_seq_len: bool) -> dict[str, Rows]:
     stream = StreamLoader(settings, spec).load(validation_part(settings, settings.out))
     if stream.answers is None:
-        return {stream.name: Windows(stream.tokens, 1, 0, stream.length)}
+        return {stream.name: Windows(stream.tokens, 1, 0, stream.length, stream.starts)}
     if chooses_seq_len:
         settings = replace(settings, seq_len=choose_seq_len(replace(settings, seq_len=None), spec.max_positions, {}))
     settings = ConversationChoices(spec, chooses_seq_len)(settings, longest_conversation([stream]))
@@ -124,9 +125,14 @@ def _held_out(settings: Settings, spec: ModelSpec, run: Mapping[str, Any]) -> di
     # The run's own rows, since they decide whether its data was enough to hold any out, and are in its fingerprint.
     stored = run.get("settings", {})
     as_trained = {name: stored[name] for name in ("seq_len", "document_attention") if name in stored}
-    corpus = load_corpus(replace(settings, **as_trained), spec)
-    if run and corpus.fingerprint != run["data"]["fingerprint"] and not corpus.may_be_reread(run["data"]):
-        raise Refusal("The run's data has changed, so what it held out is not known any more. Give --data.")
+    corpus = load_corpus(replace(settings, **as_trained), spec, stored=run.get("data"))
+    if run and not corpus.may_be_reread(run["data"]):
+        if corpus.fingerprint != run["data"]["fingerprint"]:
+            raise Refusal("The run's data has changed, so what it held out is not known any more. Give --data.")
+        if not corpus.validates_as(run["data"]):
+            raise Refusal(
+                "The run's validation data has changed since it was last used. To measure on it, give --data."
+            )
     sets = corpus.validations | ({} if corpus.validation is None else {"validation": corpus.validation})
     if not sets:
         raise Refusal("The run has no validation data. Give --data.")
