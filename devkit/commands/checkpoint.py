@@ -10,8 +10,12 @@ from devkit.config.flags import Parser
 from devkit.core import durable
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
+from devkit.core.urls import require_path, shown
+from devkit.loop.bucket.fetch import Wanted, fetched
 from devkit.loop.checkpoint.folder import CHECKPOINTS, RUN_FILE, list_checkpoints, list_set_aside, read_run
 from devkit.loop.checkpoint.manifest import Damaged, checkpoints_at, is_shared, read_checkpoint, verify
+
+_WANTED: dict[str, Wanted] = {"list": "records", "verify": "all", "export": "newest"}  # of a run in a bucket
 
 
 def _build_parser() -> Parser:
@@ -34,20 +38,23 @@ def _build_parser() -> Parser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     flags = _build_parser().parse_args(argv)
+    if flags.action == "export":
+        require_path(flags.target or flags.out)
+    flags.path = fetched(flags.path, _WANTED[flags.action])
     return {"list": _list, "verify": _verify, "export": _export}[flags.action](flags)
 
 
 def _list(flags: argparse.Namespace) -> int:
     run = read_run(flags.path) if (flags.path / RUN_FILE).exists() else None
     rows = [_summarise(path) for path in (list_checkpoints(flags.path) if run else checkpoints_at(flags.path))]
-    aside = [str(path) for path in list_set_aside(flags.path)]
+    aside = [shown(path) for path in list_set_aside(flags.path)]
     best = run.get("best") if run else None
     if flags.json:
         status = run["status"] if run else None
         say(json.dumps({"status": status, "checkpoints": rows, "set_aside": aside, "best": best}, indent=2))
         return 0
     if run:
-        say(f"{flags.path}: {run['status']}, {len(rows) or 'none'} in {CHECKPOINTS}/")
+        say(f"{shown(flags.path)}: {run['status']}, {len(rows) or 'none'} in {CHECKPOINTS}/")
     for row in rows:
         facts = f"damaged: {row['fault']}" if "fault" in row else _describe(row)
         mark = f"  lowest {best['metric']}" if best and best["step"] == row.get("step") else ""
@@ -61,7 +68,7 @@ def _summarise(path: Path) -> dict[str, Any]:
     try:
         checkpoint = read_checkpoint(path)
     except Damaged as damage:
-        return {"path": str(path), "fault": damage.fault}
+        return {"path": shown(path), "fault": damage.fault}
     facts: dict[str, Any] = {
         key: checkpoint.manifest[key]
         for key in ("step", "tokens", "samples", "saved_at", "world_size")
@@ -69,7 +76,7 @@ def _summarise(path: Path) -> dict[str, Any]:
     }
     for key, shared in (("bytes", False), ("frozen_bytes", True)):
         facts[key] = sum(file["bytes"] for name, file in checkpoint.files.items() if is_shared(name) == shared)
-    return {"path": str(path), **facts, "backend": checkpoint.manifest["backend"]["name"]}
+    return {"path": shown(path), **facts, "backend": checkpoint.manifest["backend"]["name"]}
 
 
 def _describe(row: dict[str, Any]) -> str:
@@ -88,9 +95,9 @@ def _verify(flags: argparse.Namespace) -> int:
     for path in checkpoints_at(flags.path):
         try:
             read_metadata(verify(path))
-            say(f"{path}: ok")
+            say(f"{shown(path)}: ok")
         except Damaged as damage:
-            say(f"{path}: damaged: {damage.fault}")
+            say(f"{shown(path)}: damaged: {damage.fault}")
             status = 1
     return status
 

@@ -8,6 +8,8 @@ from devkit.config.flags import Parser
 from devkit.config.policy import flag_name
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
+from devkit.core.urls import require_path, shown
+from devkit.loop.bucket.fetch import fetched
 from devkit.loop.report.metrics import speed_unit
 from devkit.tools.comparison import MODEL_CONFIG, Comparison, Recording
 from devkit.tools.drawing import draw_curve, new_panels, run_labels, save_figure
@@ -51,9 +53,9 @@ def _judge(comparison: Comparison) -> Iterator[tuple[bool, str]]:
         yield True, "Validation: not compared, since its settings differ."
     for run in (comparison.first, comparison.second):
         if run.run["status"] == "failed":
-            yield False, f"{run.folder} FAILED after step {max(run.lines)}."
+            yield False, f"{shown(run.folder)} FAILED after step {max(run.lines)}."
         elif max(run.lines) > steps[-1]:
-            yield True, f"{run.folder} goes on to step {max(run.lines)}, which cannot be compared."
+            yield True, f"{shown(run.folder)} goes on to step {max(run.lines)}, which cannot be compared."
     if gap := comparison.first_parting():
         values = f"{gap.field} is {gap.first:.6g} against {gap.second:.6g}"
         yield False, f"Numbers: they PART at step {gap.step}: {values}, beyond the tolerance of {gap.tolerance:.1e}."
@@ -97,11 +99,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--tolerance", type=float, metavar="X", help="relative, for the loss (default: by precision)")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw both losses and their difference")
     flags = parser.parse_args(argv)
+    require_path(flags.plot)
     if flags.tolerance is not None and not 0 < flags.tolerance < 1:
         raise Refusal(f"--tolerance is {flags.tolerance}. Give a share of the loss between 0 and 1, such as 0.01.")
-    runs = [Recording.read(folder) for folder in find_runs(flags.runs)]
+    runs = [Recording.read(folder) for folder in find_runs([fetched(place) for place in flags.runs])]
     if len(runs) == 1:
-        raise Refusal(f"There is only one run in {flags.runs[0]}. Give another to compare it with.")
+        raise Refusal(f"There is only one run in {shown(runs[0].folder)}. Give another to compare it with.")
     if len(runs) > 2 or len(flags.runs) == 1 or flags.by or flags.highest:
         if flags.plot or flags.tolerance:
             raise Refusal("--plot and --tolerance compare two runs, and rank none. `devkit plot` draws a sweep.")
@@ -118,7 +121,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if flags.plot:
         _draw(comparison, flags.plot)
     speeds = f"{second.speed:,.0f} against {first.speed:,.0f} {speed_unit(list(first.lines.values()))}/s"
-    say("\n".join([f"A is {first.folder}, and B is {second.folder}.", *_describe_differences(comparison), *findings]))
+    names = f"A is {shown(first.folder)}, and B is {shown(second.folder)}."
+    say("\n".join([names, *_describe_differences(comparison), *findings]))
     say(f"Speed: B runs at {second.speed / first.speed:.2f}x of A ({speeds}).")
     if all(passed[:-1]) and not passed[-1] and any(map(_places_ranks, comparison.differences)):
         say("If the model has dropout, turn it off: its masks differ between layouts and backends.")

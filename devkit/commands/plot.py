@@ -7,6 +7,8 @@ from typing import Any
 from devkit.config.flags import Parser
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
+from devkit.core.urls import is_url, require_path, shown
+from devkit.loop.bucket.fetch import fetched
 from devkit.loop.report.metrics import FILE_NAME, read_metrics, series, speed_unit
 from devkit.tools.drawing import draw_curve, new_panels, run_labels, save_figure
 
@@ -15,7 +17,7 @@ def draw_runs(folders: Sequence[Path]) -> Any:
     runs = [read_metrics(folder) for folder in folders]
     for folder, lines in zip(folders, runs, strict=True):
         if not lines:
-            raise Refusal(f"{folder} has no logged steps in a {FILE_NAME}. Give the --out folder of a run.")
+            raise Refusal(f"{shown(folder)} has no logged steps in a {FILE_NAME}. Give the --out folder of a run.")
     unit = speed_unit(runs[0])
     titles = {"loss": "loss", "lr": "learning rate", f"{unit}_per_s": f"{unit}/s"}
     figure, panels = new_panels(list(titles.values()))
@@ -42,7 +44,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder")
     parser.add_argument("--out", type=Path, metavar="FILE", help=".png, .svg or .pdf (default: the first RUN/plot.png)")
     flags = parser.parse_args(argv)
-    folders = [path.parent if path.name == FILE_NAME else path for path in flags.runs]
-    out = flags.out or folders[0] / "plot.png"
+    require_path(flags.out)
+    folders = [path.parent if path.name == FILE_NAME else path for path in map(fetched, flags.runs)]
+    out = flags.out or (Path() if is_url(shown(folders[0])) else folders[0]) / "plot.png"
     save_figure(draw_runs(folders), out)
     say(f"Wrote {out}")

@@ -10,7 +10,7 @@ from typing import Literal
 
 from devkit.config.policy import policies, setting
 from devkit.core.errors import Refusal, option
-from devkit.core.urls import is_url, redacted
+from devkit.core.urls import checked_place
 
 MOST_RANKS = 2**20
 MOST_SPAWNED = 1024
@@ -140,7 +140,7 @@ class OptimizerOptions(LayoutOptions, RunLength, LaunchOptions):
 class LoopOptions(RunLength):
     out: str | None = _run(
         None,
-        "the run's folder (default: named after the command)",
+        "the run's folder, or an s3:// or gs:// URL (default: named after the command)",
         metavar="FOLDER",
         at_resume="unsaid",
         in_compare="unlisted",
@@ -171,5 +171,4 @@ class LoopOptions(RunLength):
     def __post_init__(self) -> None:
         super().__post_init__()
         for place in (self.out, self.resume):
-            if place and is_url(place):
-                raise Refusal(f"{redacted(place)} is a URL, and runs are kept in folders. Give a path.")
+            checked_place(place or "")

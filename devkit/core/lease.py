@@ -63,6 +63,13 @@ def is_free(path: Path) -> bool:
         return error.errno == errno.ENOENT
 
 
+def show_as_held(path: Path, last_beat: float) -> None:
+    """Make `is_free` say of a copy of a lock what is known of the original: that its holder lived at that time."""
+    for file in (path, Path(_lease(path).lock_file)):
+        file.touch()
+        os.utime(file, (last_beat, last_beat))
+
+
 def current_claim(path: Path) -> bytes | None:
     """What identifies the present hold on the lock, for any process on any host. None if there is none."""
     try:

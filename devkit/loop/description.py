@@ -13,8 +13,9 @@ from devkit.config.policy import policies
 from devkit.core.errors import Refusal, option
 from devkit.core.fingerprint import sample_region
 from devkit.core.messages import say
+from devkit.core.urls import shown
 from devkit.loop.checkpoint.entries import StateEntries
-from devkit.loop.checkpoint.resume import Start
+from devkit.loop.resume import Start
 from devkit.runtime.runtime import Runtime
 from devkit.runtime.update import count_copies
 
@@ -67,7 +68,8 @@ def describe_start(start: Start, run: Mapping[str, Any], record: type) -> Iterat
         if start.status:
             yield "The last attempt in this folder ended before its first checkpoint. Starting from step 1."
         return
-    yield f"{'Branching' if start.is_new_branch else 'Resuming'} from {start.checkpoint.path}, after step {start.step}."
+    verb = "Branching" if start.is_new_branch else "Resuming"
+    yield f"{verb} from {shown(start.checkpoint.path)}, after step {start.step}."
     before, now = _environment(start.checkpoint.manifest), _environment(run)
     changes = [f"{name} was {before[name]} and is now {now[name]}" for name in now if before[name] != now[name]]
     if changes := [*changed_settings(start.settings, run["settings"], record).values(), *changes]:
@@ -82,7 +84,7 @@ def check_same_batches(start: Start, now: Mapping[str, object]) -> None:
     if changes and start.checkpoint and not start.is_new_branch:
         raise Refusal(
             f"{start.checkpoint.path} cannot be resumed on other batches: the loader's {changes}. Restore that, or "
-            f"branch into another folder with {option('resume', str(start.checkpoint.path))}."
+            f"branch into another folder with {option('resume', shown(start.checkpoint.path))}."
         )
     if changes:
         say(f"This branch has other batches: the loader's {changes}.")

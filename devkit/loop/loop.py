@@ -16,6 +16,7 @@ from devkit.config.values import checked
 from devkit.core.errors import Failure, Refusal
 from devkit.core.messages import say
 from devkit.core.shards import whole
+from devkit.core.urls import shown
 from devkit.loop.batches import BatchSource, as_source, read_together
 from devkit.loop.checkpoint.entries import StateEntries
 from devkit.loop.checkpoint.state import TrainingState
@@ -164,8 +165,8 @@ class Loop:
         folder, validates = self._folder, self._validate is not None
         if folder.has_reached(steps) and not (validates and folder.owes_validation()):
             folder.confirm_finished(self._on_finish)
-            more = "more" if self.step >= steps else "another number of"
-            say(f"The run in {self.folder} is already finished, at step {self.step}. Give {more} steps to extend it.")
+            fix = f"Give {'more' if self.step >= steps else 'another number of'} steps to extend it"
+            say(f"The run in {shown(self.folder)} is already finished, at step {self.step}. {fix}.")
             return
         step_end = self._begin(steps)
         if not step_end.is_over:

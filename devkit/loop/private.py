@@ -10,9 +10,9 @@ INDEX_RECORDS = {
 }
 
 
-def file_prefix(rank: int) -> object:
+def file_prefix(label: str) -> object:
     """The `storage_data` of a save plan, which names a rank's file."""
-    return _StoragePrefix(f"__{rank}_")
+    return _StoragePrefix(f"__{label}_")
 
 
 def has_optimizer_hooks(optimizer: object) -> bool:

@@ -1,7 +1,7 @@
 """A run's folder, held by this job: its lock, the checkpoint to start from, its status and the signals to stop."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -9,15 +9,18 @@ from typing import Any, Self
 from devkit.config.options import LoopOptions
 from devkit.config.values import checked
 from devkit.core import durable
-from devkit.core.errors import Refusal, option
+from devkit.core.errors import Failure, Refusal, option
 from devkit.core.messages import say
+from devkit.core.urls import checked_place, is_url, shown
 from devkit.launchers.stopping import Stopper
-from devkit.loop.checkpoint.folder import OUTDATED
+from devkit.loop.bucket.fetch import download_checkpoint
+from devkit.loop.bucket.working_copy import WorkingCopy
+from devkit.loop.checkpoint.folder import OUTDATED, checkpoint_path
 from devkit.loop.checkpoint.lock import claim, require_claim
-from devkit.loop.checkpoint.manifest import OWN_KEYS, Checkpoint
-from devkit.loop.checkpoint.resume import check_shared, find_start, tidy
+from devkit.loop.checkpoint.manifest import OWN_KEYS, Checkpoint, Damaged, read_checkpoint
 from devkit.loop.checkpoint.status import RunStatus
 from devkit.loop.report.metrics import line_of_step, rewind_metrics
+from devkit.loop.resume import check_shared, find_start, tidy
 from devkit.loop.shared_errors import refusing_together
 from devkit.runtime.runtime import Runtime
 
@@ -34,18 +37,16 @@ class RunFolder:
         time_limit: str | float | None = None,
         requeue: bool = False,
     ) -> None:
-        self.path = Path(path).expanduser()
-        self._rt = rt
-        self._asked = checked(LoopOptions, out=path, resume=resume, time_limit=time_limit, requeue=requeue)
+        self._rt, place = rt, checked_place(path)
+        self._asked = checked(LoopOptions, resume=checked_place(resume), time_limit=time_limit, requeue=requeue)
+        self.working_copy = WorkingCopy(rt, place) if is_url(place) else None
+        self.path = self.working_copy.path if self.working_copy else Path(place).expanduser()
 
     def __enter__(self) -> Self:
         rt, resume = self._rt, self._asked.resume
         with ExitStack() as stack:
             self.stopper = stack.enter_context(Stopper(rt.job, self._asked.time_limit, self._asked.requeue))
-            with refusing_together(rt):
-                own = stack.enter_context(claim(self.path)) if rt.is_main else None
-            check_shared(rt, self.path)
-            stack.enter_context(durable.guarded(self.path, partial(require_claim, self.path, rt.broadcast(own))))
+            stack.enter_context(self.working_copy or self._held_folder())
             self.start = find_start(rt, self.path, resume)
             self.command_repeats = resume == "auto" or self.start.continues_branch(resume)
             if (self._asked.requeue or rt.job.restarts) and not self.command_repeats:
@@ -92,8 +93,8 @@ class RunFolder:
             return False
         if start.is_new_branch or start.step not in (start.last_step(steps), start.settings["steps"]):
             raise Refusal(
-                f"{start.checkpoint.path} is already at step {start.step}, so {option('steps', steps)} leaves nothing "
-                "to train. Give more steps or epochs, or take its weights with `devkit checkpoint export`."
+                f"{shown(start.checkpoint.path)} is already at step {start.step}, so {option('steps', steps)} leaves "
+                "nothing to train. Give more steps or epochs, or take its weights with `devkit checkpoint export`."
             )
         return True
 
@@ -119,10 +120,25 @@ class RunFolder:
 
     def open(self, record: dict[str, Any]) -> None:
         """Mark the run as running, once nothing can be refused any more."""
-        with self._rt.suspend_watchdog():
-            if self._rt.is_main:
-                tidy(self.path, self.start)
+        with refusing_together(self._rt):
+            moves = tidy(self.path, self.start) if self._rt.is_main else {}
+            if self.working_copy:
+                self.working_copy.open(moves)
         self.run_status.begin(record, saved_step=0 if self.is_new_branch else self.start.step)
+        self.send_files()
+
+    def send_files(self) -> None:
+        """Bring a bucket's run.json, metrics and exports up to date. On every rank."""
+        if self.working_copy:
+            with self._rt.suspend_watchdog():
+                self.working_copy.send_files()
+
+    def newest_checkpoint(self) -> Checkpoint:
+        """The checkpoint of the present step, with all its files on this rank's disk."""
+        path = checkpoint_path(self.path, self.step)
+        if self.working_copy and (fault := download_checkpoint(path)):
+            raise Damaged(path, fault)
+        return read_checkpoint(path)
 
     def confirm_finished(self, finish: Callable[[], object] | None, is_whole: bool = True) -> None:
         """Complete what a job that was killed after the run's last checkpoint left undone."""
@@ -133,7 +149,7 @@ class RunFolder:
         record = {key: value for key, value in self.checkpoint.manifest.items() if key not in OWN_KEYS}
         record |= {key: self.start.earlier[key] for key in ("best", "finished_early") if key in self.start.earlier}
         settings = record["settings"] | {"steps": record.get("finished_early", {}).get("of", self.start.step)}
-        self.open(record | {"settings": settings | ({"out": str(self.path)} if "out" in settings else {})})
+        self.open(record | {"settings": settings | ({"out": shown(self.path)} if "out" in settings else {})})
         if self._rt.is_main:
             rewind_metrics(self.path, self.start.step + 1)
         if finish:
@@ -141,7 +157,21 @@ class RunFolder:
             with self._rt.suspend_watchdog():
                 finish()
         self.run_status.update("finished")
+        self.send_files()
+
+    @contextmanager
+    def _held_folder(self) -> Iterator[None]:
+        rt = self._rt
+        with ExitStack() as stack:
+            with refusing_together(rt):
+                own = stack.enter_context(claim(self.path)) if rt.is_main else None
+            check_shared(rt, self.path)
+            with durable.guarded(self.path, partial(require_claim, self.path, rt.broadcast(own))):
+                yield
 
     def _leave(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type is not None:
             self.run_status.end_badly("interrupted" if issubclass(error_type, KeyboardInterrupt) else "failed")
+        if self.working_copy and self.status != "starting":  # The program may have added files since the last step.
+            with suppress(*[Failure] if error_type else []), self._rt.job.cpu_collectives.watchdog.suspended():
+                self.working_copy.send_files()

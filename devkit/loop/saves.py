@@ -3,12 +3,15 @@
 import math
 import time
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypedDict
 
 from devkit.config.options import LoopOptions
 from devkit.core import durable
 from devkit.core.errors import Refusal, option
 from devkit.core.messages import say
+from devkit.core.urls import shown
 from devkit.loop.checkpoint.folder import OUTDATED, checkpoint_path, prune
 from devkit.loop.checkpoint.state import TrainingState
 from devkit.loop.checkpoint.writer import Writer
@@ -38,7 +41,10 @@ class Saves:
     ) -> None:
         self.step = folder.start.step  # of the newest checkpoint, which may still be on its way
         self.is_outdated = False  # whether the state has changed since, within the same step
-        self.writer = Writer(rt, state, folder.path, options.keep or 0, files, self._on_saved)
+        self._bucket = folder.working_copy
+        self._writer = Writer(rt, state, folder.path, options.keep or 0, files, self._on_written, self._bucket)
+        if self._bucket:
+            self._bucket.uploader.on_sent = self._on_sent
         self._rt, self._folder, self._options, self._errors = rt, folder, options, errors
         self._record = folder.run_status.record
         self._is_own = not folder.is_new_branch  # whether that checkpoint lies in this run's folder
@@ -57,15 +63,15 @@ class Saves:
 
     def save(self, own: dict[str, Any]) -> None:
         """Start a save. `own` is what the manifest holds beside the run's record, the step included."""
-        self.writer.save(own | self._record)
+        self._writer.save(own | self._record, own["step"] == self.step)
         self.step, self.is_outdated, self._is_own, self._last_time = own["step"], False, True, time.monotonic()
 
     def note_changes(self) -> None:
         """Find out whether the checkpoint of this very step still holds the state. If not, it is marked so."""
-        if self.step != self._folder.step or self.writer.is_current():
+        if self.step != self._folder.step or self._writer.is_current():
             return
         self.is_outdated = True
-        self.writer.wait()
+        self._writer.wait()
         if self._rt.is_main and self._is_own and self.step:
             with self._errors.held():  # A job that dies before the next save then runs the validation again.
                 durable.write_text(checkpoint_path(self._folder.path, self.step) / OUTDATED, "")
@@ -83,13 +89,33 @@ class Saves:
         self._record["best"] = best
         return True
 
+    def poll(self) -> None:
+        """Report a save that has ended, or raise its error. Does not wait."""
+        self._writer.poll()
+        if self._bucket:
+            self._bucket.uploader.poll()
+
+    def wait(self) -> None:
+        """Return once every save is in the run's folder or bucket."""
+        self._writer.wait()
+        if self._bucket:
+            self._bucket.uploader.wait()
+
+    def salvage(self, seconds: float) -> None:
+        """Give the saves under way time to arrive, after an error that may be this rank's alone."""
+        self._writer.salvage(seconds)
+        if self._bucket:
+            with suppress(Exception):
+                self._bucket.uploader.wait(seconds)
+
     def close(self) -> None:
         """Wait for the last save, and let go of a checkpoint that the last validation has beaten."""
-        self.writer.wait()
+        self.wait()
         if self.best and self._rt.is_main:
             with self._errors.held():
-                prune(self._folder.path, self._options.keep or 0, self.best["step"])
-            path = checkpoint_path(self._folder.path, self.best["step"])
+                pruner = self._bucket.prune if self._bucket else partial(prune, self._folder.path)
+                pruner(self._options.keep or 0, self.best["step"])
+            path = shown(checkpoint_path(self._folder.path, self.best["step"]))
             say(f"The lowest {self.best['metric']}, {self.best['value']:.6g}, is that of {path}.")
 
     def _earlier_best(self) -> Best | None:
@@ -104,12 +130,20 @@ class Saves:
         value = (line_of_step(self._folder.path, start.step) or {}).get(metric or "")
         return (metric and value is not None and _lower(best, metric, start.step, value)) or best
 
-    def _on_saved(self, step: int, seconds: float, stalled: float) -> None:
-        self._folder.stopper.record_save(seconds)
-        with self._errors.held():
-            self._folder.run_status.update(saved_step=step)
+    def _on_written(self, step: int, seconds: float, stalled: float) -> None:
+        if not self._bucket:
+            self._note_safe(step, seconds)
         path = checkpoint_path(self._folder.path, step)
         say(f"Saved {path} in {seconds:.2f} s, for {stalled:.2f} s of which training stalled.")
+
+    def _on_sent(self, step: int, seconds: float) -> None:
+        self._note_safe(step, seconds)
+        say(f"Sent {shown(checkpoint_path(self._folder.path, step))}, {seconds:.2f} s after its save began.")
+
+    def _note_safe(self, step: int, seconds: float) -> None:
+        self._folder.stopper.record_save(seconds)
+        with self._errors.held():
+            self._folder.run_status.update(saved_step=max(step, self._folder.run_status.saved_step))
 
 
 def unknown_metric(metric: str, names: list[str]) -> Refusal:

@@ -54,7 +54,7 @@ class StepEnd:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type is not None:
-            self._saves.writer.salvage(self._rt.job.timeout / 2)
+            self._saves.salvage(self._rt.job.timeout / 2)
         self._reporter.__exit__(error_type)
 
     @property
@@ -97,7 +97,7 @@ class StepEnd:
         self._is_pending, self.is_between_steps, options = False, False, self._options
         is_last = self._status.step == self._last_step
         self._is_accumulating = is_accumulating and not is_last
-        self._saves.writer.poll()
+        self._saves.poll()
         # No checkpoint holds gradients, so a save or a stop waits for the update that uses them. So does a validation
         # whose step may have to be saved as the best.
         is_wanted = self._validation is not None and (self._is_due(options.eval_every) or self._validation_put_off)
@@ -172,6 +172,8 @@ class StepEnd:
                 with self._rt.suspend_watchdog():
                     self._on_finish()
         self._status.update("finished" if is_complete else "interrupted")
+        with self._reporter.timed("checkpoints"):
+            self._folder.send_files()
         self._reporter.summarise(self._status.status)
         if not is_complete:
             again = "again" if self._folder.command_repeats else f"without {option('resume')}"
@@ -183,7 +185,7 @@ class StepEnd:
         if not self._is_accumulating:
             self._save_if_behind()
         self._log()
-        self._saves.writer.wait()
+        self._saves.wait()
         if not self._saves.step:
             return "No step had been trained."
         return f"Step {self._saves.step} is saved: repair that, and run the same command again."

@@ -12,6 +12,7 @@ from devkit.config.policy import policies
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
+from devkit.loop.bucket.fetch import fetched
 from devkit.loop.checkpoint.folder import read_run
 from devkit.loop.report.metrics import read_metrics, series, typical_speed
 from devkit.run.naming import folder_of_job
@@ -37,7 +38,7 @@ def train_both_ways(rt: Runtime, train: Callable[[Runtime, Settings], None], set
     if not _finishes(rt, train, replace(settings, out=str(folder))):
         return
     # What the FP8 run really used: it may have chosen some of these, or been started earlier with other flags.
-    used = rt.broadcast(read_run(folder)["settings"] if rt.is_main else dict[str, Any]())
+    used = rt.broadcast(read_run(fetched(folder))["settings"] if rt.is_main else dict[str, Any]())
     if used["fp8"] == "off":
         raise Refusal(
             f"The run in {folder} was trained without FP8, so there is nothing to compare. Give another --out."
@@ -50,7 +51,7 @@ def train_both_ways(rt: Runtime, train: Callable[[Runtime, Settings], None], set
     settings = replace(settings, fp8=used["fp8"])
     say(f"\nThe same steps in {settings.against}:")
     if _finishes(baseline_rt, train, baseline) and rt.is_main:
-        say(_compare(rt, settings, _outcome(folder), _outcome(baseline_folder)))
+        say(_compare(rt, settings, _outcome(fetched(folder)), _outcome(fetched(baseline_folder))))
 
 
 def _finishes(rt: Runtime, train: Callable[[Runtime, Settings], None], settings: Settings) -> bool:
@@ -59,7 +60,7 @@ def _finishes(rt: Runtime, train: Callable[[Runtime, Settings], None], settings:
     gc.collect()
     rt.backend.reset_peak_memory()
     train(rt, settings)
-    return rt.broadcast(rt.is_main and read_run(settings.out)["status"] == "finished")
+    return rt.broadcast(rt.is_main and read_run(fetched(settings.out))["status"] == "finished")
 
 
 def _outcome(folder: Path) -> _Outcome:

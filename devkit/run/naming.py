@@ -13,7 +13,7 @@ from devkit.launchers.job import Job
 def folder_of_job(settings: Settings, job: Job) -> Path:
     """The same folder when a restart or torchrun forms the job again with other ranks."""
     folder = run_folder(settings, job.size_asked_for)
-    if isinstance(job.size_asked_for, int):
+    if settings.out or isinstance(job.size_asked_for, int):
         return folder
     # An elastic job goes on with a run that the same command began on this many ranks.
     begun = run_folder(settings, job.placement.world_size)

@@ -10,9 +10,9 @@ import torch
 from devkit.config.settings import BatchShape, Settings
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
+from devkit.core.urls import shown
 from devkit.data.batches import Batch, Feed
-from devkit.loop.checkpoint.folder import MODEL, checkpoint_path
-from devkit.loop.checkpoint.manifest import read_checkpoint
+from devkit.loop.checkpoint.folder import MODEL
 from devkit.loop.loop import Loop
 from devkit.loop.run_folder import RunFolder
 from devkit.loop.saves import unknown_metric
@@ -40,13 +40,13 @@ class Run:
         """`trains_all` promises that every weight gets the usual optimizer state, so that a model too large for that
         can be refused before it is built. Without it that is only a warning."""
         self._trains_all = trains_all
-        self.folder = folder_of_job(settings, rt.job)
-        self.settings = replace(settings, out=str(self.folder))
         self.finished = False  # whether the folder's run was already complete, so that there is nothing to train
-        self._rt = rt
+        self._rt, place = rt, folder_of_job(settings, rt.job)
         self._folder = RunFolder(
-            rt, self.folder, resume=settings.resume, time_limit=settings.time_limit, requeue=settings.requeue
+            rt, place, resume=settings.resume, time_limit=settings.time_limit, requeue=settings.requeue
         )
+        self.folder = self._folder.path
+        self.settings = replace(settings, out=shown(self.folder))
         self._loop: Loop
         self._batch: Batch | None = None  # handed out, and not yet reported
 
@@ -156,7 +156,7 @@ class Run:
         )
 
     def _describe(self) -> None:
-        say(f"{self.folder}: {self._corpus.summary}\n{describe_choices(self.settings, self._rt.world_size)}")
+        say(f"{self.settings.out}: {self._corpus.summary}\n{describe_choices(self.settings, self._rt.world_size)}")
         steps = Schedule.of(self.settings).steps - self._origin.step
         for line in self._corpus.describe_mix(steps, BatchShape.of(self.settings).batch_size):
             say(f"  {line}")
@@ -183,14 +183,13 @@ class Run:
 
     def _export(self) -> None:
         if self._rt.is_main:
-            checkpoint = read_checkpoint(checkpoint_path(self.folder, self._folder.step))
-            export_run(checkpoint, self.folder, self.spec)
+            export_run(self._folder.newest_checkpoint(), self.folder, self.spec)
 
     def _show_model(self) -> None:
         if self.status == "finished":
             with self._rt.suspend_watchdog():
                 if self._rt.is_main:
-                    say(f"The model is in {self.folder / MODEL}.")
+                    say(f"The model is in {shown(self.folder / MODEL)}.")
                     print_sample(self.folder / MODEL, self.settings)
 
 

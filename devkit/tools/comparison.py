@@ -13,6 +13,7 @@ from typing import Any
 from devkit.config.policy import as_stored, policies
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
+from devkit.core.urls import shown
 from devkit.loop.checkpoint.folder import read_run
 from devkit.loop.report.metrics import FILE_NAME, Line, read_metrics, typical_speed
 
@@ -70,7 +71,8 @@ class Recording:
     def shared_steps(self, other: "Recording") -> int:
         """How far its weights are the other run's, bit for bit, because it branched from that run or with it."""
         origin = self.run["branched_from"]
-        if origin and (origin == other.run["branched_from"] or Path(origin).parent.parent == other.folder.resolve()):
+        is_trunk = origin and Path(origin).parent.parent in (other.folder.resolve(), Path(shown(other.folder)))
+        if is_trunk or (origin and origin == other.run["branched_from"]):
             return min(self.lines) - 1
         return 0
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from devkit.core.errors import Refusal, did_you_mean
+from devkit.core.urls import shown
 from devkit.loop.checkpoint.folder import RUN_FILE
 from devkit.tools.comparison import Recording, settings_with
 
@@ -46,7 +47,7 @@ def _table(runs: Sequence[Recording], metric: str, highest: bool) -> Iterator[st
         # A trial that diverged may have looked good before it did.
         is_ranked = isinstance(value, int | float) and run.run["status"] != "failed"
         cells = [f"{value:.6g}" if isinstance(value, int | float) else "-", str(step), run.run["status"]]
-        cells += [str(run.folder), *(str(run.run["settings"].get(name, "-"))[:44] for name in swept)]
+        cells += [shown(run.folder), *(str(run.run["settings"].get(name, "-"))[:44] for name in swept)]
         scored.append(((-value if highest else value) if is_ranked else math.inf, cells))  # type: ignore[operator]
     rows = [["", metric, "step", "status", "run", *swept]]
     for place, (score, cells) in enumerate(sorted(scored), 1):

@@ -113,7 +113,7 @@ def _pause_unheard(flag, rank):
 
 
 def _pause_once_saved(flag, run):
-    run._loop._step_end._saves.writer.salvage(60)
+    run._loop._step_end._saves.salvage(60)
     _pause(flag, run)
 
 

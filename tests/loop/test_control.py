@@ -171,10 +171,10 @@ def test_what_validate_changes_is_in_the_checkpoint(cases):
 def _die_before_the_second_save(rt, folder, dies):
     save = writer.Writer.save
 
-    def save_or_die(self, manifest):
-        if dies and "line" not in manifest:
+    def save_or_die(self, manifest, replaces):
+        if dies and replaces:
             os.kill(os.getpid(), signal.SIGKILL)
-        save(self, manifest)
+        save(self, manifest, replaces)
 
     writer.Writer.save, seen = save_or_die, {"steps": []}
     return _train(rt, folder, validate=_track_the_best, state={"seen": seen}, steps=2)[:2], seen

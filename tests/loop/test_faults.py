@@ -140,7 +140,7 @@ def test_a_kill_within_a_save_loses_only_the_steps_since_the_last(tmp_path, refe
 
 
 def _limit_file_size(run):
-    run._loop._step_end._saves.writer.wait()
+    run._loop._step_end._saves.wait()
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
@@ -157,7 +157,7 @@ def test_a_write_that_fails_is_explained_and_harms_nothing(tmp_path, reference_o
 
 def _fill_the_disk(run):
     """From here on, the kernel answers each write of a checkpoint as a full disk does."""
-    run._loop._step_end._saves.writer.wait()
+    run._loop._step_end._saves.wait()
     opened = storage._HashedFile.__init__
     storage._HashedFile.__init__ = lambda file, path: opened(file, Path("/dev/full"))
 

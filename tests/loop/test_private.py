@@ -9,7 +9,7 @@ from devkit.loop.checkpoint.storage import Piece, write_index, write_pieces
 
 
 def test_storage_prefix_names_the_file_and_the_index_has_the_listed_records(tmp_path):
-    files = write_index([write_pieces({"weight": Piece.of(torch.ones(2))}, ["weight"], tmp_path, 3)], tmp_path)
+    files = write_index([write_pieces({"weight": Piece.of(torch.ones(2))}, ["weight"], tmp_path, "3")], tmp_path)
     assert sorted(files) == [".metadata", "__3_0.distcp"]
     for module, name in private.INDEX_RECORDS:
         assert hasattr(import_module(module), name) and name.encode() in (tmp_path / ".metadata").read_bytes()

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import devkit
-from devkit.loop.checkpoint import resume
+from devkit.loop import resume
 from tests.support import checkpoint_kit as kit
 from tests.support import harness
 from tests.support.checkpoint_kit import DROPOUT, STEPS, checkpoint, refused, run_json, saved_steps, train

@@ -10,6 +10,7 @@ from typing import Any
 
 from devkit.core import durable, lease
 from devkit.core.errors import Refusal, has_flags
+from devkit.core.urls import shown
 
 FORMAT_VERSION = 2
 RUN_FILE = "run.json"
@@ -20,6 +21,7 @@ ADAPTER = "adapter"  # of a LoRA run
 DAMAGED = "damaged-"
 FROZEN = "frozen"  # beside the checkpoints: the files of the weights that they have in common
 MANIFEST = "manifest.json"
+UNSENT = "unsent"  # in a checkpoint of rank 0's working copy, until the bucket has it
 OUTDATED = "outdated"  # in a checkpoint: the validation of its step has changed the state since
 
 
@@ -29,7 +31,7 @@ class NewerFormat(Refusal):
 
 def as_given(folder: Path | str) -> str:
     """A run's folder, as a message names it."""
-    return f"--out {folder}" if has_flags() else str(folder)
+    return f"--out {shown(folder)}" if has_flags() else shown(folder)
 
 
 def another_folder() -> str:

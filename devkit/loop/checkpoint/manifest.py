@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, TypedDict
 
 from devkit.core.errors import Refusal, has_flags, option
+from devkit.core.urls import shown
 from devkit.loop.checkpoint.folder import (
     CHECKPOINTS,
     FROZEN,
@@ -22,7 +23,7 @@ from devkit.loop.checkpoint.folder import (
 FORMAT_VERSION = 3
 METADATA = ".metadata"  # torch.distributed.checkpoint's index of the tensors
 # The rest of a manifest is what run.json says of the run.
-OWN_KEYS = ("format_version", "step", "tokens", "samples", "line", "saved_at", "values", "files", "checksum")
+OWN_KEYS = ("format_version", "step", "tokens", "samples", "line", "saved_at", "values", "files", "index", "checksum")
 
 
 class FileRecord(TypedDict):
@@ -32,7 +33,7 @@ class FileRecord(TypedDict):
 
 class Damaged(Refusal):
     def __init__(self, path: Path, fault: str) -> None:
-        super().__init__(f"The checkpoint {path} is damaged: {fault}. Restore it from a copy, or use another.")
+        super().__init__(f"The checkpoint {shown(path)} is damaged: {fault}. Restore it from a copy, or use another.")
         self.fault = fault
 
 
@@ -48,6 +49,11 @@ class Checkpoint:
     @property
     def files(self) -> dict[str, FileRecord]:
         return self.manifest["files"]
+
+    @property
+    def index(self) -> str:
+        """The name of the file that lists the tensors."""
+        return self.manifest["index"] if self.manifest.get("index") in self.files else METADATA
 
     def find_fault(self, names: Iterable[str]) -> str | None:
         """What is wrong with the first of these files that is not as it was written."""
@@ -129,13 +135,14 @@ def verify(path: Path) -> Checkpoint:
 def checkpoints_at(path: Path) -> list[Path]:
     """The checkpoint that a user's path names, or those of the run that it names, oldest first."""
     if not path.is_dir():
-        raise Refusal(f"{path} is not a folder. Give a run, or a checkpoint such as RUN/{CHECKPOINTS}/step-00000100.")
+        fix = f"Give a run, or a checkpoint such as RUN/{CHECKPOINTS}/step-00000100"
+        raise Refusal(f"{shown(path)} is not a folder. {fix}.")
     if step_in_name(path) is not None or (path / MANIFEST).exists() or (path / METADATA).exists():
         return [path]
     run = path.parent if path.name == CHECKPOINTS else path
     if found := list_checkpoints(run):
         return found
     if (run / RUN_FILE).exists():
-        raise Refusal(f"The run in {run} has no checkpoint. It is saved at its end, and by {option('save_every')}.")
+        raise Refusal(f"{shown(run)} has no checkpoint. A run is saved at its end, and by {option('save_every')}.")
     fix = "To start from a model's weights, use --pretrained" if has_flags() else "Give a Loop's folder"
-    raise Refusal(f"{path} is neither a run nor a checkpoint. {fix}.")
+    raise Refusal(f"{shown(path)} is neither a run nor a checkpoint. {fix}.")

@@ -6,7 +6,7 @@ from importlib import import_module
 import torch
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
-from devkit.loop.checkpoint.manifest import METADATA, Checkpoint, Damaged
+from devkit.loop.checkpoint.manifest import Checkpoint, Damaged
 from devkit.loop.private import INDEX_RECORDS
 
 # Plain records, none of which does anything when it is made.
@@ -27,7 +27,7 @@ class _RecordsOnly(pickle.Unpickler):
 
 def read_metadata(checkpoint: Checkpoint) -> Metadata:
     try:
-        with (checkpoint.path / METADATA).open("rb") as file:
+        with (checkpoint.path / checkpoint.index).open("rb") as file:
             metadata = _RecordsOnly(file).load()
         # torch would unpickle any other kind of entry with no restriction.
         if not all(isinstance(entry, TensorStorageMetadata) for entry in metadata.state_dict_metadata.values()):
@@ -35,5 +35,5 @@ def read_metadata(checkpoint: Checkpoint) -> Metadata:
         if not {place.relative_path for place in metadata.storage_data.values()} <= checkpoint.files.keys():
             raise ValueError("it points at files that have no checksum")
     except Exception as error:  # Unpickling bad bytes can raise anything.
-        raise Damaged(checkpoint.path, f"{METADATA} is not an index of tensors ({error})") from None
+        raise Damaged(checkpoint.path, f"{checkpoint.index} is not an index of tensors ({error})") from None
     return metadata

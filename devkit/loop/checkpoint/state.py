@@ -14,6 +14,7 @@ from devkit.core.fingerprint import checksums
 from devkit.core.messages import say
 from devkit.core.optimizers import parameters_of
 from devkit.core.shards import expert_parallel_size, local, local_region, reduce_partial
+from devkit.core.urls import shown
 from devkit.loop.checkpoint.entries import MAIN_MODEL, RESERVED, StateEntries
 from devkit.loop.checkpoint.generators import collect_generators, restore_generators
 from devkit.loop.checkpoint.loading import Loading, of_rank
@@ -114,7 +115,7 @@ class TrainingState:
             self._restore_model(loading, name)
         for cause, fix, outcome in self._losses(loading, stored):
             if not is_branch:
-                branch = f"branch into another folder with {option('resume', str(checkpoint.path))}"
+                branch = f"branch into another folder with {option('resume', shown(checkpoint.path))}"
                 raise Refusal(f"{checkpoint.path} {cause}, and a resume would lose that. {fix}, or {branch}.")
             say(f"{checkpoint.path} {cause}. {outcome}.")
         for name, other in entries.others.items():

@@ -115,8 +115,8 @@ class _Writer(dcp.FileSystemWriter):
         """Nothing, where DCP would pickle the path of the staging folder."""
 
 
-def write_pieces(pieces: Mapping[str, Piece], names: Iterable[str], folder: Path, rank: int) -> Written:
-    """Write some pieces to this rank's file, without the help of other ranks."""
+def write_pieces(pieces: Mapping[str, Piece], names: Iterable[str], folder: Path, label: str) -> Written:
+    """Write some pieces to a file with this label, without the help of other ranks."""
     items = [
         dcp.WriteItem(
             index=MetadataIndex(name, piece.offsets),
@@ -129,15 +129,15 @@ def write_pieces(pieces: Mapping[str, Piece], names: Iterable[str], folder: Path
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise WriteError(durable.explain(error)) from error
-    writer, plan = _Writer(folder), dcp.SavePlan(items, storage_data=file_prefix(rank))
+    writer, plan = _Writer(folder), dcp.SavePlan(items, storage_data=file_prefix(label))
     return Written(items, writer.write_data(plan, _SavePlanner(pieces)).wait(), writer.fs.written)
 
 
-def write_shared(pieces: Mapping[str, Piece], names: Iterable[str], checkpoint: Path, rank: int) -> Written:
+def write_shared(pieces: Mapping[str, Piece], names: Iterable[str], checkpoint: Path) -> Written:
     """Write some pieces to a file beside `checkpoint`, which later checkpoints can point at too."""
     staged = durable.partial_path(checkpoint)
     try:
-        written = write_pieces(pieces, names, staged, rank)
+        written = write_pieces(pieces, names, staged, "frozen")
         ((own_name, record),) = written.files.items()
         name = shared_name(record)
         (path := checkpoint.parent / name.removeprefix("../")).parent.mkdir(exist_ok=True)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -16,9 +16,9 @@ from devkit.core import durable
 from devkit.core.errors import DeviceFailure, Failure, option
 from devkit.launchers.cpu_collectives import first_problem
 from devkit.launchers.store import StoreLost
-from devkit.loop.checkpoint.folder import checkpoint_path, list_checkpoints, prune
+from devkit.loop.checkpoint.folder import UNSENT, checkpoint_path, list_checkpoints, prune
 from devkit.loop.checkpoint.lock import FolderLost
-from devkit.loop.checkpoint.manifest import describe_file, is_shared, write_manifest
+from devkit.loop.checkpoint.manifest import METADATA, describe_file, is_shared, write_manifest
 from devkit.loop.checkpoint.replicas import find_divergence
 from devkit.loop.checkpoint.staging import Staging
 from devkit.loop.checkpoint.state import Snapshot, TrainingState, Values
@@ -26,6 +26,15 @@ from devkit.loop.checkpoint.storage import Piece, WriteError, Written, write_ind
 from devkit.runtime.runtime import Runtime
 
 _Key = tuple[str, torch.Size]  # a piece's name and offsets
+
+
+class Outbox(Protocol):
+    """What takes checkpoints on to a bucket, from disks that the ranks need not share."""
+
+    leads_disk: bool  # whether this is the lowest rank that sees its disk
+
+    def send(self, step: int, files: list[str], keep: int, best_step: int | None, since: float) -> None:
+        """Start to send this rank's files. `since` is when the save began."""
 
 
 class Writer:
@@ -39,12 +48,12 @@ class Writer:
         keep: int,
         model_files: dict[str, bytes],
         on_saved: Callable[[int, float, float], None],
+        bucket: Outbox | None,
     ) -> None:
         """`on_saved` is given the step of each published checkpoint, its seconds, and those that training stalled."""
         self._rt, self._state, self._folder, self._keep = rt, state, folder, keep
-        self._model_files, self._on_saved = model_files, on_saved
+        self._model_files, self._on_saved, self._bucket = model_files, on_saved, bucket
         self._collectives = rt.job.cpu_collectives.another()  # for the thread
-        self._job_mark = rt.broadcast(secrets.token_hex(4))  # No two jobs stage in the same folder.
         self._staging = Staging(rt.backend.pin_memory)
         self._thread: threading.Thread | None = None
         self._outcome: tuple[int, float] | BaseException
@@ -54,8 +63,8 @@ class Writer:
         self._digest = state.begin()  # of the state as the newest checkpoint holds it
         self._frozen: tuple[dict[str, int], list[Written]] = {}, []  # this rank's checksums, and where they lie
 
-    def save(self, manifest: dict[str, Any]) -> None:
-        """Copy the state as it is now, and start to write it. `manifest` must hold the step."""
+    def save(self, manifest: dict[str, Any], replaces: bool) -> None:
+        """Copy the state as it is now, and start to write it. `replaces` says that its step was saved before."""
         asked = time.monotonic()
         self.wait(is_stall=False)
         started, step = time.monotonic(), manifest["step"]
@@ -71,8 +80,9 @@ class Writer:
         to_copy = [name for name in own if name not in frozen or frozen != self._frozen[0]]
         copies = self._staging.copy({name: snapshot.pieces[name] for name in to_copy})
         self._rt.backend.synchronize()
-        self._digest = snapshot.digest
-        arguments = (replace(snapshot, pieces=copies, frozen=frozen), manifest, started)
+        # No two saves stage in one folder, and in a bucket none overwrites another's shards.
+        self._digest, self._mark = snapshot.digest, self._rt.broadcast(secrets.token_hex(4))
+        arguments = (replace(snapshot, pieces=copies, frozen=frozen), manifest, started, replaces)
         self._thread = threading.Thread(target=self._work, args=arguments, name="checkpoint", daemon=True)
         self._stall = time.monotonic() - asked
         self._thread.start()
@@ -118,12 +128,16 @@ class Writer:
 
     # From here on: the background thread
 
-    def _work(self, snapshot: Snapshot, manifest: dict[str, Any], since: float) -> None:
+    def _work(self, snapshot: Snapshot, manifest: dict[str, Any], since: float, replaces: bool) -> None:
         path = checkpoint_path(self._folder, manifest["step"])
-        staged = path.with_name(f"{durable.PARTIAL}{path.name}-{self._job_mark}")
+        staged = path.with_name(f"{durable.PARTIAL}{path.name}-{self._mark}")
+        best_step = manifest.get("best", {}).get("step")
+        if self._bucket and replaces:  # The manifest alone then switches from the old files to the new.
+            manifest = manifest | {"index": f"{METADATA}-{self._mark}"}
         try:
             self._require_finite(snapshot, manifest["step"])
-            by_rank = self._collectives.gather_to_main((self._write(snapshot, staged), snapshot.values))
+            written = self._write(snapshot, staged)
+            by_rank = self._collectives.gather_to_main((written, snapshot.values))
             error = self._publish(staged, path, manifest, by_rank) if by_rank else None
             if error := self._collectives.broadcast(error):
                 durable.check_held(path)
@@ -131,6 +145,15 @@ class Writer:
                     f"The checkpoint of step {manifest['step']} could not be written to {path.parent}: {error}. "
                     f"{self._what_is_left()} Make room there, or lower {option('keep')}, and run the command again."
                 )
+            if self._bucket:
+                if self._bucket.leads_disk and not self._rt.is_main:
+                    durable.publish(staged, path, replaces_folder=True)
+                self._collectives.barrier()
+                files = [name for each in written if isinstance(each, Written) for name in each.files]
+                self._bucket.send(manifest["step"], files, self._keep, best_step, since)
+            elif self._rt.is_main:
+                with suppress(OSError):  # The checkpoint is safe, and the next save prunes again.
+                    prune(self._folder, self._keep, best_step)
             self._outcome = (manifest["step"], time.monotonic() - since)
         except BaseException as error:
             self._outcome = error
@@ -156,11 +179,10 @@ class Writer:
         try:
             durable.check_held(staged)
             if frozen != self._frozen[0]:
-                self._frozen = frozen, [write_shared(pieces, frozen, staged, rank)] if frozen else []
-            return [
-                write_pieces(pieces, [name for name in pieces if name not in frozen], staged, rank),
-                *self._frozen[1],
-            ]
+                self._frozen = frozen, [write_shared(pieces, frozen, staged)] if frozen else []
+            label = f"{rank}_{self._mark}" if self._bucket else str(rank)
+            names = [name for name in pieces if name not in frozen]
+            return [write_pieces(pieces, names, staged, label), *self._frozen[1]]
         except (OSError, WriteError, FolderLost) as error:
             return f"{durable.explain(error)}, on rank {rank}"
 
@@ -177,8 +199,13 @@ class Writer:
             files = write_index(
                 [each for outcome, _ in by_rank for each in outcome if isinstance(each, Written)], staged
             )
-            for name in filter(is_shared, files):
-                (staged / name).stat()  # Older checkpoints are about to go.
+            if index := manifest.get("index"):
+                files[(staged / METADATA).rename(staged / index).name] = files.pop(METADATA)
+            if self._bucket:
+                (staged / UNSENT).touch()
+            else:
+                for name in filter(is_shared, files):
+                    (staged / name).stat()  # Older checkpoints are about to go.
             for name, content in self._model_files.items():
                 (staged / name).parent.mkdir(parents=True, exist_ok=True)
                 (staged / name).write_bytes(content)
@@ -186,7 +213,6 @@ class Writer:
             write_manifest(staged, manifest | {"saved_at": saved_at, "values": values, "files": files})
             durable.publish(staged, path, replaces_folder=True)
             durable.sync(self._folder)
-            prune(self._folder, self._keep, manifest.get("best", {}).get("step"))
         except (OSError, WriteError, FolderLost) as error:
             return durable.explain(error)
         return None

@@ -15,6 +15,7 @@ from huggingface_hub import errors, hf_hub_download
 from huggingface_hub.utils import disable_progress_bars
 
 from devkit.core.errors import Refusal
+from devkit.core.urls import cache_folder
 
 T = TypeVar("T")
 # In the order in which transformers looks for them.
@@ -43,11 +44,6 @@ class _Session:
 
 
 session = _Session()
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "devkit")
-    return Path(os.environ.get("DEVKIT_CACHE") or default).expanduser()
 
 
 def load(part: str, name: str, loader: Callable[..., T], alternative: str = "") -> T:

@@ -1,12 +1,12 @@
 """From a run, a checkpoint, a folder or a Hub id to something that transformers loads."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
+from devkit.loop.bucket.fetch import fetched
 from devkit.loop.checkpoint.folder import MODEL, RUN_FILE, read_run
 from devkit.loop.checkpoint.manifest import Checkpoint, Damaged, checkpoints_at, verify
 
@@ -26,7 +26,7 @@ class FoundModel:
 
 def find_model(given: str | Path) -> FoundModel:
     """The model at this path or Hub id. Of a run that has not finished, that is the newest whole checkpoint."""
-    path = Path(os.path.expanduser(given))
+    path = fetched(given, "model").expanduser()
     if not path.exists():
         return FoundModel(str(given), None, {})
     if (path / "config.json").is_file():

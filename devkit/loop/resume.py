@@ -1,6 +1,5 @@
 """Decides which checkpoint a job starts from."""
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,8 +7,11 @@ from typing import Any
 from devkit.core import durable
 from devkit.core.errors import Refusal, option
 from devkit.core.messages import say
+from devkit.core.urls import checked_place, copy_of, is_url, shown
 from devkit.launchers.cpu_collectives import first_problem
 from devkit.launchers.store import name_ranks, poll
+from devkit.loop.bucket.fetch import download_checkpoint, fetched
+from devkit.loop.bucket.working_copy import share_of_disk
 from devkit.loop.checkpoint.folder import (
     ADAPTER,
     CHECKPOINTS,
@@ -63,7 +65,7 @@ class Start:
         return self.step + 1 if self.is_new_branch else 1
 
     def continues_branch(self, resume: str) -> bool:
-        return self.branched_from == str(Path(resume).expanduser().resolve())
+        return self.branched_from == _identity(resume)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -77,13 +79,15 @@ class Start:
 
 
 def find_start(rt: Runtime, folder: Path, resume: str) -> Start:
-    """The job's starting point. All ranks call it, and share the reading. It changes nothing on the disk."""
-    resume = os.path.expanduser(resume)
+    """The job's starting point. All ranks call it, and share the reading. It changes nothing in the run."""
     # One rank lists the folder: on a network filesystem the others' view of it may be stale.
     with refusing_together(rt):
         survey = _survey(folder, resume) if rt.is_main else ({}, [], False)
-    earlier, candidates, new_branch = rt.broadcast(survey)
-    named = str(Path(resume).resolve())
+    earlier, places, new_branch = rt.broadcast(survey)
+    # Each host has a cache of its own, and so may have other paths.
+    trunk = [copy_of(place) if is_url(place) else Path(place) for place in places if new_branch]
+    candidates = trunk or [folder / CHECKPOINTS / Path(place).name for place in places]
+    named = _identity(resume)
     origin = named if new_branch else earlier.get("branched_from")
     damaged: dict[Path, str] = {}
     for path in reversed(candidates):
@@ -99,7 +103,7 @@ def find_start(rt: Runtime, folder: Path, resume: str) -> Start:
     if damaged:
         faults = "; ".join(f"in {path.name}, {fault}" for path, fault in damaged.items())
         fix = f"Restore one from a copy, or {another_folder()}"
-        raise Refusal(f"Every checkpoint in {folder} is damaged: {faults}. {fix}.")
+        raise Refusal(f"Every checkpoint in {shown(folder)} is damaged: {faults}. {fix}.")
     return Start(earlier=earlier)
 
 
@@ -124,23 +128,30 @@ def check_shared(rt: Runtime, folder: Path) -> None:
         )
 
 
-def tidy(folder: Path, start: Start) -> None:
-    """Clear away leftovers and set damage aside, on rank 0, once the job is sure to go ahead."""
+def tidy(folder: Path, start: Start) -> dict[Path, Path]:
+    """Clear away leftovers, on rank 0, once the job is sure to go ahead. Returns what it has set aside, and where."""
     durable.erase_partials(folder)
     durable.erase_partials(folder / CHECKPOINTS)
+    moves = {}
     for path, fault in start.damaged.items():
-        say(f"warning: {path} is damaged: {fault}. It was set aside as {set_aside(path).name}, and passed over.")
-    for name in (MODEL, ADAPTER):
-        if start.goes_back and (folder / name).exists():
-            kept = set_aside(folder / name, "earlier-")
-            say(f"warning: {folder / name} may be newer than step {start.step}, so it is kept as {kept.name}.")
+        moves[path] = kept = set_aside(path)
+        say(f"warning: {shown(path)} is damaged: {fault}. It was set aside as {kept.name}, and passed over.")
+    for path in (folder / MODEL, folder / ADAPTER):
+        if start.goes_back and path.exists():
+            moves[path] = kept = set_aside(path, "earlier-")
+            say(f"warning: {shown(path)} may be newer than step {start.step}, so it is kept as {kept.name}.")
+    return moves
 
 
 def _verify_together(rt: Runtime, path: Path) -> Checkpoint:
-    with rt.suspend_watchdog():
+    """The checkpoint, once every byte is known to be right. One in a bucket is first brought to each host's disk."""
+    share = share_of_disk(rt, path) if is_url(shown(path)) else None
+    with refusing_together(rt):
         try:
+            own_fault = download_checkpoint(path, share) if share else None
             checkpoint = read_checkpoint(path)
-            own_fault = checkpoint.find_fault(sorted(checkpoint.files)[rt.rank :: rt.world_size])
+            if not share:
+                own_fault = checkpoint.find_fault(sorted(checkpoint.files)[rt.rank :: rt.world_size])
         except Damaged as damage:
             own_fault = damage.fault
     if found := first_problem(rt, own_fault):
@@ -148,7 +159,13 @@ def _verify_together(rt: Runtime, path: Path) -> Checkpoint:
     return checkpoint
 
 
-def _survey(folder: Path, resume: str) -> tuple[dict[str, Any], list[Path], bool]:
+def _identity(place: str | Path) -> str:
+    """The one spelling of a path or a URL."""
+    place = checked_place(shown(place))
+    return place if is_url(place) else str(Path(place).expanduser().resolve())
+
+
+def _survey(folder: Path, resume: str) -> tuple[dict[str, Any], list[str], bool]:
     """The folder's run.json, the checkpoints to try, and whether they belong to another run."""
     own = list_checkpoints(folder)
     earlier = _read_earlier(folder, has_checkpoints=bool(own))
@@ -160,15 +177,15 @@ def _survey(folder: Path, resume: str) -> tuple[dict[str, Any], list[Path], bool
     if not own:
         _require_nothing_to_lose(folder, earlier)
     # The command that made a branch continues that branch when it is run again, as after a requeue.
-    if resume in ("auto", "never") or (own and earlier.get("branched_from") == str(Path(resume).resolve())):
-        return earlier, own, False
-    named = checkpoints_at(Path(resume))[-1]
-    if own and named.resolve() != own[-1].resolve():
+    if resume in ("auto", "never") or (own and earlier.get("branched_from") == _identity(resume)):
+        return earlier, list(map(shown, own)), False
+    named = checkpoints_at(fetched(resume).expanduser())[-1]
+    if own and _identity(named) != _identity(own[-1]):
         raise Refusal(
-            f"{option('resume', resume)} would overwrite the run in {folder}, which has reached {own[-1].name}. "
-            f"To branch, {another_folder()}. To continue that run, use {option('resume', 'auto')}."
+            f"{option('resume', resume)} would overwrite the run in {shown(folder)}, which has reached "
+            f"{own[-1].name}. To branch, {another_folder()}. To continue it, use {option('resume', 'auto')}."
         )
-    return earlier, [named], not own
+    return earlier, [shown(named)], not own
 
 
 def _read_earlier(folder: Path, has_checkpoints: bool) -> dict[str, Any]:
@@ -187,8 +204,8 @@ def _require_nothing_to_lose(folder: Path, earlier: dict[str, Any]) -> None:
     """Refuse to train from the start in a folder that has no checkpoint, but has results."""
     if earlier.get("saved_step") or list_set_aside(folder):
         raise Refusal(
-            f"The run in {folder} has no checkpoint left in {CHECKPOINTS}/, and starting again would overwrite it. "
-            f"Restore a checkpoint, or {another_folder()}."
+            f"The run in {shown(folder)} has no checkpoint left in {CHECKPOINTS}/, and starting again would "
+            f"overwrite it. Restore a checkpoint, or {another_folder()}."
         )
     for name in (MODEL,) if earlier else (MODEL, f"{ADAPTER}/adapter_config.json", "metrics.jsonl"):
         if (folder / name).exists():
