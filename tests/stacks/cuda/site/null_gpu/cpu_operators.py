@@ -70,7 +70,12 @@ def _rms_norm_backward(**arguments):
     return torch._decomp.decompositions._fused_rms_norm_backward(**arguments)
 
 
+def _histc(self, **arguments):
+    return self.double().histc(**arguments)  # The CPU counts no integers.
+
+
 _OWN = {
+    "histc": _histc,
     "_scaled_mm": _scaled_mm,
     "_grouped_mm": _grouped_mm,
     "_fused_rms_norm": _rms_norm,

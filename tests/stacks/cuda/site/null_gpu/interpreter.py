@@ -65,6 +65,7 @@ InterpreterBuilder.get_bf16 = lambda builder, value: _cast(builder, builder.get_
 for _name in ("binary_op", "unary_op", "create_dot"):
     setattr(InterpreterBuilder, _name, _in_fp32(getattr(InterpreterBuilder, _name)))
 interpreter.ReduceOps.generic_reduce = _reduce_in_pairs
+interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)  # as Inductor compiles
 
 
 class _Libdevice:

@@ -18,19 +18,24 @@ def install(heuristics):
 
     def compile_first_config(self, *args, **options):
         self.configs = self.configs and self.configs[:1]  # There are no timings to choose by.
-        if "NULL_GPU_NO_PTXAS" not in os.environ:
+        if _has_binary(self):
             precompile(self, *args, **options)
 
     @execution.untraced
     def run(self, *args, stream, **options):
         with execution.inside_operator(), torch._C._DisableTorchDispatch():
-            if self.compile_results or "NULL_GPU_NO_PTXAS" not in os.environ:
+            if _has_binary(self):
                 launch(self, *args, stream=stream, **options)
             else:
                 _launch_uncompiled(self, args, stream)
             _compute(self, args)
 
     tuner.precompile, tuner.run, tuner.bench = compile_first_config, run, lambda *_, **__: 1.0
+
+
+def _has_binary(kernel):
+    """Whether it is to be compiled, or comes compiled from Inductor's cache."""
+    return "NULL_GPU_NO_PTXAS" not in os.environ or kernel.compile_results
 
 
 def _launch_uncompiled(kernel, args, stream):
