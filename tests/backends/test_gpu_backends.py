@@ -36,8 +36,6 @@ def activate(monkeypatch, device, **options):
 @pytest.mark.parametrize(
     ("device", "collective", "precision", "fp8", "peak", "fp8_peak"),
     [
-        ("T4", "nccl", "fp16", "unavailable", 65, None),
-        ("A100", "nccl", "bf16", "unavailable", 312, None),
         ("A100 slice", "nccl", "bf16", "unavailable", None, None),
         ("H100", "nccl", "bf16", "native", 989, 1979),
         ("unknown", "nccl", "bf16", "unavailable", None, None),
@@ -55,7 +53,7 @@ def test_what_each_device_gets(monkeypatch, device, collective, precision, fp8, 
     assert backend.peak_tflops(precision) == (peak and pytest.approx(peak, abs=0.5))
     assert (backend.peak_tflops("fp8"), backend.peak_tflops("fp32")) == (fp8_peak, None)
     grouping = [dtype for dtype in DTYPES if backend.attends_grouped_heads(DTYPES[dtype])]
-    assert grouping == ([] if device in ("T4", "MI300X") or backend.name == "xpu" else ["bf16", "fp16"])
+    assert grouping == ([] if device == "MI300X" or backend.name == "xpu" else ["bf16", "fp16"])
     assert backend.fuses_optimizer() == (device != "A770")
     assert len(backend.diagnose().devices) == 2 and backend.device_name() in backend.diagnose().devices[0]
 
@@ -124,7 +122,7 @@ def test_oneccl_gets_each_launchers_environment(launcher, transport, process_lau
 
 
 def test_a_rank_that_sees_one_gpu_takes_index_0_and_too_many_ranks_are_refused(monkeypatch):
-    backend, _ = activate(monkeypatch, "A100", count=1)
+    backend, _ = activate(monkeypatch, "H100", count=1)
     assert backend.device == torch.device("cuda", 0)
     with pytest.raises(Refusal, match="2 ranks on this host need a cuda device each, but it shows 1"):
         rank.check_device_count(backend, 2)

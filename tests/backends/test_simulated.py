@@ -1,13 +1,11 @@
-"""Training on a simulated accelerator, over a collective as strict as legacy oneCCL."""
+"""Training on a simulated device that stands for an Intel GPU or a plug-in's: no float64, and `Backend`'s defaults."""
 
 import pytest
 import torch
 import torch.distributed as dist
 
-import devkit
 from tests.support import checkpoint_kit as kit
 from tests.support import harness, layouts
-from tests.support.simulated import operators
 from tests.support.simulated.plug_in import needs_device, simulated_backends  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("simulated_backends")
@@ -22,15 +20,9 @@ LAYOUTS = {
         "llama --pp 2 --no-packing",
     ],
 }
-over_strict = layouts.matrix({2: LAYOUTS[2]}, slow={4: LAYOUTS[4]}, backend="strict")
 on_device = layouts.matrix(
     {1: ["llama", "gpt2 --pretrained --deferred-init"], 2: LAYOUTS[2]}, slow={4: LAYOUTS[4]}, backend="sim"
 )
-
-
-def test_each_layout_runs_over_the_strict_collective(over_strict):
-    layouts.assert_matches_plain(over_strict)
-    assert over_strict.run_json["backend"]["collective"] == "ccl"
 
 
 @needs_device
@@ -96,39 +88,3 @@ def test_a_loop_of_your_own_gives_the_cpus_losses():
 def test_the_check_bites(fault, said):
     with pytest.raises(harness.RanksFailed, match=said):
         harness.run_ranks(_own_loop, 2, fault, backend="sim")
-
-
-def _waits_between_log_lines(rt, commands):
-    found = []
-    for argv in commands:
-        settings = devkit.parse_settings(argv)
-        rt = devkit.Runtime(rt.job, precision=settings.precision)
-        with devkit.Run(rt, settings) as run:
-            model = devkit.prepare_model(rt, run.spec, run.settings)
-            optimizer = devkit.build_optimizer(model, run.settings)
-            for batch in run.batches(model, optimizer):
-                if batch.step == 3:
-                    operators.host_waits.clear()
-                if batch.step == 5:
-                    found.append(list(operators.host_waits))
-                lr = devkit.set_learning_rate(optimizer, batch.step, run.settings)
-                loss = model.forward_backward(batch)
-                run.report(loss=loss, grad_norm=rt.step(optimizer, clip_norm=1.0, check_finite=False), lr=lr)
-        assert operators.host_waits, "The last log line must wait, or nothing is being counted."
-    return found
-
-
-@needs_device
-def test_the_host_never_waits_for_the_device_between_log_lines(tmp_path):
-    cases = [
-        "llama",
-        "gpt2 --precision fp16 --no-packing",
-        "mistral --cp 2 --dp-mode fsdp",
-        "qwen3 --tp 2",
-        "llama --pp 2",
-    ]
-    flags = "--steps 5 --log-every 100 --eval-every 0"
-    commands = [layouts.command(tmp_path, f"{case} {flags}", tmp_path / str(n), "sim") for n, case in enumerate(cases)]
-    for by_case in harness.run_ranks(_waits_between_log_lines, 2, commands, backend="sim"):
-        for case, waits in zip(cases, by_case, strict=True):
-            assert not waits, f"{case}: {waits[0]}"

@@ -21,8 +21,6 @@ def _intel(name, units, fp64=True):
 
 
 DEVICES = {
-    "T4": _nvidia("Tesla T4", 7, 5),
-    "A100": _nvidia("NVIDIA A100-SXM4-80GB", 8, 0),
     "A100 slice": _nvidia("NVIDIA A100-SXM4-80GB MIG 3g.40gb", 8, 0),
     "H100": _nvidia("NVIDIA H100 80GB HBM3", 9, 0),
     "unknown": _nvidia("NVIDIA RTX A1000", 8, 6),

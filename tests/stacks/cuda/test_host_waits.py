@@ -44,10 +44,10 @@ def _waits_of_commands(rt, commands):
     [
         pytest.param(
             [
-                "wide --precision bf16 --graphs --no-compile",
+                "wide --precision bf16 --fp8 tensorwise --graphs --no-compile",
                 "gpt2 --precision fp16 --no-packing --no-graphs --no-compile",
                 "mistral --precision bf16 --cp 2 --dp-mode fsdp --no-compile",
-                "wide --precision bf16 --tp 2 --optimizer muon --fp8 tensorwise --no-compile",
+                "wide --precision bf16 --tp 2 --optimizer muon --no-compile",
                 "llama --pp 2 --no-compile",
             ],
             id="eager",
@@ -77,8 +77,10 @@ def _waits_of_families(rt, folder, names):
         except Exception:  # transformers cannot build it from its default config.
             continue
         argv = [*flags.split(), *QUIET, "--model", str(folder / name), "--out", str(folder / f"run-{name}")]
-        with contextlib.suppress(devkit.Refusal):
+        try:
             found[name] = _waits(rt, argv, needs_plan=True)
+        except devkit.Refusal as refusal:
+            print(f"{name} is refused: {refusal}")
     return {name: waits for name, waits in found.items() if waits is not None}
 
 

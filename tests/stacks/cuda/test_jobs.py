@@ -58,7 +58,8 @@ def test_packed_fine_tuning_runs_flex_attention_in_compiled_blocks_and_follows_t
     flags = ("--steps", 3, "--seq-len", 128, "--batch-size", 2, "--micro-batch-size", 2, "--lora-rank", 4, "--lr", 1e-2)
     succeed(harness.run_cli(["finetune", *test_chat_runs.command(folder, "cpu", *flags)]))
     argv = ["finetune", *test_chat_runs.command(folder, "cuda", *flags, "--backend", "cuda", "--precision", "bf16")]
-    succeed(harness.run_cli(argv, before=kit.at_step(3, _flex_attention_has_run), timeout=900))
+    argv.append("--no-graphs")  # The hardware test of packed documents has them, and ptxas.
+    succeed(harness.run_cli(argv, before=kit.at_step(3, _flex_attention_has_run), env=NO_PTXAS, timeout=900))
     described = kit.run_json(folder / "cuda")
     speed = described["model"]["speed"]
     assert described["settings"]["document_attention"] and speed["compile"] and speed["attention_kernel"]

@@ -79,8 +79,11 @@ def test_fp16_on_a_t4_follows_the_plain_loop(fp16):
 
 FP8 = "--precision bf16 --fp8"
 fp8 = _matrix(
-    _eager({2: [f"wide {FP8} tensorwise --dp-mode fsdp", f"wide {FP8} rowwise --tp 2"]}),
-    slow={1: [f"wide {FP8} tensorwise", f"wide {FP8} rowwise"], 2: [f"wide {FP8} tensorwise --dp-mode fsdp"]},
+    _eager({2: [f"wide {FP8} tensorwise --dp-mode fsdp"]}),
+    slow={
+        1: [f"wide {FP8} tensorwise", f"wide {FP8} rowwise"],
+        2: [f"wide {FP8} tensorwise --dp-mode fsdp", f"wide {FP8} rowwise --tp 2"],
+    },
 )
 
 

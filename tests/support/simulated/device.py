@@ -30,8 +30,7 @@ class Event:
     def query(self):
         return True
 
-    def synchronize(self):
-        operators.note_wait("Event.synchronize")
+    def synchronize(self): ...
 
 
 class Stream:
@@ -44,8 +43,7 @@ class Stream:
     def record_event(self, event=None):
         return event or Event()
 
-    def synchronize(self):
-        operators.note_wait("Stream.synchronize")
+    def synchronize(self): ...
 
 
 def current_stream(device=None):
@@ -60,8 +58,7 @@ def device(index):
     return contextlib.nullcontext()
 
 
-def synchronize(device=None):
-    operators.note_wait("synchronize")
+def synchronize(device=None): ...
 
 
 def is_available():

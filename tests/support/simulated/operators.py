@@ -1,9 +1,6 @@
 """The device's operators: the CPU's kernels, behind the checks that a GPU makes."""
 
 import functools
-import itertools
-import sys
-import traceback
 
 import torch
 
@@ -11,15 +8,10 @@ from tests.support.simulated.memory import NAME, as_device, as_host, on_device, 
 
 aten = torch.ops.aten
 
-# Where the host would have waited for a real device: the operator and the stack that called it.
-host_waits = []
 # A seed and an offset, like the Philox generators of GPUs. DTensor reads and writes them.
 random_state = torch.zeros(2, dtype=torch.int64)
 
 _VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "set_.source_Storage_storage_offset", "set_.source_Tensor")
-# Their result's size or value is needed on the host.
-_WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "unique_consecutive", "bincount"}
-_INDEXING = {"index", "_index_put_impl_"}
 # The part of CUDA's autocast policy that language models meet.
 _IN_LOW_PRECISION = ("linear", "matmul", "mm", "addmm", "bmm", "baddbmm", "scaled_dot_product_attention")
 _IN_FP32 = (
@@ -31,11 +23,6 @@ _IN_FP32 = (
     "cross_entropy_loss",
     "mse_loss",
 )
-
-
-def note_wait(cause):
-    callers = itertools.islice(traceback.walk_stack(sys._getframe(2)), 12)
-    host_waits.append("\n".join([str(cause), *(f"{frame.f_code.co_filename}:{line}" for frame, line in callers)]))
 
 
 def _overload(name):
@@ -64,14 +51,10 @@ def _takes_second_tensor(op):
 
 
 def _check_arguments(op, tensors):
-    name = op.overloadpacket.__name__
     for tensor in tensors:
         # As on a GPU, a CPU tensor with no dimensions counts as a number.
         if not on_device(tensor) and tensor.dim() > 0:
             raise RuntimeError(f"{op} got a tensor on {tensor.device} beside tensors on {NAME}.")
-    masked = name in _INDEXING and any(tensor.dtype == torch.bool for tensor in tensors[1:])
-    if name in _WAITING or masked:
-        note_wait(op)
 
 
 def _draw(op, *args, **kwargs):
@@ -115,8 +98,6 @@ def _run(op, *args, **kwargs):
 
 
 def _copy(source, target, non_blocking=False):
-    if on_device(source) != on_device(target) and not non_blocking:
-        note_wait(f"a blocking copy to {target.device}")
     as_host(target).copy_(as_host(source))
     return target
 
