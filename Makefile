@@ -5,8 +5,12 @@ VENV ?= .venv
 JOBS ?= 2
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# The tests on the vendors' real software. Each script installs what it needs, outside the checkout.
+ON_NULL_GPU := PYTHON=$(PYTHON) bash tests/stacks/cuda/run.sh python -m pytest \
+	tests/stacks tests/backends/test_hardware.py tests/lm/test_attention.py
+ON_ONECCL := PYTHON=$(PYTHON) bash tests/stacks/oneccl/run.sh $(BIN)/python -m pytest tests/stacks/oneccl
 
-.PHONY: run test test-slow test-cluster test-versions lint bench bench-gpu
+.PHONY: run test test-stacks test-slow test-cluster test-versions lint bench bench-gpu
 
 run: $(VENV)/has-fp8
 	$(BIN)/devkit pretrain $(ARGS)
@@ -14,8 +18,14 @@ run: $(VENV)/has-fp8
 test: $(VENV)/has-dev
 	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
+test-stacks: $(VENV)/has-dev
+	$(ON_NULL_GPU) -m 'cuda and not slow' --numprocesses $(JOBS) --dist loadfile $(ARGS)
+	$(ON_ONECCL) $(ARGS)
+
 test-slow: $(VENV)/has-dev
 	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(ON_NULL_GPU) -m 'cuda and slow' $(ARGS)
+	$(ON_ONECCL) -m slow $(ARGS)
 
 test-cluster: $(VENV)/has-dev
 	PYTHON=$(BIN)/python bash tests/cluster/run.sh $(ARGS)
