@@ -50,7 +50,7 @@ def _judge(comparison: Comparison) -> Iterator[tuple[bool, str]]:
     if first_skipped != second_skipped:
         yield False, f"Skipped steps: DIFFERENT. A skipped {_some(first_skipped)}, and B {_some(second_skipped)}."
     if not comparison.validates_alike:
-        yield True, "Validation: not compared, since its settings differ."
+        yield True, "Validation: not compared, since its settings or its data differ."
     for run in (comparison.first, comparison.second):
         if run.run["status"] == "failed":
             yield False, f"{shown(run.folder)} FAILED after step {max(run.lines)}."

@@ -30,6 +30,8 @@ _UNREMARKABLE = (
     "data.summary",
     "data.marks.trained",
     "data.marks.held_out",
+    "data.trunk.trained",
+    "data.trunk.held_out",
     "model.fingerprint",
     "model.revision",
     "model.weights_digest",
@@ -61,7 +63,13 @@ class Recording:
     def validation_identity(self) -> str:
         """The same for runs whose validation losses can be compared."""
         settings, data = self.run["settings"], self.run["data"]
-        return json.dumps([data.get("vocabulary"), *(settings.get(name) for name in settings_with("validation"))])
+        content = [data.get("vocabulary"), self.validation.get("fingerprint")]
+        return json.dumps([*content, *(settings.get(name) for name in settings_with("validation"))])
+
+    @property
+    def validation(self) -> dict[str, Any]:
+        """The validation data's `fingerprint`, and `since_step`, after which it has been in use. Empty before 0.3."""
+        return self.run["data"].get("validation") or {}
 
     @property
     def first_step(self) -> int:
@@ -107,7 +115,9 @@ class Comparison:
         if not self.steps:
             raise Refusal(f"{first.folder} and {second.folder} have logged no step in common. Train them further.")
         self.number_format = max(first.number_format, second.number_format, key=_ROUNDING.__getitem__)
-        self.validates_alike = not self.changed_settings("validation")
+        fingerprints = {run.validation.get("fingerprint") for run in (first, second)} - {None}
+        self.validates_alike = not self.changed_settings("validation") and len(fingerprints) < 2
+        self._validated_alike_after = max(run.validation.get("since_step", 0) for run in (first, second))
         self._first_own_step = 1 + max(first.shared_steps(second), second.shared_steps(first))
 
     @cached_property
@@ -172,8 +182,9 @@ class Comparison:
 
     def _values(self, step: int) -> Iterator[tuple[str, float, float]]:
         lines = self.first.lines[step], self.second.lines[step]
+        validates_alike = self.validates_alike and step > self._validated_alike_after
         for field in _FACTORS:
-            if all(field in line for line in lines) and (field != "val_loss" or self.validates_alike):
+            if all(field in line for line in lines) and (field != "val_loss" or validates_alike):
                 first, second = (math.nan if line[field] is None else line[field] for line in lines)
                 # Under fp16 one run may skip a step that the other takes.
                 if field != "grad_norm" or "loss_scale" not in lines[0] | lines[1] or math.isfinite(first + second):

@@ -59,6 +59,18 @@ def test_other_validation_rows_are_no_difference_in_training(tmp_path, capsys):
     assert "Validation: not compared" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("change", [{"fingerprint": "other"}, {"since_step": 14}])
+def test_losses_on_other_validation_data_are_not_compared(base, tmp_path, change):
+    other = shutil.copytree(base, tmp_path / "run")
+    lines = [line | ({"val_loss": 99.0} if "val_loss" in line else {}) for line in read_metrics(base)]
+    (other / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert main(["compare", str(base), str(other)]) == 1
+    run = json.loads((base / "run.json").read_text())
+    run["data"]["validation"] |= change
+    (other / "run.json").write_text(json.dumps(run))
+    assert main(["compare", str(base), str(other)]) == 0
+
+
 def test_the_first_step_alone_proves_nothing(base, tmp_path, capsys):
     kit.train(tmp_path / "run", *LONGER, before=kit.stop_at(1))
     assert main(["compare", str(base), str(tmp_path / "run")]) == 2
