@@ -105,10 +105,11 @@ class NoOperators(TorchDispatchMode):
 
 
 def test_recording_neither_reads_a_tensor_nor_waits(tmp_path):
-    rt = one_rank(scaler=LossScaler(torch.device("cpu")), sum=pytest.fail)
+    rt = one_rank(scaler=LossScaler(torch.device("cpu")))
     value = torch.empty((), device="meta")
     with make_reporter(tmp_path, rt=rt) as reporter, pytest.MonkeyPatch.context() as patch, NoOperators():
         patch.setattr(rt.backend, "synchronize", pytest.fail)
+        patch.setattr(torch.distributed, "all_reduce", pytest.fail)
         reporter.record(StepReport(step=1, loss=value, grad_norm=value, counts={"tokens": 5}, extra={"mine": value}))
     assert reporter.counts["tokens"] == 5
 
@@ -186,8 +187,8 @@ CHECKSUMS = (2**32 - 1, 2**40 + 123456789, 2**31 + 1)
 
 
 def report_on_ranks(rt, folder):
-    sums, total = [], rt.sum
-    rt.sum = lambda value: sums.append(value.dtype) or total(value)
+    sums, total = [], torch.distributed.all_reduce
+    torch.distributed.all_reduce = lambda value: sums.append(value.dtype) or total(value)
     rt.backend.peak_memory = lambda: (2, 5, 3)[rt.rank] * 2**30
     with make_reporter(folder, rt=rt) as reporter:
         for step in (1, 2):
