@@ -84,7 +84,7 @@ def test_commands_work_on_a_loops_folder(moved, tmp_path, capsys):
 def _whole_and_in_parts(rt, folder, **options):
     options |= {"dropout": 0.3, "dataset": kit.Augmented()}
     whole = kit.train(rt, folder / "whole", **options)
-    kit.train(rt, folder / "parts", stop_at=2, **options)
+    kit.train(rt, folder / "parts", during=lambda loop, _: loop.step == 2 and loop.stop(), **options)
     kit.train(rt, folder / "parts", steps=7, **options)
     return whole[2], kit.train(rt, folder / "parts", workers=int(rt.world_size == 1), **options)[2]
 
