@@ -52,7 +52,7 @@ def _resize(fields, widths, is_tower=False):
             fields[name] = 2
         elif is_tower and isinstance(value, list) and len(value) == layers:
             fields[name] = (value * 2)[:2]
-        elif is_tower and name.endswith(("out_hidden_size", "text_hidden_size")):
+        elif is_tower and str(name).endswith(("out_hidden_size", "text_hidden_size")):
             fields[name] = widths.get(value, value)
 
 
