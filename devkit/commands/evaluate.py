@@ -20,6 +20,7 @@ from devkit.config.values import checked
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.core.quiet import silence_libraries
+from devkit.core.urls import is_url
 
 if TYPE_CHECKING:
     from devkit.run.export.find_model import FoundModel
@@ -112,7 +113,8 @@ def _measure(rt: "Runtime", flags: Namespace) -> None:
 
     silence_libraries()
     with rt.suspend_watchdog():
-        own = find_model(flags.path) if rt.is_main else None
+        # Each host fetches a run in a bucket for itself.
+        own = find_model(flags.path) if rt.is_main or (rt.local_rank == 0 and is_url(flags.path)) else None
     found = rt.broadcast(own)
     assert found is not None
     results: dict[str, Any] = {"model": str(found.checkpoint.path) if found.checkpoint else found.name}

@@ -12,6 +12,7 @@ from typing import Any
 from devkit.config.flags import Parser
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
+from devkit.core.urls import is_url
 from devkit.loop.checkpoint.folder import MODEL
 
 
@@ -34,7 +35,7 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
             raise Refusal(f"--{name.replace('_', '-')} is {getattr(flags, name)}. Give a number from {least} up.")
     if flags.system is not None and not flags.chat:
         raise Refusal("--system is a message of a conversation. Add --chat.")
-    if not os.path.isdir(os.path.expanduser(flags.path)):
+    if not is_url(flags.path) and not os.path.isdir(os.path.expanduser(flags.path)):
         raise Refusal(f"{flags.path} is not a folder. Give a run, one of its checkpoints, or a model's folder.")
     return flags
 

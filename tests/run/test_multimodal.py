@@ -28,11 +28,16 @@ _DEPTHS = ("num_hidden_layers", "depth", "num_blocks")
 # What a default config lacks to have its towers, or to be built at all.
 FIELDS = {
     "gemma4": {"vision_config": {}, "audio_config": {}},
-    "emu3": {"vocabulary_map": {}},
     "gemma4_unified": {"vision_config": {}, "audio_config": {}},
 }
-# transformers cannot build, run or reload a small copy of these.
-NO_SMALL_COPY = set()
+NO_SMALL_COPY = {
+    *("fast_vlm", "gemma3n", "perception_lm"),  # Their towers need timm.
+    *("blip-2", "instructblip", "instructblipvideo"),  # They run only with an image.
+    "shieldgemma2",  # transformers does not reload what it saves.
+    # Their default configs do not build, or do not shrink by the rules below.
+    *("apertus1p5", "cohere_compass", "dots3_note", "emu3", "inkling_mm_model", "nemotron_h_omni", "ovis2_5"),
+    "qwen4_exp",
+}
 
 
 def own_class(config):

@@ -25,9 +25,15 @@ def choose_token_rows(rt: Runtime, spec: ModelSpec, ids_in_data: Callable[[], np
     with rt.suspend_watchdog():
         unlearned = _unlearned_tokens(spec, torch.tensor(ids_in_data())) if rt.is_main else set()
     ids = sorted(rt.broadcast(unlearned) - set(spec.token_ids))
-    if len(ids) > MOST_TOKEN_ROWS and not spec.token_rows:
+    if ids and not spec.token_rows and (len(ids) > MOST_TOKEN_ROWS or not _peft_can_replace_rows(spec)):
         return replace(spec, trains_whole_vocabulary=True, starts_training_tokens=True)
     return replace(spec, token_rows=(*spec.token_rows, tuple(ids)), starts_training_tokens=True) if ids else spec
+
+
+def _peft_can_replace_rows(spec: ModelSpec) -> bool:
+    """Whether the embedding only looks rows up and scales them. peft would leave out anything else, such as a norm."""
+    embedding = template_of(spec).get_input_embeddings()
+    return type(embedding).forward is torch.nn.Embedding.forward or hasattr(embedding, "embed_scale")
 
 
 def vocabulary_tables(spec: ModelSpec) -> dict[str, torch.Tensor]:
@@ -44,7 +50,8 @@ def _unlearned_tokens(spec: ModelSpec, in_data: torch.Tensor) -> set[int]:
     # An adapter has to bring every row that its base model lacks.
     found = set(range(spec.grown_from or known, known)) | spec.new_tokens.intersection(in_data.tolist())
     for table in vocabulary_tables(spec).values():
-        found.update(in_data[is_unlearned(table, reserved)[in_data]].tolist())
+        unlearned = is_unlearned(table, reserved[reserved < len(table)])  # A head may lack the spare rows.
+        found.update(in_data[torch.isin(in_data, unlearned.nonzero())].tolist())
     return found
 
 
