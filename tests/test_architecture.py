@@ -96,6 +96,33 @@ def test_vendors_stay_in_backends(pattern):
     assert not [path for path in sources("devkit", "recipes", "examples") if re.search(pattern, path.read_text())]
 
 
+STANDARD_LIBRARY = {"_exit", "_replace", "_asdict", "_fields", "_current_frames", "_DummyThread", "_inheriting"}
+
+
+def private_names(path):
+    """Those that the file takes from other objects than its own."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "super()"):
+            yield node.attr
+        elif isinstance(node, ast.ImportFrom):
+            yield from (*node.module.split("."), *(alias.name for alias in node.names))
+        elif isinstance(node, ast.Import):
+            yield from (part for alias in node.names for part in alias.name.split("."))
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+            yield from (each.value for each in node.args[1:2] if isinstance(each, ast.Constant))
+
+
+def test_private_names_of_other_libraries_stay_in_private_py():
+    found, paths = {}, sources("backends", "devkit", "recipes")
+    own = {name for path in paths for name in re.findall(r"self\.(_\w+)(?=[,:]| =)", path.read_text())}
+    for path in paths:
+        names = {name for name in private_names(path) if re.match("_[^_]", name)} - own - STANDARD_LIBRARY
+        names -= set(re.findall(r"(?:def|class) (_\w+)", path.read_text()))
+        if names and path.name != "private.py":
+            found[str(path.relative_to(harness.ROOT))] = names
+    assert not found, found
+
+
 def test_the_public_names_exist():
     assert [getattr(devkit, name).__name__ for name in devkit.__all__] == devkit.__all__
 
@@ -106,7 +133,7 @@ def test_the_reference_has_every_public_name():
 
 
 def test_every_link_in_the_docs_leads_somewhere():
-    for page in (harness.ROOT / "README.md", *(harness.ROOT / "docs").glob("*.md")):
+    for page in (*harness.ROOT.glob("*.md"), *(harness.ROOT / "docs").rglob("*.md")):
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), (page.name, target)
