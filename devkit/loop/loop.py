@@ -122,6 +122,8 @@ class Loop:
             if self._enters_folder:
                 stack.enter_context(folder)
             self._entries.check_trained_weights()
+            if not folder.checkpoint:  # A run that was stored without its scheduler must still open.
+                self._entries.check_schedulers()
             self._state = TrainingState(rt, self._entries, self._spikes)
             if "model" not in self._record:
                 # A run that goes on from a checkpoint began with that one's weights, not with those just built.

@@ -12,6 +12,9 @@ from devkit.core.optimizers import parameter_groups, parameters_of, with_inner_o
 from devkit.loop.checkpoint.entries import StateEntries
 from devkit.loop.private import has_optimizer_hooks
 
+# Optimizers that take turns leave each other stale gradients at every step, so a save cannot wait for ever.
+_LONGEST_WAIT_FOR_ALL = 32  # steps
+
 
 class OptimizerHooks:
     """A context manager that hears every torch optimizer's step."""
@@ -23,7 +26,8 @@ class OptimizerHooks:
         self._hears_steps = any(map(has_optimizer_hooks, self._members))
         self._groups = parameter_groups(optimizers)
         self._group_count = self._count_groups()
-        self.has_stepped = False
+        self._stepped: list[Optimizer] = []  # in this step
+        self._steps_with_some_left = 0  # in a row, after which some optimizer had gradients and had not stepped
         self.refusal: Refusal | None = None  # for an optimizer whose work no checkpoint would hold
         self._step: int | None = None  # while the loop's body runs
         self._outsiders = weakref.WeakKeyDictionary[Optimizer, int]()  # the step in which each first stepped
@@ -37,7 +41,8 @@ class OptimizerHooks:
         self._hook.remove()
 
     def begin_step(self, step: int) -> None:
-        self._step, self.has_stepped, self._lr = step, False, None
+        self._steps_with_some_left = self._steps_with_some_left + 1 if self._has_unused_gradients() else 0
+        self._step, self._stepped, self._lr = step, [], None
 
     def end_step(self) -> None:
         """What steps from now on, as a probe inside a validation may, is no part of the training."""
@@ -58,16 +63,26 @@ class OptimizerHooks:
     @property
     def is_accumulating(self) -> bool:
         """Whether this step has left gradients for a later update. No checkpoint holds those."""
-        if self.has_stepped or not self._hears_steps:
+        has_waited_enough = self.has_stepped and self._steps_with_some_left >= _LONGEST_WAIT_FOR_ALL
+        return not has_waited_enough and self._has_unused_gradients()
+
+    @property
+    def has_stepped(self) -> bool:
+        return bool(self._stepped)
+
+    def _has_unused_gradients(self) -> bool:
+        if not self._hears_steps or len(self._stepped) == len(self._members):
             return False
-        return any(weight.grad is not None for weight in parameters_of(list(self._entries.optimizers.values())))
+        updated = set(map(id, parameters_of(self._stepped)))
+        return any(weight.grad is not None and id(weight) not in updated for weight in parameters_of(self._members))
 
     def _count_groups(self) -> int:
         return sum(len(getattr(each, "param_groups", ())) for each in self._members)
 
     def _hear(self, optimizer: Optimizer, *_: object) -> None:
         if any(optimizer is each for each in self._members):
-            self.has_stepped, self._lr = True, self.lr
+            self._lr = self.lr
+            self._stepped = [*(each for each in self._stepped if each is not optimizer), optimizer]
             self._after_update()
         # One that lives for a single step, as in an inner loop, has nothing to carry over a resume.
         elif self._step is not None and self._outsiders.setdefault(optimizer, self._step) != self._step:

@@ -18,3 +18,8 @@ def file_prefix(label: str) -> object:
 def has_optimizer_hooks(optimizer: object) -> bool:
     """Whether `torch.optim.Optimizer.__init__` has run on it. A wrapper may inherit from that class and not call it."""
     return hasattr(optimizer, "_optimizer_step_post_hooks")
+
+
+def has_scheduler(optimizer: object) -> bool:
+    """Whether one of torch's learning-rate schedulers has been made for it."""
+    return hasattr(getattr(optimizer, "step", None), "_wrapped_by_lr_sched")

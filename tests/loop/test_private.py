@@ -18,3 +18,10 @@ def test_storage_prefix_names_the_file_and_the_index_has_the_listed_records(tmp_
 def test_optimizer_step_post_hooks_exist_only_after_torchs_constructor():
     assert private.has_optimizer_hooks(torch.optim.SGD([torch.ones(1, requires_grad=True)]))
     assert not private.has_optimizer_hooks(object.__new__(torch.optim.SGD))
+
+
+def test_wrapped_by_lr_sched_marks_a_scheduled_optimizer():
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    assert not private.has_scheduler(optimizer)
+    torch.optim.lr_scheduler.StepLR(optimizer, 3)
+    assert private.has_scheduler(optimizer)

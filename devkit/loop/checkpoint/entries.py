@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from devkit.core.errors import Refusal
 from devkit.core.optimizers import inner_optimizers, is_optimizer, parameters_of
 from devkit.core.shards import local
-from devkit.loop.private import has_optimizer_hooks
+from devkit.loop.private import has_optimizer_hooks, has_scheduler
 from devkit.runtime.prepare import unwrap
 from devkit.runtime.runtime import Runtime
 
@@ -82,6 +82,14 @@ class StateEntries:
                         "model through rt.prepare once it has all its layers, and build the optimizer afterwards."
                     )
 
+    def check_schedulers(self) -> None:
+        scheduled = [name for name, optimizer in self.optimizers.items() if has_scheduler(optimizer)]
+        if scheduled and not any(_holds_scheduler(other.state_dict()) for other in self.others.values()):
+            raise Refusal(
+                f"{scheduled[0]} has a learning-rate scheduler that is not in the loop's state, so a resume would "
+                "start its schedule again. Put the scheduler in state."
+            )
+
     def kept_equal(self) -> set[int]:
         """The `id` of each weight whose copies on the ranks stay equal."""
         wrapped = [each for each in self._given.values() if isinstance(each, DistributedDataParallel)]
@@ -131,3 +139,9 @@ class StateEntries:
                 f"{type(optimizer).__name__} would lose its state at a resume. Give it state_dict and load_state_dict."
             )
         self.optimizers |= {f"{name}-inner-{index}": each for index, each in enumerate(inner, 1)}
+
+
+def _holds_scheduler(state: object) -> bool:
+    if isinstance(state, Mapping):
+        return "last_epoch" in state or _holds_scheduler(list(state.values()))
+    return isinstance(state, list | tuple) and any(map(_holds_scheduler, state))
