@@ -213,8 +213,8 @@ class StreamLoader:
             say(f"{name} holds rendered conversations. Each is one document, and all its tokens are trained on.")
         if repeats := sum(each.repeats for each in manifests):
             say(
-                f"{name}: the chat template rewrites earlier turns, so {count(repeats, 'more document')} hold them as "
-                "they were generated."
+                f"{name}: the chat template rewrites earlier turns. To train on them as they were generated takes "
+                f"{count(repeats, 'more document')}."
             )
         if not all(each.is_text or each.answers is not None for each in manifests):
             say(f"{name} holds token ids. They are trained on as they are, with nothing put between the rows.")
