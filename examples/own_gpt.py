@@ -16,7 +16,13 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleInput,
+    RowwiseParallel,
+    loss_parallel,
+    parallelize_module,
+)
 from torch.utils.data import TensorDataset
 
 import devkit
@@ -24,20 +30,22 @@ import devkit
 VOCABULARY = 256  # one token for each byte
 
 
+class Attention(nn.Module):
+    def forward(self, heads: torch.Tensor) -> torch.Tensor:
+        return F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2)
+
+
 class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.head_width = width // heads
+        self.heads, self.attention = heads, Attention()
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        # Each head's query, key and value lie together, so that a tensor-parallel rank has whole heads.
-        heads = self.qkv(self.attention_norm(hidden)).unflatten(2, (-1, 3, self.head_width))
-        query, key, value = heads.permute(3, 0, 2, 1, 4)
-        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        hidden = hidden + self.out(attended.transpose(1, 2).flatten(2))
+        heads = self.qkv(self.attention_norm(hidden)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        hidden = hidden + self.out(self.attention(heads))
         return hidden + self.mlp(self.mlp_norm(hidden))
 
 
@@ -48,6 +56,7 @@ class GPT(nn.Module):
         self.blocks = nn.ModuleList(Block(width, heads=4) for _ in range(layers))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, VOCABULARY, bias=False)
         self.head.weight = self.tokens.weight
+        self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """For a model on the meta device rt.prepare calls this, after each layer's own."""
@@ -66,7 +75,11 @@ def parallelize(model: GPT, mesh: DeviceMesh) -> None:
     """Each rank gets some of the heads, of the MLP's features and of the vocabulary."""
     plan = {
         "tokens": RowwiseParallel(input_layouts=Replicate()),
-        "blocks.*.qkv": ColwiseParallel(),
+        # Equal runs of the fused projection's rows are not whole heads, so its output is gathered and cut again.
+        "blocks.*.qkv": ColwiseParallel(output_layouts=Replicate()),
+        "blocks.*.attention": PrepareModuleInput(
+            input_layouts=Replicate(), desired_input_layouts=Shard(2), use_local_output=True
+        ),
         "blocks.*.out": RowwiseParallel(),
         "blocks.*.mlp.0": ColwiseParallel(),
         "blocks.*.mlp.2": RowwiseParallel(),

@@ -30,7 +30,7 @@ def shard(
     apart = [block for block in blocks if all(owners[id(weight)] == 1 for weight in block.parameters())]
     ignored = set(ignored)
     for module in (*apart, network):
-        inner = [each for each in module.modules() if isinstance(each, FSDPModule)]
+        inner: list[FSDPModule] = [each for each in module.modules() if isinstance(each, FSDPModule)]
         sharded = shard_module(module, mesh, dtype, regather and module is not network, ignored)
         if inner and module is not network:  # Otherwise their gather would start only once they are needed.
             sharded.set_modules_to_forward_prefetch(inner)

@@ -175,6 +175,9 @@ class Preparation:
         if dtype != torch.float32:  # Its weights now fit its inputs only under autocast, which a caller may leave out.
             autocast = functools.partial(torch.autocast, self.job.backend.device_type, dtype)
             vars(model).update({name: autocast()(getattr(model, name)) for name in methods})
+        for module in model.modules():  # Instance norm can keep running statistics too, which DDP takes from rank 0.
+            if getattr(module, "track_running_stats", False) and not private.is_batch_norm(module):
+                module.register_forward_pre_hook(_broadcast_buffers)
         model.register_forward_hook(_reshard_unless_trained)
         if "generate" in methods:
             register_fsdp_forward_method(model, "generate")
@@ -201,6 +204,11 @@ def _reshard_unless_trained(model: Any, inputs: object, output: object) -> None:
     is_trained = torch.is_grad_enabled() and any(weight.requires_grad for weight in model.parameters())
     if not is_trained and "is_generating" not in vars(model):
         model.reshard()
+
+
+def _broadcast_buffers(module: nn.Module, inputs: object) -> None:
+    for buffer in module.buffers(recurse=False):
+        dist.broadcast(buffer.data, 0)
 
 
 def _check_fp8_shards(model: nn.Module) -> None:

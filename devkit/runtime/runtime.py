@@ -212,7 +212,7 @@ class Runtime:
             self._tensor_parallel_steps += 1
             # It waits for the device, so only at steps 1, 2 and 4: some weights have no gradient at first.
             if self._tensor_parallel_steps in (1, 2, 4):
-                tensor_parallel.check_unsharded_gradients(self.data_group)
+                tensor_parallel.check_unsharded_gradients(self.data_group, weights)
         norm = gradient_norm(self.backend, weights)
         finite = norm.isfinite()
         divisor = scale = self.scaler.scale if self.scaler else None

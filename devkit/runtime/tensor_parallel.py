@@ -54,21 +54,21 @@ def reduce_partial_gradients(weights: Sequence[torch.Tensor]) -> None:
 
 
 @torch.no_grad()
-def check_unsharded_gradients(group: DataGroup) -> None:
+def check_unsharded_gradients(group: DataGroup, weights: Sequence[torch.Tensor]) -> None:
     """Refuse a weight that the plan left alone, but that each rank applies to other heads or features."""
     assert group.mesh is not None
-    names = {
-        weight: name
-        for model in group.models
-        for name, weight in model.named_parameters()
+    gradients = {
+        weight: local(weight.grad)
+        for weight in weights
         if weight.grad is not None and not (is_dtensor(weight) and "tp" in (weight.device_mesh.mesh_dim_names or ()))
     }
-    weights, problem = sorted(names, key=names.__getitem__), None
-    if weights:
-        norms = group.job.backend.squared_norms([local(weight.grad) for weight in weights])
+    problem = None
+    if gradients:
+        norms = group.job.backend.squared_norms(list(gradients.values()))
         dist.all_reduce(bounds := torch.stack([norms, -norms]), dist.ReduceOp.MAX, group.mesh["tp"].get_group())
         differs = (bounds.sum(0) > 1e-2 * bounds[0] + 1e-6 * bounds[0].max()).tolist()
-        problem = next((names[weight] for weight, bad in zip(weights, differs, strict=True) if bad), None)
+        names = {weight: name for model in group.models for name, weight in model.named_parameters()}
+        problem = next((names.get(each, "a weight") for each, bad in zip(gradients, differs, strict=True) if bad), None)
     if found := first_problem(group.job.cpu_collectives, problem):
         raise Refusal(
             f"The tensor-parallel ranks have different gradients for {found[1]}, so its copies would drift apart. "

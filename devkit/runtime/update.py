@@ -62,7 +62,7 @@ def gradient_norm(backend: Backend, parameters: Sequence[torch.Tensor]) -> torch
     copies = tuple(count_copies(parameter) for parameter in trained)
     if not trained:
         raise RuntimeError("No parameter has a gradient. Call backward before step.")
-    squares = backend.squared_norms([local(parameter.grad) for parameter in trained])
+    squares = backend.squared_norms([local(weight.grad) for weight in trained if weight.grad is not None])
     if set(copies) == {dist.get_world_size()}:
         return squares.sum().sqrt()
     total = (squares * _shares(copies, backend.device)).sum().reshape(1)

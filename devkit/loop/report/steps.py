@@ -62,7 +62,9 @@ class StepBuffer:
         device = self._rt.device
         weights = torch.tensor(self._weights, dtype=torch.float32).to(device)
         losses = torch.stack([_scalar(loss, device) for loss in self._losses])
-        dist.all_reduce(totals := (losses * weights).where(weights > 0, 0))
+        totals = (losses * weights).where(weights > 0, 0)
+        if self._rt.world_size > 1:
+            dist.all_reduce(totals)
         values = torch.cat([totals, *(_scalar(each, device).reshape(1) for each in self._others.values())]).tolist()
         others = dict(zip(self._others, values[len(self) :], strict=True))
         steps = [

@@ -172,11 +172,16 @@ def _sum_rows(
     """The sums, and whether any rank is accumulating. The hosts compare their keys, so none waits for its device."""
     if group.size == 1:
         return rows, False
-    digest, hosts = zlib.crc32(repr(list(rows)).encode()), group.job.cpu_collectives
-    votes = [digest, -digest, int(own is None or bool(own.per_sample)), int(is_accumulating)]
-    largest, negated_least, is_unusual, any_accumulates = hosts.start_maximum(votes)()
+    hosts, is_on_host = group.job.cpu_collectives, all(row.is_cpu for row in rows.values())
+    values = [row.tolist() for row in rows.values()] if is_on_host else group.rank
+    digests = [zlib.crc32(repr(each).encode()) for each in (list(rows), values)]
+    votes = [int(is_accumulating), int(own is None or bool(own.per_sample)), *digests, *(-each for each in digests)]
+    any_accumulates, is_unusual, *bounds = hosts.start_maximum(votes)()
+    have_same_keys = bounds[0] == -bounds[2] and not is_unusual
+    if have_same_keys and bounds[1] == -bounds[3]:  # Equal rows, as without ignored targets, need no second round.
+        return {key: row * group.size for key, row in rows.items()}, bool(any_accumulates)
     keys, boosts = list(rows), dict[str, float]()
-    if largest != -negated_least or is_unusual:
+    if not have_same_keys:
         offers = [offer for offer in hosts.gather(own) if offer]
         boosts = _site_boosts(offers)
         keys = sorted({key for offer in offers for key in offer.keys if key[0] in boosts})

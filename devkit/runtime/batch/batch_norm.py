@@ -22,14 +22,14 @@ def synchronise_batch_norm(model: nn.Module) -> None:
 
 
 @functools.cache
-def _synchronised_class(base: type[nn.Module]) -> type[nn.Module]:
+def _synchronised_class(base: type) -> type[nn.Module]:
     # A lazy layer changes its own class at its first call.
     final = getattr(base, "cls_to_become", None)
     members = {"unsynchronised": base} | ({"cls_to_become": _synchronised_class(final)} if final else {})
     return types.new_class(base.__name__, (_Synchronised, base), exec_body=lambda body: body.update(members))
 
 
-def _new_layer(base: type[nn.Module]) -> nn.Module:
+def _new_layer(base: type) -> nn.Module:
     return object.__new__(_synchronised_class(base))
 
 

@@ -86,7 +86,7 @@ def _remembering(operator: Callable[..., torch.Tensor]) -> Callable[..., torch.T
             total = _CompiledTerm.apply(total, count)
         elif total.grad_fn:
             term = Term(total.detach().clone(), count, call_stack(), each.numel(), _is_one_row(logits.grad_fn))
-            total.grad_fn.metadata[Term] = term
+            _metadata(total.grad_fn)[Term] = term
             total.register_hook(term.on_gradient)
         result = (total if count is None else total / nonzero(count)).to(each.dtype)
         if is_dtensor(each):  # as under torch's loss_parallel
@@ -147,6 +147,10 @@ class _CompiledTerm(torch.autograd.Function):
         return _term_gradient(gradient, *ctx.saved_tensors), None
 
 
+def _metadata(node: Any) -> dict[object, Any]:
+    return node.metadata  # an attribute, which torch's types declare as a method
+
+
 def _edge(node: Node | None, index: int) -> tuple[Node, int] | None:
     """An edge along which the gradient is a number or a vector, as it is near the loss."""
     if node and private.is_ddp_identity(node):
@@ -160,7 +164,7 @@ def top_nodes(loss: torch.Tensor) -> dict[Node, list[tuple[Node, int] | None]]:
     waiting = [_edge(*get_gradient_edge(loss)[:2])]
     while waiting:
         if (edge := waiting.pop()) and (node := edge[0]) not in edges:
-            edges[node] = [] if Term in node.metadata else [_edge(*each) for each in node.next_functions]
+            edges[node] = [] if Term in _metadata(node) else [_edge(*each) for each in node.next_functions]
             waiting += edges[node]
     return edges
 
@@ -175,15 +179,15 @@ def find_terms(loss: torch.Tensor) -> dict[Term, torch.Tensor]:
     edges, leading = top_nodes(loss), dict[Node, None]()
     children = {node: [edge[0] for edge in onward if edge] for node, onward in edges.items()}
     for node in graphlib.TopologicalSorter(children).static_order():
-        if Term in node.metadata or any(child in leading for child in children[node]):
+        if Term in _metadata(node) or any(child in leading for child in children[node]):
             leading[node] = None
     found, gradients = {}, {_edge(*get_gradient_edge(loss)[:2]): torch.ones_like(loss)}
     for node in reversed(leading):
         given = [gradients.get((node, index)) for index in range(len(private.output_shapes(node)))]
         if isinstance(node, BackwardCFunction) or all(gradient is None for gradient in given):
             continue
-        if Term in node.metadata:
-            found[node.metadata[Term]] = gradients[node, 0]
+        if Term in _metadata(node):
+            found[_metadata(node)[Term]] = gradients[node, 0]
             continue
         for edge, gradient in zip(edges[node], private.call_node(node, given), strict=True):
             if edge and gradient is not None:

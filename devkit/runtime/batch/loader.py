@@ -70,7 +70,7 @@ class DistributedLoader:
             self._agree_on_dataset()
 
     def __len__(self) -> int:
-        source = self._dataset if self._sampler is None else self._sampler
+        source: Any = self._dataset if self._sampler is None else self._sampler
         if self._samples_batches:
             return len(source)
         return len(source) // self._batch_size if self._drop_last else math.ceil(len(source) / self._batch_size)
@@ -170,7 +170,7 @@ class DistributedLoader:
         collator = Collator(self._collate, self._group.rank, self._group.size)
         seed = derive_seed(self._seed, "samples", epoch)
         if self._is_stream:
-            batching = {"size": self._batch_size, "drop_last": self._drop_last, "skip": skip}
+            batching: dict[str, Any] = {"size": self._batch_size, "drop_last": self._drop_last, "skip": skip}
             stream = StreamReader(self._dataset, collator, seed, **batching)
             yield from self._torch_loader(stream, epoch, None, most_workers=1)  # More would change the order.
             return
@@ -195,8 +195,9 @@ class DistributedLoader:
         self, reader: Dataset[T], epoch: int, jobs: Iterable[Any] | None, most_workers: float = math.inf
     ) -> DataLoader[T]:
         seed = derive_seed(self._seed, "workers", epoch)
-        options = {"pin_memory": self._group.job.backend.pin_memory, "generator": torch.Generator().manual_seed(seed)}
-        options |= self._options | {"num_workers": min(self._options.get("num_workers", 0), most_workers)}
+        defaults = {"pin_memory": self._group.job.backend.pin_memory, "generator": torch.Generator().manual_seed(seed)}
+        options: dict[str, Any] = defaults | self._options
+        options["num_workers"] = min(options.get("num_workers", 0), most_workers)
         return DataLoader(reader, batch_size=None, sampler=jobs, collate_fn=_as_it_is, **options)
 
     def _split(self, read: Read, has_filler: bool) -> Split:

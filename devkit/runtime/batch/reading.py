@@ -75,9 +75,9 @@ def _take_rows(whole: Any, size: int, part: Any, part_size: int, rows: slice) ->
         if whole.shape != part.shape:
             raise _NoRows(f"its tensor of shape {tuple(whole.shape)}")
     elif isinstance(whole, Mapping):
-        taken = copy.copy(whole) if isinstance(whole, MutableMapping) else {}
-        taken.update({key: _take_rows(value, size, part[key], part_size, rows) for key, value in whole.items()})
-        return taken
+        mapping = copy.copy(whole) if isinstance(whole, MutableMapping) else {}
+        mapping.update({key: _take_rows(value, size, part[key], part_size, rows) for key, value in whole.items()})
+        return mapping
     elif isinstance(whole, list | tuple) and (len(whole), len(part)) == (size, part_size):
         return whole[rows]
     elif isinstance(whole, list | tuple) and len(whole) == len(part):
