@@ -1,6 +1,7 @@
 """From --data or --mix to the rows that are trained and validated on."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -200,7 +201,11 @@ def new_history(settings: DataOptions, trunk: Mapping[str, Any] | None = None) -
         "revisions": revisions | newest_revisions(name for name in dict.fromkeys(names) if name not in revisions)
     }
     if trunk and (marks := [each for each in (trunk.get("trunk"), trunk.get("marks")) if each]):
-        history["trunk"] = {side: sorted({mark for each in marks for mark in each[side]}) for side in marks[0]}
+        history["trunk"] = {
+            side: sorted({mark for each in marks for mark in each[side]}) for side in ("trained", "held_out")
+        }
+        names = re.findall(r"^ *(.+?): [\d,]+ (?:document|conversation|token)", trunk.get("summary", ""), re.MULTILINE)
+        history["trunk"]["sources"] = sorted({*names, *trunk.get("trunk", {}).get("sources", ())})
     return history
 
 

@@ -55,6 +55,14 @@ def keep_trunks_split(
     for division in divisions:
         stream, cut = division.stream, division.stream.offset(division.cut)
         was_held, was_trained = held_out.find(stream), trained.find(stream)
+        is_known = len(was_held) or (len(was_trained) and not held_out.knows_a_file(stream))
+        validates_apart = division.held_out is not None and len(held_out.find(division.held_out))
+        if marks["held_out"] and stream.name in marks.get("sources", ()) and not (is_known or validates_apart):
+            raise Refusal(
+                f"{stream.name} gives other tokens than it gave the trunk, so what the trunk held out cannot be found "
+                "in it. Keep the trunk's files, --split and --chat-template, and put more data at their end or in "
+                "other files. Or remove the rows that the trunk held out, and give the rest under another name."
+            )
         edges = _segments(stream, cut, was_held, was_trained)
         is_end, is_held = edges[:-1] >= cut, _overlaps(edges, was_held)
         is_validation = (is_end | is_held) & ~_overlaps(edges, was_trained)
@@ -111,6 +119,11 @@ class _Marks:
         self._by_head: dict[str, list[list[str]]] = defaultdict(list)
         for head, *rest in map(str.split, marks):
             self._by_head[head].append(rest)
+
+    def knows_a_file(self, stream: Stream) -> bool:
+        """Whether one of its files begins as one did whose end is marked."""
+        heads = (_sample(file, 0, _HEAD) for file, _, _ in stream.tokens.spans if len(file))
+        return any(start != "0" for head in heads for start, *_ in self._by_head.get(head, ()))
 
     def find(self, stream: Stream) -> np.ndarray:
         """The start and stop of each marked span in a stream's tokens."""

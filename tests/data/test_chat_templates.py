@@ -207,6 +207,16 @@ TOOL_CASES = {
         turns("Q", "<think>T</think>A"),
         "^u\nQ$^a\n<think>[[T</think>A$]]",
     ),
+    "takes results as a field of the next answer": (
+        CHATML.replace("{{ m.content }}", "{{ m.tool_responses | map(attribute='response') | join }}{{ m.content }}"),
+        [*turns("Q", system="S"), turns("", "A")[1] | {"tool_responses": [{"response": "R"}]}],
+        "^system\nS$\n^user\nQ$\n^assistant\nR[[A$]]\n",
+    ),
+    "writes reasoning that has no answer": (
+        REWRITES + PROMPT,
+        [*turns("Q"), {"role": "assistant", "reasoning_content": "T"}],
+        "^u\nQ$\n^a\n[[<think>T</think>$]]\n",
+    ),
     "ends a turn with two tokens": (
         "{% for m in messages %}<|im_start|>{{ m.role[0] }}\n{{ m.content }}<|call|><|im_end|>{% endfor %}" + PROMPT,
         turns("Q", "A"),

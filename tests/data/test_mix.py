@@ -164,6 +164,16 @@ def test_a_branch_keeps_its_trunks_split(tmp_path, files, options, is_changed, o
     assert read("branch", files, stored=branch.details, **options)[0].fingerprint == branch.fingerprint
 
 
+def test_a_branch_is_refused_if_its_trunks_split_cannot_be_found_in_a_changed_source(tmp_path):
+    documents = [f"Story {number}" for number in range(40)]
+    trunk = corpus(path := write(tmp_path, "a.jsonl", jsonl(documents)), val_fraction=0.1)
+    history = new_history(Settings(), trunk.details | {"marks": trunk.marks})
+    corpus(write(tmp_path, "a.jsonl", jsonl([*documents, "More"])), val_fraction=0.1, stored=history)
+    write(tmp_path, "a.jsonl", jsonl([*documents[:5], *documents[6:], *["More"] * 40]))
+    with pytest.raises(Refusal, match="cannot be found"):
+        corpus(path, val_fraction=0.1, stored=history)
+
+
 def test_a_real_branch_keeps_the_split_at_a_resume(tmp_path):
     def data_of(name):
         return json.loads((tmp_path / name / "run.json").read_bytes())["data"]

@@ -22,11 +22,11 @@ from devkit.data.formats.json_scanner import Number
 from devkit.data.formats.messages import (
     MARKS,
     MEDIA,
-    as_flag,
     decoded,
     first_role,
     is_message,
     is_trained,
+    is_unwanted,
     read_messages,
     read_tools,
     text_of,
@@ -157,10 +157,10 @@ def read_row(record: Any, wanted: str | None, place: str) -> Conversation | Labe
         found = ", ".join(repr(name[:40]) for name in filled) or "none of them"
         needs = repr(wanted) if wanted else "'messages', 'prompt' with 'completion', or 'instruction' with 'output'"
         raise bad_row(place, f"a conversation needs {needs}, and this row has {found}")
-    if shape == "labels":
-        return _labelled(cells, place)
     _refuse_other_meanings(cells, place)
     is_learned = is_trained({key: cells[key] for key in cells if key in MARKS and cells[key] != ""}, "the row", place)
+    if shape == "labels":
+        return _labelled(cells, place) if is_learned else None
     row = _Row(cells, place)
     chat = row.pair() if shape == "pair" else row.alpaca() if shape == "alpaca" else row.messages(wanted)
     row.review_unread(chat)
@@ -170,7 +170,7 @@ def read_row(record: Any, wanted: str | None, place: str) -> Conversation | Labe
 def _refuse_other_meanings(cells: Record, place: str) -> None:
     """Refuses a row that is not a conversation to imitate as it stands."""
     for name, cell in cells.items():
-        if name in _VOTES and as_flag(cell) is False:
+        if name in _VOTES and is_unwanted(cell):
             raise Refusal(
                 f"{place}: {name!r} is {cell}, which marks an answer that is not wanted, and supervised training would "
                 f"learn it. Keep only the wanted rows, or remove {name!r} if it means something else."

@@ -8,7 +8,7 @@ import re
 import warnings
 from typing import Any
 
-from devkit.data.formats.conversation import PARTS, Message, bad_row
+from devkit.data.formats.conversation import PARTS, REASONING_KEYS, Message, bad_row
 from devkit.data.formats.json_scanner import Number
 
 _ROLES = {
@@ -20,6 +20,7 @@ _ROLES = {
 _TRAINED = ("train", "training", "trainable", "learn", "loss", "calculate_loss", "loss_mask", "step_loss_mask")
 _WEIGHTS = ("weight", "loss_weight", "loss_scale", "sample_weight")
 _FLAGS = {**dict.fromkeys(["true", "yes", "1", "1.0"], True), **dict.fromkeys(["false", "no", "0", "0.0"], False)}
+_UNWANTED = re.compile(r"-[\d.]+|rejected|bad|negative|undesirable")
 MARKS = (*_TRAINED, *_WEIGHTS, "masked")
 MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -86,6 +87,11 @@ def as_flag(value: Any) -> bool | None:
     return _FLAGS.get(str(value).strip().lower())
 
 
+def is_unwanted(vote: Any) -> bool:
+    """Whether a label says that an answer is not to be imitated."""
+    return as_flag(vote) is False or bool(_UNWANTED.fullmatch(str(vote).strip().lower()))
+
+
 def is_trained(fields: dict[str, Any], name: str, place: str) -> bool:
     """Whether no mark in a row, a message or a part of one says that it is not to be learned. Takes the marks out."""
     found = True
@@ -141,9 +147,15 @@ def _message(item: Any, name: str, place: str) -> Message:
         fix = "Say what is trained on with 'train'" if unknown[0] == "mask" else "Only text can be trained on"
         raise bad_row(place, f"{name} has {unknown[0]!r}. {fix}")
     if isinstance(content, list) and (thoughts := [part for part in content if _is_thought(part)]):
+        if not all(is_trained(dict(part), name, place) for part in thoughts):
+            raise bad_row(
+                place, f"{name} marks a 'thinking' part as not trained on. Write it as text between <think> tags"
+            )
         fields["reasoning_content"] = "".join(text_of(part["thinking"], name, place) for part in thoughts)
         content = [part for part in content if not _is_thought(part)]
-    if content is None and not calls:
+    if is_unwanted(fields.get("label")):
+        raise bad_row(place, f"{name} has the 'label' {fields['label']}. Say what is trained on with 'train'")
+    if content is None and not calls and not fields.keys() & {*REASONING_KEYS, "tool_responses"}:
         raise bad_row(place, f"{name} has no 'content'")
     if role == "tool" and not isinstance(content, str) and not _are_parts(content):
         content = json.dumps(with_numbers(content), ensure_ascii=False)

@@ -26,8 +26,12 @@ class Turn(NamedTuple):
 
 def generated_turn(template: ChatTemplate, chat: Conversation, index: int) -> Turn:
     message = chat.messages[index]
-    has_results = "tool_responses" in message or (message["content"].strip() and template.writes_results_first)
-    if "tool_calls" in message and has_results:
+    has_calls_and_text = "tool_calls" in message and message["content"].strip()
+    if "tool_responses" in message and "tool_responses" in template.source and "tool_calls" not in message:
+        turn = _after_results(template, chat, index)
+    elif "tool_calls" in message and (
+        "tool_responses" in message or (has_calls_and_text and template.writes_results_first)
+    ):
         turn = _around_results(template, chat, index)
     else:
         turn = _after_its_prompt(template, chat, index)
@@ -124,6 +128,16 @@ def _around_results(template: ChatTemplate, chat: Conversation, index: int) -> T
     if not (is_shown and text.startswith(before) and text.endswith(after) and before.startswith(call.text[: call.end])):
         return call
     return Turn(text, [*call.spans, (len(before), len(text) - len(after.removeprefix(closing)))])
+
+
+def _after_results(template: ChatTemplate, chat: Conversation, index: int) -> Turn:
+    """The turn of a message that carries the results of earlier calls, which the template writes before its text."""
+    history, message = chat.messages[:index], chat.messages[index]
+    text = template.render(chat, [*history, message])
+    before, is_shown, _ = template.render(chat, [*history, message | {"content": MARK}]).partition(MARK)
+    if not (is_shown and text.startswith(before)):
+        raise Refusal(f"{chat.place}: message {index + 1} cannot be told from its 'tool_responses'. {FIX}")
+    return Turn(text, [(len(before), len(text.removesuffix(template.turn.trailer)))])
 
 
 def _in_place(template: ChatTemplate, chat: Conversation, index: int) -> Turn:
