@@ -6,7 +6,7 @@ parallelism, FP8 and mixed precision. Instead each layer stays as it is, and a h
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -39,7 +39,10 @@ class Lora:
     """A run's adapters. `attach` comes after tensor parallelism and before FSDP, and `initialise` after both."""
 
     def __init__(self, spec: ModelSpec, settings: Settings) -> None:
-        template = template_of(spec)
+        template, settings = (
+            template_of(spec),
+            replace(settings, lora_targets=spec.stored_targets or settings.lora_targets),
+        )
         self._adapters = choose_adapters(template, settings)
         self._spec, self._seed = spec, settings.seed
         self._may_overwrite = settings.activation_checkpointing != "selective"

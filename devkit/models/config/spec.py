@@ -45,6 +45,7 @@ class ModelSpec:
     balance_weight: float = 0.0  # of the loss that balances an MoE's experts
     stop_ids: tuple[int, ...] = ()  # in a run on conversations, the tokens at which generation must stop
     # Under LoRA:
+    stored_targets: tuple[str, ...] = ()  # the layers that a resumed run adapts, whatever today's default is
     new_tokens: frozenset[int] = frozenset()  # that --tokenizer adds to the model's own
     token_rows: tuple[tuple[int, ...], ...] = ()  # the tokens whose rows are trained, by the launch that added them
     trains_whole_vocabulary: bool = False  # all of the embedding and the head, instead
@@ -124,11 +125,12 @@ def resolve_model(
         balance_weight=weight,
         new_tokens=frozenset(new_tokens),
     )
-    return _with_trained_tokens(spec, (earlier or {}).get("lora", {})) if settings.lora_rank else spec
+    return _for_lora(spec, (earlier or {}).get("lora", {})) if settings.lora_rank else spec
 
 
-def _with_trained_tokens(spec: ModelSpec, stored: Mapping[str, Any]) -> ModelSpec:
-    """The spec with what a stored LoRA run trains of the vocabulary, or with all of it if most is to be learned."""
+def _for_lora(spec: ModelSpec, stored: Mapping[str, Any]) -> ModelSpec:
+    """The spec with what a stored LoRA run trains, or with all of the vocabulary if most of it is to be learned."""
+    spec = replace(spec, stored_targets=tuple(stored["adapters"]["targets"]) if stored else ())
     if stored.get("whole_vocabulary", bool(stored.get("grown_from"))):  # Release 0.2 did so for any that grew.
         return replace(spec, trains_whole_vocabulary=True)
     if rows := stored.get("token_rows"):

@@ -20,6 +20,8 @@ from devkit.runtime.ties import tied_names
 
 ALL_LINEAR = "all-linear"  # peft's word for the default
 PEFT_NAME = "default"  # of the one adapter in each of peft's layers
+# Inkling's. peft applies transformers' renaming of stored weights to their adapters, and then does not find them.
+_MISREAD_BY_PEFT = ("sconv.weight_proj", "convolution.weight_proj")
 _HARMLESS_RANK = 1024  # so that a real model's command can be tried on a minute one
 
 
@@ -74,7 +76,8 @@ def choose_layers(template: PreTrainedModel, settings: ModelOptions) -> dict[str
     for target in targets:
         if target != ALL_LINEAR and not any(_is_named(name, [target]) for name in layers):
             raise _unknown_target(template, target, layers)
-    layers = {name: layer for name, layer in layers.items() if ALL_LINEAR in targets or _is_named(name, targets)}
+    by_default = {name for name in layers if ALL_LINEAR in targets and not _is_named(name, _MISREAD_BY_PEFT)}
+    layers = {name: layer for name, layer in layers.items() if name in by_default or _is_named(name, targets)}
     full_rank = max(min(layer.weight.shape) for layer in layers.values())
     if (settings.lora_rank or 0) > max(full_rank, _HARMLESS_RANK):
         raise Refusal(
