@@ -140,5 +140,8 @@ class Lora:
         elif ids := self._spec.token_ids:
             names = ids[:6] if self._spec.tokenizer is None else self._spec.tokenizer.convert_ids_to_tokens(ids[:6])
             listed = ", ".join(map(str, names)) + ", ..." * (len(ids) > 6)
-            text += f", with a row for each of {len(ids)} tokens that the base model never learned ({listed})"
+            count = "token" if len(ids) == 1 else f"{len(ids)} tokens"
+            text += f", with rows for the {count} that the base model never learned ({listed})"
+        if self._spec.starts_training_tokens and self._spec.stored_targets:
+            text += ", not all of which this run has trained so far"
         return text + ("; the experts and their routers stay frozen" if self._has_experts else "")
