@@ -12,8 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from backends.attention import AttentionKernel, flash_or_flex_attention
+from backends.attention import AttentionKernel, flash_attention, flash_attention_without_dropout
 from backends.base import Backend, Diagnosis, Placement, Precision, Result, Support
+from backends.flex import FlexAttention
 from backends.hardware import Vendor, missing_build, reinstall_hint, warn_of_variables
 from backends.matmul import add_product_in_kernel
 from backends.peaks import cuda_peak
@@ -176,7 +177,8 @@ class CudaBackend(Backend):
         # FlexAttention's backward pass needs more shared memory for wider heads than compute capability 12 has.
         has_flex = 16 <= head_width <= (128 if self._gpu.major == 12 else 256)
         has_dropout = self._has_flash_attention(dtype, head_width, dropout=0.1)
-        return flash_or_flex_attention(allows_dropout=has_dropout, allows_documents=has_flex)
+        flash: Any = flash_attention if has_dropout else flash_attention_without_dropout
+        return FlexAttention(flash) if has_flex else flash
 
     def _has_flash_attention(self, dtype: torch.dtype, head_width: int, dropout: float) -> bool:
         """Whether torch can train such heads with it. That depends on the GPU, the build and the dropout."""

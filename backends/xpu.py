@@ -14,8 +14,9 @@ import torch.distributed as dist
 from torch.torch_version import TorchVersion
 
 from backends import legacy_ccl, oneccl
-from backends.attention import AttentionKernel, compiled_flex_attention
+from backends.attention import AttentionKernel
 from backends.base import Backend, Diagnosis, Placement, Precision, Support
+from backends.flex import FlexAttention
 from backends.hardware import Vendor, missing_build, reinstall_hint, warn_of_variables
 from backends.matmul import add_product_in_kernel
 from backends.peaks import intel_peak
@@ -144,7 +145,7 @@ class XpuBackend(Backend):
     def attention_kernel(self, dtype: torch.dtype, head_width: int) -> AttentionKernel | None:
         # FlexAttention serves only the calls for which SDPA would need a mask, and so hold every score.
         fits = TorchVersion(torch.__version__) >= "2.10" and dtype != torch.float32 and head_width >= 16
-        return compiled_flex_attention() if fits and _WITH_FLASH_ATTENTION.search(self._gpu.name) else None
+        return FlexAttention() if fits and _WITH_FLASH_ATTENTION.search(self._gpu.name) else None
 
     def unfused_attention(self, dtype: torch.dtype, *, dropout: bool, masks: bool, deterministic: bool) -> str | None:
         if TorchVersion(torch.__version__) < "2.11":

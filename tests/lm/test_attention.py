@@ -8,13 +8,16 @@ import pytest
 import torch
 import torch.nn.attention.flex_attention as flex
 
-from backends.attention import flash_attention, flex_attention
+from backends.attention import flash_attention
 from backends.cpu import CpuBackend
+from backends.flex import FlexAttention, causal_block_mask
 from devkit.lm.attention import interface as attention
 from devkit.lm.attention import sdpa
 from devkit.lm.attention.sdpa import plain_attention
 from tests.support import harness
 from tests.support.simulated.kernels import install_flash_attention
+
+flex_attention = FlexAttention(compiled=False)
 
 #        queries, keys, window: more keys than queries is a later rank of context parallelism
 SHAPES = [
@@ -150,6 +153,21 @@ def test_the_devices_own_kernel_follows_the_formula(name):
         pytest.skip(f"{name} has no attention kernel of its own on this device")
 
 
+@pytest.mark.parametrize("has_documents", [False, True])
+@pytest.mark.parametrize("shape", [(512, 512, None), (300, 300, 7), (300, 900, 400), (384, 640, 256), (16, 16, None)])
+def test_the_block_mask_is_the_one_that_torch_finds_by_testing_every_pair(shape, has_documents):
+    queries, keys, _ = shape
+    documents = torch.arange(keys) % torch.tensor([[290], [3], [1000]]) if has_documents else None
+    ours = causal_block_mask(*shape, documents, torch.device("cpu"))
+    theirs = flex.create_block_mask(ours.mask_mod, 3 if has_documents else None, None, queries, keys, device="cpu")
+    assert (ours.to_dense() >= theirs.to_dense()).all() and ours.to_dense().sum() <= theirs.to_dense().sum() + 3
+    for name in ("full_kv_num_blocks", "full_kv_indices", "full_q_num_blocks", "full_q_indices"):
+        assert torch.equal(getattr(ours, name), getattr(theirs, name)), name
+    again = flex.BlockMask.from_kv_blocks(ours.kv_num_blocks, ours.kv_indices)
+    assert torch.equal(ours.q_num_blocks, again.q_num_blocks) and torch.equal(ours.q_indices, again.q_indices)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize(("cap", "has_sinks"), [(1.5, False), (None, True)])
 @pytest.mark.parametrize(("queries", "keys", "window"), SHAPES)
 def test_capped_scores_and_sinks_follow_the_formula(monkeypatch, queries, keys, window, cap, has_sinks):
@@ -164,6 +182,9 @@ def test_capped_scores_and_sinks_follow_the_formula(monkeypatch, queries, keys, 
         powers = powers * ((behind >= 0) & (behind < (window or keys)))
         return powers / (powers.sum(3, keepdim=True) + (sinks.double().exp().view(4, 1, 1) if has_sinks else 0)) @ value
 
-    ours = functools.partial(sdpa.attention_by_scores, documents=None, cap=cap, sinks=sinks)
-    found, wanted = results(ours, queries, keys, window), results(formula, queries, keys, window, torch.float64)
-    torch.testing.assert_close(found, wanted, rtol=0, atol=1e-5, check_dtype=False)
+    monkeypatch.setattr(flex, "_validate_device", lambda *tensors: None)
+    wanted = results(formula, queries, keys, window, torch.float64)
+    with_flex = (queries, keys, window) in ((40, 40, None), (20, 60, 9))  # Each shape takes it a second.
+    for attend in (sdpa.attention_by_scores, flex_attention)[: 1 + with_flex]:
+        found = results(functools.partial(attend, documents=None, cap=cap, sinks=sinks), queries, keys, window)
+        torch.testing.assert_close(found, wanted, rtol=0, atol=1e-5, check_dtype=False)

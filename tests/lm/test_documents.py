@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from tokenizers.processors import TemplateProcessing
 
-from backends.attention import flex_attention
 from backends.cpu import CpuBackend
+from backends.flex import FlexAttention
 from devkit.config.settings import Settings
 from devkit.data.batches import Feed
 from devkit.data.sampling.sampler import step_indices
@@ -76,7 +76,7 @@ def test_the_masks_and_flex_attention_agree_with_each_document_alone(monkeypatch
     documents = torch.cat([torch.arange(length) for length in lengths]).int().unsqueeze(0)
     pieces = zip(*(tensor.split(lengths, 2) for tensor in (query, key, value)), strict=True)
     expected = torch.cat([F.scaled_dot_product_attention(*piece, is_causal=True) for piece in pieces], 2)
-    for kernel in (sdpa.plain_attention, flex_attention):
+    for kernel in (sdpa.plain_attention, FlexAttention(compiled=False)):
         found = kernel(query[:, :, 20:], key, value, window=None, dropout=0.0, scale=None, documents=documents)
         torch.testing.assert_close(found, expected[:, :, 20:], rtol=0, atol=1e-6)
 

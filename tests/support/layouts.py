@@ -71,6 +71,7 @@ FAMILIES = {
     "granite": ("granite", {**_GROUPED, "logits_scaling": 4.0}),
     "cohere": ("cohere", {**_GROUPED, "logit_scale": 0.5}),
     "gemma2": ("gemma2", {**_GROUPED, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None}),
+    "capped": ("gemma2", {**_GROUPED, "attn_logit_softcapping": 0.3, "sliding_window": 5, "query_pre_attn_scalar": 8}),
     "phi": ("phi", _SHAPE),
     "bert": ("bert", {**_SHAPE, "is_decoder": True, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}),
     "mixtral": ("mixtral", {**_GROUPED, "num_local_experts": 4, "router_aux_loss_coef": 0.0}),

@@ -117,6 +117,8 @@ def _attention(
     options: Options = {"window": sliding_window, "dropout": dropout, "scale": scaling, "documents": documents}
     if extras.get("softcap") is not None or sinks is not None:
         options.update(cap=extras.get("softcap"), sinks=sinks)
+    if extras.get("devkit_block_masks"):
+        options["block_masks"] = extras["devkit_block_masks"]
     if context.cp_size == 1:
         output = _attend(query, key, value, context, options)
     elif query.size(1) % context.cp_size == 0:
@@ -137,7 +139,7 @@ def _attend_by_heads(
         key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
     query, key, value = (_exchange(part, context, cut=1, join=2) for part in (query, key, value))
     if options.get("sinks") is not None:
-        options = options | {"sinks": options["sinks"].chunk(context.cp_size)[context.cp_rank]}
+        options["sinks"] = options["sinks"].chunk(context.cp_size)[context.cp_rank]
     return _exchange(_attend(query, key, value, context, options), context, cut=2, join=1)
 
 
@@ -156,9 +158,9 @@ def _attend(
 ) -> torch.Tensor:
     """One rank's attention, with the queries at the last of the keys' positions."""
     if options["window"] is not None and options["window"] >= key.size(2):
-        options = options | {"window": None}
+        options["window"] = None
     if options["documents"] is not None:
-        options = options | {"documents": options["documents"][:, : key.size(2)]}
+        options["documents"] = options["documents"][:, : key.size(2)]
     attend = _with_own_dropout if options["dropout"] and context.dropout_branch is not None else _by_the_fastest_route
     return attend(context, query, key, value, **options)
 
@@ -167,7 +169,9 @@ def _by_the_fastest_route(context: AttentionContext, *tensors: torch.Tensor, **o
     kernel = (
         context.kernel if "sinks" not in options or getattr(context.kernel, "takes_caps_and_sinks", False) else None
     )
-    output = None if kernel is None else kernel(*tensors, **options)
+    mask = options.pop("block_masks", {}).get((tensors[0].size(2), tensors[1].size(2), options["window"]))
+    ready = {} if mask is None else {"block_mask": mask}
+    output = None if kernel is None else kernel(*tensors, **options, **ready)
     if output is None and "sinks" in options:
         return attention_by_scores(*tensors, **options)
     # An accelerator would have to tell the host where the documents end, and a graph would keep those lengths.

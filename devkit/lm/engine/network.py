@@ -11,6 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from devkit.core.seeds import derive_seed
+from devkit.lm.attention.block_masks import BlockMasks
 from devkit.lm.attention.interface import as_mask, switch_attention
 from devkit.lm.attention.rotary import RotaryTable, document_lengths, length_dependent
 from devkit.lm.moe.balance import LoadBalancing
@@ -87,6 +88,7 @@ class Network(nn.Module):
         self.loss_weight = torch.ones((), device=rt.device)
         self._rt, self._meshes, self._step = rt, meshes, 0
         self._dropout_stream = (seed, meshes.at.pp, meshes.at.dp, meshes.at.cp)
+        self._block_masks = BlockMasks(model, meshes.layout.tp)
         in_blocks = {module for block in blocks for module in block.modules()}
         self._rotary = [RotaryTable(module) for module in length_dependent(model) if module not in in_blocks]
 
@@ -149,6 +151,8 @@ class Network(nn.Module):
             options["position_ids"] = micro_batch.positions
         if micro_batch.documents is not None:
             options["attention_mask"] = as_mask(micro_batch.documents)
+        if masks := self._block_masks.of(micro_batch.tokens, micro_batch.documents):
+            options["devkit_block_masks"] = masks
         return module(input_ids=micro_batch.tokens, use_cache=False, **options)
 
     def _rotate_by_document(self, micro_batch: MicroBatch, replaced: ExitStack) -> None:
