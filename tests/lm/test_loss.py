@@ -15,7 +15,7 @@ from backends.cpu import CpuBackend
 from devkit.lm.loss.chunked import HeadLoss, summed_loss
 from devkit.lm.loss.custom import check_custom_loss
 from devkit.runtime.compiling import Compiler
-from tests.support import harness, layouts
+from tests.support import harness, layouts, plain
 from tests.support.simulated.plug_in import TunedBackend
 
 
@@ -251,6 +251,25 @@ def test_a_head_that_does_something_else_is_used_as_it_is(tmp_path, monkeypatch)
     _bend_the_logits()
     layouts.assert_matches_plain(outcome)
     assert outcome.run_json["model"]["loss"] == "the model's own head"
+
+
+def _add_the_models_own_terms(rt):
+    """Mixtral's own balancing loss is not linear in the rows, and honours a padding mask."""
+    fields = {"output_router_logits": True, "router_aux_loss_coef": 1.0}
+    model, batch = layouts.prepared(rt, "mixtral", config=fields, micro_batch_size=4), layouts.small_batch(rt, 4)
+    batch.inputs[0, 1, 5:], batch.targets[0, 1, 5:] = layouts.TOKENS[1, 5], -100
+    expected = plain.load(layouts.config_of("mixtral"), layouts.first_weights("mixtral"))
+    for row in (*layouts.TOKENS[[0, 2, 3]], layouts.TOKENS[1, :6]):
+        output = expected(row[None, :-1], output_router_logits=True)
+        summed = F.cross_entropy(output.logits[0], row[1:], reduction="sum") + output.aux_loss * (len(row) - 1)
+        (summed / (3 * 16 + 5)).backward()
+    model.forward_backward(batch)
+    for name, weight in expected.named_parameters():
+        torch.testing.assert_close(model.tensors()[name].grad, weight.grad, rtol=0, atol=1e-5)
+
+
+def test_a_models_own_loss_terms_depend_on_neither_the_micro_batch_nor_the_padding():
+    harness.run_ranks(_add_the_models_own_terms, 1, precision="fp32", threads=1)
 
 
 def _register_granite(rank):

@@ -147,8 +147,7 @@ class _ParityCheck:
         """The plain path's result, in as little memory as it can take, or None if it is not finite on some rank."""
         rows, length = self._trial.shape
         fitting = (size for size in divisors(rows) if self._settings.fp8 == "off" or size * length % FP8_MULTIPLE == 0)
-        if not self._runner.criterion.adds_loss_terms:  # They depend on which rows share a pass.
-            rows = next(fitting, rows)
+        rows = next(fitting, rows)
         for _ in range(3 if self._rt.precision == "fp16" else 1):
             plain = self._trial.read(rows=rows, dropout=dropout, recompute=True)
             if all(self._rt.gather(plain.is_finite())):

@@ -1,6 +1,7 @@
 """How the last stage turns a micro-batch into its summed loss."""
 
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from devkit.core.shards import local
 from devkit.data.formats.conversation import IGNORE
 from devkit.lm.amp.linear import Projection
+from devkit.lm.attention.rotary import document_lengths
 from devkit.lm.engine.network import MicroBatch, Network
 from devkit.lm.lora.token_rows import with_token_rows
 from devkit.lm.loss.base import RowLoss
@@ -46,8 +48,12 @@ class Criterion:
             return summed_loss(network.call_model(micro_batch).logits, targets)
         if not self.adds_loss_terms:
             return summed_loss(network.call_model(micro_batch).logits, targets, self.z_loss, self.custom)
+        if len(targets) > 1:  # Taken over a micro-batch, the terms would depend on which rows share one.
+            rows = (micro_batch.map_rows(itemgetter(slice(row, row + 1))) for row in range(len(targets)))
+            return torch.stack([self._through_own_head(network, row) for row in rows]).sum()
+        unpadded = micro_batch.positions < document_lengths(micro_batch.tokens, targets, None, None)
         # The model shifts labels itself, so its loss lacks the last target. Only what it adds is taken from it.
-        output = network.call_model(micro_batch, labels=micro_batch.tokens)
+        output = network.call_model(micro_batch, labels=micro_batch.tokens, attention_mask=unpadded.long())
         shifted = micro_batch.tokens[:, 1:]
         added = output.loss - summed_loss(output.logits[:, :-1], shifted) / shifted.numel()
         return summed_loss(output.logits, targets, self.z_loss, self.custom) + added * (targets != IGNORE).sum()

@@ -125,6 +125,8 @@ class StepRunner:
 
     def forward_backward(self, micro_batch: MicroBatch) -> torch.Tensor:
         summed = self.network(micro_batch.tokens, micro_batch, self.criterion)
+        if micro_batch.index is not None:  # A graph's has none, and a timer must not be recorded.
+            self._rt.note_backward()
         self.network.objective(summed).backward()
         return summed.detach()
 

@@ -40,7 +40,12 @@ def probe_head(network: Network, micro_batch: MicroBatch) -> HeadReport:
         return planted.to(hidden.device, copy=True)
 
     with forward_replaced(head, plant), torch.no_grad():
-        output = network.call_model(micro_batch, labels=tokens.clone())
+        try:
+            output = network.call_model(micro_batch, labels=tokens.clone())
+        except ValueError:  # GIT's own loss, for one, expects an image's tokens. Training gives such a model no labels.
+            head_inputs.clear()
+            torch.set_grad_enabled(False)
+            output = network.call_model(micro_batch)
     if len(head_inputs) != 1 or head_inputs[0].shape[:-1] != tokens.shape or output.logits.shape != planted.shape:
         return HeadReport(obstacle="its head does not map each position to its logits")
     _check_causal(network, head_inputs[0])

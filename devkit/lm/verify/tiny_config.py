@@ -63,8 +63,9 @@ class Target:
 def tiny_configs(config: PretrainedConfig, target: Target) -> Iterator[Callable[[], PretrainedConfig]]:
     """Ways to make the copy, the smallest first. Only building and running one shows whether its fields still agree."""
     config = shallow_copy(config)[0]
-    yield lambda: _rebuilt(config, _shrink(config, target, narrows=True))
-    yield lambda: _rebuilt(config, _shrink(config, target, narrows=False))
+    yield lambda: _rebuilt(config, _shrink(config, target, narrows=True, shrinks_towers=True))
+    yield lambda: _rebuilt(config, _shrink(config, target, narrows=True, shrinks_towers=False))
+    yield lambda: _rebuilt(config, _shrink(config, target, narrows=False, shrinks_towers=True))
     yield lambda: config  # It may be small enough as it is.
 
 
@@ -74,7 +75,7 @@ def _rebuilt(config: PretrainedConfig, fields: Fields) -> PretrainedConfig:
     return copy
 
 
-def _shrink(config: PretrainedConfig, target: Target, *, narrows: bool) -> Fields:
+def _shrink(config: PretrainedConfig, target: Target, *, narrows: bool, shrinks_towers: bool) -> Fields:
     fields = {name: value for name, value in config.to_dict().items() if name not in _NOT_ARCHITECTURE}
     text = config.get_text_config(decoder=True)
     parts = {
@@ -86,10 +87,17 @@ def _shrink(config: PretrainedConfig, target: Target, *, narrows: bool) -> Field
         _narrow(fields, config.attribute_map, target)
     _change(fields, lambda name, value: _trait(name, value, fields, target))
     for name, part in parts.items():
-        fields[name] = _shrink(part, target, narrows=narrows) | {"model_type": part.model_type}
-        if part is not text:  # Text never reaches a tower's layers.
-            fields[name].update({key: 1 for key in ("num_hidden_layers", "depth", "num_blocks") if key in fields[name]})
+        is_shrunk = part is text or shrinks_towers  # Some towers' widths are bound to one another in unknown ways.
+        own = _shrink(part, target, narrows=narrows, shrinks_towers=shrinks_towers) if is_shrunk else part.to_dict()
+        fields[name] = (own if part is text else _with_one_layer(own)) | {"model_type": part.model_type}
     return fields
+
+
+def _with_one_layer(tower: Fields) -> Fields:
+    """A tower's fields, for one layer. Text never reaches them."""
+    depths = {name: 1 for name in ("num_hidden_layers", "depth", "num_blocks") if name in tower}
+    kinds = {name: value[:1] for name, value in tower.items() if name.endswith("layer_types") and value}
+    return tower | depths | kinds
 
 
 def _trait(name: str, value: float, fields: Fields, target: Target) -> float:

@@ -95,7 +95,8 @@ def _build(config: PretrainedConfig, trust_remote_code: bool) -> PreTrainedModel
     if (count := count_parameters(empty_model(config, trust_remote_code))) > _MOST_PARAMETERS:
         raise NoTinyModel(f"it still has {count:,} parameters")
     torch.default_generator.manual_seed(0)
-    options = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust_remote_code}
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    options = {"dtype": torch.float32, "trust_remote_code": trust_remote_code, **eager}
     model = auto_class(config).from_config(copy.deepcopy(config), **options)
     # Fresh norms are all ones, biases and some whole layers zeros, and scores nearly equal: each would hide a mistake.
     for name, weight in model.named_parameters():
