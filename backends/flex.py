@@ -76,6 +76,7 @@ def _attend(
         )
     else:
         output, logsumexp = flex.flex_attention(query, key, value, return_lse=True, **options)
+    assert logsumexp is not None
     # A sink only adds exp(sink) to the softmax's denominator.
     return (output * torch.sigmoid(logsumexp - sinks.float().view(-1, 1)).unsqueeze(-1)).to(output.dtype)
 

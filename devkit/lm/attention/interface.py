@@ -5,6 +5,7 @@ No mask function is registered beside it, so transformers builds no mask, and ne
 
 import inspect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -166,11 +167,10 @@ def _attend(
 
 
 def _by_the_fastest_route(context: AttentionContext, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
-    kernel = (
-        context.kernel if "sinks" not in options or getattr(context.kernel, "takes_caps_and_sinks", False) else None
-    )
+    is_served = "sinks" not in options or getattr(context.kernel, "takes_caps_and_sinks", False)
+    kernel: Callable[..., torch.Tensor | None] | None = context.kernel if is_served else None
     mask = options.pop("block_masks", {}).get((tensors[0].size(2), tensors[1].size(2), options["window"]))
-    ready = {} if mask is None else {"block_mask": mask}
+    ready: Options = {} if mask is None else {"block_mask": mask}
     output = None if kernel is None else kernel(*tensors, **options, **ready)
     if output is None and "sinks" in options:
         return attention_by_scores(*tensors, **options)
