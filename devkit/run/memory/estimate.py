@@ -91,10 +91,14 @@ class _StageMemory:
         """FSDP holds the head's whole gradient until the backward pass ends."""
         return self._model.gathered_bytes * self._head.trained * self._is_last * (self._layout.shards > 1)
 
+    def _sharded_block(self) -> Weights:
+        """The part of a block that FSDP gathers."""
+        return self.stage.block * (self._layout.shards > 1) + self.stage.experts * (self.stage.expert_ranks.shards > 1)
+
     def _block_weights(self) -> float:
         """The gathered weights and the new gradients of the block whose backward pass is under way."""
         model, stage, layout = self._model, self.stage, self._layout
-        sharded = stage.block * (layout.shards > 1) + stage.experts * (stage.expert_ranks.shards > 1)
+        sharded = self._sharded_block()
         if sharded.count and layout.pp == 1:  # FSDP gathers the next block early, and copies gradients to sum them.
             made = model.gathered_bytes * (2 * sharded.count + sharded.trained) + FP32 * sharded.trained
             return made + FP32 * stage.experts.trained * (stage.expert_ranks.shards == 1)
@@ -107,7 +111,7 @@ class _StageMemory:
         model, stage, layout = self._model, self.stage, self._layout
         made = 0.0 if self._adds_in_place else FP32 * self._head.trained * self._is_first
         if layout.shards > 1:
-            summed = (model.gathered_bytes + FP32) * stage.outside.trained + FP32 * stage.block.trained
+            summed = FP32 * (stage.outside + stage.block).trained  # Their gathered weights have made room for the rest.
             return max(made + self._head_gradient() + model.gathered_bytes * self._head.trained, summed)
         if layout.pp > 1 and model.state.is_tied:  # the other stage's gradient of the tied weight
             return FP32 * self._head.trained
@@ -120,6 +124,8 @@ class _StageMemory:
         held = 2 * residual + self._tokens * model.width * (FP32 + low)
         if not self._adds_in_place:
             held += FP32 * self._head.trained
+        if self._layout.shards > 1 and self._layout.pp == 1:  # FSDP has yet to free the last block's gather buffer.
+            held += model.gathered_bytes * self._sharded_block().count
         if not model.has_plain_head:  # The model makes all the logits, and autograd keeps fp32 copies.
             return held + self._tokens * vocabulary * (low + 3 * FP32)
         is_fused = backend.compiles_by_default and model.is_compiled(self._settings)
@@ -134,9 +140,9 @@ class _StageMemory:
         return held + max(working, self._head_gradient())
 
     def _optimizer(self) -> float:
-        """Muon's whole matrices, in several copies."""
+        """Muon's whole matrices: gathered, stacked, normalised in fp32, and cast back."""
         if self._settings.optimizer != "muon":
             return 0
         state, stage = self._model.state, self.stage
         at_once = _MUON_ROUND + state.largest_matrix / stage.expert_ranks.holders
-        return 7 * self._model.gathered_bytes * min(at_once, stage.blocks * (stage.block + stage.experts).trained)
+        return 5 * self._model.gathered_bytes * min(at_once, stage.blocks * (stage.block + stage.experts).trained)

@@ -91,9 +91,12 @@ class Trace:
             changes[buffer.made_at] += size(buffer)
             changes[time + 1] -= size(buffer)
         saved = [buffer for buffer, time in last_use.items() if buffer.made_at < self.backward_starts <= time]
-        if checkpointing == "selective":
-            products = [buffer for buffer in (saved if compiled else last_use) if buffer.is_product]
-            saved = [self.hidden, *(buffer for buffer in products if buffer.made_at < self.backward_starts)]
+        if checkpointing == "selective" and compiled:  # The compiler sees little gain in recomputing narrow inputs.
+            narrow = [buffer for buffer in saved if buffer.feeds_matmul and buffer.nbytes <= self.hidden.nbytes]
+            saved = list({self.hidden, *narrow, *(buffer for buffer in saved if buffer.is_product)})
+        elif checkpointing == "selective":
+            products = [buffer for buffer in last_use if buffer.is_product and buffer.made_at < self.backward_starts]
+            saved = [self.hidden, *products]
         elif checkpointing:
             saved = [self.hidden]
         return BlockMemory(sum(map(size, saved)), max(itertools.accumulate(changes)))

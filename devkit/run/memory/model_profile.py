@@ -114,11 +114,13 @@ class ModelProfile:
         )
         is_fp8, by_position = settings.fp8 != "off", tp if settings.sequence_parallel else 1
         is_frozen_ready = settings.lora_rank and self.dtype != torch.float16
+        # The exchange of tokens between experts is eager, and cuts a block into pieces that save nearly as much.
+        exchanges_tokens = self.state.expert_count and settings.ep * tp > 1
         saved, working = self._block_memory(
             route,
             tp,
             by_position,
-            compiled=self.is_compiled(settings),
+            compiled=self.is_compiled(settings) and not exchanges_tokens,
             fp8=is_fp8,
             joins=self.casts_weights(shards) and cp == 1 and not (is_fp8 or is_frozen_ready),
             checkpointing=settings.activation_checkpointing,

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,8 +70,8 @@ def _trace_model(spec: ModelSpec, settings: Settings, route: Route, length: int)
     model = _build(spec, settings, route)
     blocks, text = list(find_blocks(model).values()), model.config.get_text_config(decoder=True)
     layer_types = iter(getattr(text, "layer_types", None) or ())
-    traces: dict[Hashable, tuple[Trace, object]] = {}
-    calls: Counter[Hashable] = Counter()
+    traces: dict[object, tuple[Trace, object]] = {}
+    calls: Counter[object] = Counter()
 
     def run_once(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> object:
         layer_type = next(layer_types, None)
@@ -116,7 +116,7 @@ def _build(spec: ModelSpec, settings: Settings, route: Route) -> PreTrainedModel
     for name in adapted:
         for layer in model.get_submodule(name).modules():
             if not list(layer.children()):
-                layer.register_forward_hook(functools.partial(_add_adapter, settings.lora_rank))
+                layer.register_forward_hook(functools.partial(_add_adapter, settings.lora_rank or 0))
     if route.plan is not None:
         kernel = _Kernel(route.takes_caps_and_sinks) if route.has_kernel else None
         context = AttentionContext(backend=CpuBackend(), groups_heads=route.groups_heads, kernel=kernel)

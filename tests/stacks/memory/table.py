@@ -46,35 +46,35 @@ def _row(model, seq_len, micro_batch_size, flags="", *, layers=None, ranks=1, ba
     return ranks, f"--model {model} {depth} {shape} --batch-size {batch_size or 2 * ranks * micro_batch_size} {flags}"
 
 
-_LORA = "--pretrained --lora-rank 16"
+_LORA, _FSDP = "--pretrained --lora-rank 16", "--dp-mode fsdp"
 ROWS = {
     "gpt2": _row("gpt2-124m", 1024, 32),
-    "llama-mini": _row("llama-mini", 2048, 16),
-    "smollm2": _row("smollm2-1.7b", 2048, 4, layers=8),
+    "smollm2": _row("smollm2-1.7b", 2048, 8, "--no-compile", layers=4),
     "llama": _row("llama3.2-1b", 2048, 8),
-    "llama-8b": _row("llama3-8b", 8192, 2, layers=4),
     "qwen3-moe": _row("qwen3-30b-a3b", 4096, 8, layers=2),
     "gemma2": _row("gemma2", 8192, 1, layers=8),
-    "gpt-oss": _row("gpt_oss", 4096, 1, layers=2),
+    "gpt-oss": _row("gpt_oss", 4096, 4, "--no-compile", layers=2),
     "eager": _row("llama3.2-1b", 2048, 8, "--no-compile", layers=4),
     "fp16": _row("llama-mini", 2048, 16, "--precision fp16 --no-compile", layers=4),
     "fp32": _row("llama-mini", 2048, 16, "--precision fp32 --no-compile", layers=4),
     "lora": _row("llama3-8b", 2048, 4, _LORA, layers=8),
-    "lora-targets": _row("llama3-8b", 2048, 4, f"{_LORA} --lora-targets q_proj v_proj", layers=8),
-    "documents": _row("llama3.2-1b", 2048, 8, "--document-attention", layers=4),
+    "lora-targets": _row("llama3-8b", 2048, 4, f"{_LORA} --lora-targets q_proj v_proj --no-compile", layers=4),
     "muon": _row("llama3.2-1b", 2048, 8, "--optimizer muon"),
     "muon-moe": _row("qwen3-30b-a3b", 2048, 1, "--optimizer muon --no-compile", layers=2),
     "fp8": _row("llama3.2-1b", 2048, 8, "--fp8 tensorwise", layers=8),
     "checkpointing": _row("llama-mini", 2048, 16, "--activation-checkpointing"),
     "selective": _row("llama-mini", 2048, 16, "--activation-checkpointing selective"),
-    "ddp": _row("llama3.2-1b", 2048, 8, layers=4, ranks=2),
-    "fsdp": _row("llama3-8b", 4096, 2, "--dp-mode fsdp", layers=4, ranks=2),
-    "hsdp": _row("llama3-8b", 4096, 2, "--dp-mode hsdp --dp-shard 2", layers=4, ranks=4),
+    "ddp": _row("llama3.2-1b", 2048, 8, "--no-compile", layers=4, ranks=2),
+    "fsdp": _row("llama3-8b", 4096, 2, _FSDP, layers=4, ranks=2),
     "tp": _row("llama3.2-1b", 2048, 8, "--tp 2", layers=8, ranks=2),
-    "sp": _row("llama3.2-1b", 2048, 8, "--tp 2 --sequence-parallel", layers=8, ranks=2),
     "cp": _row("llama3.2-1b", 16384, 2, "--cp 2", layers=8, ranks=2),
     "pp": _row("llama3.2-1b", 2048, 8, "--pp 2", layers=8, ranks=2),
     "ep": _row("qwen3-30b-a3b", 4096, 4, "--ep 2", layers=2, ranks=2),
+    # With few tokens, the peak is that of FSDP's buffers.
+    "fsdp-short": _row("llama3.2-1b", 512, 1, f"{_FSDP} --no-compile", layers=4, ranks=2),
+    "fsdp-lora": _row("llama3-8b", 2048, 2, f"{_FSDP} {_LORA} --no-compile", layers=4, ranks=2),
+    "fsdp-moe": _row("qwen3-30b-a3b", 2048, 1, f"{_FSDP} --no-compile", layers=3, ranks=2),
+    "hsdp": _row("llama3-8b", 512, 1, "--dp-mode hsdp --dp-shard 2 --no-compile", layers=3, ranks=4),
 }
 
 

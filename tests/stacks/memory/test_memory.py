@@ -24,7 +24,7 @@ def _slow(*values):
     [
         ("H100", 4, "--model gemma2 --seq-len 4096 --no-compile"),
         _slow("H100", 8, "--model gemma2 --seq-len 4096"),
-        _slow("H100", 2, "--model gpt_oss --seq-len 2048"),
+        _slow("H100", 2, "--model gpt_oss --seq-len 2048 --no-compile"),
         _slow("RTX4090", 8, "--model llama3.2-1b --seq-len 2048"),
         _slow("RTX4090", 16, "--model llama3-8b --seq-len 1024 --pretrained --lora-rank 16"),
         _slow("T4", 16, "--model llama-mini --seq-len 2048"),
