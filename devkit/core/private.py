@@ -38,8 +38,9 @@ def output_shapes(node: Any) -> list[Sequence[int]]:
     return [output.shape for output in node._input_metadata]
 
 
-def saved_dim(node: Any) -> int:
-    return node._saved_dim
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor of which this one is a view."""
+    return tensor._base
 
 
 def is_ddp_identity(node: Node) -> bool:
@@ -59,7 +60,7 @@ def is_batch_norm(module: nn.Module) -> bool:
 
 def count_writes(tensor: torch.Tensor) -> int:
     """How often a tensor has been changed in place."""
-    return 0 if tensor.is_inference() else tensor._version
+    return tensor._version
 
 
 def forget_initialisation(model: nn.Module) -> None:

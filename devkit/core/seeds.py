@@ -11,6 +11,8 @@ import torch
 
 from backends.base import Backend
 
+_MOST_TWISTS = 2000  # over a million draws
+
 
 def derive_seed(*key: int | str) -> int:
     """A seed that depends on the key alone, on every machine and in every release."""
@@ -48,16 +50,25 @@ def seed_host_generators(seed: int) -> None:
 
 def digest_host_generators() -> int:
     """A number that changes whenever Python, NumPy or torch's host draws."""
-    return hash((digest_python_and_numpy(), torch.get_rng_state().numpy().tobytes()))
-
-
-def digest_python_and_numpy() -> int:
-    return hash((random.getstate(), pickle.dumps(np.random.get_state(legacy=False))))
+    numpy_state = pickle.dumps(np.random.get_state(legacy=False))
+    return hash((random.getstate(), numpy_state, torch.get_rng_state().numpy().tobytes()))
 
 
 def seed_python_and_numpy(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
+
+
+def branch_python_and_numpy(seed: int, branch: int) -> None:
+    """Give each a stream of its own if it still follows from `seed`. One that the program has seeded stays shared."""
+    python, numpy = random.Random(seed), np.random.RandomState(seed % 2**32)
+    for _ in range(_MOST_TWISTS):  # A Mersenne Twister's words change only once for every 624 that it hands out.
+        if python.getstate()[1][:-1] == random.getstate()[1][:-1]:
+            random.seed(derive_seed(random.getrandbits(63), branch))
+        if np.array_equal(*(each.get_state(legacy=False)["state"].get("key") for each in (numpy, np.random))):
+            np.random.seed(derive_seed(int(np.random.randint(2**31)), branch) % 2**32)
+        python.getrandbits(624 * 32)
+        numpy.bytes(624 * 4)
 
 
 def branch_random_state(backend: Backend, branch: int) -> int:

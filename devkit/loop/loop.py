@@ -31,7 +31,6 @@ from devkit.loop.saves import Saves, unknown_metric
 from devkit.loop.shared_errors import SharedError, SharedErrors
 from devkit.loop.step_end import StepEnd
 from devkit.loop.validation import Validate, Validation
-from devkit.runtime.batch.backward import stand_in
 from devkit.runtime.batch.loader import LocalBatch
 from devkit.runtime.runtime import Runtime
 from devkit.runtime.spikes import SpikeDetector
@@ -213,7 +212,7 @@ class Loop:
             batch_checksum = part.checksum if self._rt.is_main else 0
         report = StepReport(
             step=self.step,
-            loss=torch.as_tensor(stand_in(whole(torch.as_tensor(loss)), losses)),
+            loss=whole(torch.as_tensor(loss)),
             losses=losses,
             weight=part.weight,
             grad_norm=_norm_to_log(grad_norm, [update.grad_norm for update in updates]),

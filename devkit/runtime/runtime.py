@@ -1,6 +1,7 @@
 """What a training loop needs from its rank, on any backend and under any launcher."""
 
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict
@@ -18,14 +19,14 @@ from devkit.config.options import PrepareOptions
 from devkit.config.values import checked
 from devkit.core.errors import Failure, Refusal, option
 from devkit.core.optimizers import Optimizers, as_list, parameters_of
-from devkit.core.private import count_writes, map_tensors
-from devkit.core.seeds import derive_seed, digest_python_and_numpy, seed_python_and_numpy
+from devkit.core.private import map_tensors
+from devkit.core.seeds import derive_seed, seed_python_and_numpy
 from devkit.core.shards import whole
 from devkit.launchers.job import Job
 from devkit.runtime import prepare, tensor_parallel
 from devkit.runtime.averaging import adapt_new_averages
 from devkit.runtime.batch import cross_entropy
-from devkit.runtime.batch.backward import BackwardPass, Losses, as_number, stand_in
+from devkit.runtime.batch.backward import BackwardPass, Losses, as_number, look_up, stand_in
 from devkit.runtime.batch.gather import gather_rows
 from devkit.runtime.batch.group import DataGroup
 from devkit.runtime.batch.loader import DistributedLoader
@@ -56,12 +57,13 @@ class Runtime:
         self.prepared: dict[str, Any] = {}  # how `prepare` laid the model out, for run.json
         self.step_listeners = weakref.WeakSet[StepListener]()  # Each is told whether an update was made.
         self._record: StepRecord | None = None
-        self.data_group = DataGroup(job)
-        self._last_losses: list[Losses] = []  # of the last backward pass, if there was one
+        host_seed = derive_seed(seed, "host")  # Not the seed itself, so that a program's own seeding can be told apart.
+        self.data_group = DataGroup(job, host_seed)
+        self._last_losses = deque[Losses](maxlen=256)  # of the backward passes of the latest update
+        self._has_stepped = False
         self._tensor_parallel_steps = 0
         self.backend.seed(seed)
-        seed_python_and_numpy(int(seed))
-        self._as_seeded: int | None = digest_python_and_numpy()
+        seed_python_and_numpy(host_seed)
         if self.world_size > 1:
             adapt_new_averages()
 
@@ -149,7 +151,6 @@ class Runtime:
 
     def loader(self, dataset: Dataset[Any], batch_size: int | None = None, **options: Any) -> DistributedLoader:
         """A loader of this rank's part of each batch, with torch's options. `batch_size` counts over all ranks."""
-        self._as_seeded = None
         return DistributedLoader(dataset, self._activate(), batch_size, **{"seed": self.seed, **options})
 
     def autocast(self) -> AbstractContextManager[object]:
@@ -192,7 +193,11 @@ class Runtime:
         scale = self.scaler.scale if self.scaler else 1.0
         backward = BackwardPass(self.data_group, scale, is_accumulating=self.replicas.is_accumulating)
         losses = backward.run(whole(loss), _checked_count(count), is_sum=reduction == "sum")
-        self._last_losses = [losses] if reduction == "mean" else []
+        if self._has_stepped:
+            self._last_losses.clear()
+        self._has_stepped = False
+        if reduction == "mean":
+            self._last_losses.append(losses)
         if self._record:
             self._record.losses.append(losses)
 
@@ -205,7 +210,7 @@ class Runtime:
         Gradients that are not finite never reach the weights. Unless they are an ordinary fp16 overflow they end the
         job: at once, or in a `Loop` at its next log line. `check_finite=False` leaves them to show in the norm.
         """
-        weights = parameters_of(optimizer)
+        weights, self._has_stepped = parameters_of(optimizer), True
         self.replicas.average_what_ddp_missed(weights)
         if is_tensor_parallel := self.data_group.tp > 1:
             tensor_parallel.reduce_partial_gradients(weights)
@@ -240,10 +245,7 @@ class Runtime:
     @contextmanager
     def record_step(self, spike_detector: SpikeDetector | None = None) -> Iterator[StepRecord]:
         """A Loop's block around one step, in which `step` records what it finds, and does not wait to check it."""
-        # With no loader, and these untouched, the program may draw its batches from them.
-        if self._as_seeded is not None and self.data_group.rank and self._as_seeded == digest_python_and_numpy():
-            seed_python_and_numpy(derive_seed(self.seed, "rank", self.data_group.rank))
-        self._as_seeded = None
+        self.data_group.begin_training()
         outer, self._record = self._record, StepRecord(spike_detector)
         try:
             yield self._record
@@ -259,22 +261,27 @@ class Runtime:
         return group.sum_(total.zero_() if is_filler else total)
 
     def mean(self, value: torch.Tensor | float, *, count: torch.Tensor | float | None = None) -> torch.Tensor:
-        """The mean over the data-parallel ranks, each weighted by `count`, or by its part of the loader's batch.
+        """The mean over the data-parallel ranks, each weighted by `count`, or by its part of a loader's batch or pass.
 
-        Of a cross-entropy, or of the loss that `backward` was given last, it is the whole batch's.
+        Of a recent cross-entropy, or of a loss that `backward` was given, it is the whole batch's.
         """
-        group = self.data_group
-        if count is None and isinstance(value, torch.Tensor) and not count_writes(value):
-            count = cross_entropy.denominators.get(value)
-        if isinstance(value, torch.Tensor):
-            value = whole(value).detach().as_subclass(torch.Tensor)
-        if count is None and isinstance(value, float | torch.Tensor) and group.size > 1:
-            value = stand_in(value, self._last_losses)
-        values = value.to(self.device) if isinstance(value, torch.Tensor) else torch.tensor(value).to(self.device)
-        weight = as_number(group.weight if count is None else _checked_count(count), self.device)
-        weight = weight * bool(group.weight or (count is not None and group.last_pass))
-        totals = group.sum_(torch.cat([(values.flatten() * weight.reshape(1)).where(weight > 0, 0), weight.reshape(1)]))
-        return (totals[:-1] / cross_entropy.nonzero(totals[-1])).view(values.shape)
+        group, means = self.data_group, cross_entropy.recent_means
+        values = whole(torch.as_tensor(value)).detach().as_subclass(torch.Tensor).to(self.device)
+        share = sum(split.rows for split in group.last_pass) if group.last_pass else group.weight
+        weight = as_number(share if count is None else _checked_count(count), self.device)
+        # Each reading is a value and its weight. The last that fits on every rank holds.
+        readings = [(values.flatten(), weight * bool(share or (count is not None and group.last_pass)))]
+        if count is None and values.numel() == 1:
+            number, passes = as_number(values, self.device), list(self._last_losses)
+            table = [torch.stack([as_number(part, self.device) for part in mean]) for mean in reversed(means)]
+            counted = look_up(number, torch.stack(table)) if table else number * torch.nan
+            readings.append((number, counted if share else weight))
+            readings.append((stand_in(number, passes), as_number(passes[-1].weight if passes else 1, self.device)))
+        rows = [torch.cat([(each.reshape(-1) * by.view(1)).where(by != 0, 0), by.view(1)]) for each, by in readings]
+        result, *better = (row[:-1] / cross_entropy.nonzero(row[-1]) for row in group.sum_(torch.stack(rows)))
+        for each in better:
+            result = result.where(each.isnan(), each)
+        return result.view(values.shape)
 
     def gather_rows(self, rows: T, *, pad: float | None = None) -> T:
         """Every rank's rows, on every rank and without gradients: each sample once, in the loader's order.
@@ -309,6 +316,7 @@ class Runtime:
     def _begin_backward(self) -> None:
         self.note_backward()
         self.replicas.note_backward()
+        self.data_group.begin_training()
         self.data_group.backward_passes += 1
         self.data_group.last_pass = []
 

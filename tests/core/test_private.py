@@ -29,9 +29,9 @@ def test_are_functorch_transforms_active():
     assert not private.is_in_func_transform()
 
 
-def test_autograd_nodes_metadata_saved_dim_and_call():
+def test_autograd_nodes_metadata_and_call_and_a_views_base():
     row = torch.ones(2, 3, requires_grad=True)[1]
-    assert private.saved_dim(row.grad_fn) == 0 and private.output_shapes(row.grad_fn) == [[3]]
+    assert private.view_base(row).shape == (2, 3) and private.output_shapes(row.grad_fn) == [[3]]
     assert private.call_node((row.sum() / 4).grad_fn, [torch.ones(())])[0] == 0.25
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils import data
 
 import devkit
+from devkit.core.seeds import derive_seed
 from tests.loop.test_loop import series
 from tests.support import harness
 
@@ -93,12 +94,15 @@ def _count(rt, folder, dp_mode):
         for _ in loop.batches():
             loop.report(loss=0.0)
     with torch.no_grad():
-        passes = [one_pass()[:4]]
+        passes, rnn = [one_pass()[:4]], rt.prepare(nn.LSTM(2, 5, batch_first=True))
+        seen = torch.cat([x[:, 0, 0] + 0 * rnn(x)[1][0][-1][:, 0] for x, _ in loader])
+        torch.testing.assert_close(rt.mean(seen.mean()), inputs[:, 0, 0].mean())
     passes.append(one_pass()[:4])
     trained, labels = 0, []
     for x, y in loader:
         rt.backward(F.cross_entropy(model(x.flatten(1)), y))
         trained, labels = trained + int(rt.sum(len(y))), labels + y.tolist()
+        assert rt.gather_rows(labels) == targets[:trained].tolist()
     return passes, trained, rt.gather_rows(labels)
 
 
@@ -107,6 +111,8 @@ def _split_late(rt):
     rt.prepare(nn.Linear(1, 1))
     splits = data.random_split(torch.arange(40), [30, 10])
     random.shuffle(files := list(range(12)))
+    rt.loader(splits[0], 4)
+    assert rt.gather(splits[1].indices) == [splits[1].indices] * rt.world_size
     datasets = (data.ConcatDataset([splits[0]]), splits[1], files, np.random.permutation(7).tolist())
     return [torch.cat([rt.gather_rows(batch) for batch in rt.loader(each, 4, shuffle=False)]) for each in datasets]
 
@@ -127,6 +133,7 @@ def _refusals(rt):
         "Sample 0 of the dataset differs": lambda: rt.loader(data.TensorDataset(numbers + rank), 4),
         "indices differ": lambda: rt.loader(data.Subset(numbers, list(range(rank, 12, ranks))), 4),
         "first batch differs": lambda: list(rt.loader(numbers, 4, sampler=data.DistributedSampler(numbers))),
+        "at different batches": lambda: _train_after_a_peek(rt, rt.loader(numbers, 4)),
         "sets the order": lambda: rt.loader(numbers, 4, sampler=range(3), shuffle=True),
         "no row for each sample": lambda: list(rt.loader([torch.ones(5)] * 6, 6, collate_fn=_pack_at_random)),
     }
@@ -135,11 +142,20 @@ def _refusals(rt):
             attempt()
 
 
+def _train_after_a_peek(rt, loader):
+    if rt.is_main:
+        next(iter(loader))
+    for batch in loader:
+        rt.backward(batch.float().requires_grad_().mean())
+
+
 def _pack_at_random(samples):
     return torch.cat(samples) * random.random()
 
 
 def _own_draws(rt, folder):
+    random.shuffle(list(range(2000)))
+    np.random.randn(1001)
     with devkit.Loop(rt, folder, state={}, steps=1) as loop:
         for _ in loop.batches():
             loop.report(loss=0.0)
@@ -197,8 +213,8 @@ def test_a_split_after_prepare_is_that_of_one_process(runs):
     torch.manual_seed(3)
     nn.Linear(1, 1)
     expected = [torch.tensor(split.indices) for split in data.random_split(range(40), [30, 10])]
-    random.Random(0).shuffle(files := list(range(12)))
-    expected += [torch.tensor(files), torch.tensor(np.random.RandomState(0).permutation(7))]
+    random.Random(seed := derive_seed(0, "host")).shuffle(files := list(range(12)))
+    expected += [torch.tensor(files), torch.tensor(np.random.RandomState(seed % 2**32).permutation(7))]
     for found in _every_rank(runs):
         torch.testing.assert_close(found["split"], expected)
 

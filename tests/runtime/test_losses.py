@@ -61,9 +61,13 @@ LOSSES = {
     ).mean(),
     "a skipped term": _skipped_when_empty,
     "a mean for each sample": lambda z, y: (
-        sum(F.cross_entropy(a, b % 3, WEIGHTS + 1) for a, b in zip(z, y, strict=True)) / len(y)
+        sum(F.cross_entropy(a / 2, b, WEIGHTS + 1) for a, b in zip(z, y % 3, strict=True)) / len(y)
     ),
-    "a sum over its count": lambda z, y: _ce(z, y % 3, reduction="sum") / (y % 3 > -1).sum(),
+    "a sum over its count": lambda z, y: _ce(z, y, reduction="sum") / (y >= 0).sum(),
+    "of shape (1,)": lambda z, y: torch.zeros(1) + (torch.ones(2) * _ce(z, y)).sum(),
+    "as many positions as rows": lambda z, y: sum(
+        _ce(z.mT.permute(2, 0, 1)[t, None], (y % 3)[:, t], weight=WEIGHTS + 1) for t in range(4)
+    ),
     "another branch on each rank": lambda z, y: _ce(z, y % 3) if len(y) % 2 else F.cross_entropy(z.mT, y % 3),
     "count": _masked_mean,
     "sum": lambda z, y: (_ce(z, y, reduction="sum") + z.sum(), {"reduction": "sum"}),
@@ -89,7 +93,7 @@ def _run_case(rt, folder, name, dp_mode):
             rt.backward(loss, **options)
             found.append((rt.sum(loss) if "reduction" in options else rt.mean(loss), _gradients(model)))
             model.zero_grad()
-            loop.report(loss=loss.item(), again=loss.detach())
+            loop.report(loss=loss.item(), again=loss.detach(), reduced=found[-1][0].item())
     return found
 
 
@@ -104,6 +108,16 @@ def _in_micro_batches(rt):
             with rt.no_sync(model):
                 rt.backward(_ce(model(micro[0]), micro[1]) * len(micro[0]) / len(rows))
         rt.backward(_ce(model(last[0]), last[1]) * len(last[0]) / len(rows))
+    return _gradients(model)
+
+
+def _in_summed_micro_batches(rt):
+    net, inputs, targets = _problem()
+    model = rt.prepare(net)
+    for rows, wanted in rt.loader(TensorDataset(inputs[:BATCH], targets[:BATCH]), BATCH):
+        count = rt.sum((wanted >= 0).sum())
+        for micro in zip(rows.chunk(2), wanted.chunk(2), strict=True):
+            rt.backward(_ce(model(micro[0]), micro[1], reduction="sum") / count, reduction="sum")
     return _gradients(model)
 
 
@@ -127,7 +141,7 @@ def _run_t5(rt, **options):
     model = rt.prepare(net, **options)
     for batch in rt.loader(pairs, 5, collate_fn=_pad):
         with torch.no_grad():
-            validated = rt.mean(model(**batch).loss)
+            validated = rt.mean(model(**batch).loss.item())
         rt.backward(loss := model(**batch).loss)
         trained = rt.mean(loss), _gradients(model)
     with torch.no_grad():
@@ -142,7 +156,7 @@ def _run_all(rt, folder):
     modes = ("ddp", "fsdp")[: rt.world_size]
     found = {(name, mode): _run_case(rt, folder, name, mode) for name in LOSSES for mode in modes}
     found["t5"] = [_run_t5(rt, find_unused_parameters=True), _run_t5(rt, dp_mode="fsdp")]
-    return found | {"micro-batches": _in_micro_batches(rt)}
+    return found | {"micro-batches": _in_micro_batches(rt), "summed": _in_summed_micro_batches(rt)}
 
 
 @pytest.fixture(scope="module", params=[1, 2, 3])
@@ -161,7 +175,7 @@ def test_gradients_and_logged_loss_are_the_whole_batchs(runs, name):
     for mode in ("ddp", "fsdp")[: len(ranks)]:
         for found in ranks:
             torch.testing.assert_close(found[name, mode], expected, rtol=1e-5, atol=1e-6, msg=lambda text: mode + text)  # noqa: B023
-        for field in ("loss", "again"):
+        for field in ("loss", "again", "reduced"):
             logged = series(folder / f"{name}-{mode}", field)
             assert logged == pytest.approx([loss.item() for loss, _ in expected], rel=1e-5)
 
@@ -171,6 +185,13 @@ def test_ranks_may_accumulate_unequally_many_micro_batches(runs):
     _ce(model(inputs[:BATCH]), targets[:BATCH] % 3).backward()
     for found in runs[1]:
         torch.testing.assert_close(found["micro-batches"], _gradients(model), rtol=1e-5, atol=1e-6)
+
+
+def test_summed_micro_batches_give_the_mean_over_all_targets(runs):
+    model, inputs, targets = _problem()
+    _ce(model(inputs[:BATCH]), targets[:BATCH]).backward()
+    for found in runs[1]:
+        torch.testing.assert_close(found["summed"], _gradients(model), rtol=1e-5, atol=1e-6)
 
 
 def test_t5_trains_validates_and_generates_as_in_one_process(runs):

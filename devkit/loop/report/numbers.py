@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ class RankReport:
     checksum: int = 0
     peak_memory: int = 0
     waited: float = 0.0
+    stand_ins: dict[str, float] = field(default_factory=dict)
 
 
 def check_numbers(values: Mapping[str, Any]) -> None:
@@ -33,17 +34,15 @@ def check_numbers(values: Mapping[str, Any]) -> None:
             raise Refusal(f"{name} is a {type(value).__name__}{shape}, but only single numbers are logged. Reduce it.")
 
 
-def as_numbers(values: Mapping[str, Any], losses: Sequence[Losses] = ()) -> dict[str, float]:
-    """Plain numbers. One that is a term of these losses gives way to its stand-in, so that it too is logged exactly."""
+def as_numbers(values: Mapping[str, Any]) -> dict[str, float]:
+    plain = {name: whole(each).detach() if isinstance(each, torch.Tensor) else each for name, each in values.items()}
+    return {name: value if type(value) is int else float(value) for name, value in plain.items()}
 
-    def as_number(value: Any) -> float:
-        if type(value) is int:
-            return value
-        number = float(whole(value).detach() if isinstance(value, torch.Tensor) else value)
-        replacement = float(stand_in(number, losses))
-        return number if replacement == float(torch.tensor(number, dtype=torch.float32)) else replacement
 
-    return {name: as_number(value) for name, value in values.items()}
+def stand_ins(numbers: Mapping[str, float], losses: Sequence[Losses]) -> dict[str, float]:
+    """For each number that is one of these losses or terms, what makes its mean the whole batch's. Otherwise NaN."""
+    floats = {name: number for name, number in numbers.items() if type(number) is float}
+    return {name: float(stand_in(torch.tensor(number), losses)) for name, number in floats.items()}
 
 
 def agree(values: Sequence[float]) -> bool:
@@ -58,6 +57,9 @@ def mean_over_ranks(name: str, reports: Sequence[RankReport]) -> float:
     """The mean, weighted by each rank's part of the batch. A number that all ranks agree on keeps every digit."""
     values = values_of(name, reports)
     weights = [report.weight for report in reports if name in report.numbers]
+    exact = [report.stand_ins.get(name, math.nan) for report in reports if name in report.numbers]
+    if not any(weight and math.isnan(value) for weight, value in zip(weights, exact, strict=True)) and any(weights):
+        values = exact
     if agree(values) or not any(weights):
         return values[0]
     return sum(weight * value for weight, value in zip(weights, values, strict=True) if weight) / sum(weights)

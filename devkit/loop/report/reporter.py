@@ -17,7 +17,7 @@ from devkit.core.messages import say
 from devkit.loop.report.clock import Clock
 from devkit.loop.report.console import Console, format_duration
 from devkit.loop.report.metrics import Line, append_metrics, rewind_metrics
-from devkit.loop.report.numbers import RankReport, agree, as_numbers, mean_over_ranks, values_of
+from devkit.loop.report.numbers import RankReport, agree, as_numbers, mean_over_ranks, stand_ins, values_of
 from devkit.loop.report.profiler import Profiler, steps_to_profile
 from devkit.loop.report.speed import Speed
 from devkit.loop.report.steps import Step, StepBuffer
@@ -125,7 +125,7 @@ class Reporter:
         if taken := OWN_FIELDS.intersection(report.extra):
             raise ValueError(f"devkit logs {', '.join(sorted(taken))} itself. Give your own number another name.")
         weight = 1.0 if self._workload.loss_is_share else report.weight / self._rt.world_size
-        self._buffer.add(report.step, report.loss, weight, report.grad_norm, report.is_spike)
+        self._buffer.add(report.step, report.loss, weight, report.grad_norm, report.is_spike, report.losses)
         self._step, self._last = report.step, report
         self._waited += report.waited
         self.counts.update(report.counts)
@@ -158,7 +158,10 @@ class Reporter:
             return None
         memory, waited, self._waited = self._rt.backend.peak_memory(), self._waited, 0.0
         loss = float(last.loss.detach()) if last.extra else math.nan
-        own = RankReport(as_numbers(last.extra, last.losses), last.weight, loss, last.checksum or 0, memory, waited)
+        numbers = as_numbers(last.extra)
+        own = RankReport(
+            numbers, last.weight, loss, last.checksum or 0, memory, waited, stand_ins(numbers, last.losses)
+        )
         reports = self._rt.job.cpu_collectives.gather_to_main(own)
         if reports is None:
             self._last, self._steps = None, []

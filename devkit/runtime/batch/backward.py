@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 from devkit.core import private
+from devkit.core.errors import Refusal
 from devkit.runtime.batch.cross_entropy import Term, call_stack, find_terms, nonzero, top_nodes
 from devkit.runtime.batch.group import DataGroup
 
@@ -27,29 +28,32 @@ class Losses:
     """Numbers as this rank computed them, each with a stand-in whose mean by samples is the whole batch's value."""
 
     loss: Pair
+    weight: float  # of this rank's samples
     scale: torch.Tensor | None = None  # what the loss was last multiplied by, as for accumulation
     terms: list[Pair] = field(default_factory=list)
 
 
-def stand_in(value: torch.Tensor | float, passes: Sequence[Losses]) -> torch.Tensor | float:
-    """The stand-in of a number that is a loss of these passes, a term of one, or their sum. Any other as it is.
+def stand_in(value: torch.Tensor, passes: Sequence[Losses]) -> torch.Tensor:
+    """The stand-in of a number that is a loss of these passes, a term of one, or their sum. Of any other it is NaN.
 
-    They are recognised by value, so `.item()` and `.detach()` make no difference.
+    They are recognised by value, so `.item()` and `.detach()` make no difference. A match on only some ranks is a
+    coincidence, and the NaN of the others then shows in the ranks' sum.
     """
-    if all(each.loss[0] is each.loss[1] for each in passes):
-        return value
-    device = passes[0].loss[0].device
-    if isinstance(value, torch.Tensor) and not (value.numel() == 1 and value.is_floating_point()):
-        return value
+    if not passes:
+        return torch.full_like(value, torch.nan)
+    passes = passes[::-1]  # An equal number of an earlier pass may have another stand-in.
     losses = [torch.stack(each.loss) for each in passes]
     unscaled = [pair if each.scale is None else pair / each.scale for pair, each in zip(losses, passes, strict=True)]
     terms = [torch.stack(pair) for each in passes for pair in each.terms]
     totals = [torch.stack(pairs).sum(0) for pairs in (losses, unscaled) if pairs[1:]]
-    own, replacements = torch.stack([*losses, *terms, *totals, *unscaled]).unbind(1)
-    value = as_number(value, device)
+    return look_up(value, torch.stack([*losses, *terms, *totals, *unscaled]))
+
+
+def look_up(value: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    """The second column of the first row that begins with this value, or NaN."""
+    own, results = table.to(value.device).unbind(1)
     matches = ((own - value).abs() <= 1e-6 * value.abs()) | (own.isnan() & value.isnan())
-    is_first = matches & (matches.cumsum(0) == 1)
-    return torch.where(matches.any(), replacements.where(is_first, 0).sum(), value)
+    return results.where(matches & (matches.cumsum(0) == 1), 0).sum().where(matches.any(), torch.nan)
 
 
 def as_number(value: torch.Tensor | float, device: torch.device) -> torch.Tensor:
@@ -68,8 +72,8 @@ class BackwardPass:
         self._settled: dict[Term, torch.Tensor | None] = {}  # each sum's new gradient; None keeps torch's
 
     def run(self, loss: torch.Tensor, count: torch.Tensor | float | None, *, is_sum: bool) -> Losses:
-        value, weight = as_number(loss, self._device), self._weight
-        self._losses = Losses((value, value), _last_factor(loss) if self._group.size > 1 else None)
+        value, weight = as_number(loss, self._device).clone(), self._weight
+        self._losses = Losses((value, value), weight, _last_factor(loss) if self._group.size > 1 else None)
         factor: torch.Tensor | float = weight
         if count is not None:
             count = as_number(count, self._device) * bool(weight)
@@ -79,12 +83,16 @@ class BackwardPass:
             counts, weights = self._exchange({_GIVEN_COUNT: row})[_GIVEN_COUNT]
             factor = weights * count / nonzero(counts)
         elif self._group.size > 1:
-            self._settle({} if is_sum else find_terms(loss))
+            terms = {} if is_sum else find_terms(loss)
+            for derivative in (derivative for term, derivative in terms.items() if term.count is None):
+                value = value.where(~derivative.isinf(), 0)  # The caller has divided a sum of nothing by 0.
+            self._losses.loss = (self._losses.loss[0], value)
+            self._settle(terms)
             factor = self._group.size * bool(weight) if is_sum else weight
             if not weight:
                 _drop_gradients_unless(torch.zeros((), dtype=torch.bool, device=self._device), loss)
                 value = torch.zeros_like(value)
-        if value is not self._losses.loss[0] or factor != weight:
+        if count is not None or is_sum:
             self._losses.loss = (self._losses.loss[0], value * factor / (weight or 1))
         # Through NaN gradients every rank learns of one rank's bad loss, with no collective of its own.
         self._guarded_scale = value * 0 + self._loss_scale
@@ -103,11 +111,7 @@ class BackwardPass:
             by_key[site, calls[site]] = term
             calls[site] += 1
         samples = max(self._group.split.rows, 1) if self._group.split else None
-        per_sample = {
-            site
-            for (site, _), term in by_key.items()
-            if calls[site] == (samples or max(calls[site], 2)) and (term.is_one_row or term.targets % (samples or 1))
-        }
+        per_sample = {site for (site, _), term in by_key.items() if 1 < calls[site] == term.one_row_of}
         rows = {key: self._row(term, terms[term]) for key, term in by_key.items()}
         totals = self._exchange(rows, samples, per_sample)
         for key, term in by_key.items():
@@ -129,7 +133,7 @@ class BackwardPass:
             return torch.zeros_like(counts)
         gradient = coefficients / nonzero(counts)
         own, replacement = self._losses.loss
-        change = term.total * (gradient / self._weight - derivative)
+        change = term.total * (gradient / self._weight - derivative.nan_to_num(posinf=0, neginf=0))
         self._losses.loss = (own, replacement + change.float())
         if term.count is not None:
             mean = term.total / nonzero(term.count)
@@ -163,7 +167,7 @@ class _Offer(NamedTuple):
     keys: list[Key]
     weight: float
     samples: int | None
-    per_sample: set[str]  # sites that seem to be called once for each sample
+    per_sample: set[str]  # sites that are called once for each row of the targets
 
 
 def _sum_rows(
@@ -174,11 +178,18 @@ def _sum_rows(
         return rows, False
     hosts, is_on_host = group.job.cpu_collectives, all(row.is_cpu for row in rows.values())
     values = [row.tolist() for row in rows.values()] if is_on_host else group.rank
-    digests = [zlib.crc32(repr(each).encode()) for each in (list(rows), values)]
+    batch = group.split and group.split.checksum
+    digests = [zlib.crc32(repr(each).encode()) for each in (list(rows), values, batch)]
     votes = [int(is_accumulating), int(own is None or bool(own.per_sample)), *digests, *(-each for each in digests)]
     any_accumulates, is_unusual, *bounds = hosts.start_maximum(votes)()
-    have_same_keys = bounds[0] == -bounds[2] and not is_unusual
-    if have_same_keys and bounds[1] == -bounds[3]:  # Equal rows, as without ignored targets, need no second round.
+    same_keys, same_values, same_batch = (bounds[index] == -bounds[index + 3] for index in range(3))
+    if not same_batch:
+        raise Refusal(
+            "The ranks are at different batches of rt.loader. Each pass over it is the next epoch, so begin one on "
+            "every rank or on none, even to look at a single batch."
+        )
+    have_same_keys = same_keys and not is_unusual
+    if have_same_keys and same_values:  # Equal rows, as without ignored targets, need no second round.
         return {key: row * group.size for key, row in rows.items()}, bool(any_accumulates)
     keys, boosts = list(rows), dict[str, float]()
     if not have_same_keys:

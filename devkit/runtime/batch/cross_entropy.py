@@ -10,6 +10,7 @@ import graphlib
 import inspect
 import itertools
 import os
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
@@ -19,18 +20,16 @@ import torch
 import torch.distributed as dist
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, get_gradient_edge
-from torch.utils.weak import WeakIdKeyDictionary
 
 from devkit.core import private
 from devkit.core.shards import is_dtensor, whole
 
 _NONE, _MEAN = 0, 1  # ATen's numbers for a reduction
 _LIBRARY_FILES = (os.path.dirname(torch.__file__) + os.sep, __file__)
-_ROW_PRESERVING = ("Slice", "View", "Reshape", "Unsqueeze", "ToCopy", "Index", "LogSoftmax")
 
 Frame = tuple[int, CodeType, int]  # its id, its function and its line
 
-denominators = WeakIdKeyDictionary()  # of each mean that is still in use
+recent_means = deque[tuple[torch.Tensor, torch.Tensor]](maxlen=8)  # each with its count, for `Runtime.mean`
 
 
 @dataclass(eq=False)
@@ -43,8 +42,7 @@ class Term:
     total: torch.Tensor
     count: torch.Tensor | None  # None if the caller asked for the sum, and divides it itself
     stack: Sequence[Frame] = ()  # of the call
-    targets: int = 0
-    is_one_row: bool = False  # whether the logits were taken out of a batch by index
+    one_row_of: int = 0  # If its targets lie in one row of a larger tensor, that tensor's rows.
     number: int = field(default_factory=itertools.count().__next__)
 
     def site(self, running: Sequence[Frame]) -> str:
@@ -85,14 +83,14 @@ def _remembering(operator: Callable[..., torch.Tensor]) -> Callable[..., torch.T
         if is_compiled:
             total = _CompiledTerm.apply(total, count)
         elif total.grad_fn:
-            term = Term(total.detach().clone(), count, call_stack(), each.numel(), _is_one_row(logits.grad_fn))
+            term = Term(total.detach().clone(), count, call_stack(), _one_row_of(target))
             _metadata(total.grad_fn)[Term] = term
             total.register_hook(term.on_gradient)
         result = (total if count is None else total / nonzero(count)).to(each.dtype)
+        if count is not None and not is_compiled:
+            recent_means.append((result.detach().clone(), count))
         if is_dtensor(each):  # as under torch's loss_parallel
             result = type(each).from_local(result, each.device_mesh)
-        if count is not None and not is_compiled:
-            denominators[result] = count
         return result
 
     return loss
@@ -120,10 +118,12 @@ def call_stack() -> list[Frame]:
     return stack
 
 
-def _is_one_row(node: Node | None) -> bool:
-    while node and node.name().startswith(_ROW_PRESERVING):
-        node = node.next_functions[0][0]
-    return node is not None and node.name().startswith(("Select", "Unbind")) and private.saved_dim(node) == 0
+def _one_row_of(target: torch.Tensor) -> int:
+    base = private.view_base(target)
+    if base is None or not base.dim():
+        return 0
+    extent = sum((size - 1) * stride for size, stride in zip(target.shape, target.stride(), strict=True))
+    return len(base) if extent < base.stride(0) else 0
 
 
 @torch.library.custom_op("devkit::term_gradient", mutates_args=())
@@ -190,6 +190,7 @@ def find_terms(loss: torch.Tensor) -> dict[Term, torch.Tensor]:
             found[_metadata(node)[Term]] = gradients[node, 0]
             continue
         for edge, gradient in zip(edges[node], private.call_node(node, given), strict=True):
-            if edge and gradient is not None:
+            if edge and gradient is not None:  # The engine, and not the node, undoes broadcasting.
+                gradient = gradient.sum_to_size(private.output_shapes(edge[0])[edge[1]])
                 gradients[edge] = gradients[edge] + gradient if edge in gradients else gradient
     return dict(sorted(found.items(), key=lambda item: item[0].number))

@@ -15,6 +15,7 @@ from torch import nn
 from devkit.core.private import map_tensors
 
 _RESHAPES = (torch.Tensor.view, torch.Tensor.reshape, torch.reshape)
+_DUMMY_ROWS = 3  # More than one, so that an output shows which dimension is the batch's. An RNN's is the second.
 
 
 class EmptyPart(torch.Tensor):
@@ -47,7 +48,7 @@ def mark_empty(tensor: torch.Tensor) -> torch.Tensor:
 
 @contextmanager
 def accepting_empty_parts(models: Iterable[nn.Module]) -> Iterator[None]:
-    """A block in which models run on a row of zeros in place of none, and so join the other ranks' collectives."""
+    """A block in which models run on a few dummy rows in place of none, and so join the other ranks' collectives."""
     with ExitStack() as stack:
         for model in models:
             for name in filter(functools.partial(hasattr, model), ("forward", "generate")):
@@ -55,11 +56,11 @@ def accepting_empty_parts(models: Iterable[nn.Module]) -> Iterator[None]:
                     stack.callback(vars(model).__setitem__, name, vars(model)[name])
                 else:
                     stack.callback(vars(model).pop, name)
-                vars(model)[name] = _on_a_row_of_zeros(getattr(model, name))
+                vars(model)[name] = _on_dummy_rows(getattr(model, name))
         yield
 
 
-def _on_a_row_of_zeros(method: Callable[..., Any]) -> Callable[..., Any]:
+def _on_dummy_rows(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)  # transformers reads the signature.
     def call(*args: Any, **kwargs: Any) -> Any:
         empties = []
@@ -68,7 +69,7 @@ def _on_a_row_of_zeros(method: Callable[..., Any]) -> Callable[..., Any]:
             if tensor.numel():
                 return tensor
             empties.append(tensor)
-            return _as_plain(tensor).new_zeros([size or 1 for size in tensor.shape])
+            return _as_plain(tensor).new_ones([size or _DUMMY_ROWS for size in tensor.shape])
 
         args, kwargs = map_tensors(fill, (args, kwargs))
         output = method(*args, **kwargs)
@@ -78,4 +79,7 @@ def _on_a_row_of_zeros(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _without_rows(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor[:0].as_subclass(EmptyPart) if tensor.dim() else torch.zeros_like(tensor)
+    if not tensor.dim():
+        return torch.zeros_like(tensor)
+    is_later = len(tensor) % _DUMMY_ROWS and _DUMMY_ROWS in tensor.shape
+    return tensor.narrow(tensor.shape.index(_DUMMY_ROWS) if is_later else 0, 0, 0).as_subclass(EmptyPart)

@@ -13,18 +13,21 @@ from devkit.runtime.batch.group import DataGroup, Split
 
 
 def gather_rows(group: DataGroup, rows: Any, pad: float | None) -> Any:
-    """The rows of the batch at hand or of the pass that has just ended. Any others follow each other rank by rank."""
+    """The rows of the batch at hand, or of a whole pass up to here. Any others follow each other rank by rank."""
     if isinstance(rows, Mapping):
         return {name: gather_rows(group, each, pad) for name, each in rows.items()}
+    if isinstance(rows, tuple) and all(isinstance(each, str) for each in rows):  # as torch collates texts
+        return tuple(gather_rows(group, list(rows), pad))
     if isinstance(rows, tuple):
         return tuple(gather_rows(group, each, pad) for each in rows)
     if isinstance(rows, np.ndarray):
         return gather_rows(group, torch.tensor(rows), pad).cpu().numpy()
     if not (isinstance(rows, list) or (isinstance(rows, torch.Tensor) and rows.dim())):
         raise Refusal("rt.gather_rows takes a tensor, an array or a list of rows, or a dict or tuple of those.")
-    splits = group.last_pass or ([group.split] if group.split else [])
-    is_filler = len(splits) == 1 and splits[0].has_filler
-    if is_filler or len(rows) == sum(split.rows + split.has_filler for split in splits):
+    splits: Sequence[Split] = group.last_pass or ([group.split] if group.split else [])
+    if not group.last_pass and group.split and group.split.so_far and len(rows) == _length(group.split.so_far):
+        splits = group.split.so_far
+    if (len(splits) == 1 and splits[0].has_filler) or len(rows) == _length(splits):
         rows = _without_fillers(rows, splits)
     if isinstance(rows, list):
         parts = group.job.cpu_collectives.gather(rows)[:: group.tp]
@@ -32,6 +35,10 @@ def gather_rows(group: DataGroup, rows: Any, pad: float | None) -> Any:
         return [joined[index] for index in _order([len(part) for part in parts], splits)]
     tensors = _gather_tensors(group, whole(rows).detach().as_subclass(torch.Tensor), pad)
     return torch.cat(tensors)[_order([len(part) for part in tensors], splits)]
+
+
+def _length(splits: Sequence[Split]) -> int:
+    return sum(split.rows + split.has_filler for split in splits)
 
 
 def _without_fillers(rows: Any, splits: Sequence[Split]) -> Any:

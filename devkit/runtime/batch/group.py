@@ -1,7 +1,7 @@
 """The ranks that share each batch, and the batch that they are working on."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from devkit.core.seeds import branch_python_and_numpy
 from devkit.launchers.job import Job
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ class Split:
     rows: int  # this rank's
     weight: float  # those rows against an even share
     has_filler: bool  # Whether a rank without rows was given a copy of the first. Otherwise its part is empty.
+    checksum: int | None = None  # of the whole batch's indices
+    so_far: Sequence["Split"] = ()  # the batches of its pass, up to the one at hand
 
 
 class DataGroup:
@@ -31,8 +34,9 @@ class DataGroup:
 
     active: ClassVar["DataGroup"]  # for layers and losses, which are not handed the Runtime
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, seed: int) -> None:
         self.job = job
+        self._shared_seed: int | None = seed  # of Python and NumPy, until training begins
         self.models = weakref.WeakSet[nn.Module]()  # the prepared ones
         self.backward_passes = self.samples_read = 0
         self.last_pass: list[Split] = []  # of a loader, until the next batch or backward pass
@@ -63,6 +67,12 @@ class DataGroup:
             yield
         finally:
             self._open.remove(split)
+
+    def begin_training(self) -> None:
+        """From here on Python and NumPy draw noise or batches, which must differ between the ranks."""
+        if self._shared_seed is not None and self.rank:
+            branch_python_and_numpy(self._shared_seed, self.rank)
+        self._shared_seed = None
 
     def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sum a contiguous tensor over the group, in place."""

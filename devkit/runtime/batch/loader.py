@@ -83,7 +83,9 @@ class DistributedLoader:
                 # A backward pass needs a row on every rank. Without one, a row would be counted twice.
                 trains = torch.is_grad_enabled() and (not splits or group.backward_passes > passes_before)
                 is_empty = read.empty is not None and not trains
-                splits.append(split := self._split(read, has_filler=not is_empty))
+                splits.append(split := self._split(read, has_filler=not is_empty, so_far=splits))
+                if trains:
+                    group.begin_training()
                 self.weight = split.weight
                 group.samples_read += split.rows
                 with group.working_on(split), accepting_empty_parts(group.models if is_empty else ()):
@@ -200,9 +202,10 @@ class DistributedLoader:
         options["num_workers"] = min(options.get("num_workers", 0), most_workers)
         return DataLoader(reader, batch_size=None, sampler=jobs, collate_fn=_as_it_is, **options)
 
-    def _split(self, read: Read, has_filler: bool) -> Split:
+    def _split(self, read: Read, has_filler: bool, so_far: Sequence[Split] = ()) -> Split:
         rows = len(range(self._group.rank, read.size, self._group.size))
-        return Split(read.size, rows, rows * self._group.size / read.size, has_filler and not rows)
+        weight = rows * self._group.size / read.size
+        return Split(read.size, rows, weight, has_filler and not rows, read.checksum, so_far)
 
     def _use(self, split: Split) -> AbstractContextManager[None]:
         self.weight = split.weight

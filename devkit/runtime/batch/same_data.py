@@ -1,5 +1,6 @@
 """Makes sure that all ranks cut their batches from the same dataset."""
 
+import gc
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 
@@ -46,7 +47,19 @@ def agree_on_subsets(hosts: CpuCollectives, dataset: object, ranks: int) -> None
         is_no_split, any_overlaps = hosts.start_maximum([int(type(subset.indices) is not list), int(overlaps)])()
         if is_no_split or (covers_all and not any_overlaps):
             raise refuse_difference("A Subset's indices differ")
+        # The split's other parts may be read without rt.loader, and must not hold what is now trained on.
+        others = sorted(_other_parts(subset), key=len)
+        if is_same(hosts, list(map(len, others))):
+            for other, indices in zip(others, hosts.broadcast([each.indices for each in others]), strict=True):
+                other.indices = indices
         subset.indices = first
+
+
+def _other_parts(subset: Subset[object]) -> list[Subset[object]]:
+    """The live Subsets of the same dataset that share no index with this one."""
+    own = set(subset.indices)
+    alike = (each for each in gc.get_objects() if type(each) is Subset and vars(each).get("dataset") is subset.dataset)
+    return [each for each in alike if type(each.indices) is list and own.isdisjoint(each.indices)]
 
 
 def _find_subsets(dataset: object, seen: set[int]) -> Iterator[Subset[object]]:
