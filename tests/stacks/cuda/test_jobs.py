@@ -48,6 +48,14 @@ def test_a_compiled_job_under_torchrun_follows_the_cpu_and_resumes_on_oneccl(tmp
     assert losses(moved) == pytest.approx(losses(on_cpu), rel=3e-3) and losses(moved)[-1] < losses(moved)[0] - 2
 
 
+def test_a_resume_with_dropout_in_a_graph_is_bit_identical(tmp_path):
+    flags = ("--backend", "cuda", "--precision", "bf16", "--no-compile", "--graphs", "--steps", 4, *kit.DROPOUT)
+    kit.train(tmp_path / "whole", *flags)
+    kit.train(tmp_path / "parts", *flags, before=kit.stop_at(2))
+    assert "Resuming" in kit.train(tmp_path / "parts", *flags).stdout
+    kit.assert_identical(tmp_path / "parts", tmp_path / "whole", step=4)
+
+
 def _flex_attention_has_run(run):
     kernels = " ".join(null_gpu.counts(detailed=True))
     assert "flex_attention_backward" in kernels or "triton_tem" in kernels, kernels

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.stacks.cuda.kit import in_a_rank, on_gpus
+from tests.stacks.cuda.kit import NO_PTXAS, in_a_rank, on_gpus
 from tests.support import harness
 
 GIB = 2**30
@@ -106,6 +106,16 @@ def test_nccl_carries_data(rt):
     if rt.rank != 1:
         dist.all_reduce(values := own(1), group=ends)
         assert values.item() == 4
+
+
+@in_a_rank(env=NO_PTXAS)
+def test_operators_and_compiled_kernels_give_the_cpus_numbers(rt):
+    def compute(values):
+        return 3.0**values, values.cumsum(1), *values.max(1), values.var(1), values.bfloat16().square()
+
+    values = torch.randn(5, 24, generator=torch.Generator().manual_seed(0))
+    for on_gpu in (compute, torch.compile(compute)):
+        torch.testing.assert_close(on_gpu(values.to(rt.device)), compute(values), check_device=False)
 
 
 def _disagree(rt):

@@ -60,11 +60,30 @@ def _reduce_in_pairs(self, inputs):
     return [self.to_tensor(result, each.dtype) for result, each in zip(results, inputs, strict=True)]
 
 
+def _scan_by_doubling(self, inputs):
+    """Likewise a scan: each round combines every element with the one a power of two before it."""
+    values = [np.moveaxis(each.handle.data.copy(), self.axis, 0) for each in inputs]
+    places = np.arange(len(values[0]))
+    for step in 2 ** np.arange((len(places) - 1).bit_length()):
+        pairs = [
+            (value[at], each.dtype)
+            for at in (places - step, places)
+            for value, each in zip(values, inputs, strict=True)
+        ]
+        combined = self.combine_fn(*(self.to_tensor(*pair) for pair in pairs))
+        for value, result in zip(values, combined if isinstance(combined, tuple) else (combined,), strict=True):
+            value[step:] = result.handle.data[step:]
+    return [
+        self.to_tensor(np.moveaxis(value, 0, self.axis), each.dtype) for value, each in zip(values, inputs, strict=True)
+    ]
+
+
 InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _cast
 InterpreterBuilder.get_bf16 = lambda builder, value: _cast(builder, builder.get_fp32(value), tl.bfloat16)
 for _name in ("binary_op", "unary_op", "create_dot"):
     setattr(InterpreterBuilder, _name, _in_fp32(getattr(InterpreterBuilder, _name)))
 interpreter.ReduceOps.generic_reduce = _reduce_in_pairs
+interpreter.ScanOps.generic_scan = _scan_by_doubling
 interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)  # as Inductor compiles
 
 

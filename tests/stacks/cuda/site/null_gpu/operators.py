@@ -47,10 +47,16 @@ def _scalar_tensor(number, other):
     return torch.tensor(number, dtype=torch.float64 if keeps_precision else dtype)
 
 
+def _power_of_number(keys, base, exponent, **options):
+    """torch's own kernel would pass the base on as a number on the device, which cannot reach Python."""
+    return torch.pow(exponent.new_empty((), dtype=torch.result_type(base, exponent)), exponent, **options)
+
+
 class _Kernel:
     def __init__(self, operator):
         self.operator, self.name = operator, operator.__name__.removesuffix(".default")
-        self.real = torch.library.get_kernel(operator, "CUDA")
+        is_power = self.name.startswith("pow.Scalar")
+        self.launch = _power_of_number if is_power else torch.library.get_kernel(operator, "CUDA").call_boxed
         self.reads_a_count = _READS_A_COUNT.match(operator.overloadpacket.__name__)
         self.is_random = torch.Tag.nondeterministic_seeded in operator.tags
         arguments = operator._schema.arguments
@@ -73,9 +79,9 @@ class _Kernel:
             if reads_a_count:
                 return self._run_and_wait(given)
             if is_nested:
-                return self.real.call_boxed(keys, *args, **options)
+                return self.launch(keys, *args, **options)
             with execution.keeping_offset(given.get("generator")) if self.is_random else contextlib.nullcontext():
-                result = self.real.call_boxed(keys, *args, **options)
+                result = self.launch(keys, *args, **options)
             self._compute(given, result)
             return result
 
