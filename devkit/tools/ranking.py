@@ -44,11 +44,13 @@ def _table(runs: Sequence[Recording], metric: str, highest: bool) -> Iterator[st
     for run in runs:
         step = max((step for step, line in run.lines.items() if metric in line), default=0)
         value = run.lines[step][metric] if step else None
-        # A trial that diverged may have looked good before it did.
-        is_ranked = isinstance(value, int | float) and run.run["status"] != "failed"
-        cells = [f"{value:.6g}" if isinstance(value, int | float) else "-", str(step), run.run["status"]]
-        cells += [shown(run.folder), *(str(run.run["settings"].get(name, "-"))[:44] for name in swept)]
-        scored.append(((-value if highest else value) if is_ranked else math.inf, cells))  # type: ignore[operator]
+        score, text = math.inf, "-"
+        if isinstance(value, int | float):
+            text = f"{value:.6g}"
+            if run.run["status"] != "failed":  # A trial that diverged may have looked good before it did.
+                score = -value if highest else value
+        cells = [text, str(step), run.run["status"], shown(run.folder)]
+        scored.append((score, cells + [str(run.run["settings"].get(name, "-"))[:44] for name in swept]))
     rows = [["", metric, "step", "status", "run", *swept]]
     for place, (score, cells) in enumerate(sorted(scored), 1):
         rows.append([str(place) if score < math.inf else "-", *cells])
