@@ -158,7 +158,9 @@ def read_row(record: Any, wanted: str | None, place: str) -> Conversation | Labe
         needs = repr(wanted) if wanted else "'messages', 'prompt' with 'completion', or 'instruction' with 'output'"
         raise bad_row(place, f"a conversation needs {needs}, and this row has {found}")
     _refuse_other_meanings(cells, place)
-    is_learned = is_trained({key: cells[key] for key in cells if key in MARKS and cells[key] != ""}, "the row", place)
+    masks = _LABELS if shape == "labels" else ()  # Beside token ids, 'loss_mask' has a value for each token.
+    marks = {key: cell for key, cell in cells.items() if key in MARKS and key not in masks and cell != ""}
+    is_learned = is_trained(marks, "the row", place)
     if shape == "labels":
         return _labelled(cells, place) if is_learned else None
     row = _Row(cells, place)
