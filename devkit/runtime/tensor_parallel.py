@@ -67,8 +67,9 @@ def check_unsharded_gradients(group: DataGroup, weights: Sequence[torch.Tensor])
         norms = group.job.backend.squared_norms(list(gradients.values()))
         dist.all_reduce(bounds := torch.stack([norms, -norms]), dist.ReduceOp.MAX, group.mesh["tp"].get_group())
         differs = (bounds.sum(0) > 1e-2 * bounds[0] + 1e-6 * bounds[0].max()).tolist()
-        names = {weight: name for model in group.models for name, weight in model.named_parameters()}
-        problem = next((names.get(each, "a weight") for each, bad in zip(gradients, differs, strict=True) if bad), None)
+        names = {id(weight): name for model in group.models for name, weight in model.named_parameters()}
+        drifting = (weight for weight, bad in zip(gradients, differs, strict=True) if bad)
+        problem = next((names.get(id(weight), "a weight") for weight in drifting), None)
     if found := first_problem(group.job.cpu_collectives, problem):
         raise Refusal(
             f"The tensor-parallel ranks have different gradients for {found[1]}, so its copies would drift apart. "

@@ -18,7 +18,8 @@ def synchronise_batch_norm(model: nn.Module) -> None:
     """Make each batch-norm layer, of whatever subclass, take its statistics over the data-parallel ranks."""
     for module in model.modules():
         if private.is_batch_norm(module) and not isinstance(module, _Synchronised):
-            module.__class__ = _synchronised_class(type(module))
+            base: type = type(module)
+            module.__class__ = _synchronised_class(base)
 
 
 @functools.cache
