@@ -11,6 +11,7 @@ SLOW_WITHOUT_HARDWARE = {
     "test_each_layout_matches_the_plain_loop_on_the_cpu",
     "test_ranks_that_share_a_device_match_the_plain_loop",
     "test_a_resume_in_the_native_precision_is_bit_identical",
+    "test_packed_documents_in_compiled_blocks_follow_each_document_alone",
     "test_compiled_fp8_follows_bf16",
     "test_the_devices_own_kernel_follows_the_formula",
 }
