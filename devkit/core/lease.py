@@ -11,9 +11,11 @@ import math
 import os
 import socket
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 import psutil
 from filelock import SoftFileLease, Timeout
@@ -22,6 +24,10 @@ from devkit.core.messages import say
 
 LEASE_SECONDS = 20.0  # how long a holder may go without a heartbeat before it counts as dead
 _BEATS_PER_LEASE = 20
+
+# A forked child, such as a loader's worker, would keep the flock of a killed holder.
+_lock_files = weakref.WeakSet[IO[bytes]]()
+os.register_at_fork(after_in_child=lambda: [file.close() for file in list(_lock_files)])
 
 
 class Busy(Exception):
@@ -43,6 +49,7 @@ def hold(
     """
     lease = _lease(path, on_lost)
     with path.open("ab") as file:
+        _lock_files.add(file)
         _acquire(lease, file.fileno(), patience, until)
         path.open("ab").close()  # The last holder may have removed it.
         try:

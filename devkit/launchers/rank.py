@@ -133,6 +133,9 @@ def _start_job(request: Request, placement: Placement, watchdog: Watchdog) -> Jo
     with watchdog.suspended():
         backend.init_process_group(collective, placement, store, timedelta(seconds=request.timeout))
         cpu_collectives = CpuCollectives(watchdog)
+        # A CPU's sums round by the number of its threads, and replicas must stay equal bit for bit.
+        if backend.device_type == "cpu" and (fewest := -cpu_collectives.start_maximum([-threads])()[0]) < threads:
+            backend.use_cores(share, threads := fewest)
     return Job(
         backend=backend,
         collective=collective,

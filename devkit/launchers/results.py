@@ -23,4 +23,8 @@ def pack(result: object) -> bytes | None:
 
 def unpack(packed: bytes | None) -> object:
     """Tensors come to the host, since the receiver may have no device, or another one."""
-    return None if packed is None else torch.load(io.BytesIO(packed), map_location="cpu", weights_only=False)
+    try:
+        return None if packed is None else torch.load(io.BytesIO(packed), map_location="cpu", weights_only=False)
+    except Exception as error:  # DDP's wrapper, for one, needs its process group.
+        say(f"note: launch returns None, since the result cannot be unpickled ({summarise(error)}).", stderr=True)
+        return None

@@ -16,7 +16,7 @@ from devkit.launchers.stopping import Stopper
 from devkit.loop.bucket.fetch import download_checkpoint
 from devkit.loop.bucket.working_copy import WorkingCopy
 from devkit.loop.checkpoint.folder import OUTDATED, checkpoint_path
-from devkit.loop.checkpoint.lock import claim, require_claim
+from devkit.loop.checkpoint.lock import FolderLost, claim, require_claim
 from devkit.loop.checkpoint.manifest import OWN_KEYS, Checkpoint, Damaged, read_checkpoint
 from devkit.loop.checkpoint.status import RunStatus
 from devkit.loop.report.metrics import line_of_step, rewind_metrics
@@ -172,6 +172,7 @@ class RunFolder:
     def _leave(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type is not None:
             self.run_status.end_badly("interrupted" if issubclass(error_type, KeyboardInterrupt) else "failed")
-        if self.working_copy and self.status != "starting":  # The program may have added files since the last step.
+        # The program may have added files since the last step.
+        if self.working_copy and self.status != "starting" and error_type is not FolderLost:
             with suppress(*[Failure] if error_type else []), self._rt.job.cpu_collectives.watchdog.suspended():
                 self.working_copy.send_files()

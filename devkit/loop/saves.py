@@ -56,10 +56,12 @@ class Saves:
     def best(self) -> Best | None:
         return self._record.get("best")
 
-    @property
-    def is_overdue(self) -> bool:
-        """Whether `save_minutes` have passed. Only rank 0's clock counts."""
-        return self._rt.is_main and 0 < 60 * self._options.save_minutes <= time.monotonic() - self._last_time
+    def falls_overdue(self) -> bool:
+        """Whether `save_minutes` have passed, by rank 0's clock. It says so once: the save may come a step later."""
+        is_due = self._rt.is_main and 0 < 60 * self._options.save_minutes <= time.monotonic() - self._last_time
+        if is_due:
+            self._last_time = time.monotonic()
+        return is_due
 
     def save(self, own: dict[str, Any]) -> None:
         """Start a save. `own` is what the manifest holds beside the run's record, the step included."""

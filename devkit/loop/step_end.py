@@ -120,7 +120,7 @@ class StepEnd:
 
     def end_body(self, is_accumulating: bool) -> None:
         """End the step, if the program has not done so itself, and do what it has asked for."""
-        if self._saves.is_overdue:
+        if self._saves.falls_overdue():
             self._requests.own.add("save")
         self._take_requests()
         self.end_step(is_accumulating)

@@ -48,11 +48,12 @@ def test_a_sweep_gets_results_and_catches_errors_and_an_uncaught_one_ends_it(spa
 
 def _return_a_lock():
     assert devkit.launch(lambda rt: threading.Lock(), backend="cpu", spawn=2) is None
+    assert devkit.launch(lambda rt: rt.prepare(torch.nn.Linear(2, 2)), backend="cpu", spawn=2) is None
 
 
 def test_a_result_that_cannot_be_pickled_does_not_fail_the_job():
     result = harness.start_call(_return_a_lock).wait()
-    assert result.returncode == 0 and "launch returns None" in result.stderr, result.output
+    assert result.returncode == 0 and result.stderr.count("launch returns None") == 2, result.output
 
 
 def _print_result_as_one_rank_of_several():
@@ -118,6 +119,16 @@ def _train_over_a_jump_of_the_clock(rt, folder):
 
 def test_setting_the_systems_clock_moves_no_deadline(tmp_path):
     assert harness.run_ranks(_train_over_a_jump_of_the_clock, 1, tmp_path) == [(8, "finished")]
+
+
+def _print_threads(threads):
+    print(devkit.launch(lambda rt: rt.gather(torch.get_num_threads()), backend="cpu", threads=threads))
+
+
+def test_cpu_ranks_take_the_same_number_of_threads(tmp_path):
+    env = {"PMI_SIZE": 2, "MPI_LOCALRANKID": 0, "MPI_LOCALNRANKS": 1, "HOME": tmp_path}
+    jobs = [harness.start_call(_print_threads, 1 + rank, env=env | {"PMI_RANK": rank}, cwd=tmp_path) for rank in (0, 1)]
+    assert [job.wait().stdout for job in jobs] == ["[1, 1]\n"] * 2
 
 
 CELLS = [

@@ -94,11 +94,12 @@ class Uploader:
 
     def _work(self) -> None:
         try:
-            is_failing = False
+            is_failing, failed_at = False, 0.0
             while (index := self._next()) is not None:
                 upload, is_last_attempt = self._uploads[index], self._any(self._is_awaited)
                 if not (problem := self.send(upload)):
-                    self.on_sent(upload.step, time.monotonic() - upload.since)
+                    # An outage that has passed says nothing of how long the next save will take.
+                    self.on_sent(upload.step, time.monotonic() - max(upload.since, failed_at))
                 # A step that is saved again takes the files of its first save away.
                 elif self._any(self._is_replaced(index)):
                     pass
@@ -109,7 +110,7 @@ class Uploader:
                         say(f"warning: {self._outage(problem)} Training goes on, and so do the attempts.")
                     with self._changed:
                         self._changed.wait_for(lambda: self._is_awaited or self._is_closed, _PAUSE)
-                    is_failing = True
+                    is_failing, failed_at = True, time.monotonic()
                     continue
                 is_failing = False
                 self._settle({index})

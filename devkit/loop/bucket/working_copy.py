@@ -15,7 +15,15 @@ from devkit.core.urls import copy_of
 from devkit.loop.bucket.lease import BucketLease
 from devkit.loop.bucket.remote import MISSING, RemoteRun, own_files
 from devkit.loop.bucket.uploader import Upload, Uploader
-from devkit.loop.checkpoint.folder import CHECKPOINTS, LOCK_FILE, UNSENT, checkpoint_path, list_checkpoints, set_aside
+from devkit.loop.checkpoint.folder import (
+    CHECKPOINTS,
+    LOCK_FILE,
+    RUN_FILE,
+    UNSENT,
+    checkpoint_path,
+    list_checkpoints,
+    set_aside,
+)
 from devkit.loop.checkpoint.lock import FolderLost, claim, require_claim
 from devkit.loop.checkpoint.manifest import read_checkpoint
 from devkit.loop.shared_errors import refusing_together
@@ -84,9 +92,9 @@ class WorkingCopy:
         try:
             if self._remote:
                 self._remote.send_files()
-            elif self.leads_disk:  # such as this host's profiler traces
+            elif self.leads_disk:  # such as this host's profiler traces. Only the lease's holder sends run.json.
                 files = own_files(self.path)
-                for name in (name for name in files if files[name] != self._untouched.get(name)):
+                for name in (name for name in files if name != RUN_FILE and files[name] != self._untouched.get(name)):
                     self._bucket.upload(self.path / name, name)
                 self._untouched = files
         except Unreachable as error:

@@ -100,6 +100,12 @@ class StateEntries:
             kept |= {id(each) for each in tensors if local(each) is not each or not isinstance(model, nn.Module)}
         return kept
 
+    def renormalised(self) -> set[int]:
+        """The `id` of each embedding with `max_norm`, in which a rank changes the rows that it alone looks up."""
+        modules = [each for model in self.models.values() if isinstance(model, nn.Module) for each in model.modules()]
+        tables = [each for each in modules if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+        return {id(table.weight) for table in tables if table.max_norm}
+
     def _add(self, name: str, part: object) -> None:
         if isinstance(part, nn.Module):
             self.models[name] = unwrap(part)

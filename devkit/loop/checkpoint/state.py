@@ -164,7 +164,7 @@ class TrainingState:
             if isinstance(model, nn.Module):  # Of any other model, each pipeline stage knows only its own tensors.
                 values[name] = tree
         trained = {name for name, tensor in encoder.tensors.items() if isinstance(tensor, nn.Parameter)}
-        kept_equal = entries.kept_equal()
+        kept_equal = entries.kept_equal() - entries.renormalised()
         replicated = [name for name in trained if id(encoder.tensors[name]) in kept_equal]
         alike = set(replicated)
         of_models, records, rests = set(encoder.tensors), dict[str, Any](), dict[str, Any]()

@@ -1,4 +1,7 @@
-"""A save waits for every optimizer's gradients, and a scheduler that no checkpoint would hold is refused."""
+"""A save comes once when it is due, waits for every optimizer's gradients, and loses no schedule."""
+
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -45,3 +48,20 @@ def _check_all(rt, folder):
 
 def test_no_optimizers_gradients_and_no_schedule_are_lost_at_a_resume(tmp_path):
     harness.run_ranks(_check_all, 1, tmp_path)
+
+
+def _train_an_embedding_past_the_clock(rt, folder):
+    model = rt.prepare(nn.Embedding(4, 8, max_norm=0.1))
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    with devkit.Loop(rt, folder, state=state, steps=8, keep=0, save_minutes=10) as loop:
+        for step in loop.batches():
+            rt.backward(loss := model(torch.tensor([rt.rank])).sum())
+            rt.step(state["optimizer"])
+            loop.report(loss=loss)
+            if step == 2:
+                mock.patch("devkit.loop.saves.time", monotonic=lambda: time.monotonic() + 601).start()
+
+
+def test_the_clock_asks_for_one_save_and_renormalised_rows_are_no_sick_device(tmp_path):
+    harness.run_ranks(_train_an_embedding_past_the_clock, 2, tmp_path)
+    assert sorted(path.name[-1] for path in (tmp_path / "checkpoints").glob("step-*")) == ["3", "8"]
