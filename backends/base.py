@@ -234,7 +234,7 @@ class Backend:
         total.add_(self.matmul(left, right))
 
     def multiplies_groups(self, dtype: torch.dtype) -> bool:
-        """Whether torch's grouped matrix multiply has a kernel. If not, a mixture's experts multiply one by one."""
+        """Whether torch's grouped matrix multiply has a kernel. If not, experts multiply one by one."""
         return False
 
     def attention_kernel(self, dtype: torch.dtype, head_width: int) -> AttentionKernel | None:

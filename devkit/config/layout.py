@@ -33,11 +33,11 @@ class Coordinates(NamedTuple):
 
 
 class ExpertRanks(NamedTuple):
-    """How one pipeline stage's ranks hold a mixture's experts. Neighbouring ranks differ in the last."""
+    """How one pipeline stage's ranks hold an MoE model's experts. Neighbouring ranks differ in the last."""
 
     replicas: int
-    shards: int  # that FSDP cuts one holder's experts into
-    holders: int  # that each have other experts, and exchange tokens
+    shards: int  # that FSDP cuts one rank's experts into
+    ep_size: int  # ranks that each have other experts, and exchange tokens
 
 
 def divisors(number: int) -> list[int]:
@@ -72,10 +72,10 @@ class Layout:
         return self.dp * self.cp // self.shards
 
     def expert_ranks(self, experts: int) -> ExpertRanks:
-        """Each rank of a stage brings other tokens to the experts, so tensor-parallel ranks can be holders too."""
-        holders = self.ep * math.gcd(self.tp, experts // self.ep)
-        shards = 1 if self.shards == 1 else math.lcm(self.shards * self.tp, holders) // holders
-        return ExpertRanks(self.dp * self.cp * self.tp // (shards * holders), shards, holders)
+        """Each rank of a stage brings other tokens to the experts, so tensor-parallel ranks can hold some too."""
+        ep_size = self.ep * math.gcd(self.tp, experts // self.ep)
+        shards = 1 if self.shards == 1 else math.lcm(self.shards * self.tp, ep_size) // ep_size
+        return ExpertRanks(self.dp * self.cp * self.tp // (shards * ep_size), shards, ep_size)
 
     def coordinates(self, rank: int) -> Coordinates:
         rank, tp = divmod(rank, self.tp)

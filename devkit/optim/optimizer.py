@@ -71,7 +71,7 @@ def _muon(groups: list[Group], model: Trainable, settings: OptimizerOptions) -> 
     options: dict[str, Any] = {"dtype": torch.bfloat16 if is_bf16 else torch.float32, "lr": groups[0]["lr"]}
     options["team"] = _team(backend, layout.replicas, layout.shards * layout.tp, stride=1)
     if experts := getattr(model, "expert_ranks", None):
-        options["expert_team"] = _team(backend, experts.replicas, experts.shards, stride=experts.holders)
+        options["expert_team"] = _team(backend, experts.replicas, experts.shards, stride=experts.ep_size)
     muon = Muon(split, betas=settings.betas, eps=_EPS, fused=backend.fuses_optimizer(), stacks=stacks, **options)
     dist.all_reduce(faults := torch.tensor([muon.count_faulty_exchanges()], device=backend.device))
     if faults.item():

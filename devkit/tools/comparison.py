@@ -147,7 +147,7 @@ class Comparison:
         return next((step for step, pair in zip(self.steps, rates, strict=True) if not math.isclose(*pair)), None)
 
     def skipped_steps(self) -> tuple[list[int], list[int]]:
-        """Each run's steps that did not update, in the stretch that both have logged."""
+        """Each run's steps that did not update, among those that both have logged."""
         runs = (self.first, self.second)
         first, second = (
             [

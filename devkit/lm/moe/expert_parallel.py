@@ -20,7 +20,7 @@ from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.core.shards import EXPERT_AXIS, local
 from devkit.launchers.cpu_collectives import first_problem
-from devkit.lm.moe.experts import ExpertContext, take_over
+from devkit.lm.moe.experts import ExpertContext, replace_forward
 from devkit.lm.moe.grouped_mm import kernel_problem
 from devkit.lm.parallel.meshes import Meshes
 from devkit.models.config.moe import find_experts
@@ -65,26 +65,26 @@ def lay_out_experts(
         return ExpertLayout()
     modules, layout, kernel = find_experts(model), meshes.layout, _takes_kernel(rt)
     if layout.ep * layout.tp == 1:
-        take_over(modules, ExpertContext(kernel=kernel))
+        replace_forward(modules, ExpertContext(kernel=kernel))
         return ExpertLayout(modules=modules, kernel=kernel, are_gathered=meshes.fsdp is not None)
     ranks = layout.expert_ranks(count)
     # Named apart from the other mesh's axes, because torch 2.8 finds a mesh's parent by its ranks and names.
     sizes = {"expert_stage": layout.pp, "expert_replicate": ranks.replicas, "expert_shard": ranks.shards}
-    sizes = {axis: size for axis, size in sizes.items() if size > 1} | {EXPERT_AXIS: ranks.holders}
+    sizes = {axis: size for axis, size in sizes.items() if size > 1} | {EXPERT_AXIS: ranks.ep_size}
     mesh = rt.backend.create_mesh(tuple(sizes.values()), tuple(sizes))
     ep_mesh = mesh[EXPERT_AXIS]
     for module in modules:
         for key, weight in list(module.named_parameters()):
-            own = weight.detach().chunk(ranks.holders)[ep_mesh.get_local_rank()].clone()
+            own = weight.detach().chunk(ranks.ep_size)[ep_mesh.get_local_rank()].clone()
             part = DTensor.from_local(own, ep_mesh, [Shard(0)], run_check=False)
             setattr(module, key, nn.Parameter(part, weight.requires_grad))
     context = ExpertContext(
         kernel=kernel,
         is_split=True,
-        ep_group=ep_mesh.get_group() if ranks.holders > 1 else None,
+        ep_group=ep_mesh.get_group() if ranks.ep_size > 1 else None,
         same_tokens=None if sequence_parallel else meshes.tp,
     )
-    take_over(modules, context)
+    replace_forward(modules, context)
     fsdp = replicas = None
     if ranks.shards > 1:
         fsdp = mesh[("expert_replicate", "expert_shard") if ranks.replicas > 1 else "expert_shard"]

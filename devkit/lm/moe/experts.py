@@ -31,7 +31,7 @@ class ExpertContext:
     same_tokens: DeviceMesh | None = None  # the tensor-parallel ranks, where they all arrive with the same tokens
 
 
-def take_over(experts: Sequence[Any], context: ExpertContext) -> None:
+def replace_forward(experts: Sequence[Any], context: ExpertContext) -> None:
     """Give the experts our `forward`, through a subclass: with one of its own, each block would be compiled anew."""
     for module in experts:
         module.__class__ = _with_our_forward(module.__class__)

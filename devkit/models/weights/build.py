@@ -15,7 +15,7 @@ from devkit.models.config.architecture import auto_class
 from devkit.models.config.hub import weights_folder
 from devkit.models.config.multimodal import freeze_other_modalities
 from devkit.models.config.spec import ModelSpec
-from devkit.models.weights.frozen import narrow_frozen_weights
+from devkit.models.weights.frozen import downcast_frozen_weights
 from devkit.models.weights.init import (
     IncompleteInitialisation,
     Weights,
@@ -60,7 +60,7 @@ def initial_model(rt: Runtime, spec: ModelSpec, settings: Settings) -> PreTraine
     """What a run lays out: the whole model, or under --deferred-init its template. Call it on every rank."""
     downcasts = bool(settings.lora_rank) and rt.dtype == torch.bfloat16
     if settings.deferred_init:
-        return narrow_frozen_weights(template_of(spec), spec) if downcasts else template_of(spec)
+        return downcast_frozen_weights(template_of(spec), spec) if downcasts else template_of(spec)
     if downcasts:
         return _downcast_model(spec)
     return whole_model(spec, pretrained=settings.pretrained, seed=settings.seed, rt=rt)
@@ -139,12 +139,12 @@ def with_own_memory(model: PreTrainedModel) -> PreTrainedModel:
 
 def _downcast_model(spec: ModelSpec) -> PreTrainedModel:
     """The model with frozen weights in bf16. They are read one by one, so that the fp32 model never exists."""
-    model = narrow_frozen_weights(template_of(spec), spec)
+    model = downcast_frozen_weights(template_of(spec), spec)
     try:
         require_no_stray_tensors(model)
         return _filled(model, _copied_weights(spec))
     except IncompleteInitialisation:
-        return narrow_frozen_weights(whole_model(spec, pretrained=True, seed=0), spec)
+        return downcast_frozen_weights(whole_model(spec, pretrained=True, seed=0), spec)
 
 
 def _converted_model(spec: ModelSpec) -> PreTrainedModel:

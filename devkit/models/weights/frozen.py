@@ -11,7 +11,7 @@ from devkit.models.config.spec import ModelSpec
 from devkit.models.weights.adapters import vocabulary_weights
 
 
-def narrow_frozen_weights(model: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:
+def downcast_frozen_weights(model: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:
     """The model, downcast in place. Norms, biases and routers stay fp32: they are small, and are used in fp32."""
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     downcast = _matrices(model) - tables

@@ -144,5 +144,5 @@ class _StageMemory:
         if self._settings.optimizer != "muon":
             return 0
         state, stage = self._model.state, self.stage
-        at_once = _MUON_ROUND + state.largest_matrix / stage.expert_ranks.holders
+        at_once = _MUON_ROUND + state.largest_matrix / stage.expert_ranks.ep_size
         return 5 * self._model.gathered_bytes * min(at_once, stage.blocks * (stage.block + stage.experts).trained)

@@ -13,7 +13,7 @@ from devkit.models.config.size import shallow_copy
 from devkit.models.config.spec import ModelSpec
 from devkit.models.weights.adapters import count_adapter_weights, vocabulary_weights
 from devkit.models.weights.build import template_of
-from devkit.models.weights.frozen import narrow_frozen_weights
+from devkit.models.weights.frozen import downcast_frozen_weights
 from devkit.optim.optimizer import OPTIMIZERS
 from devkit.runtime.blocks import find_blocks
 
@@ -88,7 +88,7 @@ class ModelState:
         block, experts, ranks = self.block + self.experts, Weights(), ExpertRanks(1, 1, 1)
         if self.expert_count and layout.ep * layout.tp > 1:
             ranks = layout.expert_ranks(self.expert_count)
-            block, experts = self.block, self.experts * (1 / ranks.holders)
+            block, experts = self.block, self.experts * (1 / ranks.ep_size)
         return Stage(
             blocks=len(layout.stage_blocks(index, self.blocks)),
             block=block * (1 / layout.tp) + self.adapters,
@@ -106,7 +106,7 @@ def measure_state(spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> Mo
     if settings.lora_rank:
         adapters = count_adapter_weights(model, settings)
         if dtype == torch.bfloat16:
-            narrow_frozen_weights(model, spec)
+            downcast_frozen_weights(model, spec)
         for weight in set(model.parameters()) - (vocabulary_weights(model) if spec.trains_whole_vocabulary else set()):
             weight.requires_grad_(False)
     blocks, stacks, head = find_blocks(model), find_experts(model), model.get_output_embeddings()

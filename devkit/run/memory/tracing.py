@@ -18,7 +18,7 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.lm.amp.mixed_precision import shared_inputs
 from devkit.lm.attention.interface import AttentionContext, use_shared_attention
-from devkit.lm.moe.experts import ExpertContext, take_over
+from devkit.lm.moe.experts import ExpertContext, replace_forward
 from devkit.lm.plans.plan import Plan, rebuild_layers
 from devkit.models.config.moe import find_experts
 from devkit.models.config.spec import ModelSpec
@@ -121,7 +121,7 @@ def _build(spec: ModelSpec, settings: Settings, route: Route) -> PreTrainedModel
         kernel = _Kernel(route.takes_caps_and_sinks) if route.has_kernel else None
         context = AttentionContext(backend=CpuBackend(), groups_heads=route.groups_heads, kernel=kernel)
         use_shared_attention(model, context)
-    take_over(find_experts(model), ExpertContext())
+    replace_forward(find_experts(model), ExpertContext())
     for module in model.modules() if route.fuses_dropout else ():  # The CPU's attention would hold its scores.
         if isinstance(getattr(module, "attention_dropout", None), float):
             module.attention_dropout = 0.0

@@ -132,12 +132,12 @@ def _traffic(model: ModelProfile, settings: Settings, layout: Layout, micro_batc
     passes, experts = stage.blocks * (3 if settings.activation_checkpointing else 2), stage.expert_ranks
     yield _Traffic(2 * _others(tp) * residual * (2 * passes + 2), tp)
     yield _Traffic(_others(layout.cp) * residual / tp * (2 + 2 * model.kv_heads / model.heads) * passes, tp * layout.cp)
-    yield _Traffic(2 * _others(experts.holders) * residual / tp * model.routed_rows * passes, experts.holders)
+    yield _Traffic(2 * _others(experts.ep_size) * residual / tp * model.routed_rows * passes, experts.ep_size)
     tied = FP32 * model.state.head.trained / tp / layout.shards * (model.state.is_tied and layout.pp > 1)
     yield _Traffic(residual * min(layout.pp - 1, 2) + tied, stage_ranks * layout.pp)
     for weights, block, shards, replicas, stride in (
         (stage.dense, stage.block, layout.shards, layout.replicas, tp),
-        (stage.experts * stage.blocks, stage.experts, experts.shards, experts.replicas, experts.holders),
+        (stage.experts * stage.blocks, stage.experts, experts.shards, experts.replicas, experts.ep_size),
     ):
         exchanged = model.gathered_bytes * weights.count + FP32 * weights.trained
         if layout.pp == 1:  # A pipeline gathers and sums once a step. Here each micro-batch does, and gathers twice.
