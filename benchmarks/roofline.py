@@ -2,7 +2,7 @@
 
 It needs no GPU and little memory. Flags other than its own are those of `devkit pretrain`, on one rank:
 python benchmarks/roofline.py --device H100 --model llama3.2-1b --batch-size 16 --seq-len 2048
-docs/accelerators.md has the method.
+docs/reference/kernels.md has the method.
 """
 
 import tempfile

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Run this at each boot of a spot machine, of any vendor and size. docs/cloud.md explains it.
+# Run this at each boot of a spot machine, of any vendor and size. docs/guides/cloud.md explains it.
 #   examples/spot_job.sh s3://my-bucket/runs/one --spawn 8 --model llama-mini --data corpus/ --steps 20000
 set -eu
 url=$1

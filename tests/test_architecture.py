@@ -128,7 +128,7 @@ def test_the_public_names_exist():
 
 
 def test_the_reference_has_every_public_name():
-    headings = re.findall(r"(?m)^## (\w+)$", (harness.ROOT / "docs" / "api.md").read_text())
+    headings = re.findall(r"(?m)^## (\w+)$", (harness.ROOT / "docs" / "reference" / "api.md").read_text())
     assert sorted(headings) == sorted(devkit.__all__)
 
 

@@ -41,7 +41,7 @@ _OPTIONS = "save_every save_minutes log_every eval_every keep keep_best tracker 
 
 
 class Loop:
-    """A resumable training loop: a context manager that every rank enters. docs/api.md describes each argument."""
+    """A resumable training loop: a context manager that every rank enters. docs/reference/api.md has its arguments."""
 
     def __init__(
         self,

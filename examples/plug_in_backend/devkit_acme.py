@@ -22,7 +22,7 @@ class AcmeBackend(devkit.Backend):
     def fp8_support(self) -> devkit.Support:
         return devkit.Support("unavailable", "the Acme One has no FP8")
 
-    # `compiles_by_default = True` would put runs on the tuned path. docs/accelerators.md has its other hooks.
+    # `compiles_by_default = True` would put runs on the tuned path. docs/reference/kernels.md has its other hooks.
 
     # What torch.cpu lacks
 

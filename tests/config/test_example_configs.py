@@ -71,13 +71,13 @@ def test_it_is_valid_at_full_size_and_runs_reduced(tmp_path, name):
 
 
 def test_the_campaign_runs_reduced(tmp_path):
-    for folder, name in (("devkit/core", "errors.py"), ("docs", "campaign.md")):
+    for folder, name in (("devkit/core", "errors.py"), ("docs/guides", "campaign.md")):
         (tmp_path / folder).mkdir(parents=True)
         (tmp_path / folder / name).write_text((harness.ROOT / folder / name).read_text() * 9)
     common = ["--backend", "cpu", "--precision", "fp32", *LLAMA.split(), "--eval-batches", 1]
     trunk = kit.checkpoint(tmp_path / "runs" / "trunk", 2)
     for argv in (
-        ["tokenizer", "--mix", "devkit/**/*.py=3", "docs/*.md=1", "--vocab-size", 300, "--out", "runs/tokenizer"],
+        ["tokenizer", "--mix", "devkit/**/*.py=3", "docs/**/*.md=1", "--vocab-size", 300, "--out", "runs/tokenizer"],
         ["pretrain", "--config", FOLDER / "trunk.toml", *common, "--steps", 2, "--warmup-steps", 1],
         [
             "pretrain",
@@ -96,4 +96,4 @@ def test_the_campaign_runs_reduced(tmp_path):
         assert result.returncode == 0, result.output
     lines = read_metrics(tmp_path / "runs" / "cooldown")
     assert [(line["step"], line["lr"]) for line in lines] == [(3, 0.00195), (4, 0)]
-    assert {"val_loss/devkit/**/*.py", "val_loss/docs/*.md"} <= lines[-1].keys()
+    assert {"val_loss/devkit/**/*.py", "val_loss/docs/**/*.md"} <= lines[-1].keys()

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a command, and its children, on the null GPU with the CUDA build of torch. docs/checking.md has the variables.
+# Runs a command, and its children, on the null GPU with the CUDA build of torch. docs/guides/checking.md has the variables.
 #
 #   tests/stacks/cuda/run.sh devkit pretrain --steps 5
 #   CUDA_VISIBLE_DEVICES=0,1 NULL_GPU=A100 tests/stacks/cuda/run.sh python -m pytest tests/stacks/cuda

@@ -1,4 +1,4 @@
-"""A GPU that exists only in software, under the real CUDA build of torch. docs/checking.md says what it can show.
+"""A GPU that exists only in software, under the real CUDA build of torch. docs/guides/checking.md has its limits.
 
 library/ stands in for NVIDIA's libraries: it keeps memory, streams and graphs, and carries NCCL's data, but runs no
 kernel. After each of torch's operators and Inductor's kernels, the modules here compute its results on the CPU.
