@@ -34,6 +34,7 @@ from devkit.models.config.spec import ModelSpec
 
 RULES = 4  # Raised when the same files and flags come to give other tokens. Release 0.1 had 1, and 0.2 had 3.
 _BLOCK = 1 << 20  # tokens that are read at once
+_SOURCE_IN_SUMMARY = re.compile(r"^ *(.+?): (?:[\d,]+ \w+, )?([\d,]+) tokens", re.MULTILINE)  # its name and size
 
 # Given the settings and the inputs of the longest conversation, fills in those that depend on them.
 FitToConversations = Callable[[Settings, int], Settings]
@@ -159,12 +160,16 @@ def load_corpus(
     """
     stored = new_history(settings) if stored is None else stored
     history = {key: stored[key] for key in ("revisions", "trunk") if stored.get(key)}
-    loader = StreamLoader(settings, spec, check_all, history.get("revisions", {}))
+    is_older = stored.get("conversations") and stored.get("rules", 1) < RULES
+    may_tolerate = bool(is_older or stored.get("tolerated"))
+    loader = StreamLoader(settings, spec, check_all, history.get("revisions", {}), may_tolerate)
     sources, common = select(settings, settings.out)
     # Validation files first: if there are too many files to hold open, it is they that are read after a long pause.
     held_out = [loader.load(splits.validation) if splits.validation else None for splits in sources]
     for_all = loader.load(common) if common else None
     streams = [loader.load(splits.train) for splits in sources]
+    if loader.tolerated:
+        history["tolerated"] = True
     has_conversations, asked = any(stream.answers is not None for stream in streams), settings
     if fit and has_conversations:
         settings = fit(settings, longest_conversation([*streams, *held_out, for_all]))
@@ -204,8 +209,10 @@ def new_history(settings: DataOptions, trunk: Mapping[str, Any] | None = None) -
         history["trunk"] = {
             side: sorted({mark for each in marks for mark in each[side]}) for side in ("trained", "held_out")
         }
-        names = re.findall(r"^ *(.+?): [\d,]+ (?:document|conversation|token)", trunk.get("summary", ""), re.MULTILINE)
-        history["trunk"]["sources"] = sorted({*names, *trunk.get("trunk", {}).get("sources", ())})
+        sizes = dict(trunk.get("trunk", {}).get("sources", {}))
+        for name, tokens in _SOURCE_IN_SUMMARY.findall(trunk.get("summary", "")):
+            sizes[name] = max(sizes.get(name, 0), int(tokens.replace(",", "")))
+        history["trunk"]["sources"] = sizes
     return history
 
 

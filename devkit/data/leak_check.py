@@ -7,6 +7,7 @@ is recognised wherever it has moved, in any format and after it has grown, but t
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -48,20 +49,22 @@ def make_marks(sets: Iterable[Rows]) -> list[str]:
 
 
 def keep_trunks_split(
-    divisions: list[Division], common: Stream | None, marks: Mapping[str, Sequence[str]], validates: bool
+    divisions: list[Division], common: Stream | None, marks: Mapping[str, Any], validates: bool
 ) -> tuple[list[Division], Stream | None]:
     """A branch's sources and common validation data, with no token on another side than its trunk had it on."""
     held_out, trained, kept = _Marks(marks["held_out"]), _Marks(marks["trained"]), []
-    for division in divisions:
+    found = [(held_out.find(each.stream), trained.find(each.stream)) for each in divisions]
+    validates_apart = [each.held_out is not None and len(held_out.find(each.held_out)) for each in divisions]
+    for division, (was_held, was_trained), is_apart in zip(divisions, found, validates_apart, strict=True):
         stream, cut = division.stream, division.stream.offset(division.cut)
-        was_held, was_trained = held_out.find(stream), trained.find(stream)
-        is_known = len(was_held) or (len(was_trained) and not held_out.knows_a_file(stream))
-        validates_apart = division.held_out is not None and len(held_out.find(division.held_out))
-        if marks["held_out"] and stream.name in marks.get("sources", ()) and not (is_known or validates_apart):
+        may_mix = (held_out.lost and not is_apart) or (trained.lost and division.cut < stream.length)
+        had = marks.get("sources", {}).get(stream.name, 0)
+        if (may_mix and not _is_known(stream, had, was_held, was_trained)) or held_out.has_shifted(stream):
             raise Refusal(
-                f"{stream.name} gives other tokens than it gave the trunk, so what the trunk held out cannot be found "
-                "in it. Keep the trunk's files, --split and --chat-template, and put more data at their end or in "
-                "other files. Or remove the rows that the trunk held out, and give the rest under another name."
+                f"{stream.name} has the trunk's data with other tokens or in other places, so the trunk's split cannot "
+                "be found in it. Keep the trunk's files, --split and --chat-template, and put more data at their end "
+                "or in other files. Or remove the rows that the trunk held out, and give the rest under another name, "
+                "with --val-data or --val-fraction 0."
             )
         edges = _segments(stream, cut, was_held, was_trained)
         is_end, is_held = edges[:-1] >= cut, _overlaps(edges, was_held)
@@ -73,6 +76,14 @@ def keep_trunks_split(
             division = _redivided(division, edges, is_training, is_validation, "its trunk held out")
         kept.append(replace(division, held_out=_untrained(division.held_out, trained)))
     return kept, _untrained(common, trained)
+
+
+def _is_known(stream: Stream, had: int, was_held: np.ndarray, was_trained: np.ndarray) -> bool:
+    """Whether these spans cover all of a source, or as many tokens as it had in the trunk, or all that has marks."""
+    spans = np.concatenate([was_held, was_trained])
+    edges = np.unique(spans)
+    covered = np.diff(edges)[_overlaps(edges, spans)].sum()
+    return covered >= min(had, stream.offset(stream.length)) or len(was_trained) >= 2 * _FILES_AT_EACH_END
 
 
 def _untrained(validation: Stream | None, trained: "_Marks") -> Stream | None:
@@ -117,19 +128,31 @@ def holds_all(sets: Iterable[Rows], marks: Sequence[str]) -> bool:
 class _Marks:
     def __init__(self, marks: Iterable[str]) -> None:
         self._by_head: dict[str, list[list[str]]] = defaultdict(list)
+        self.lost: set[tuple[str, ...]] = set()  # the marks that `find` has found in no stream
         for head, *rest in map(str.split, marks):
             self._by_head[head].append(rest)
+            self.lost.add((head, *rest))
 
-    def knows_a_file(self, stream: Stream) -> bool:
-        """Whether one of its files begins as one did whose end is marked."""
-        heads = (_sample(file, 0, _HEAD) for file, _, _ in stream.tokens.spans if len(file))
-        return any(start != "0" for head in heads for start, *_ in self._by_head.get(head, ()))
+    def has_shifted(self, stream: Stream) -> bool:
+        """Whether the conversations of a lost mark are in the stream, at another place."""
+        if stream.answers is None or (bounds := stream.bounds) is None:
+            return False
+        for _, start, stop, *hashes in self.lost:
+            if len(hashes) < 2:  # One sample may be no more than a common system message.
+                continue
+            size = int(stop) - int(start)
+            for at in bounds[np.isin(bounds + size, bounds)].tolist():
+                span = next(stream.tokens.spans_of(at, at + size))
+                if _sample(*span) == hashes[0] and _mark(span).split()[3:] == hashes:
+                    return True
+        return False
 
     def find(self, stream: Stream) -> np.ndarray:
         """The start and stop of each marked span in a stream's tokens."""
         found, offset = [], 0
         for file, first, last in stream.tokens.spans if self._by_head else ():
-            for start, stop, *hashes in self._by_head.get(_sample(file, 0, _HEAD), ()) if len(file) else ():
+            head = _sample(file, 0, _HEAD) if len(file) else ""
+            for start, stop, *hashes in self._by_head.get(head, ()):
                 span = FileSpan(file, int(start), int(stop))
                 # Release 0.2 stored the first sample only, which files with a long common opening share.
                 fits = span.stop <= len(file) and (
@@ -140,6 +163,7 @@ class _Marks:
                     and max(first, span.start) < min(last, span.stop)
                     and _mark(span).split()[3:][: len(hashes)] == hashes
                 ):
+                    self.lost.discard((head, start, stop, *hashes))
                     found.append((offset + max(first, span.start) - first, offset + min(last, span.stop) - first))
             offset += last - first
         return np.array(found, np.int64).reshape(-1, 2)

@@ -9,6 +9,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
+from datasets.packaged_modules.cache.cache import Cache
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -28,8 +29,8 @@ from devkit.data.store import cache
 from devkit.lm.engine.model import LanguageModel
 from devkit.loop.report.metrics import read_metrics
 from devkit.models.config.tokenizer import load_tokenizer
+from tests.support import chat_kit, harness, layouts, plain
 from tests.support import checkpoint_kit as kit
-from tests.support import harness, layouts, plain
 from tests.support.data_inputs import jsonl, write
 from tests.support.data_kit import corpus, packed, stream
 
@@ -174,6 +175,33 @@ def test_a_branch_is_refused_if_its_trunks_split_cannot_be_found_in_a_changed_so
         corpus(path, val_fraction=0.1, stored=history)
 
 
+@pytest.mark.parametrize("options", [{}, {"packing": False}])
+def test_a_branch_is_refused_if_only_some_files_of_a_source_are_found(tmp_path, options):
+    def read(stored=None, **files):
+        for name, numbers in files.items():
+            write(tmp_path, f"data/{name}.jsonl", jsonl([f"Story {number}" for number in numbers]))
+        return corpus(tmp_path / "data", val_fraction=0.1, stored=stored, **options)
+
+    trunk = read(a=range(40), b=range(40, 80))
+    history = new_history(Settings(), trunk.details | {"marks": trunk.marks})
+    read(history, b=range(40, 90), c=range(100, 200))
+    with pytest.raises(Refusal, match="cannot be found"):
+        read(history, b=[99, *range(40, 80)])
+
+
+def test_a_branch_is_refused_if_held_out_conversations_have_shifted_in_a_source_of_another_name(tmp_path):
+    def read(name, numbers, stored=None):
+        rows = [{"messages": chat_kit.turns(f"Q{number}", "A")} for number in numbers]
+        return chat_kit.chats(write(tmp_path, name, chat_kit.lines(rows)), val_fraction=0.1, stored=stored)
+
+    trunk = read("a.jsonl", range(40))
+    history = new_history(Settings(), trunk.details | {"marks": trunk.marks})
+    read("grown.jsonl", range(80), history)
+    read("new.jsonl", range(40, 80), history)
+    with pytest.raises(Refusal, match="cannot be found"):
+        read("shifted.jsonl", [*range(5), *range(6, 80)], history)
+
+
 def test_a_real_branch_keeps_the_split_at_a_resume(tmp_path):
     def data_of(name):
         return json.loads((tmp_path / name / "run.json").read_bytes())["data"]
@@ -243,6 +271,18 @@ def test_a_new_run_takes_the_newest_commit_of_a_hub_dataset_and_a_resume_its_own
     monkeypatch.setattr(cache, "key_of", lambda *_: "entry")
     shutil.copytree(harness.ROOT / "tests/fixtures/format-1/token-cache", tmp_path / "tokens-v1/entry")
     assert stream(corpus("owner/name", stored={}).train) == packed(["one", "two"]), "A run of 0.1 has its own."
+
+
+def test_without_the_hub_a_cached_build_of_another_commit_is_refused(tmp_path, monkeypatch):
+    builder = Cache(repo_id="owner/name", dataset_name="name", hash="one", cache_dir=str(tmp_path / "datasets"))
+    monkeypatch.setenv("DEVKIT_CACHE", str(tmp_path))
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda *_, **__: builder)
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda *_, **__: {"train": datasets.Dataset.from_dict({"text": ["one"]})}
+    )
+    assert stream(corpus("owner/name", stored={"revisions": {"owner/name": "one"}}).train) == packed(["one"])
+    with pytest.raises(Refusal, match="needed at commit two"):
+        corpus("owner/name", stored={"revisions": {"owner/name": "two"}})
 
 
 def test_no_source_trains_on_what_another_holds_out(tmp_path):

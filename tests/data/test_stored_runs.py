@@ -10,6 +10,7 @@ import pytest
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.messages import collected
+from devkit.data.corpus import new_history
 from devkit.run.record import find_origin
 from tests.support import harness
 from tests.support.chat_kit import chats, lines, turns
@@ -63,3 +64,16 @@ def test_a_run_of_0_2_goes_on_with_other_masks_only_where_its_own_may_have_been_
         )
         with pytest.raises(Refusal, match="gives other tokens"):
             _resume(found, stored)
+
+
+@pytest.mark.parametrize("beside", [{"image": "python:3.11"}, {"label": 0}, {"weight": 0.7}])
+def test_a_run_of_0_2_goes_on_with_rows_that_a_new_run_is_refused_for(tmp_path, beside):
+    row = {"messages": turns("a", "b")}
+    plain = chats(write(tmp_path, "plain.jsonl", lines([row])))
+    path, stored = write(tmp_path, "a.jsonl", lines([row | beside])), plain.details | {"rules": 3}
+    for _ in range(2):  # The second resume is from a checkpoint of today's release.
+        found = chats(path, stored=stored, said=(said := []))
+        assert not _resume(found, stored) and any("goes on so" in line for line in said)
+        stored = found.details
+    with pytest.raises(Refusal, match=next(iter(beside))):
+        chats(path, stored=new_history(Settings(), stored))

@@ -15,13 +15,14 @@ from devkit import commands
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.messages import printable
-from devkit.loop.checkpoint.manifest import read_checkpoint
+from devkit.loop.checkpoint.manifest import checkpoints_at, read_checkpoint
 from devkit.loop.checkpoint.storage import TensorReader
 from devkit.loop.report.metrics import read_metrics
 from devkit.models.config.spec import resolve_model
 from devkit.models.config.tokenizer import bytes_tokenizer
 from devkit.models.weights.adapters import choose_adapters, import_peft
 from devkit.models.weights.build import empty_model, initial_model, template_of
+from devkit.run.export.hf import run_export_is_whole
 from devkit.run.inference.chat import Chat
 from devkit.run.memory.state import measure_state
 from tests.support import harness, layouts, model_kit
@@ -260,7 +261,11 @@ def test_a_tokenizer_that_numbers_tokens_otherwise_trains_the_whole_vocabulary(h
 
 
 def test_the_adapter_carries_model_set_and_exports_follow_the_umask(home):
-    finetune(home, "changed", "--model-set", "hidden_act=gelu", "rope_theta=10")
+    changes = ("--model-set", "hidden_act=gelu", "rope_theta=10")
+    assert "wrong results on the original" in finetune(home, "unmoved", *changes)
+    (home / "unmoved").rename(home / "changed")
+    assert "already finished" in finetune(home, "changed", *changes)
+    assert run_export_is_whole(home / "changed", read_checkpoint(checkpoints_at(home / "changed")[-1]))
     merged = AutoModelForCausalLM.from_pretrained(home / "changed/model")
     adapted = import_peft().AutoPeftModelForCausalLM.from_pretrained(home / "changed/adapter")
     assert merged.config.hidden_act == "gelu"

@@ -18,7 +18,7 @@ from devkit.loop.checkpoint.manifest import checkpoints_at, verify
 from devkit.models.config.architecture import change_config
 from devkit.models.config.multimodal import leaves_towers_out, other_modalities
 from devkit.models.weights.adapters import import_peft
-from devkit.run.export.hf import export
+from devkit.run.export.hf import export, export_is_whole
 from recipes import finetune
 from tests.run.test_finetune import END_OF_TURN, chat_tokenizer
 from tests.support import families, harness, model_kit
@@ -139,6 +139,7 @@ def _without_its_base(rt, folder):
     checkpoint = verify(checkpoints_at(folder / "full")[-1])
     for name, base in (("alone", None), ("whole", str(folder / "moved"))):
         export(checkpoint, folder / name, base=base)
+        assert export_is_whole(folder / name, checkpoint) == (name == "whole")
     return [type(AutoConfig.from_pretrained(folder / name)).__name__ for name in ("alone", "whole")]
 
 

@@ -69,7 +69,7 @@ def read_table(table: Table, wanted: str | None, reading: Reading) -> Iterator[D
         sample = list(itertools.islice(records, BATCH_ROWS))
         if holds_conversations(sample, names, wanted, reading, table.place):
             for row, record in enumerate(itertools.chain(sample, records), table.rows_before + 1):
-                yield read_row(record, wanted, f"{table.place}, row {row}")
+                yield read_row(record, wanted, f"{table.place}, row {row}", reading)
             return
     yield from _documents(table, wanted)
 

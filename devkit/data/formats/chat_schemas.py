@@ -12,6 +12,7 @@ from devkit.data.formats.columns import IDS, MASK, matching_columns, token_row
 from devkit.data.formats.conversation import (
     IGNORE,
     REASONING_KEYS,
+    TOLERANT,
     Conversation,
     Labelled,
     Message,
@@ -138,14 +139,14 @@ def holds_conversations(
         return any(is_conversation(record, wanted) for record in sample)
     if 2 * sum(is_conversation(record, None) for record in sample) <= len(sample):
         return False
-    if reading == "text first":
+    if reading.startswith("text first"):
         say(f"{place}: the column 'text' is read. To read the conversations beside it, give a --chat-template.")
         return False
     say(f"{place}: its conversations are read. To read the column 'text' beside them, pass --text-column text.")
     return True
 
 
-def read_row(record: Any, wanted: str | None, place: str) -> Conversation | Labelled | None:
+def read_row(record: Any, wanted: str | None, place: str, reading: Reading) -> Conversation | Labelled | None:
     """The row's conversation. None for an empty row, and for a header that comes again, as in joined CSV files."""
     cells = _cells(record, wanted)
     values = record.values() if isinstance(record, dict) else [record]
@@ -157,10 +158,19 @@ def read_row(record: Any, wanted: str | None, place: str) -> Conversation | Labe
         found = ", ".join(repr(name[:40]) for name in filled) or "none of them"
         needs = repr(wanted) if wanted else "'messages', 'prompt' with 'completion', or 'instruction' with 'output'"
         raise bad_row(place, f"a conversation needs {needs}, and this row has {found}")
-    _refuse_other_meanings(cells, place)
     masks = _LABELS if shape == "labels" else ()  # Beside token ids, 'loss_mask' has a value for each token.
     marks = {key: cell for key, cell in cells.items() if key in MARKS and key not in masks and cell != ""}
-    is_learned = is_trained(marks, "the row", place)
+    is_learned = True
+    try:
+        is_learned = is_trained(marks, "the row", place)
+        _refuse_other_meanings(cells, place)
+    except Refusal:
+        if reading not in TOLERANT.values():
+            raise
+        say(
+            "warning: Some rows have a label, a weight, a preference or media beside their messages, for which a new "
+            "run is refused. This run began without reading those, and goes on so."
+        )
     if shape == "labels":
         return _labelled(cells, place) if is_learned else None
     row = _Row(cells, place)
@@ -183,7 +193,10 @@ def _refuse_other_meanings(cells: Record, place: str) -> None:
                 "is. To train on the preferred answers alone, name their column, as in --text-column chosen."
             )
         if name in MEDIA and not _is_blank(cell) and cell != "[]":
-            raise Refusal(f"{place} has {name!r}, and only text can be trained on. Remove such rows.")
+            raise Refusal(
+                f"{place} has {name!r}, and only text can be trained on. Remove such rows, or remove {name!r} if it "
+                "means something else."
+            )
 
 
 def _is_name(name: str, cell: Any) -> bool:

@@ -14,7 +14,12 @@ Message = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # as templates know them
 PARTS = "devkit_parts"  # of an answer that is trained on in part: [text, whether it is trained on] for each
 # Which is read of a table that has both a column 'text' and conversations. It is part of the token cache's keys.
-Reading = Literal["text first", "conversations first"]
+# A tolerant reading passes over what a row is otherwise refused for having beside its messages, as release 0.2 did.
+Reading = Literal["text first", "conversations first", "text first, tolerant", "conversations first, tolerant"]
+TOLERANT: dict[Reading, Reading] = {
+    "text first": "text first, tolerant",
+    "conversations first": "conversations first, tolerant",
+}
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,8 @@ def read_records(records: Iterator[Record], file: DataFile, wanted: str | None) 
     if holds_conversations(rows, names, wanted, file.reading, file.name):
         shares_lines = len(sample) > 1 and sample[0][0] == sample[1][0]
         for number, (line, record) in enumerate(records, 1):
-            yield read_row(record, wanted, f"{file.name}, {f'record {number}' if shares_lines else f'line {line}'}")
+            place = f"{file.name}, {f'record {number}' if shares_lines else f'line {line}'}"
+            yield read_row(record, wanted, place, file.reading)
         return
     if wanted is None and {"role", "content"} <= set(names) and not matching_columns(names, None):
         raise Refusal(f'{file.name} holds single messages. Write each conversation as {{"messages": [...]}}.')

@@ -154,12 +154,24 @@ class DatasetSource(DocumentSource):
         for file in itertools.chain.from_iterable(self._files_by_split().values()):
             if file.path.is_file() and file.size < HEAD:
                 refuse_lfs_pointer(str(file), file.path.read_bytes())
+        if self._revision:
+            self._require_the_revision()
         with self._explained():
             if self.location.kind == "saved":
                 loaded = datasets.load_from_disk(self._path)
                 return loaded if isinstance(loaded, dict) else {"train": loaded}
             options = _CSV_AS_TEXT if self._builder.name == "csv" else {}
             return datasets.load_dataset(self._path, self.config, revision=self._revision, **options)
+
+    def _require_the_revision(self) -> None:
+        """Without the Hub, datasets gives its latest build, whichever commit it is asked for."""
+        with self._explained():
+            builder = self._builder
+        if builder.name == "cache" and builder.hash != self._revision:
+            raise Refusal(
+                f"{self.name} is needed at commit {self._revision}, but the Hub does not give it, and the copy here is "
+                f"of {builder.hash}. Run the command again with a network."
+            )
 
     def _split_to_validate_on(self, splits: Collection[str]) -> str:
         held_out = [name for kind in HELD_OUT for name in splits if split_name(name) == kind]

@@ -12,7 +12,7 @@ import xxhash
 from devkit.config.settings import DataOptions
 from devkit.core.errors import Failure, Refusal
 from devkit.core.messages import say
-from devkit.data.formats.conversation import Reading, text_and_conversations
+from devkit.data.formats.conversation import TOLERANT, Reading, text_and_conversations
 from devkit.data.sampling.conversation_rows import Answers
 from devkit.data.sampling.rows import Documents, Rows, Windows
 from devkit.data.sources.hf_dataset import newest_revisions
@@ -119,6 +119,8 @@ class StreamLoader:
     spec: ModelSpec
     check_all: bool = False  # whether even a large file of tokens is read to its end
     revisions: Mapping[str, str | None] | None = None  # the commit of each Hub dataset. By default, the newest.
+    may_tolerate: bool = False  # whether the run began before rows were refused for what is beside their messages
+    tolerated: set[str] = field(default_factory=set)  # the sources that had such rows
 
     def load(self, selections: Sequence[Selection]) -> Stream:
         return join([self._raw(each) if each.location.kind == "tokens" else self._cached(each) for each in selections])
@@ -145,6 +147,16 @@ class StreamLoader:
         name = selection.location.name
         reading: Reading = "conversations first" if self.chats.has_template else "text first"
         revision = (newest_revisions([name]) if self.revisions is None else self.revisions).get(name)
+        try:
+            return self._read(selection, reading, revision)
+        except Refusal:
+            if not self.may_tolerate:
+                raise
+        self.tolerated.add(name)
+        return self._read(selection, TOLERANT[reading], revision)
+
+    def _read(self, selection: Selection, reading: Reading, revision: str | None) -> Stream:
+        name = selection.location.name
         for _ in range(_ATTEMPTS):
             source = selection.source(self.options.encoding, reading, revision)
             entries = cached_tokens(source, self._encoder, self.chats)

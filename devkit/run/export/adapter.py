@@ -85,9 +85,13 @@ def save_changed_base(checkpoint: Checkpoint, config_file: Path, folder: Path, b
             (folder / file.name).symlink_to(file)
 
 
-def adapter_is_whole(folder: Path) -> bool:
+def adapter_is_whole(folder: Path, checkpoint: Checkpoint) -> bool:
     try:
-        json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        config, base = json.loads((folder / ADAPTER_CONFIG).read_bytes()), folder / CHANGED_BASE
+        if changes_the_base(checkpoint):  # It is named by its path and made of links, so a move breaks it.
+            is_own = base.samefile(config.get("base_model_name_or_path") or "")
+            if not (is_own and all(file.exists() for file in (base / "config.json", *base.iterdir()))):
+                return False
         return bool(safe_open(folder / ADAPTER_WEIGHTS, "pt").keys())
     except (OSError, ValueError, SafetensorError):
         return False

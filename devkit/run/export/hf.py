@@ -92,7 +92,9 @@ def export_run(checkpoint: Checkpoint, folder: Path, spec: ModelSpec) -> None:
 
 def run_export_is_whole(folder: Path, checkpoint: Checkpoint) -> bool:
     own = folder / ADAPTER
-    if lora_record(checkpoint) and not (adapter.adapter_is_whole(own) and _has_files(own, checkpoint, CONFIG_FILE)):
+    if lora_record(checkpoint) and not (
+        adapter.adapter_is_whole(own, checkpoint) and _has_files(own, checkpoint, CONFIG_FILE)
+    ):
         return False
     return export_is_whole(folder / MODEL, checkpoint)
 
@@ -138,6 +140,10 @@ def export_adapter(checkpoint: Checkpoint, out: Path, base: str | None = None) -
         if adapter.changes_the_base(checkpoint):
             adapter.save_changed_base(checkpoint, checkpoint.path / CONFIG_FILE, staged / adapter.CHANGED_BASE, base)
             base = str(out.absolute() / adapter.CHANGED_BASE)
+            say(
+                f"note: --model-set changed the base model, so the adapter gives wrong results on the original. It "
+                f"names the changed one, {base}. If that or the original moves, export it again."
+            )
         elif base:
             base = adapter.checked_base(checkpoint, base)
         towers = None
@@ -189,6 +195,10 @@ def export_is_whole(folder: Path, checkpoint: Checkpoint) -> bool:
     A file that the user has edited, such as the generation config, still counts as whole.
     """
     try:
+        if "towers" in checkpoint.manifest["model"] and not _is_transformed(checkpoint):
+            parts = json.loads((folder / "config.json").read_bytes()).keys()
+            if "text_config" not in parts:  # The base model was away, so the language model was exported alone.
+                return False
         shards = {TRANSFORMED if _is_transformed(checkpoint) else "model.safetensors"}
         if (index := folder / "model.safetensors.index.json").exists():
             shards = set(json.loads(index.read_bytes())["weight_map"].values())
