@@ -59,8 +59,8 @@ def test_it_is_valid_at_full_size_and_runs_reduced(tmp_path, name):
             pa.table({"text": [f"Story {n} is short." for n in range(1000)]}), tmp_path / folder / "corpus/a.parquet"
         )
     (tmp_path / "dataset/README.md").write_text(CARD)
-    for split in ("train", "val"):
-        np.arange(49_000, 50_257, dtype="uint16").tofile(tmp_path / f"data/openwebtext/{split}.bin")
+    for split, first in (("train", 49_000), ("val", 50_000)):
+        np.arange(first, 50_257, dtype="uint16").tofile(tmp_path / f"data/openwebtext/{split}.bin")
     common = "--backend cpu --precision fp32 --seq-len 16 --batch-size 4 --steps 2 --eval-batches 1"
     argv = [recipe, "--config", FOLDER / f"{name}.toml", *common.split(), *flags.split()]
     result = harness.run_cli(argv, cwd=tmp_path, timeout=600)
