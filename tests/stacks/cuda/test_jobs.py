@@ -89,9 +89,10 @@ def test_the_doctor_finds_nothing_wrong_with_the_device_or_nccl():
 def _own_loop(rt, options):
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()) for _ in range(2)))
+    dataset = torch.utils.data.TensorDataset(torch.randn(22, 8))
     model = rt.prepare(model, **options)
     optimizer, found = torch.optim.AdamW(model.parameters(), 0.05), []
-    for (inputs,) in rt.loader(torch.utils.data.TensorDataset(torch.randn(22, 8)), batch_size=4):
+    for (inputs,) in rt.loader(dataset, batch_size=4):
         with rt.autocast():
             loss = model(inputs).square().mean()
         rt.backward(loss)
