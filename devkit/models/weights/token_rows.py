@@ -32,7 +32,12 @@ def choose_token_rows(rt: Runtime, spec: ModelSpec, ids_in_data: Callable[[], np
 
 def _peft_can_replace_rows(spec: ModelSpec) -> bool:
     """Whether the embedding only looks rows up and scales them. peft would leave out anything else, such as a norm."""
-    embedding = template_of(spec).get_input_embeddings()
+    model = template_of(spec)
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    # peft finds a layer by the end of its name, and GIT's head is called `output`, as is a part of each block.
+    heads = tuple(f".{name}" for name, layer in model.named_modules() if layer is head)
+    if any(name.endswith(heads) for name, _ in model.named_modules()):
+        return False
     return type(embedding).forward is torch.nn.Embedding.forward or hasattr(embedding, "embed_scale")
 
 
