@@ -74,7 +74,12 @@ def _histc(self, **arguments):
     return self.double().histc(**arguments)  # The CPU counts no integers.
 
 
+def _depthwise_convolution(self, weight, bias, stride, padding, dilation, **_):
+    return torch.conv2d(self, weight, bias, stride, padding, dilation, groups=self.size(1))
+
+
 _OWN = {
+    "_conv_depthwise2d": _depthwise_convolution,
     "histc": _histc,
     "_scaled_mm": _scaled_mm,
     "_grouped_mm": _grouped_mm,
