@@ -15,6 +15,8 @@ from devkit.core.errors import Refusal
 from devkit.core.seeds import host_generators_kept
 from devkit.lm.attention.interface import calls_the_interface, can_share_attention
 from devkit.lm.plans.plan import Plan, check_plan, find_plan, rebuild_layers
+from devkit.models.config.facts import experts_per_layer
+from devkit.models.config.moe import find_experts
 from devkit.models.config.size import shallow_copy
 from devkit.models.weights.build import empty_model
 
@@ -47,7 +49,10 @@ def choose_plan(config: PretrainedConfig, settings: Settings, *, for_speed: bool
     if (plan := find_plan(config)) or not (needs_plan(settings) or for_speed):
         return plan
     found = survey(config, settings.trust_remote_code)
-    return found.plan if needs_plan(settings) or can_share_attention(found.model) else None
+    # A model's own loop over its experts waits anyway, and DBRX's cannot take a plan's 16-bit hidden states.
+    loops_over_experts = experts_per_layer(config) and not find_experts(found.model)
+    gains_speed = can_share_attention(found.model) and not loops_over_experts
+    return found.plan if needs_plan(settings) or gains_speed else None
 
 
 def survey(config: PretrainedConfig, trust_remote_code: bool) -> Survey:

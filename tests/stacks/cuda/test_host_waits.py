@@ -86,7 +86,8 @@ def _waits_of_families(rt, folder, names):
 
 def test_written_and_derived_plans_never_make_the_host_wait(tmp_path):
     names = ["llama", "gemma2", "gemma3_text", "phi3", "qwen3_moe", "gpt_oss"]
-    assert on_gpu(_waits_of_families, tmp_path, names, timeout=900) == {name: [] for name in names}
+    # DBRX gets no plan, and must still pass its start-up check.
+    assert on_gpu(_waits_of_families, tmp_path, [*names, "dbrx"], timeout=900) == {name: [] for name in names}
 
 
 @pytest.mark.slow
