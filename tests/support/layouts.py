@@ -263,7 +263,7 @@ def _train(rt, argv, extras):
         if model.details["speed"]["compile"]:
             # Under --ep the exchange stays in eager code by design, which cuts each block's graph in pieces.
             breaks = [
-                cause for cause in counters["unimplemented"] if settings.ep == 1 or "_mix_over_ranks" not in cause
+                cause for cause in counters["unimplemented"] if settings.ep == 1 or "_route_over_ranks" not in cause
             ]
             assert counters["stats"]["unique_graphs"] and not breaks, counters
             # All blocks share their graphs: 4 at most for each piece. Embeddings, the final norm and the loss have 6.
