@@ -3,7 +3,7 @@
 import math
 
 import torch
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PreTrainedModel
 
 from backends.cpu import CpuBackend
 from devkit.config.layout import Layout, LayoutRefusal, candidate_layouts, nearest_layout
@@ -11,6 +11,7 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal, summarise
 from devkit.core.seeds import host_generators_kept
 from devkit.lm.attention.interface import AttentionContext, as_mask, can_share_attention, use_shared_attention
+from devkit.lm.attention.rotary import length_dependent
 from devkit.lm.parallel.tensor import vocabulary_problem
 from devkit.lm.plans.derive import survey
 from devkit.lm.plans.plan import find_plan, is_built_in
@@ -19,6 +20,7 @@ from devkit.lm.verify.tiny_config import Target
 from devkit.lm.verify.tiny_model import NoTinyModel, TinyModel
 from devkit.models.config.facts import max_positions
 from devkit.models.config.moe import expert_problem
+from devkit.runtime.blocks import find_blocks
 
 _OWN_ATTENTION = "its layers do not call transformers' attention interface"
 
@@ -147,3 +149,18 @@ def check_layout(settings: Settings, config: PretrainedConfig, world_size: int) 
         sizes = sorted({max(count, layout.pp) * unit for count in (below, below + 1)})
         raise LayoutRefusal("batch_size", problem, f". Use --batch-size {' or '.join(map(str, sizes))}.")
     return layout
+
+
+def check_rotary(model: PreTrainedModel, seq_len: int) -> None:
+    """Refuse the frequencies that would follow a row's padding and neighbours, and that `RotaryTable` cannot give."""
+    in_blocks = {module for block in find_blocks(model).values() for module in block.modules()}
+    for module in length_dependent(model):
+        config = vars(module)["config"]
+        most = max_positions(config)
+        if module in in_blocks:
+            most = config.rope_parameters.get("original_max_position_embeddings", most)
+        if seq_len > (most or seq_len):
+            raise Refusal(
+                f"Beyond {most} positions, padding and packing would change {config.model_type}'s rotary frequencies. "
+                f"Use --seq-len {most} or less."
+            )

@@ -1,7 +1,7 @@
 """`prepare_model`: from a model's description to a model laid out over the ranks."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,41 +14,34 @@ from devkit.core.fingerprint import combine_samples, sample_weight
 from devkit.core.messages import say
 from devkit.core.quiet import silence_libraries
 from devkit.core.seeds import random_state_kept
-from devkit.core.shards import shard_count
-from devkit.lm.amp.mixed_precision import lookup_tables, weight_dtype
+from devkit.lm.amp.mixed_precision import lookup_tables
 from devkit.lm.attention.interface import AttentionContext, use_shared_attention
-from devkit.lm.attention.rotary import length_dependent
 from devkit.lm.build.choose_loss import choose_loss
-from devkit.lm.build.constraints import check_layout
+from devkit.lm.build.constraints import check_layout, check_rotary
 from devkit.lm.build.meta_init import fill_weights
 from devkit.lm.build.optimize import tune
+from devkit.lm.build.sharding import partial_gradients, shard, split_tensors
+from devkit.lm.build.stages import create_pipeline, join_stages, keep_own_stage
 from devkit.lm.build.transform import Transform, apply_transform
 from devkit.lm.engine.guard import refuse_direct_calls
-from devkit.lm.engine.model import GradientSum, LanguageModel
+from devkit.lm.engine.model import LanguageModel
 from devkit.lm.engine.network import Network
-from devkit.lm.engine.pipeline import Pipeline, keep_stage
-from devkit.lm.engine.step import StepRunner
 from devkit.lm.lora.adapters import Lora
 from devkit.lm.lora.token_rows import hook_head
 from devkit.lm.loss.base import RowLoss
-from devkit.lm.moe.balance import LoadBalancing, find_load_balancing
-from devkit.lm.moe.expert_parallel import ExpertLayout, count_experts, lay_out_experts, sum_over_replicas
-from devkit.lm.parallel import tensor
+from devkit.lm.moe.balance import find_load_balancing
+from devkit.lm.moe.expert_parallel import count_experts, lay_out_experts
 from devkit.lm.parallel.meshes import Meshes, create_meshes
 from devkit.lm.plans.derive import choose_plan
 from devkit.lm.plans.plan import Plan, check_plan, rebuild_layers
 from devkit.lm.verify.plan_parity import check_plan_parity
-from devkit.models.config.facts import max_positions
 from devkit.models.config.moe import find_experts
 from devkit.models.config.size import count_parameters, flops_per_token
 from devkit.models.config.spec import ModelSpec
 from devkit.models.weights.build import initial_model
-from devkit.runtime import data_parallel
-from devkit.runtime.blocks import find_blocks
 from devkit.runtime.fp8 import convert_to_fp8
 from devkit.runtime.runtime import Runtime
 from devkit.runtime.ties import named_tensors, tied_names, ties_kept
-from devkit.runtime.update import declare_copies
 
 Samples = dict[str, list[float]]
 
@@ -76,7 +69,7 @@ def prepare_model(
         raise Refusal(f"--pp {layout.pp} cannot run here: {obstacle.rstrip('.')}. Use --dp-mode fsdp or --tp instead.")
     lay_out = functools.partial(_lay_out, meshes=create_meshes(rt, layout))
     # A transform may change whatever a plan names, so it is not given one that the run can do without.
-    plan = choose_plan(spec.config, settings, for_speed=rt.backend.compiles_by_default and transform is None)
+    plan = choose_plan(spec.config, settings, for_speed=rt.backend.is_accelerator and transform is None)
     if plan is not None and not check_plan_parity(rt, spec, settings, plan, functools.partial(lay_out, plan=plan)):
         plan = None
     return lay_out(rt, spec, settings, plan=plan, loss=loss, transform=transform, trains=trains)
@@ -112,16 +105,16 @@ def _lay_out(
         if settings.fp8 != "off":
             details["fp8"] = _convert_to_fp8(rt, model, meshes, plan, settings.fp8)
         balance, expert_count = find_load_balancing(rt, model, spec, settings, meshes), count_experts(model, layout)
-        blocks = _keep_own_stage(rt, model, meshes, plan, balance)
+        blocks = keep_own_stage(rt, model, meshes, plan, balance)
         experts = lay_out_experts(rt, model, meshes, expert_count, settings.sequence_parallel)
         network = Network(
             rt, model, plan, blocks=blocks, experts=experts, balance=balance, meshes=meshes, seed=settings.seed
         )
-        unsplit = _split_tensors(rt, model, blocks, meshes, plan, settings.sequence_parallel)
+        unsplit = split_tensors(rt, model, blocks, meshes, plan, settings.sequence_parallel)
         if lora is not None:
             unsplit += lora.attach(rt, model, unsplit)
             details["lora"], flops = lora.record, flops + lora.flops_change
-        _shard(rt, network, meshes)
+        shard(rt, network, meshes)
         samples = _place_weights(rt, network, spec, settings, first_names) or samples
         if lora is not None:
             lora.initialise(model)
@@ -148,8 +141,8 @@ def _lay_out(
     if lora is not None:  # The frozen weights are in the base model's files.
         stored = {first_names.get(name, name) for name, weight in model.named_parameters() if weight.requires_grad}
     tensors = {name: value for name, value in _by_first_name(model, first_names).items() if name in stored}
-    pipeline = _create_pipeline(rt, runner, meshes, shape)
-    sums = _partial_gradients(unsplit, meshes, experts)
+    pipeline = create_pipeline(rt, runner, meshes, shape)
+    sums = partial_gradients(unsplit, meshes, experts)
     return LanguageModel(
         module=model,
         parameter_count=details["parameters"],
@@ -161,7 +154,7 @@ def _lay_out(
         _runner=runner,
         _tensors=tensors,
         _pipeline=pipeline,
-        _sums=sums + _join_stages(rt, pipeline, meshes, tensors, first_names),
+        _sums=sums + join_stages(rt, pipeline, meshes, tensors, first_names),
     )
 
 
@@ -175,23 +168,8 @@ def _build(rt: Runtime, spec: ModelSpec, settings: Settings, plan: Plan | None) 
             module.warn_if_padding_and_no_attention_mask = lambda *args: None
     if plan is not None:
         check_plan(model, plan)
-    _check_rotary(model, BatchShape.of(settings).seq_len)
+    check_rotary(model, BatchShape.of(settings).seq_len)
     return model
-
-
-def _check_rotary(model: PreTrainedModel, seq_len: int) -> None:
-    """Refuse the frequencies that would follow a row's padding and neighbours, and that `RotaryTable` cannot give."""
-    in_blocks = {module for block in find_blocks(model).values() for module in block.modules()}
-    for module in length_dependent(model):
-        config = vars(module)["config"]
-        most = max_positions(config)
-        if module in in_blocks:
-            most = config.rope_parameters.get("original_max_position_embeddings", most)
-        if seq_len > (most or seq_len):
-            raise Refusal(
-                f"Beyond {most} positions, padding and packing would change {config.model_type}'s rotary frequencies. "
-                f"Use --seq-len {most} or less."
-            )
 
 
 def _sample_weights(model: nn.Module) -> Samples:
@@ -238,55 +216,6 @@ def _convert_to_fp8(
     )
 
 
-def _keep_own_stage(
-    rt: Runtime, model: PreTrainedModel, meshes: Meshes, plan: Plan | None, balance: LoadBalancing | None
-) -> list[nn.Module]:
-    """This rank's blocks, after the other stages' weights are dropped."""
-    if plan is None:
-        return list(find_blocks(model).values())
-    blocks = plan.blocks_of(model)
-    kept = meshes.layout.stage_blocks(meshes.at.pp, len(blocks))
-    if meshes.pp is not None:
-        keep_stage(model, plan, kept, weight_dtype(rt.dtype, meshes.layout))
-        if balance is not None:
-            balance.keep_stage(model)
-        if not all(rt.gather(any(weight.requires_grad for weight in model.parameters()))):
-            raise Refusal("A stage of --pp has only frozen weights. Use --dp-mode fsdp, or leave some trainable.")
-    return blocks[kept.start : kept.stop]
-
-
-def _split_tensors(
-    rt: Runtime,
-    model: PreTrainedModel,
-    blocks: Sequence[nn.Module],
-    meshes: Meshes,
-    plan: Plan | None,
-    by_position: bool,
-) -> list[tuple[nn.Module, str]]:
-    """Apply tensor parallelism. Returns the weights that stay whole, but get only a part of their gradient here."""
-    if plan is None or meshes.tp is None:
-        return []
-    tensor.split_blocks(blocks, plan, meshes.tp, by_position)
-    tensor.split_vocabulary(model, meshes.tp)
-    if by_position:
-        tensor.split_positions(blocks, meshes.tp, rt.backend)
-    return tensor.needs_grad_allreduce(blocks, plan, by_position)
-
-
-def _shard(rt: Runtime, network: Network, meshes: Meshes) -> None:
-    if meshes.fsdp is None:
-        return
-    dtype, experts = weight_dtype(rt.dtype, meshes.layout), network.experts
-    regather = meshes.layout.pp == 1  # A pipeline would gather the weights again for every micro-batch.
-    ignored = [] if network.balance is None else network.balance.bias_weights()
-    if experts.fsdp is None:
-        ignored += experts.split_weights()
-    else:
-        for module in experts.modules:
-            data_parallel.shard_module(module, experts.fsdp, dtype, regather)
-    data_parallel.shard(network, network.blocks, meshes.fsdp, dtype, regather, ignored)
-
-
 def _place_weights(
     rt: Runtime, network: Network, spec: ModelSpec, settings: Settings, first_names: Mapping[str, str]
 ) -> Samples | None:
@@ -300,57 +229,3 @@ def _place_weights(
         return None
     with rt.suspend_watchdog():
         return fill_weights(_by_first_name(network.model, first_names), spec, settings, rt)
-
-
-def _create_pipeline(rt: Runtime, runner: StepRunner, meshes: Meshes, shape: BatchShape) -> Pipeline | None:
-    if meshes.pp is None:
-        return None
-    size = (shape.micro_batch_size, shape.seq_len // meshes.layout.cp, runner.network.width)
-    micro_batches = shape.batch_size // meshes.layout.dp // shape.micro_batch_size
-    return Pipeline(runner, meshes.pp, torch.empty(size, dtype=rt.dtype, device=rt.device), micro_batches)
-
-
-def _partial_gradients(
-    unsplit: Sequence[tuple[nn.Module, str]], meshes: Meshes, experts: ExpertLayout
-) -> list[GradientSum]:
-    """The sums over tensor-parallel ranks and over the experts' replicas."""
-    sums = []
-    if unsplit and meshes.tp is not None:
-        weights = [getattr(module, key) for module, key in unsplit]
-        sums.append(
-            GradientSum(
-                weights,
-                meshes.layout.tp,
-                functools.partial(data_parallel.sum_gradients, weights, meshes.tp.get_group()),
-            )
-        )
-    if experts.replicas is not None:
-        weights = experts.split_weights()
-        sums.append(
-            GradientSum(
-                weights, experts.replicas.size(), functools.partial(sum_over_replicas, weights, experts.replicas)
-            )
-        )
-    return sums
-
-
-def _join_stages(
-    rt: Runtime,
-    pipeline: Pipeline | None,
-    meshes: Meshes,
-    tensors: Mapping[str, torch.Tensor],
-    first_names: Mapping[str, str],
-) -> list[GradientSum]:
-    """The sums for the weights that two stages hold. It also has the gradient norm count each weight once."""
-    sums: list[GradientSum] = []
-    if pipeline is None:
-        return sums
-    held = rt.gather([name for name in tensors if name in first_names])
-    for name, weight in tensors.items():
-        stages = sum(name in names for names in held) * meshes.layout.pp // rt.world_size or 1
-        if stages > 1 and not (stages == 2 and name in held[0] and name in held[-1]):
-            raise Refusal(f"--pp cannot share {name} between these stages. Use --dp-mode fsdp or --tp instead.")
-        declare_copies(weight, stages * rt.world_size // meshes.layout.pp // shard_count(weight))
-        if stages == 2:
-            sums.append(GradientSum([weight], stages, functools.partial(pipeline.sum_tied_gradient, weight)))
-    return sums

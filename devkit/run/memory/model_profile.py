@@ -50,14 +50,14 @@ class ModelProfile:
         self._attention_width = self.heads * facts.head_dim(spec.config)
         self._has_window = 0 < facts.number(spec.config, "sliding_window") < seq_len
         self._has_dropout = any(facts.number(spec.config, name) for name in ("attention_dropout", "attn_pdrop"))
-        self._derives_plan = backend.compiles_by_default
+        self._derives_plan = backend.is_accelerator
         self._plans: dict[tuple[bool, bool], Plan | None] = {}
         if hasattr(backend, "device"):
             kernel = choose_kernel(backend, dtype, spec.config)
             self._has_kernel, self._groups_heads = kernel is not None, backend.attends_grouped_heads(dtype)
             self._takes_caps_and_sinks = getattr(kernel, "takes_caps_and_sinks", False)
         else:  # A plan is made with no device at hand, for a recent one.
-            is_fused = backend.compiles_by_default and dtype != torch.float32
+            is_fused = backend.is_accelerator and dtype != torch.float32
             self._has_kernel = self._groups_heads = self._takes_caps_and_sinks = is_fused
         self._trace = functools.cache(
             functools.partial(trace_blocks, replace(spec, config=shallow), settings, seq_len=seq_len)

@@ -1,0 +1,73 @@
+"""Cuts a stage's weights by tensor parallelism and FSDP, and lists the gradients that are left to be summed."""
+
+import functools
+from collections.abc import Sequence
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from devkit.lm.amp.mixed_precision import weight_dtype
+from devkit.lm.engine.model import GradientSum
+from devkit.lm.engine.network import Network
+from devkit.lm.moe.expert_parallel import ExpertLayout, sum_over_replicas
+from devkit.lm.parallel import tensor
+from devkit.lm.parallel.meshes import Meshes
+from devkit.lm.plans.plan import Plan
+from devkit.runtime import data_parallel
+from devkit.runtime.runtime import Runtime
+
+
+def split_tensors(
+    rt: Runtime,
+    model: PreTrainedModel,
+    blocks: Sequence[nn.Module],
+    meshes: Meshes,
+    plan: Plan | None,
+    by_position: bool,
+) -> list[tuple[nn.Module, str]]:
+    """Apply tensor parallelism. Returns the weights that stay whole, but get only a part of their gradient here."""
+    if plan is None or meshes.tp is None:
+        return []
+    tensor.split_blocks(blocks, plan, meshes.tp, by_position)
+    tensor.split_vocabulary(model, meshes.tp)
+    if by_position:
+        tensor.split_positions(blocks, meshes.tp, rt.backend)
+    return tensor.needs_grad_allreduce(blocks, plan, by_position)
+
+
+def shard(rt: Runtime, network: Network, meshes: Meshes) -> None:
+    if meshes.fsdp is None:
+        return
+    dtype, experts = weight_dtype(rt.dtype, meshes.layout), network.experts
+    regather = meshes.layout.pp == 1  # A pipeline would gather the weights again for every micro-batch.
+    ignored = [] if network.balance is None else network.balance.bias_weights()
+    if experts.fsdp is None:
+        ignored += experts.split_weights()
+    else:
+        for module in experts.modules:
+            data_parallel.shard_module(module, experts.fsdp, dtype, regather)
+    data_parallel.shard(network, network.blocks, meshes.fsdp, dtype, regather, ignored)
+
+
+def partial_gradients(
+    unsplit: Sequence[tuple[nn.Module, str]], meshes: Meshes, experts: ExpertLayout
+) -> list[GradientSum]:
+    """The sums over tensor-parallel ranks and over the experts' replicas."""
+    sums = []
+    if unsplit and meshes.tp is not None:
+        weights = [getattr(module, key) for module, key in unsplit]
+        sums.append(
+            GradientSum(
+                weights,
+                meshes.layout.tp,
+                functools.partial(data_parallel.sum_gradients, weights, meshes.tp.get_group()),
+            )
+        )
+    if experts.replicas is not None:
+        weights = experts.split_weights()
+        sums.append(
+            GradientSum(
+                weights, experts.replicas.size(), functools.partial(sum_over_replicas, weights, experts.replicas)
+            )
+        )
+    return sums
