@@ -69,16 +69,23 @@ def _attend(
     if cap is not None:
         options["score_mod"] = lambda score, row, head, q_index, kv_index: cap * torch.tanh(score / cap)
     if sinks is None:
-        return flex.flex_attention(query, key, value, **options)
+        return _flex_attention(query, key, value, **options)
     if hasattr(flex, "AuxRequest"):  # from torch 2.9
-        output, (logsumexp, *_) = flex.flex_attention(
-            query, key, value, return_aux=flex.AuxRequest(lse=True), **options
-        )
+        output, (logsumexp, *_) = _flex_attention(query, key, value, return_aux=flex.AuxRequest(lse=True), **options)
     else:
-        output, logsumexp = flex.flex_attention(query, key, value, return_lse=True, **options)
+        output, logsumexp = _flex_attention(query, key, value, return_lse=True, **options)
     assert logsumexp is not None
     # A sink only adds exp(sink) to the softmax's denominator.
     return (output * torch.sigmoid(logsumexp - sinks.float().view(-1, 1)).unsqueeze(-1)).to(output.dtype)
+
+
+def _flex_attention(*tensors: torch.Tensor, **options: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return flex.flex_attention(*tensors, **options)
+    # Past its limit of shapes the compiler runs this eagerly, and torch traces `score_mod`'s gradient on the spot.
+    # Under activation checkpointing's hooks that trace would read uninitialised memory, so these hooks hide them.
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+        return flex.flex_attention(*tensors, **options)
 
 
 def causal_block_mask(

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.attention.flex_attention as flex
+from torch.utils.checkpoint import checkpoint
 
 from backends.attention import flash_attention
 from backends.cpu import CpuBackend
@@ -188,3 +189,13 @@ def test_capped_scores_and_sinks_follow_the_formula(monkeypatch, queries, keys, 
     for attend in (sdpa.attention_by_scores, flex_attention)[: 1 + with_flex]:
         found = results(functools.partial(attend, documents=None, cap=cap, sinks=sinks), queries, keys, window)
         torch.testing.assert_close(found, wanted, rtol=0, atol=1e-5, check_dtype=False)
+
+
+@pytest.mark.skipif(not hasattr(flex, "AuxRequest"), reason="before torch 2.9 the unfused kernel has no gradient here")
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_uncompiled_flex_attention_keeps_a_caps_gradient_under_activation_checkpointing(monkeypatch):
+    monkeypatch.setattr(flex, "_validate_device", lambda *tensors: None)
+    capped = {"documents": None, "cap": 1.5, "sinks": None}
+    found = results(functools.partial(checkpoint, flex_attention, use_reentrant=False, **capped), 40, 40, None)
+    wanted = results(functools.partial(sdpa.attention_by_scores, **capped), 40, 40, None)
+    torch.testing.assert_close(found, wanted, rtol=0, atol=1e-5)
