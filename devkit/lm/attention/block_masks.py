@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import BlockMask
 
 from backends.flex import FlexAttention, causal_block_mask
+from devkit.lm.attention.interface import balanced_shapes
 from devkit.models.config.facts import attention_heads, layer_configs, number
 
 Shape = tuple[int, int, int | None]  # queries, keys and window
@@ -34,13 +35,16 @@ class BlockMasks:
         context = vars(self._model).get("devkit_attention")
         if not (self._is_passed_on and context and isinstance(context.kernel, FlexAttention)):
             return {}
-        queries, keys = tokens.size(1), tokens.size(1) * (context.cp_rank + 1)
-        if self._heads % context.cp_size == 0:  # The ranks exchange heads, and each attends over whole rows.
-            queries = keys = queries * context.cp_size
+        shapes = [(tokens.size(1) * context.cp_size,) * 2]  # The ranks exchange heads, and attend over whole rows.
+        if self._heads % context.cp_size:
+            shapes = balanced_shapes(tokens.size(1), context)
         make = self._without_documents if documents is None else causal_block_mask
-        documents = None if documents is None else documents[:, :keys].int()
+        is_special = documents is not None or self._changes_scores
         return {
-            (queries, keys, window): make(queries, keys, window, documents, tokens.device)
+            (queries, keys, window): make(
+                queries, keys, window, None if documents is None else documents[:, :keys].int(), tokens.device
+            )
+            for queries, keys in shapes
             for window in {each if each and each < keys else None for each in self._windows}
-            if context.kernel.serves(queries, keys, window, is_special=documents is not None or self._changes_scores)
+            if queries and context.kernel.serves(queries, keys, window, is_special=is_special)
         }

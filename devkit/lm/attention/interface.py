@@ -147,11 +147,23 @@ def _attend_by_heads(
 def _attend_by_positions(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, context: AttentionContext, options: Options
 ) -> torch.Tensor:
-    """Attention of this rank's queries to all ranks' keys and values, for heads that do not divide."""
-    seen = (context.cp_rank + 1) * query.size(2)
+    """Attention of some queries to all ranks' keys and values, for heads that do not divide.
+
+    Later queries see more keys. For equal work, each rank swaps the second half of its own with the opposite rank's.
+    """
+    (kept, own_keys), (swapped, their_keys) = balanced_shapes(query.size(2), context)
     both = _exchange(torch.cat([key, value] * context.cp_size, 1), context, cut=1, join=2)
-    key, value = both[:, :, :seen].chunk(2, 1)
-    return _attend(query, key, value, context, options)
+    own, theirs = query.split([kept, swapped], 2)
+    if kept:
+        own = _attend(own, *both[:, :, :own_keys].chunk(2, 1), context, dict(options))
+    theirs = _attend(_swap(theirs, context), *both[:, :, :their_keys].chunk(2, 1), context, options)
+    return torch.cat([own, _swap(theirs, context)], 2)
+
+
+def balanced_shapes(length: int, context: AttentionContext) -> list[tuple[int, int]]:
+    """The queries and keys of a rank's two calls, where the heads do not divide. Each rank has `length` positions."""
+    kept = length // 2
+    return [(kept, context.cp_rank * length + kept), (length - kept, (context.cp_size - context.cp_rank) * length)]
 
 
 def _attend(
@@ -193,3 +205,9 @@ def _exchange(tensor: torch.Tensor, context: AttentionContext, *, cut: int, join
     """Send each rank its part along `cut`, and join what arrives along `join`."""
     parts = tensor.unflatten(cut, (context.cp_size, -1)).movedim(cut, 0)
     return all_to_all(parts, context.cp_group).movedim(0, join).flatten(join, join + 1)
+
+
+def _swap(tensor: torch.Tensor, context: AttentionContext) -> torch.Tensor:
+    """The opposite rank's tensor, for this one's: the first rank swaps with the last, and so on."""
+    splits = [len(tensor) * (rank == context.cp_size - 1 - context.cp_rank) for rank in range(context.cp_size)]
+    return all_to_all(tensor, context.cp_group, splits, splits)
