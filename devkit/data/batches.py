@@ -21,9 +21,9 @@ from devkit.runtime.runtime import Runtime
 _READ_AHEAD_TOKENS = 2**15  # Small batches are read several at a time: each hand-over between threads costs a wait.
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Batch:
-    """This rank's part of one step's batch."""
+    """This rank's part of one step's batch. A recipe may change or replace its targets and weights."""
 
     step: int
     inputs: torch.Tensor  # [micro-batch, row, position]
@@ -31,6 +31,8 @@ class Batch:
     tokens: int  # the targets that count, over all ranks
     # Under --document-attention, each input's position in its document. It covers whole rows, also under --cp.
     documents: torch.Tensor | None = None
+    weights: torch.Tensor | None = None  # Each multiplies a target's loss. A run's batches come with ones.
+    rows: np.ndarray | None = None  # [micro-batch, row]: each one's number in the data, or -1 if it only fills up
     checksum: int = 0  # summed over the ranks, modulo 2**32, it identifies the global batch
     waited: float = 0.0  # seconds that training waited for it
 
@@ -69,13 +71,12 @@ class Feed:
         """
         steps = range(first_step, (self._settings.steps or 0) + 1)
         together = max(1, _READ_AHEAD_TOKENS // (self._batch_size * self._seq_len))
-        seed = f"{self._settings.seed}@{origin}" if origin and rows_done is None else self._settings.seed
-
-        def indices(step: int) -> np.ndarray:
-            return rows.order(seed, (rows_done or 0) + (step - origin - 1) * self._batch_size, self._batch_size)
 
         def read(start: int) -> list[Batch]:
-            return [self._training_batch(rows, step, indices(step)) for step in steps[start : start + together]]
+            return [
+                self._training_batch(rows, step, self._order(rows, step, 1, origin, rows_done))
+                for step in steps[start : start + together]
+            ]
 
         with ThreadPoolExecutor(1, "devkit-data") as reader:
             upcoming = reader.submit(read, 0)
@@ -87,21 +88,42 @@ class Feed:
                     yield self._to_device(batch, asked_at)
                     asked_at = time.perf_counter()
 
-    def validation(self, rows: Rows) -> Iterator[Batch]:
-        """The first rows, each once, in batches of whole micro-batches: the last is filled up with ignored targets."""
-        count = min(len(rows), self._settings.eval_batches * self._batch_size or len(rows))
-        for start in range(0, count, self._batch_size):
-            indices = np.arange(start, min(start + self._batch_size, count))
+    def training_rows(self, rows: Rows, first_step: int, origin: int = 0, rows_done: int | None = None) -> np.ndarray:
+        """The rows that `training` will read, each once."""
+        is_read, stop = np.zeros(len(rows), bool), (self._settings.steps or 0) + 1
+        together = math.ceil(len(rows) / self._batch_size)
+        for step in range(first_step, stop, together):
+            is_read[self._order(rows, step, min(together, stop - step), origin, rows_done)] = True
+            if is_read.all():
+                break
+        return np.flatnonzero(is_read)
+
+    def validation_rows(self, rows: Rows) -> np.ndarray:
+        return np.arange(min(len(rows), self._settings.eval_batches * self._batch_size or len(rows)))
+
+    def validation(self, rows: Rows, chosen: np.ndarray | None = None) -> Iterator[Batch]:
+        """The first or the `chosen` rows, in whole micro-batches: the last is filled up with ignored targets."""
+        chosen = self.validation_rows(rows) if chosen is None else chosen
+        for start in range(0, len(chosen), self._batch_size):
+            indices = chosen[start : start + self._batch_size]
             micro_batches = math.ceil(len(indices) / (self._layout.dp * self._micro_batch_size))
             filled = np.resize(indices, micro_batches * self._layout.dp * self._micro_batch_size)
             mine = self._my_rows(len(filled))
             inputs, targets = rows.read(filled[mine])
-            targets = np.where(mine[:, None] < len(indices), targets, IGNORE)
-            documents, tokens = self._documents(rows, filled[mine], inputs), rows.count_targets(indices)
             batch = Batch(
-                step=0, inputs=self._cut(inputs), targets=self._cut(targets), tokens=tokens, documents=documents
+                step=0,
+                inputs=self._cut(inputs),
+                targets=self._cut(np.where(mine[:, None] < len(indices), targets, IGNORE)),
+                tokens=rows.count_targets(indices),
+                documents=self._documents(rows, filled[mine], inputs),
+                rows=np.where(mine < len(indices), filled[mine], -1).reshape(-1, self._micro_batch_size),
             )
             yield self._to_device(batch, time.perf_counter())
+
+    def _order(self, rows: Rows, step: int, steps: int, origin: int, rows_done: int | None) -> np.ndarray:
+        """The rows of so many steps, from this one on."""
+        seed = f"{self._settings.seed}@{origin}" if origin and rows_done is None else self._settings.seed
+        return rows.order(seed, (rows_done or 0) + (step - origin - 1) * self._batch_size, steps * self._batch_size)
 
     def _training_batch(self, rows: Rows, step: int, indices: np.ndarray) -> Batch:
         mine = self._my_rows(self._batch_size)
@@ -109,11 +131,15 @@ class Feed:
         checksum = 0
         if self._at.pp == self._at.cp == self._at.tp == 0:
             checksum = sum(zlib.crc32(row.tobytes(), int(place)) for place, row in zip(mine, targets, strict=True))
-        documents, tokens = self._documents(rows, indices[mine], inputs), rows.count_targets(indices)
-        batch = Batch(
-            step=step, inputs=self._cut(inputs), targets=self._cut(targets), tokens=tokens, documents=documents
+        return Batch(
+            step=step,
+            inputs=self._cut(inputs),
+            targets=self._cut(targets),
+            tokens=rows.count_targets(indices),
+            documents=self._documents(rows, indices[mine], inputs),
+            rows=indices[mine].reshape(-1, self._micro_batch_size),
+            checksum=checksum,
         )
-        return replace(batch, checksum=checksum)
 
     def _documents(self, rows: Rows, indices: np.ndarray, inputs: np.ndarray) -> torch.Tensor | None:
         if not self._settings.document_attention:
@@ -148,6 +174,5 @@ class Feed:
 
         inputs, targets = move(batch.inputs), move(batch.targets)
         documents = None if batch.documents is None else move(batch.documents)
-        return replace(
-            batch, inputs=inputs, targets=targets, documents=documents, waited=time.perf_counter() - asked_at
-        )
+        weights, waited = torch.ones(targets.shape, device=self._rt.device), time.perf_counter() - asked_at
+        return replace(batch, inputs=inputs, targets=targets, documents=documents, weights=weights, waited=waited)

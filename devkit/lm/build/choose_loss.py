@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from devkit.config.settings import BatchShape, Settings
+from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.launchers.cpu_collectives import first_problem
 from devkit.lm.amp.mixed_precision import weight_dtype
 from devkit.lm.engine.criterion import Criterion
-from devkit.lm.engine.model import make_micro_batch
+from devkit.lm.engine.model import LanguageModel, make_micro_batch
 from devkit.lm.engine.network import MicroBatch, Network
 from devkit.lm.loss.base import RowLoss
 from devkit.lm.loss.chunked import HeadLoss
@@ -23,11 +24,22 @@ from devkit.runtime.runtime import Runtime
 
 
 def choose_loss(
-    rt: Runtime, network: Network, meshes: Meshes, settings: Settings, vocabulary: int, custom: RowLoss | None
+    rt: Runtime,
+    network: Network,
+    meshes: Meshes,
+    settings: Settings,
+    vocabulary: int,
+    custom: RowLoss | None,
+    teacher: LanguageModel | None = None,
 ) -> tuple[Criterion, str]:
     """The criterion that gives this model's own loss, and its kind for run.json."""
     if custom is not None:
-        check_custom_loss(custom, vocabulary, rt.device)
+        check_custom_loss(custom, vocabulary, rt.device, teacher is not None)
+    elif teacher is not None:
+        raise Refusal("A teacher's logits go to a loss of your own. Give loss=f(logits, targets, teacher_logits) too.")
+    teacher_head = None if teacher is None else teacher.teacher_head()
+    if custom is not None and teacher_head is not None:
+        custom = teacher_head.teach(custom)
     row_length = BatchShape.of(settings).seq_len // settings.cp
     report = _probe(rt, network, meshes, row_length, vocabulary) if network.is_last else HeadReport()
     head_loss = None
@@ -38,7 +50,9 @@ def choose_loss(
             first_token, part_size = tensor.vocabulary_part(size, meshes.tp)
             options.update(group=meshes.tp.get_group(), first_token=first_token, part_size=part_size, vocabulary=size)
         head_loss = HeadLoss(backend=rt.backend, z_loss=settings.z_loss, custom=custom, **options)
-    criterion = Criterion(settings.z_loss, custom, head_loss, report.adds_loss_terms, report.reads_decoder)
+    criterion = Criterion(
+        settings.z_loss, custom, head_loss, report.adds_loss_terms, report.reads_decoder, teacher=teacher_head
+    )
     if found := first_problem(rt, report.obstacle):
         say(f"note: using the model's own head, which holds all the logits, because {found[1]}.")
     return criterion, "the model's own head" if found else "chunked"

@@ -49,14 +49,13 @@ class Graph:
 
     def is_current(self, micro_batch: MicroBatch) -> bool:
         """Whether a replay is still right: no hook was added, no weight moved or frozen, and the shape is the same."""
-        is_alike = micro_batch.tokens.shape == self._static.tokens.shape
-        is_alike = is_alike and (micro_batch.documents is None) == (self._static.documents is None)
+        is_alike = micro_batch.tokens.shape == self._static.tokens.shape and micro_batch.weigh is None
+        is_alike = is_alike and micro_batch.tensors().keys() == self._static.tensors().keys()
         return is_alike and self._circumstances() == self._recorded
 
     def replay(self, micro_batch: MicroBatch) -> torch.Tensor:
-        for name in ("tokens", "targets", "positions", "documents"):
-            if (static := getattr(self._static, name)) is not None:
-                static.copy_(getattr(micro_batch, name))
+        for name, static in self._static.tensors().items():
+            static.copy_(getattr(micro_batch, name))
         self._network.seed_dropout(micro_batch)
         return self._replay().clone()
 

@@ -1,16 +1,20 @@
 """A language model laid out over the ranks, behind the few calls that a training loop makes."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from backends.base import Backend
 from devkit.config.layout import ExpertRanks
+from devkit.core.errors import Refusal
 from devkit.core.seeds import random_state_kept
 from devkit.core.shards import local
 from devkit.data.batches import Batch
@@ -18,10 +22,13 @@ from devkit.data.formats.conversation import IGNORE
 from devkit.lm.engine.network import MicroBatch
 from devkit.lm.engine.pipeline import Pipeline
 from devkit.lm.engine.step import StepRunner
+from devkit.lm.loss.custom import TeacherHead
 from devkit.lm.parallel.meshes import Meshes
 from devkit.models.config import facts
 from devkit.runtime.data_parallel import release_gathered_weights
 from devkit.runtime.runtime import Runtime
+
+Weigh = Callable[[int, torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,7 @@ class LanguageModel:
     expert_ranks: ExpertRanks | None = None  # where an MoE's experts have a mesh of their own
     # Of the last `forward_backward`, and the same on every rank: an MoE's balancing term and its busiest expert.
     metrics: dict[str, torch.Tensor] = field(default_factory=dict)
+    teacher: "LanguageModel | None" = None  # the frozen model whose logits the loss gets
 
     _rt: Runtime
     _meshes: Meshes
@@ -77,19 +85,26 @@ class LanguageModel:
         """This rank's weights that stack a matrix for each of several experts, with their number."""
         return facts.expert_matrices(self.module)
 
-    def forward_backward(self, batch: Batch) -> torch.Tensor:
+    def forward_backward(self, batch: Batch, *, weigh: Weigh | None = None, dropout: bool = True) -> torch.Tensor:
         """Make the gradients of the batch's mean loss. Returns this rank's share of it: `rt.sum` gives the whole.
 
-        The mean is over the targets that are not -100, on all ranks, so a recipe may mask `batch.targets`.
+        The mean is over the targets that are not -100, on all ranks, so a recipe may mask `batch.targets`. Each
+        target's loss is multiplied by `batch.weights`, and by what `weigh(index, log_probs)` returns for it. That
+        gets a micro-batch's number and its whole rows' log-probabilities, from the pass that is being trained, on the
+        ranks that hold the head. `dropout=False` trains the very model that `log_probs` scores.
         """
         rt, runner = self._rt, self._runner
         targets = self._agreed_targets(batch)
         count = self._count_over_ranks((targets != IGNORE).sum()).clamp(min=1)
         self._runner.network.begin_step(batch.step, (rt.scaler.scale if rt.scaler else 1) / count)
         micro_batches = self._micro_batches(batch, targets)
+        if weigh is not None:
+            micro_batches = [replace(each, weigh=partial(self._weigh, weigh, each.index)) for each in micro_batches]
+        if self.teacher is not None and (taught := self.teacher._head_inputs(micro_batches)):
+            micro_batches = [replace(each, taught=inputs) for each, inputs in zip(micro_batches, taught, strict=True)]
         for gradient_sum in self._sums:
             gradient_sum.share_earlier_gradients()
-        with runner.running():
+        with runner.running(), nullcontext() if dropout else runner.network.without_dropout(training=True):
             runner.begin_gradients()
             losses = self._pipeline.train(micro_batches) if self._pipeline else runner.train(micro_batches)
             runner.finish_gradients()
@@ -104,26 +119,72 @@ class LanguageModel:
             self.metrics = self._runner.network.balance.finish_step(loss, count)
         return loss
 
-    @torch.no_grad()
+    def log_probs(self, batch: Batch, *, whole_rows: bool = False) -> torch.Tensor:
+        """Each target's log-probability in fp32, without gradients or dropout, and 0 where the target is -100.
+
+        It has the shape of `batch.targets`. Under --cp, `whole_rows` adds the other ranks' positions.
+        """
+        with self._evaluating():
+            micro_batches = self._micro_batches(batch, self._agreed_targets(batch))
+            found = self._evaluate(micro_batches, self._runner.criterion.log_probs)
+        scores = torch.stack(found) if found else torch.zeros(batch.targets.shape, device=self._rt.device)
+        if self._meshes.pp is not None:  # Only the last stage has them.
+            dist.all_reduce(scores, group=self._meshes.pp)
+        return self._whole_rows(scores) if whole_rows else scores
+
     def validation_loss(self, batches: Iterable[Batch]) -> float:
         """The mean cross-entropy over all the batches' targets. It leaves training's random state alone."""
-        network, losses = self._runner.network, []
-        count = torch.zeros((), dtype=torch.long, device=self._rt.device)
-        network.eval()
-        try:
-            with random_state_kept(self._rt.backend), self._runner.running():
-                for batch in batches:
-                    targets = self._agreed_targets(batch)
-                    count += (targets != IGNORE).sum()
-                    for micro_batch in self._micro_batches(batch, targets):
-                        if self._pipeline is not None:
-                            losses += self._pipeline.evaluate(micro_batch)
-                        else:
-                            losses.append(network(micro_batch.tokens, micro_batch, self._runner.criterion))
-        finally:
-            network.train()
-            release_gathered_weights(network)
+        losses, count = [], torch.zeros((), dtype=torch.long, device=self._rt.device)
+        with self._evaluating():
+            for batch in batches:
+                targets = self._agreed_targets(batch)
+                count += (targets != IGNORE).sum()
+                losses += self._evaluate(self._micro_batches(batch, targets), self._runner.criterion)
         return self._rt.sum(self._share(losses)).item() / max(self._count_over_ranks(count).item(), 1)
+
+    def teacher_head(self) -> TeacherHead | None:
+        """The head with which a student's loss makes this frozen model's logits. None before the last stage."""
+        network = self._runner.network
+        if not network.is_last:
+            return None
+        if isinstance(network, FSDPModule):
+            network.unshard()
+        head = self._runner.criterion.as_teacher(network)
+        release_gathered_weights(network)
+        return head
+
+    def _head_inputs(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
+        with self._evaluating():
+            return self._evaluate(micro_batches, self._runner.criterion.head_inputs)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """Passes that leave no trace: in the gradients, the generators or an MoE's counts."""
+        network, backend = self._runner.network, self._rt.backend
+        try:
+            with torch.no_grad(), random_state_kept(backend), network.without_dropout(), self._runner.running():
+                yield
+        finally:
+            release_gathered_weights(network)
+
+    def _evaluate(self, micro_batches: Sequence[MicroBatch], criterion: Callable[..., Any]) -> list[torch.Tensor]:
+        """Each micro-batch's result on the last stage, and nothing on the others."""
+        if self._pipeline is not None:
+            return [result for each in micro_batches for result in self._pipeline.evaluate(each, criterion)]
+        return [self._runner.network(each.tokens, each, criterion) for each in micro_batches]
+
+    def _whole_rows(self, own: torch.Tensor) -> torch.Tensor:
+        if self._meshes.cp is None:
+            return own
+        parts = [torch.empty_like(own) for _ in range(self._meshes.layout.cp)]
+        dist.all_gather(parts, own, group=self._meshes.cp)
+        return torch.cat(parts, -1)
+
+    def _weigh(self, weigh: Weigh, index: Any, log_probs: torch.Tensor) -> torch.Tensor:
+        whole = self._whole_rows(log_probs)
+        with torch.autocast(whole.device.type, enabled=False):
+            weights = _as_weights(weigh(index, whole), whole, "What weigh= returns")
+        return weights.chunk(self._meshes.layout.cp, -1)[self._meshes.at.cp]
 
     def _agreed_targets(self, batch: Batch) -> torch.Tensor:
         """The batch's targets, without those that any rank with the same rows has masked."""
@@ -142,8 +203,9 @@ class LanguageModel:
 
     def _micro_batches(self, batch: Batch, targets: torch.Tensor) -> list[MicroBatch]:
         documents = [None] * len(targets) if batch.documents is None else batch.documents
+        weights = _as_weights(1.0 if batch.weights is None else batch.weights, targets, "batch.weights")
         return [
-            make_micro_batch(self._meshes, *tensors, index=index)
+            make_micro_batch(self._meshes, *tensors, index=index, weights=weights[index])
             for index, tensors in enumerate(zip(batch.inputs, targets, documents, strict=True))
         ]
 
@@ -158,6 +220,7 @@ def make_micro_batch(
     targets: torch.Tensor,
     documents: torch.Tensor | None = None,
     index: int | None = None,
+    weights: torch.Tensor | None = None,
 ) -> MicroBatch:
     """A micro-batch from this rank's part of each row's `tokens` and `targets`, and the whole rows' `documents`."""
     first, stop = meshes.at.cp * tokens.size(1), (meshes.at.cp + 1) * tokens.size(1)
@@ -165,4 +228,20 @@ def make_micro_batch(
         positions = torch.arange(first, stop, device=tokens.device).unsqueeze(0)
     else:
         positions = documents[:, first:stop].contiguous()
-    return MicroBatch(tokens=tokens, targets=targets, positions=positions, documents=documents, index=index)
+    weights = torch.ones(targets.shape, device=targets.device) if weights is None else weights
+    return MicroBatch(
+        tokens=tokens, targets=targets, positions=positions, documents=documents, index=index, weights=weights
+    )
+
+
+def _as_weights(given: torch.Tensor | float, targets: torch.Tensor, name: str) -> torch.Tensor:
+    """An fp32 weight for each target. A tensor must have all their dimensions, so that none is taken for another."""
+    if not isinstance(given, torch.Tensor):
+        return torch.full(targets.shape, given, dtype=torch.float32, device=targets.device)
+    pairs = zip(given.shape, targets.shape, strict=False)
+    if given.dim() not in (0, targets.dim()) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise Refusal(
+            f"{name} has the shape {tuple(given.shape)}, but the targets have {tuple(targets.shape)}. Give a weight "
+            "for each target, or a size of 1 along which they are the same."
+        )
+    return given.detach().to(targets.device, torch.float32).expand(targets.shape)

@@ -30,13 +30,18 @@ class MicroBatch:
     positions: torch.Tensor  # [1 or row, position], counted from the start of the whole sequence, or of the document
     documents: torch.Tensor | None = None  # the positions of the whole rows, where documents do not see each other
     index: int | None = None  # within the step. It seeds dropout; None leaves the generators as they are.
+    weights: torch.Tensor  # of the targets' losses
+    weigh: Callable[[torch.Tensor], torch.Tensor] | None = None  # from this pass's log-probabilities to more weights
+    taught: torch.Tensor | None = None  # the inputs of a teacher's head, [row, position, feature], on the last stage
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
 
     def map_rows(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "MicroBatch":
         """A copy with `change` applied to each tensor that has a row for each sequence."""
-        changed = replace(self, tokens=change(self.tokens), targets=change(self.targets))
-        if self.documents is None:
-            return changed
-        return replace(changed, positions=change(self.positions), documents=change(self.documents))
+        shared = ("positions",) if self.documents is None else ()
+        changed: dict[str, Any] = {name: change(each) for name, each in self.tensors().items() if name not in shared}
+        return replace(self, **changed)
 
 
 class Reached(Exception):
@@ -111,6 +116,20 @@ class Network(nn.Module):
         """Seed by step and micro-batch, so that dropout has no history, and tensor-parallel ranks agree on it."""
         if micro_batch.index is not None:
             self._rt.backend.seed(derive_seed(*self._dropout_stream, self._step, micro_batch.index))
+
+    @contextmanager
+    def without_dropout(self, *, training: bool = False) -> Iterator[None]:
+        """Run the layers as in inference. In `training` the routers still record, so that their load is balanced."""
+        modes = [(module, module.training) for module in self.modules()]
+        self.eval()
+        if training:
+            for module in (self, *(self.balance.modules() if self.balance else ())):
+                module.training = True
+        try:
+            yield
+        finally:
+            for module, mode in modes:
+                module.training = mode
 
     def objective(self, summed: torch.Tensor) -> torch.Tensor:
         """The loss to differentiate. If it is not finite neither are its gradients, so every rank learns of it."""

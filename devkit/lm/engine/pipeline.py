@@ -92,13 +92,13 @@ class Pipeline:
         self._losses.append(summed.detach())
         return self._network.objective(summed)
 
-    def evaluate(self, micro_batch: MicroBatch) -> list[torch.Tensor]:
-        """The summed loss on the last stage, and nothing on the others."""
+    def evaluate(self, micro_batch: MicroBatch, criterion: Callable[..., torch.Tensor]) -> list[torch.Tensor]:
+        """The result of `criterion` on the last stage, and nothing on the others."""
         inputs = micro_batch.tokens
         if not self._network.is_first:
             inputs = torch.empty_like(self._hidden)
             self._communicate((dist.irecv, inputs, self._stage - 1))
-        output = self._network(inputs, micro_batch, self._runner.criterion)
+        output = self._network(inputs, micro_batch, criterion)
         if self._network.is_last:
             return [output]
         self._communicate((dist.isend, output, self._stage + 1))

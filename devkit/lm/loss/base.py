@@ -10,8 +10,8 @@ import torch.distributed as dist
 from backends.base import Backend
 from devkit.runtime.compiling import Compiler
 
-# From some rows' fp32 logits over the whole vocabulary, and their targets, to one loss for each row.
-RowLoss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+# From some rows' fp32 logits over the whole vocabulary, their targets and any teacher's logits, to a loss for each row.
+RowLoss = Callable[..., torch.Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class Gradients(NamedTuple):
     hidden: torch.Tensor
     weight: torch.Tensor | None
     bias: torch.Tensor | None
-    grad_scale: torch.Tensor
+    grad_scale: torch.Tensor  # one number, or in a chunk a column with one for each row
     is_total: bool = False  # whether `weight` is the caller's own sum over micro-batches
 
 
@@ -49,6 +49,7 @@ class Chunk(NamedTuple):
     bias: torch.Tensor | None
     targets: torch.Tensor  # one column
     gradients: Gradients | None  # None in evaluation
+    taught: torch.Tensor | None = None  # the inputs of a teacher's head, for the same rows
 
 
 def scaled_and_capped(logits: torch.Tensor, scale: float, cap: float | None) -> torch.Tensor:

@@ -64,6 +64,10 @@ class LoadBalancing:
         held = set(model.modules())
         self._layers = {index: layer for index, layer in self._layers.items() if layer.modules[0] in held}
 
+    def modules(self) -> list[nn.Module]:
+        """This stage's routers and experts, which record their routing while they are in training mode."""
+        return [module for layer in self._layers.values() for module in layer.modules]
+
     def bias_weights(self) -> list[nn.Parameter]:
         """The biases that are frozen weights, as in some families. They must stay whole and in fp32, like buffers."""
         return [layer.bias for layer in self._layers.values() if isinstance(layer.bias, nn.Parameter)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -43,10 +44,13 @@ class TrialPass:
             length = self.shape[1] * self._meshes.layout.cp
             lengths = length // 3 + 1 + index + torch.arange(self.shape[0]).unsqueeze(1) % 5
             documents = (torch.arange(length) % lengths).to(device)
-        return make_micro_batch(self._meshes, tokens.to(device), targets.to(device), documents, index)
+        micro_batch = make_micro_batch(self._meshes, tokens.to(device), targets.to(device), documents, index)
+        if (teacher := self._runner.criterion.teacher) is None:
+            return micro_batch
+        return replace(micro_batch, taught=self._made_up_hidden_states(teacher.width))
 
-    def _made_up_hidden_states(self) -> torch.Tensor:
-        hidden = torch.randn(*self.shape, self._network.width, generator=self._generator)
+    def _made_up_hidden_states(self, width: int | None = None) -> torch.Tensor:
+        hidden = torch.randn(*self.shape, width or self._network.width, generator=self._generator)
         return hidden.to(self._rt.device, self._rt.dtype)
 
     def read(self, *, rows: int | None = None, dropout: bool = True, recompute: bool = False) -> PassResult:
