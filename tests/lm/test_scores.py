@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import devkit
 from devkit.config.layout import Layout
 from devkit.data.batches import Batch
+from devkit.models.config.spec import ModelSpec
 from tests.support import harness, layouts, plain
 
 INPUTS, TARGETS = layouts.TOKENS[:, :-1], layouts.TOKENS[:, 1:].masked_fill(layouts.TOKENS[:, 1:] % 3 == 0, -100)
@@ -67,7 +68,9 @@ def test_scores_and_weighted_gradients_match_plain_pytorch():
 
 
 def _with_dropout(rt):
-    model = layouts.prepared(rt, "balanced-mixtral", config={"attention_dropout": 0.5, "router_jitter_noise": 0.5})
+    spec = ModelSpec(layouts.config_of("balanced-mixtral"), None, None, False, 257, None, balance_weight=0.5)
+    spec.config.update({"attention_dropout": 0.5, "router_jitter_noise": 0.5})
+    model = devkit.prepare_model(rt, spec, devkit.Settings(seq_len=layouts.SEQ_LEN, batch_size=4, micro_batch_size=1))
     batch, state = layouts.small_batch(rt), torch.get_rng_state()
     scored = -model.log_probs(batch).mean().item()
     assert torch.equal(state, torch.get_rng_state())

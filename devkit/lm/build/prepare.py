@@ -53,14 +53,16 @@ def prepare_model(
     *,
     loss: RowLoss | None = None,
     transform: Transform | None = None,
+    teacher: LanguageModel | None = None,
     trains: bool = True,
 ) -> LanguageModel:
     """Build the model and lay it out as the filled-in settings say. Build the optimizer afterwards.
 
     `loss(logits, targets)` replaces the cross-entropy in training. It gets some rows' fp32 logits over the whole
-    vocabulary, and returns one value for each row. `transform(model)` changes the whole transformers model in place,
-    on every rank, before FP8 and any sharding: it may freeze weights, change them or add some. With `trains=False` the
-    model is only for `validation_loss`, and no memory is taken for gradients.
+    vocabulary, and returns one value for each row. With a `teacher`, a frozen model under the same layout, its logits
+    for those rows are a third argument. `transform(model)` changes the whole transformers model in place, on every
+    rank, before FP8 and any sharding: it may freeze weights, change them or add some. With `trains=False` the model is
+    frozen: it scores, validates or teaches, and no memory is taken for gradients.
     """
     BatchShape.of(settings)  # It raises unless they are filled in.
     silence_libraries()
@@ -72,7 +74,7 @@ def prepare_model(
     plan = choose_plan(spec.config, settings, for_speed=rt.backend.is_accelerator and transform is None)
     if plan is not None and not check_plan_parity(rt, spec, settings, plan, functools.partial(lay_out, plan=plan)):
         plan = None
-    return lay_out(rt, spec, settings, plan=plan, loss=loss, transform=transform, trains=trains)
+    return lay_out(rt, spec, settings, plan=plan, loss=loss, transform=transform, teacher=teacher, trains=trains)
 
 
 def _lay_out(
@@ -84,6 +86,7 @@ def _lay_out(
     plan: Plan | None,
     loss: RowLoss | None = None,
     transform: Transform | None = None,
+    teacher: LanguageModel | None = None,
     trains: bool = True,
 ) -> LanguageModel:
     layout, shape = meshes.layout, BatchShape.of(settings)
@@ -114,13 +117,15 @@ def _lay_out(
         if lora is not None:
             unsplit += lora.attach(rt, model, unsplit)
             details["lora"], flops = lora.record, flops + lora.flops_change
+        if not trains:
+            model.requires_grad_(False)
         shard(rt, network, meshes)
         samples = _place_weights(rt, network, spec, settings, first_names) or samples
         if lora is not None:
             lora.initialise(model)
         # Through rank 0, because every rank's samples to every rank would grow as the square.
         details["fingerprint"] = rt.broadcast(combine_samples(rt.job.cpu_collectives.gather_to_main(samples) or []))
-        criterion, details["loss"] = choose_loss(rt, network, meshes, settings, spec.vocab_size, loss)
+        criterion, details["loss"] = choose_loss(rt, network, meshes, settings, spec.vocab_size, loss, teacher)
         hook_head(model)
         refuse_direct_calls(network, layout)
         runner, details["speed"] = tune(
@@ -149,6 +154,7 @@ def _lay_out(
         flops_per_token=flops,
         details=details,
         expert_ranks=network.experts.ranks,
+        teacher=teacher,
         _rt=rt,
         _meshes=meshes,
         _runner=runner,
