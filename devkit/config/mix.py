@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import Any
 
 from devkit.core.errors import Refusal, did_you_mean
-from devkit.core.urls import is_url, redacted
+from devkit.core.urls import checked_place, is_bucket, is_url, redacted
 
 
 @dataclass(frozen=True)
@@ -23,17 +23,20 @@ class MixSource:
     val_data: str | None = None
 
     def __post_init__(self) -> None:
-        refuse_urls("--mix", self.source, self.val_data)
+        refuse_urls("--mix", self.source, self.val_data, but_buckets=True)
         if not 0 < self.weight < math.inf:
             raise Refusal(f"--mix gives {self.source} the weight {self.weight}. Give a number above 0, or drop it.")
 
 
-def refuse_urls(flag: str, *names: object) -> None:
+def refuse_urls(flag: str, *names: object, but_buckets: bool = False) -> None:
     """Refuses a URL before anything prints or stores it, for it may hold a password."""
     for name in names:
-        if isinstance(name, str) and is_url(name):
+        if isinstance(name, str) and but_buckets and is_bucket(name):
+            checked_place(name)
+        elif isinstance(name, str) and is_url(name):
+            places = "local files, s3://, gs://" if but_buckets else "local files"
             raise Refusal(
-                f"{flag} has the URL {redacted(name)}, and only local files and the Hub can be read. Download it and "
+                f"{flag} has the URL {redacted(name)}, and only {places} and the Hub can be read. Download it and "
                 "give its path, or name what is on the Hub as OWNER/NAME."
             )
 
@@ -62,7 +65,7 @@ def parse_mix(value: Any) -> tuple[MixSource, ...]:
 def _parse_source(item: Any) -> MixSource:
     if isinstance(item, MixSource):
         return item
-    refuse_urls("--mix", *(item.values() if isinstance(item, dict) else [item]))
+    refuse_urls("--mix", *(item.values() if isinstance(item, dict) else [item]), but_buckets=True)
     if isinstance(item, dict):
         table = {key.replace("-", "_"): value for key, value in item.items() if value is not None}
     else:

@@ -68,7 +68,7 @@ class ModelOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(Options):
     data: str | tuple[str, ...] | None = _data(
-        None, "one source or several (default: Python's standard library)", metavar="PATH|HUB_ID"
+        None, "one source or several (default: Python's standard library)", metavar="PATH|URL|HUB_ID"
     )
     mix: tuple[MixSource, ...] = _data(
         (), "several sources, each with its share of the tokens", metavar="SOURCE=WEIGHT", parse=parse_mix
@@ -83,7 +83,7 @@ class DataOptions(Options):
     )
     train_on: Literal["answers", "all"] = _data("answers", "the tokens of a conversation that the loss falls on")
     val_data: str | tuple[str, ...] | None = _data(
-        None, "separate data for validation", metavar="PATH|HUB_ID", in_compare="validation"
+        None, "separate data for validation", metavar="PATH|URL|HUB_ID", in_compare="validation"
     )
     val_fraction: float | None = _data(
         None, "validate on the last F of the data; 0 for none (default: 0.01)", least=0, in_compare="validation"
@@ -105,7 +105,11 @@ class DataOptions(Options):
         super().__post_init__()
         for name in ("data", "val_data", "chat_template"):
             value = getattr(self, name)
-            refuse_urls(flag_name(name), *(value if isinstance(value, tuple | list) else [value]))
+            refuse_urls(
+                flag_name(name),
+                *(value if isinstance(value, tuple | list) else [value]),
+                but_buckets=name != "chat_template",
+            )
         if self.mix and self.data is not None:
             raise Refusal("--data and --mix both name the data. Give one of them.")
         if self.val_fraction is not None and self.val_fraction >= 1:

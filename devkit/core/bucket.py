@@ -1,4 +1,4 @@
-"""The objects under a URL, through fsspec. Passing errors are retried, and no listing is ever cached."""
+"""The objects under a URL, through fsspec. Passing errors are retried, and no listing that can change is cached."""
 
 import os
 import posixpath
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from devkit.core import durable
 from devkit.core.errors import Refusal, summarise
@@ -28,18 +28,26 @@ class Unreachable(Refusal):
 class Stat(NamedTuple):
     size: int
     modified: float  # by the server's clock
+    version: str  # another whenever the content is
+
+    @classmethod
+    def of(cls, info: dict[str, Any]) -> "Stat":
+        modified = info.get("LastModified") or info.get("mtime")
+        version = info.get("ETag") or info.get("generation") or ""
+        return cls(info["size"], modified.timestamp() if modified else 0.0, str(version))
 
 
 class Bucket:
     """Names are relative to the URL. A missing object raises FileNotFoundError, and any other fault `Unreachable`."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, is_fixed: bool = False) -> None:
+        """`is_fixed` promises that nothing under the URL ever changes, so that listings may be kept."""
         import fsspec
 
         self.url = url
         protocol, _, self._root = url.partition("://")
         # An instance of its own has connections of its own, so a heartbeat never queues behind an upload.
-        self._fs = fsspec.filesystem(protocol, skip_instance_cache=True, use_listings_cache=False)
+        self._fs = fsspec.filesystem(protocol, skip_instance_cache=True, use_listings_cache=is_fixed)
 
     def list(self, folder: str = "") -> dict[str, Stat]:
         """Every object under a folder, at any depth."""
@@ -47,17 +55,22 @@ class Bucket:
         with suppress(FileNotFoundError):
             found = self._retry(lambda: self._fs.find(self._key(folder), detail=True))
         return {
-            key.removeprefix(self._root + "/"): Stat(
-                info["size"], (info.get("LastModified") or info["mtime"]).timestamp()
-            )
+            key.removeprefix(self._root + "/"): Stat.of(info)
             for key, info in found.items()
             # A console makes an empty object for a folder. And a name must not lead out of a local copy.
             if key.startswith(start) and not key.endswith("/") and ".." not in key.split("/")
         }
 
-    def read(self, name: str) -> bytes | None:
+    def stat(self, name: str) -> Stat | None:
+        info = self._info(name)
+        return Stat.of(info) if info.get("type") == "file" else None
+
+    def is_folder(self, name: str) -> bool:
+        return self._info(name).get("type") == "directory"
+
+    def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes | None:
         with suppress(FileNotFoundError):
-            return self._retry(lambda: self._fs.cat_file(self._key(name)))
+            return self._retry(lambda: self._fs.cat_file(self._key(name), start=start, end=stop))
         return None
 
     def write(self, name: str, content: bytes) -> None:
@@ -78,6 +91,11 @@ class Bucket:
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
             self._retry(lambda: self._fs.rm_file(self._key(name)))
+
+    def _info(self, name: str) -> dict[str, Any]:
+        with suppress(FileNotFoundError):
+            return self._retry(lambda: self._fs.info(self._key(name)))
+        return {}
 
     def _key(self, name: str) -> str:
         return posixpath.normpath(posixpath.join(self._root, name))

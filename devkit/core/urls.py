@@ -18,6 +18,10 @@ def is_url(place: str | Path) -> bool:
     return bool(_URL.match(str(place)))
 
 
+def is_bucket(place: str | Path) -> bool:
+    return is_url(place) and str(place).partition(":")[0].lower() in _CLIENTS
+
+
 def redacted(place: str | Path) -> str:
     """A URL without its login and its query, either of which may hold a secret. A path as it is."""
     if not is_url(place):
@@ -30,7 +34,7 @@ def without_logins(text: str) -> str:
 
 
 def checked_place(place: str | Path) -> str:
-    """Where a run or a checkpoint lies: a path, or a bucket's URL in one spelling. Refuses any other URL."""
+    """Where a run, a checkpoint or data lies: a path, or a bucket's URL in one spelling. Refuses any other URL."""
     if not is_url(place):
         return str(place)
     scheme, _, rest = str(place).partition(":")
@@ -38,7 +42,7 @@ def checked_place(place: str | Path) -> str:
         return "/" + rest.lstrip("/")
     parts = [part for part in rest.split("/") if part]
     if scheme.lower() not in _CLIENTS or not parts or {".", ".."} & set(parts):
-        raise Refusal(f"{redacted(place)} is no place for a run. Give a folder, s3://BUCKET/NAME or gs://BUCKET/NAME.")
+        raise Refusal(f"{redacted(place)} cannot be used. Give a path, s3://BUCKET/NAME or gs://BUCKET/NAME.")
     if redacted(place) != str(place):
         raise Refusal(
             f"{redacted(place)} has a login or a query, which would end up in logs and in run.json. Drop that: "

@@ -23,7 +23,7 @@ class Server:
 
         logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
         self.fault = None
-        self.requests = []
+        self.requests, self.bytes_sent = [], 0
         self._app, self._lock = create_backend_app("s3"), threading.Lock()
         self._server = make_server("127.0.0.1", 0, self._serve, threaded=True)
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
@@ -49,7 +49,9 @@ class Server:
         environ["wsgi.input"] = io.BytesIO(body)
         with self._lock:  # moto's state is not safe for threads.
             self.requests.append(request)
-            return list(self._app(environ, start_response))
+            answer = list(self._app(environ, start_response))
+            self.bytes_sent += sum(map(len, answer))
+            return answer
 
 
 @contextmanager
@@ -80,6 +82,13 @@ def new_url():
     name = f"b{uuid.uuid4().hex}"
     Bucket(f"s3://{name}")._fs.mkdir(name)
     return f"s3://{name}/runs/one"
+
+
+def upload(folder, url):
+    bucket = Bucket(url)
+    for path in folder.rglob("*"):
+        if path.is_file():
+            bucket.write(str(path.relative_to(folder)), path.read_bytes())
 
 
 def contents(url):

@@ -1,12 +1,16 @@
 """Tokens cut into the rows that a batch is made of."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import numpy as np
 
 from devkit.data.formats.conversation import IGNORE
 from devkit.data.sampling.sampler import shuffled
+
+_REQUESTS = 16  # that are under way at once, for rows in a bucket
 
 
 class Tokens(Protocol):
@@ -61,8 +65,8 @@ class _Spans(Rows):
         inputs = np.empty((len(indices), self.seq_len), np.int64)
         targets = np.full_like(inputs, IGNORE)
         starts, counts = self._spans(self._checked(indices))
-        for row, (start, count) in enumerate(zip(starts.tolist(), counts.tolist(), strict=True)):
-            tokens = self.tokens[start : start + count + 1]
+        for row, tokens in enumerate(self._read(map(slice, starts.tolist(), (starts + counts + 1).tolist()))):
+            count = len(tokens) - 1
             inputs[row, :count] = tokens[:-1]
             inputs[row, count:] = tokens[-1]  # any valid id: a causal model cannot see what follows its last target
             targets[row, :count] = tokens[1:]
@@ -76,6 +80,12 @@ class _Spans(Rows):
             firsts = self._spans(np.asarray(indices))[0][:, None]
             places = firsts + np.arange(self.seq_len)
             positions[:] = places - np.maximum(firsts, self.starts[np.searchsorted(self.starts, places, "right") - 1])
+
+    def _read(self, spans: Iterable[slice]) -> Iterable[np.ndarray]:
+        if not getattr(self.tokens, "is_remote", False):
+            return map(self.tokens.__getitem__, spans)
+        with ThreadPoolExecutor(_REQUESTS, "devkit-ranges") as pool:
+            return pool.map(self.tokens.__getitem__, spans)
 
     def _checked(self, indices: np.ndarray) -> np.ndarray:
         indices = np.asarray(indices, np.int64)

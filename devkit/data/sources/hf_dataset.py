@@ -1,4 +1,4 @@
-"""A Hub dataset, a local clone of one, or a save_to_disk folder."""
+"""A Hub dataset, a clone of one, or a save_to_disk folder."""
 
 import hashlib
 import itertools
@@ -20,8 +20,10 @@ from devkit.data.formats.columns import Document
 from devkit.data.formats.conversation import Reading
 from devkit.data.formats.files import HEAD, refuse_lfs_pointer
 from devkit.data.sources.files import DocumentSource, SourceShard, parse_split, splits_named
+from devkit.data.sources.listing import path_of
 from devkit.data.sources.locate import Location, is_hub_id
 from devkit.data.sources.names import HELD_OUT, split_name
+from devkit.data.sources.objects import ObjectPath
 from devkit.data.sources.paths import DataPath
 from devkit.models.config.hub import cache_folder, is_unreachable
 
@@ -66,7 +68,7 @@ class DatasetSource(DocumentSource):
     ) -> None:
         self.name, self.location, self.reading = location.name, location, reading
         self.config, self.split, self.column, self.trained = config, split, column, trained
-        self._path = self.name if location.kind == "hub" else os.path.abspath(os.path.expanduser(self.name))
+        self._folder = path_of(self.name)
         self._rows, self._read, self._revision = 0, 0, revision
         # Runs that stored no commit of a Hub dataset know it by its name alone.
         stamps = json.dumps([file.stamp() for file in location.files] or "@".join(filter(None, [self.name, revision])))
@@ -93,8 +95,16 @@ class DatasetSource(DocumentSource):
         return self._read / max(1, self._rows)
 
     def files(self) -> list[DataPath]:
-        """The local files that the split is read from."""
-        by_split = self._files_by_split()
+        """The files that the split is read from, without asking the Hub."""
+        return self._of_split(self._files_by_split())
+
+    def files_to_stream(self) -> list[DataPath]:
+        by_split = self._files_on_the_hub() if self.location.kind == "hub" else self._files_by_split()
+        if self.split and not {*splits_named(self.split)} <= {"all", *by_split}:
+            raise self._no_such_split(by_split)
+        return self._of_split(by_split)
+
+    def _of_split(self, by_split: dict[str, list[DataPath]]) -> list[DataPath]:
         chosen = splits_named(self.split) if self.split else [self._split_to_validate_on(by_split)]
         return [file for name, files in by_split.items() if name in chosen or "all" in chosen for file in files]
 
@@ -102,13 +112,44 @@ class DatasetSource(DocumentSource):
         if self.location.kind == "repository":
             with self._explained():
                 listed = self._builder.config.data_files
-            return {str(name): [DataPath(Path(file)) for file in files] for name, files in listed.items()}
+            own = {self._place(file, in_full=False): file for file in self.location.files}
+            return {
+                str(name): [own.get(Path(file)) or DataPath(Path(file)) for file in files]
+                for name, files in listed.items()
+            }
         found: dict[str, list[DataPath]] = {}
         for file in self.location.files:
             if file.name.endswith(".arrow"):
-                is_only_split = os.path.abspath(file.path.parent) == self._path
+                is_only_split = file.path.parent == self._folder
                 found.setdefault("train" if is_only_split else file.path.parent.name, []).append(file)
         return found
+
+    def _files_on_the_hub(self) -> dict[str, list[DataPath]]:
+        with self._explained():
+            listed = self._builder.config.data_files or {}
+        urls = [url for files in listed.values() for url in files]
+        if not urls or not all(url.startswith("hf://") for url in urls):
+            raise Refusal(f"The Hub does not list the files of {self.name}. Check the network, or drop --stream.")
+        folder = ObjectPath.of(os.path.commonprefix(urls).rpartition("/")[0])  # noqa: RUF071 - of URLs
+        objects = {str(each): DataPath(each) for each in folder.objects()}
+        return {str(name): [objects[url] for url in files] for name, files in listed.items()}
+
+    def _local(self, in_full: bool) -> str:
+        """The dataset as `datasets` takes it. That of a bucket is a copy, whose files are empty unless `in_full`."""
+        for file in self.location.files:
+            if isinstance(file.path, ObjectPath) and not (copy := self._place(file, in_full)).exists():
+                if in_full or file.name == "README.md":
+                    file.path.download(copy)
+                else:
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    copy.touch()
+        return self.name if self.location.kind == "hub" else str(self._place(DataPath(self._folder), in_full))
+
+    def _place(self, file: DataPath, in_full: bool) -> Path:
+        if isinstance(file.path, Path):
+            return Path(os.path.abspath(file.path))
+        copy = cache_folder().resolve() / "buckets" / "fetched" / self._version[:32] / ("data" if in_full else "names")
+        return copy.joinpath(*file.path.parts[len(self._folder.parts) :])
 
     def _documents(self, start: int, stop: int) -> Iterator[Document]:
         from devkit.data.formats import arrow
@@ -128,7 +169,7 @@ class DatasetSource(DocumentSource):
     def _builder(self) -> "DatasetBuilder":
         import datasets
 
-        return datasets.load_dataset_builder(self._path, self.config, revision=self._revision)
+        return datasets.load_dataset_builder(self._local(in_full=False), self.config, revision=self._revision)
 
     @cached_property
     def _tables(self) -> list["Dataset"]:
@@ -141,10 +182,11 @@ class DatasetSource(DocumentSource):
         try:
             slices = instruction.to_absolute({name: len(rows) for name, rows in splits.items()})
         except ValueError as error:
-            raise Refusal(
-                f"{self.name} has no split {self.split!r}. Give --split one of: {', '.join(splits)}."
-            ) from error
+            raise self._no_such_split(splits) from error
         return [splits[each.splitname].select(range(each.from_, each.to)) for each in slices if each.to > each.from_]
+
+    def _no_such_split(self, splits: Collection[str]) -> Refusal:
+        return Refusal(f"{self.name} has no split {self.split!r}. Give --split one of: {', '.join(splits)}.")
 
     def _load(self) -> dict[str, "Dataset"]:
         import datasets
@@ -156,12 +198,13 @@ class DatasetSource(DocumentSource):
                 refuse_lfs_pointer(str(file), file.path.read_bytes())
         if self._revision:
             self._require_the_revision()
+        path = self._local(in_full=True)
         with self._explained():
             if self.location.kind == "saved":
-                loaded = datasets.load_from_disk(self._path)
+                loaded = datasets.load_from_disk(path)
                 return loaded if isinstance(loaded, dict) else {"train": loaded}
             options = _CSV_AS_TEXT if self._builder.name == "csv" else {}
-            return datasets.load_dataset(self._path, self.config, revision=self._revision, **options)
+            return datasets.load_dataset(path, self.config, revision=self._revision, **options)
 
     def _require_the_revision(self) -> None:
         """Without the Hub, datasets gives its latest build, whichever commit it is asked for."""

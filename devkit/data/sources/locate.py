@@ -20,6 +20,7 @@ from devkit.data.sources.names import (
     split_of,
     splits_in,
 )
+from devkit.data.sources.objects import AnyPath, ObjectPath
 from devkit.data.sources.paths import DataPath
 
 STANDARD_LIBRARY = "Python's standard library"
@@ -33,7 +34,7 @@ class Location:
     files: Sequence[DataPath] = ()
     splits: Mapping[str, Sequence[DataPath]] = field(default_factory=dict)  # A dataset knows its own.
     left_out: Sequence[DataPath] = ()
-    outputs: Sequence[Path] = ()  # folders inside it that runs write to
+    outputs: Sequence[AnyPath] = ()  # folders inside it that runs write to
 
     @property
     def is_dataset(self) -> bool:
@@ -94,12 +95,12 @@ def _union(group: Sequence[Location]) -> Location:
 
 def _own_label(name: str) -> tuple[str, ...]:
     """The parts of a value that can name a split. A folder's name must end in it: wiki-val/ does, dev-docs/ not."""
-    path = Path(os.path.expanduser(name))
+    path = listing.path_of(name)
     if listing.is_pattern(name):
         path = listing.base_of(path)
-    if path.is_file() and is_source_code(path.name):
-        return _split_folders(path, path.parent.parent)
     if path.is_file():
+        if is_source_code(path.name):
+            return _split_folders(path, path.parent.parent)
         return (path.parent.name, path.name) if is_split(path.parent.name) else (path.name,)
     last_word = re.split(r"[._ -]", path.name)[-1]
     return (last_word,) if is_split(last_word) else ()
@@ -115,16 +116,15 @@ def _as_asked_for(location: Location, names: Sequence[str]) -> Location:
 
 
 def _locate(name: str, out: str | None, label: tuple[str, ...]) -> Location:
-    path = Path(os.path.expanduser(name))
+    path = listing.path_of(name)
+    if isinstance(path, ObjectPath):
+        return _in_bucket(name, path, out, label)
     if name and os.path.isdir(path):
         found, outputs = listing.files_in(path, out)
         location = _as_dataset(name, path, found) or _of_files(name, path, found, label, any_format=False)
         return replace(location, outputs=outputs)
     if os.path.isfile(path):
-        if format_of(path.name) == "zip":
-            return _of_files(name, path, [path], label, any_format=False)
-        file = DataPath(path)
-        return Location(name, _kind_of(name, [file]), [file], {split_of(label) or "train": [file]})
+        return _of_file(name, path, label)
     if name and os.path.exists(path):
         raise Refusal(f"{name} is a pipe or a device, which cannot be read again at a resume. Save it as a file.")
     if listing.is_pattern(name):
@@ -138,18 +138,37 @@ def _locate(name: str, out: str | None, label: tuple[str, ...]) -> Location:
     raise Refusal(f"There is no file or folder {name!r}. Check the path, or name a Hub dataset as OWNER/NAME.")
 
 
-def _as_dataset(name: str, folder: Path, found: Sequence[Path]) -> Location | None:
+def _in_bucket(name: str, path: ObjectPath, out: str | None, label: tuple[str, ...]) -> Location:
+    if single := path.found():
+        return _of_file(name, single, label)
+    pattern = path if listing.is_pattern(name) else None
+    base = listing.base_of(path) if pattern else path
+    found, outputs = listing.objects_in(base, out, pattern)
+    if not found:
+        raise Refusal(f"There is nothing at {name}. Check the bucket, the name, and that you may list it.")
+    dataset = None if pattern else _as_dataset(name, path, found)
+    return replace(dataset or _of_files(name, base, found, label, any_format=bool(pattern)), outputs=outputs)
+
+
+def _of_file(name: str, path: AnyPath, label: tuple[str, ...]) -> Location:
+    if format_of(path.name) == "zip":
+        return _of_files(name, path, [path], label, any_format=False)
+    file = DataPath(path)
+    return Location(name, _kind_of(name, [file]), [file], {split_of(label) or "train": [file]})
+
+
+def _as_dataset(name: str, folder: AnyPath, found: Sequence[AnyPath]) -> Location | None:
     """A folder that save_to_disk wrote, or a clone of a Hub dataset, whose README.md declares its configurations."""
-    if (folder / "dataset_dict.json").is_file() or {folder / "state.json", folder / "dataset_info.json"} <= {*found}:
+    if folder / "dataset_dict.json" in found or {folder / "state.json", folder / "dataset_info.json"} <= {*found}:
         return Location(name, "saved", [DataPath(path) for path in found if not path.name.startswith("cache-")])
     card = folder / "README.md"
-    text = card.read_text("utf-8-sig", "replace") if card.is_file() else ""
+    text = card.read_bytes().decode("utf-8-sig", "replace") if card in found else ""
     if text.startswith("---") and "\nconfigs:" in text.partition("\n---")[0]:
         return Location(name, "repository", [DataPath(path) for path in found])
     return None
 
 
-def _of_files(name: str, base: Path, paths: Sequence[Path], label: tuple[str, ...], any_format: bool) -> Location:
+def _of_files(name: str, base: AnyPath, paths: Sequence[AnyPath], label: tuple[str, ...], any_format: bool) -> Location:
     """The data files of a folder, a pattern or an archive. Only a pattern takes a file of unknown format, as text."""
     found = [file for path in paths for file in DataPath(path).unpacked()]
     known = [file for file in found if format_of(file.name) or (any_format and not file.members)]
@@ -200,13 +219,13 @@ def _kind_of(name: str, files: Sequence[DataPath]) -> Literal["files", "tokens"]
     return "tokens" if tokens else "files"
 
 
-def _split_folders(path: Path, base: Path) -> tuple[str, ...]:
+def _split_folders(path: AnyPath, base: AnyPath) -> tuple[str, ...]:
     """The folders below `base` that give source code a split: only those beside one that is named train."""
     folders = reversed(path.parents[: len(path.parts) - len(base.parts) - 1])
     return tuple(each.name for each in folders if is_split(each.name) and each.with_name("train").is_dir())
 
 
-def _by_split(base: Path, files: Sequence[DataPath], label: tuple[str, ...]) -> dict[str, list[DataPath]]:
+def _by_split(base: AnyPath, files: Sequence[DataPath], label: tuple[str, ...]) -> dict[str, list[DataPath]]:
     """The files of each split. A file that is named after no split is for training."""
     ways = [
         (*file.path.parts[len(base.parts) :], *(part for member in file.members for part in member.split("/")))

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import PurePath
 
 from devkit.data.formats.registry import uncompressed
+from devkit.data.sources.objects import AnyPath
 
 HELD_OUT = ("validation", "test")  # in the order in which they are chosen to validate on
 
@@ -50,7 +50,7 @@ def is_metadata(name: str) -> bool:
     return bool(_METADATA.fullmatch(uncompressed(name))) and not is_source_code(name)
 
 
-def was_misjudged(path: PurePath) -> bool:
+def was_misjudged(path: AnyPath) -> bool:
     """Whether release 0.2 may have left this source code out, or held it out, by its name."""
     name = path.name.lower()
     return is_source_code(name) and bool(

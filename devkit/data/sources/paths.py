@@ -1,4 +1,4 @@
-"""Where a data file lies: on disk, or inside a zip archive."""
+"""Where a data file lies: on disk, in a bucket, or inside a zip archive."""
 
 import hashlib
 import io
@@ -15,11 +15,12 @@ from typing import IO
 from devkit.data.formats.files import DataFile, unopenable
 from devkit.data.formats.registry import format_of
 from devkit.data.sources.names import is_hidden
+from devkit.data.sources.objects import AnyPath, Status
 
 
 @dataclass(frozen=True)
 class DataPath:
-    path: Path
+    path: AnyPath
     members: tuple[str, ...] = ()  # the way to it through an archive, and through archives inside that
     member_size: int = field(default=0, compare=False)
 
@@ -37,7 +38,7 @@ class DataPath:
     @cached_property
     def real(self) -> tuple[str, ...]:
         """A key that is the same for every path that leads to this file."""
-        return os.path.realpath(self.path), *self.members
+        return real_path(self.path), *self.members
 
     @cached_property
     def digest(self) -> bytes:
@@ -65,11 +66,15 @@ class DataPath:
                 yield from DataPath(self.path, (*self.members, member.filename), member.file_size).unpacked()
 
     @cached_property
-    def _status(self) -> os.stat_result:
+    def _status(self) -> os.stat_result | Status:
         try:
             return self.path.stat()
         except OSError as error:
             raise unopenable(self.path, error) from error
+
+
+def real_path(path: AnyPath) -> str:
+    return os.path.realpath(path) if isinstance(path, Path) else str(path)
 
 
 @lru_cache(maxsize=4)
@@ -77,7 +82,7 @@ def _archive(place: DataPath, version: int) -> zipfile.ZipFile:
     """The open archive. It is kept, because its list of members would otherwise be read again for each of them."""
     with DataFile(str(place), place.open).open() as stream:
         if not place.members and isinstance(stream, io.BufferedReader):
-            return zipfile.ZipFile(place.path)
+            return zipfile.ZipFile(place.path if isinstance(place.path, Path) else place.open())
         copy = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the archive
         shutil.copyfileobj(stream, copy)
         return zipfile.ZipFile(copy)

@@ -1,7 +1,6 @@
 """Which files or splits are trained on and which validate. Nothing is on both sides."""
 
 import itertools
-import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,10 +16,11 @@ from devkit.data.formats.conversation import Reading
 from devkit.data.formats.registry import format_of
 from devkit.data.sources.files import SMALL_FILE, DocumentSource, FileSource, parse_split, splits_named
 from devkit.data.sources.hf_dataset import DatasetSource
+from devkit.data.sources.listing import path_of
 from devkit.data.sources.locate import Location, joined, locate, locate_all
 from devkit.data.sources.names import HELD_OUT, split_name
 from devkit.data.sources.notes import describe, listed
-from devkit.data.sources.paths import DataPath
+from devkit.data.sources.paths import DataPath, real_path
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Selection:
     @cached_property
     def dataset(self) -> str | None:
         """Where its dataset is, by whatever path. None for files."""
-        return os.path.realpath(os.path.expanduser(self.location.name)) if self.location.is_dataset else None
+        return real_path(path_of(self.location.name)) if self.location.is_dataset else None
 
     def is_same_dataset(self, other: "Selection") -> bool:
         return self.dataset is not None and self.dataset == other.dataset

@@ -1,13 +1,13 @@
 """Opening the user's own files of token ids, and checking them before training."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import xxhash
 
 from devkit.core.errors import Refusal
 from devkit.data.formats.files import unopenable
+from devkit.data.sources.objects import AnyPath
 from devkit.data.store.token_headers import Header, read_header
 from devkit.data.store.tokens import TokenFile, TokenFiles, unfit_ids
 
@@ -15,15 +15,17 @@ _READ_IN_FULL = 1 << 29  # tokens. Of a longer stream, evenly spaced samples are
 _SAMPLES, _SAMPLE_TOKENS = 512, 1 << 13
 
 
-def open_raw_tokens(paths: Sequence[Path], width: str | None, vocab_size: int, in_full: bool) -> tuple[TokenFiles, str]:
+def open_raw_tokens(
+    paths: Sequence[AnyPath], width: str | None, vocab_size: int, in_full: bool
+) -> tuple[TokenFiles, str]:
     """The files as one stream, and a digest of it. `in_full` checks every id, however long that takes."""
     try:
         headers = [read_header(path) for path in paths]
         for path, header in zip(paths, headers, strict=True):
             if bool(header) != bool(headers[0]):
                 raise Refusal(f"Of {paths[0]} and {path}, only one says how wide its tokens are. Give each to --mix.")
-        bare = np.dtype(width or ("uint16" if vocab_size <= 1 << 16 else "uint32")).newbyteorder("<")
-        tokens = TokenFiles.of([_open(*each, width, bare) for each in zip(paths, headers, strict=True)], vocab_size)
+        files = [_open(*each, width, vocab_size) for each in zip(paths, headers, strict=True)]
+        tokens = TokenFiles.of(files, vocab_size)
     except OSError as error:
         raise unopenable(error.filename, error) from error
     digest, previous = xxhash.xxh3_128(), None
@@ -40,7 +42,22 @@ def open_raw_tokens(paths: Sequence[Path], width: str | None, vocab_size: int, i
     return tokens, digest.hexdigest()
 
 
-def _open(path: Path, header: Header | None, width: str | None, bare: np.dtype) -> TokenFile:
+def read_raw_tokens(path: AnyPath, start: int, stop: int, width: str | None, vocab_size: int) -> np.ndarray:
+    """The checked ids that begin within these bytes of a file."""
+    try:
+        file = _open(path, header := read_header(path), width, vocab_size)
+    except OSError as error:
+        raise unopenable(path, error) from error
+    first, last = (max(0, -((file.header_bytes - at) // file.dtype.itemsize)) for at in (start, stop))
+    if len(block := file[first:last]):
+        if not header:
+            _check_width(file, block, is_given=width is not None)
+        _check_ids(file, block, vocab_size, has_header=bool(header))
+    return block
+
+
+def _open(path: AnyPath, header: Header | None, width: str | None, vocab_size: int) -> TokenFile:
+    bare = np.dtype(width or ("uint16" if vocab_size <= 1 << 16 else "uint32")).newbyteorder("<")
     if header and width and header.dtype.itemsize != bare.itemsize:
         raise Refusal(
             f"The {header.project} header of {path} says {header.dtype.name}, but --token-dtype is {width}. "

@@ -1,16 +1,19 @@
 """What other projects write before their token ids, or beside them."""
 
+import io
 import json
+import math
 import struct
 from contextlib import suppress
 from functools import lru_cache
-from pathlib import Path
+from tokenize import TokenError
 from typing import NamedTuple
 
 import numpy as np
 
 from devkit.core.errors import Refusal
 from devkit.data.formats.files import HEAD, refuse_lfs_pointer
+from devkit.data.sources.objects import AnyPath
 
 _LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
 _LLM_C_OTHERS = (20240520, 20240801, 20240522, 20240326, 20240327, 20240328, 20240803)  # models, tokenizers, HellaSwag
@@ -38,7 +41,7 @@ class Header(NamedTuple):
     tokens: int | None = None
 
 
-def read_header(path: Path) -> Header | None:
+def read_header(path: AnyPath) -> Header | None:
     """The header of a file of tokens, or None for bare ids."""
     with path.open("rb") as file:
         head = file.read(HEAD)
@@ -54,33 +57,35 @@ def read_header(path: Path) -> Header | None:
     return None
 
 
-def _llm_c(path: Path, head: bytes, size: int) -> Header | None:
+def _llm_c(path: AnyPath, head: bytes, size: int) -> Header | None:
     """256 int32: a magic number, a version and the number of tokens."""
     magic, version, count = struct.unpack_from("<3i", head)
     dtype = _LLM_C.get((magic, version))
     return Header("llm.c", np.dtype(dtype), 1024, count) if dtype else None
 
 
-def _numpy(path: Path, head: bytes, size: int) -> Header | None:
+def _numpy(path: AnyPath, head: bytes, size: int) -> Header | None:
     if not head.startswith(b"\x93NUMPY"):
         return None
+    stream, formats = io.BytesIO(head), np.lib.format
     try:
-        array = np.load(path, mmap_mode="r")
-    except (ValueError, EOFError) as error:
-        raise Refusal(f"{path} is a NumPy array that is cut short or holds objects: {error}. Save it again.") from error
-    if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
-        raise Refusal(f"{path} is a NumPy array of {array.dtype}, not of token ids in C order. Save those as integers.")
-    return Header("NumPy", array.dtype, size - array.nbytes if not array.size else array.offset, array.size)
+        read = formats.read_array_header_1_0 if formats.read_magic(stream)[0] == 1 else formats.read_array_header_2_0
+        shape, is_fortran, dtype = read(stream)
+    except (ValueError, SyntaxError, TokenError) as error:
+        raise Refusal(f"{path} is a NumPy array that is cut short or damaged: {error}. Save it again.") from error
+    if dtype.kind not in "iu" or is_fortran:
+        raise Refusal(f"{path} is a NumPy array of {dtype}, not of token ids in C order. Save those as integers.")
+    return Header("NumPy", dtype, stream.tell(), math.prod(shape))
 
 
-def _lit_llama(path: Path, head: bytes, size: int) -> Header | None:
+def _lit_llama(path: AnyPath, head: bytes, size: int) -> Header | None:
     if not head.startswith(b"LITPKDS"):
         return None
     _, code, count = struct.unpack_from("<QBQ", head, 7)
     return Header("lit-llama", _fairseq_dtype(path, "lit-llama", code), 24, count)
 
 
-def _megatron(path: Path, head: bytes, size: int) -> Header | None:
+def _megatron(path: AnyPath, head: bytes, size: int) -> Header | None:
     """The .bin is bare. The .idx beside it has the width, and the length of each sequence."""
     if not (index := path.with_suffix(".idx")).is_file():
         return None
@@ -99,21 +104,23 @@ def _megatron(path: Path, head: bytes, size: int) -> Header | None:
         return Header("Megatron", dtype, 0, int.from_bytes(file.read(8), "little") // dtype.itemsize + last_length)
 
 
-def _fairseq_dtype(path: Path, project: str, code: int) -> np.dtype:
+def _fairseq_dtype(path: AnyPath, project: str, code: int) -> np.dtype:
     if code not in _FAIRSEQ_DTYPES:
         raise Refusal(f"{path} is a {project} file of numbers that are not token ids (its type is {code}).")
     return np.dtype(_FAIRSEQ_DTYPES[code])
 
 
-def _litdata(path: Path, head: bytes, size: int) -> Header | None:
+def _litdata(path: AnyPath, head: bytes, size: int) -> Header | None:
     """The number of items, and the offset of each and of the end. index.json says what the items are."""
     items, first_offset = struct.unpack_from("<2I", head)
     if first_offset != 4 * (items + 2) or not 0 < items < size // 4 - 1:
         return None
     index = path.with_name("index.json")
     tokens = _litdata_tokens(index, index.stat().st_mtime_ns).get(path.name) if index.is_file() else None
-    if tokens is None and np.fromfile(path, "<u4", 1, offset=first_offset - 4).tolist() != [size]:
-        return None  # bare ids that only begin like it
+    with path.open("rb") as file:
+        file.seek(first_offset - 4)
+        if tokens is None and int.from_bytes(file.read(4), "little") != size:
+            return None  # bare ids that only begin like it
     if not tokens:
         raise Refusal(
             f"{path} is a litdata chunk, which is read only beside an index.json that says it holds tokens. "
@@ -124,7 +131,7 @@ def _litdata(path: Path, head: bytes, size: int) -> Header | None:
 
 
 @lru_cache(maxsize=1)
-def _litdata_tokens(index: Path, version: int) -> dict[str, int]:
+def _litdata_tokens(index: AnyPath, version: int) -> dict[str, int]:
     """The number of tokens in each chunk."""
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         listed = json.loads(index.read_bytes())
@@ -133,7 +140,7 @@ def _litdata_tokens(index: Path, version: int) -> dict[str, int]:
     return {}
 
 
-def _refuse_others(path: Path, head: bytes, size: int) -> None:
+def _refuse_others(path: AnyPath, head: bytes, size: int) -> None:
     refuse_lfs_pointer(str(path), head)
     what = next((name for magic, name in _NOT_TOKENS.items() if head.startswith(magic)), None)
     if struct.unpack_from("<i", head)[0] in _LLM_C_OTHERS:

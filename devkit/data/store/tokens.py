@@ -16,8 +16,9 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from devkit.core.errors import Failure
+from devkit.core.errors import Failure, Refusal
 from devkit.data.sampling.rows import Tokens
+from devkit.data.sources.objects import AnyPath, ObjectPath
 
 BLOCK = 4096  # tokens that share a checksum
 _SCAN = BLOCK * 256  # tokens that are read at once in a pass over a file
@@ -32,19 +33,19 @@ def checksums(tokens: np.ndarray) -> np.ndarray:
 class TokenFile:
     """Sliced like an array. It is held open, so it may move or be deleted, and each slice is checked for a change."""
 
-    def __init__(self, path: Path, dtype: np.dtype, header_bytes: int = 0, name: str | None = None) -> None:
+    def __init__(self, path: AnyPath, dtype: np.dtype, header_bytes: int = 0, name: str | None = None) -> None:
         self.path, self.dtype, self.header_bytes = path, dtype, header_bytes
         self.name = name or str(path)  # of the data that the tokens come from
         self.checks: Tokens | None = None  # each block's checksum. Without them, the modification time is compared.
         self.on_change: Callable[[], str] = lambda: "Put the file back as it was, and run the command again."
         self._descriptor: int | None = None
-        if _can_hold_another():
+        if isinstance(path, Path) and _can_hold_another():
             self._descriptor = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)
             _held.add(self)
             if hasattr(os, "posix_fadvise"):  # Rows are shuffled, so reading ahead only fills memory.
                 os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-        self.status = os.stat(path if self._descriptor is None else self._descriptor)
+        self.status = path.stat() if self._descriptor is None else os.fstat(self._descriptor)
 
     def __len__(self) -> int:
         return (self.status.st_size - self.header_bytes) // self.dtype.itemsize
@@ -72,6 +73,11 @@ class TokenFile:
 
     def _read(self, start: int, stop: int) -> np.ndarray:
         size, offset = (stop - start) * self.dtype.itemsize, self.header_bytes + start * self.dtype.itemsize
+        if isinstance(self.path, ObjectPath):
+            try:
+                return np.frombuffer(self.path.read(offset, offset + size, self.checks is None), self.dtype)
+            except Refusal as error:  # Training may be under way, and a restart can outlast an outage.
+                raise Failure(str(error)) from error
         try:
             descriptor = os.open(self.path, os.O_RDONLY) if self._descriptor is None else self._descriptor
             try:
@@ -115,6 +121,7 @@ class TokenFiles:
     def __init__(self, spans: Sequence[FileSpan], vocab_size: int) -> None:
         self.spans, self.vocab_size = spans, vocab_size
         self._starts = [0, *itertools.accumulate(stop - start for _, start, stop in spans)]
+        self.is_remote = any(isinstance(span.file.path, ObjectPath) for span in spans)
 
     @classmethod
     def of(cls, files: Sequence[TokenFile], vocab_size: int) -> "TokenFiles":
