@@ -1,14 +1,16 @@
 """`devkit doctor`: lists what this machine can train on, and checks that it computes rightly."""
 
 import json
-import math
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from devkit.config.flags import Parser
-from devkit.config.settings import Settings
-from devkit.core.errors import Failure, Refusal
+from devkit.config.flags import Parser, add_flags, given_settings
+from devkit.config.options import LaunchOptions
+from devkit.config.policy import policies
+from devkit.config.values import checked
+from devkit.core.errors import Failure
 from devkit.core.messages import say
 from devkit.tools.doctor.first_import import make_torch_importable
 from devkit.tools.doctor.report import check_text, summary_text, survey_text, without_secrets
@@ -24,15 +26,13 @@ def _parser() -> Parser:
         "devkit doctor",
         description="List the backends, devices and versions. With --spawn or under a launcher, also test the ranks.",
     )
-    parser.add_argument("--backend", default="auto", metavar="NAME", help="the backend to test (default: auto)")
-    parser.add_argument("--collective", default="auto", metavar="NAME", help="the collective to test (default: auto)")
+    add_flags(parser, ["backend", "collective", "threads"])
     parser.add_argument("--spawn", type=int, metavar="N", help="start N ranks on this machine and test them")
     parser.add_argument(
         "--share-device",
         action="store_true",
         help=f"let the ranks share a GPU, to test every layout on one (default --spawn: {_RANKS_FOR_EVERY_LAYOUT})",
     )
-    parser.add_argument("--threads", type=int, metavar="N", help="threads per rank")
     parser.add_argument(
         "--timeout", type=float, default=60.0, metavar="SECONDS", help="when a check counts as hung (default: 60)"
     )
@@ -56,34 +56,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     from backends.registry import backend_names, load_backend
     from devkit.runtime.launch import find_placement, reported_errors
     from devkit.tools.doctor.conformance import GROUPS, check_groups
-    from devkit.tools.doctor.examination import DoctorOptions, examine
+    from devkit.tools.doctor.examination import examine
 
     with reported_errors():
         check_groups(groups := tuple(flags.checks or GROUPS))
-        if not all(
-            1 <= number < math.inf for number in (flags.spawn, flags.threads, flags.timeout) if number is not None
-        ):
-            raise Refusal("--spawn, --threads and --timeout each take a number that is at least 1.")
-        Settings(spawn=flags.spawn, threads=flags.threads, timeout=flags.timeout)  # refuses what is beyond their limits
-        if flags.backend not in ("auto", *backend_names()):
-            load_backend(flags.backend)  # refuses, with the nearest name
+        options = checked(LaunchOptions, **given_settings(flags, list(policies(LaunchOptions))))
+        if options.backend not in ("auto", *backend_names()):
+            load_backend(options.backend)  # refuses, with the nearest name
         placement = find_placement()
-        spawn = flags.spawn
-        if spawn is None and placement.launcher == "single" and (flags.share_device or flags.checks):
-            spawn = _RANKS_FOR_EVERY_LAYOUT if flags.share_device else 1
-        options = DoctorOptions(
-            placement=placement,
-            backend=flags.backend,
-            collective=flags.collective,
-            spawn=spawn,
-            share_device=flags.share_device,
-            threads=flags.threads,
-            timeout=flags.timeout,
-            groups=groups,
-        )
+        if options.spawn is None and placement.launcher == "single" and (flags.share_device or flags.checks):
+            options = replace(options, spawn=_RANKS_FOR_EVERY_LAYOUT if flags.share_device else 1)
 
     is_main = placement.rank == 0
-    for kind, raw in examine(options):
+    for kind, raw in examine(options, placement, groups):
         content = without_secrets(raw)
         if kind == "stderr":
             say(content, stderr=True)

@@ -9,15 +9,15 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from devkit.config.flags import Parser, add_flags
+from devkit.config.flags import Parser, add_flags, given_settings
 from devkit.config.policy import policies
 from devkit.config.settings import Settings
 from devkit.config.values import checked
 from devkit.core.errors import Refusal
+from devkit.core.extras import require_extra
 from devkit.core.messages import say
 from devkit.core.quiet import silence_libraries
 from devkit.core.urls import is_url
@@ -30,6 +30,7 @@ _LAUNCH = ("backend", "collective", "spawn", "share_device", "threads", "timeout
 _READING = ("data_config", "split", "text_column", "encoding", "special_tokens", "token_dtype")
 _CHATS = ("chat_template", "train_on")
 _OTHERS = ("tokenizer", "trust_remote_code", "document_attention", "micro_batch_size", "dp_mode", "tp", "cp", "pp")
+_SETTINGS = ("data", "seq_len", *_LAUNCH, *_READING, *_CHATS, *_OTHERS)
 _DESCRIPTION = "Measure a model's loss, perplexity and bits per byte, counting every token once."
 
 
@@ -55,22 +56,17 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     tasks.add_argument("--task-folder", type=Path, metavar="FOLDER", help="the YAML files of your own tasks")
     tasks.add_argument("--limit", type=int, metavar="N", help="only the first N examples of each task")
     tasks.add_argument("--num-fewshot", type=int, metavar="N", help="examples in each prompt (default: the task's)")
-    add_flags(parser.add_argument_group("as for training"), [*_LAUNCH, *_READING, *_CHATS, *_OTHERS])
+    add_flags(parser, [*_LAUNCH, *_READING, *_CHATS, *_OTHERS])
     flags = parser.parse_args(argv)
     flags.tasks = [task for word in flags.tasks for task in word.split(",") if task]
     for name, least in (("max_tokens", 1), ("limit", 1), ("num_fewshot", 0)):
         if (value := getattr(flags, name)) is not None and value < least:
             raise Refusal(f"--{name.replace('_', '-')} is {value}. Give a number that is at least {least}.")
-    if flags.tasks and find_spec("lm_eval") is None:
-        raise Refusal("--tasks needs lm-eval. Install the eval extra: pip install '.[eval]' in a checkout.")
+    if flags.tasks:
+        require_extra("eval", "lm_eval", "--tasks")
     if flags.task_folder and not flags.task_folder.is_dir():
         raise Refusal(f"--task-folder {flags.task_folder} is not a folder. Give the one that holds the YAML files.")
     return flags
-
-
-def _given(flags: Namespace) -> dict[str, Any]:
-    names = ("data", "seq_len", *_LAUNCH, *_READING, *_CHATS, *_OTHERS)
-    return {name: value for name in names if (value := getattr(flags, name, None)) is not None}
 
 
 def _settings(flags: Namespace, found: "FoundModel", model: str) -> Settings:
@@ -81,7 +77,9 @@ def _settings(flags: Namespace, found: "FoundModel", model: str) -> Settings:
         kept += ["out", *(name for name, policy in policies(Settings).items() if policy.group == "data")]
         kept.remove("chat_template")  # The model carries it, and the file may be gone.
     stored = {name: found.settings[name] for name in kept if name in found.settings}
-    settings = checked(Settings, **stored | _given(flags), model=model, pretrained=True, compile=False, graphs=False)
+    settings = checked(
+        Settings, **stored | given_settings(flags, _SETTINGS), model=model, pretrained=True, compile=False, graphs=False
+    )
     return replace(settings, deferred_init=settings.dp_mode != "ddp")
 
 
@@ -148,7 +146,7 @@ def _describe(results: dict[str, Any]) -> Iterator[str]:
 def main(argv: Sequence[str] | None = None) -> None:
     flags = _parse(argv)
     silence_libraries()
-    asked = checked(Settings, **_given(flags))
+    asked = checked(Settings, **given_settings(flags, _SETTINGS))
     from devkit.runtime.launch import launch
 
     launch(_measure, flags, preload=["devkit.run.eval.perplexity"], **{name: getattr(asked, name) for name in _LAUNCH})

@@ -1,14 +1,14 @@
 """`devkit plan`: which layouts of a model fit in memory, and the flags of the best."""
 
 import re
-import shlex
-from argparse import BooleanOptionalAction, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
 
-from devkit.config.flags import Parser
+from devkit.config.flags import Parser, add_flags, as_flags, given_settings
 from devkit.config.options import MOST_RANKS
 from devkit.config.settings import Settings
+from devkit.config.values import checked
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.core.quiet import silence_libraries
@@ -16,30 +16,23 @@ from devkit.core.quiet import silence_libraries
 _GIB = 2**30
 _UNITS = {"": _GIB, "g": _GIB, "gib": _GIB, "gb": 10**9, "mib": 2**20, "mb": 10**6, "tib": 2**40, "tb": 10**12}
 _ROWS_PER_RANK, _SHOWN = 4, 12
+_MODEL_SETTINGS = ("model_set", "trust_remote_code", "lora_rank", "lora_targets")
+_AS_FOR_TRAINING = (*_MODEL_SETTINGS, "optimizer", "fp8", "compile", "seq_len")
 
 
 def _parse(argv: Sequence[str] | None) -> Namespace:
     parser = Parser("devkit plan", description="List a model's layouts by memory and traffic. It needs no accelerator.")
     parser.add_argument("--model", required=True, metavar="PRESET|HUB_ID|FOLDER")
-    parser.add_argument("--model-set", nargs="+", action="extend", default=[], metavar="KEY=VALUE")
-    parser.add_argument("--trust-remote-code", action="store_true", help="let the model run the code that it ships")
     parser.add_argument("--ranks", type=int, required=True, metavar="N", help="devices in the whole job")
     parser.add_argument("--memory", required=True, metavar="SIZE", help="of one device, such as 80GiB")
-    parser.add_argument("--seq-len", type=int, metavar="N", help="default: as in the recipes")
     parser.add_argument(
         "--batch-size", type=int, metavar="N", help=f"over all ranks (default: {_ROWS_PER_RANK} a rank)"
     )
-    parser.add_argument("--lora-rank", type=int, metavar="N", help="size a LoRA run")
-    parser.add_argument("--lora-targets", nargs="+", default=[], metavar="NAME", help="default: every linear layer")
-    parser.add_argument("--optimizer", default="adamw", choices=["adamw", "muon"], help="default: adamw")
-    parser.add_argument(
-        "--fp8", default="off", choices=["tensorwise", "rowwise", "rowwise_with_gw_hp", "off"], help="default: off"
-    )
-    parser.add_argument("--compile", action=BooleanOptionalAction, help="default: on accelerators")
     parser.add_argument("--precision", default="bf16", choices=["bf16", "fp16", "fp32"], help="default: bf16")
     parser.add_argument("--ranks-per-node", type=int, default=8, metavar="N", help="with fast links (default: 8)")
     parser.add_argument("--backend", default="cuda", metavar="NAME", help="need not be usable here (default: cuda)")
     parser.add_argument("--all", action="store_true", help=f"list every layout, not the first {_SHOWN}")
+    add_flags(parser, _AS_FOR_TRAINING)
     flags = parser.parse_args(argv)
     if min(flags.ranks, flags.ranks_per_node) < 1:
         raise Refusal("--ranks and --ranks-per-node each take a number that is at least 1.")
@@ -58,18 +51,8 @@ def parse_size(text: str) -> float:
 def main(argv: Sequence[str] | None = None) -> int:
     flags = _parse(argv)
     memory = parse_size(flags.memory)
-    settings = Settings(
-        model=flags.model,
-        model_set=tuple(flags.model_set),
-        trust_remote_code=flags.trust_remote_code,
-        lora_rank=flags.lora_rank,
-        lora_targets=tuple(flags.lora_targets),
-        optimizer=flags.optimizer,
-        fp8=flags.fp8,
-        compile=flags.compile,
-        seq_len=flags.seq_len,
-        batch_size=_ROWS_PER_RANK * flags.ranks if flags.batch_size is None else flags.batch_size,
-    )
+    given = given_settings(flags, ["model", *_AS_FOR_TRAINING, "batch_size"])
+    settings = checked(Settings, **{"batch_size": _ROWS_PER_RANK * flags.ranks} | given)
     silence_libraries()
     from backends.registry import load_backend
     from devkit.models.config.presets import PRESETS
@@ -80,10 +63,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     from devkit.tools.plan.search import Cluster, search
 
     backend, config = load_backend(flags.backend), resolve_config(settings)
-    spec = ModelSpec(config, None, None, flags.trust_remote_code, 0, max_positions(config))
+    spec = ModelSpec(config, None, None, settings.trust_remote_code, 0, max_positions(config))
     seq_len = choose_seq_len(settings, spec.max_positions, {})
-    settings = replace(settings, seq_len=seq_len, pretrained=bool(flags.lora_rank))
-    if flags.lora_rank and flags.model in PRESETS:
+    settings = replace(settings, seq_len=seq_len, pretrained=bool(settings.lora_rank))
+    if settings.lora_rank and flags.model in PRESETS:
         config.dtype = DTYPES["bf16"]  # as nearly all pretrained weights are stored
     model = ModelProfile(spec, settings, backend, DTYPES[flags.precision], seq_len)
     options = search(model, settings, Cluster(flags.ranks, flags.ranks_per_node, memory))
@@ -107,26 +90,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not fitting:
         say(f"Nothing fits: the smallest needs {options[0].memory.peak / _GIB:.1f} GiB a rank. Use more ranks.")
         return 1
-    shape = f"--seq-len {seq_len} --batch-size {settings.batch_size} --precision {flags.precision}"
-    say(f"Best: {shlex.join(_model_flags(flags))} {shape} {options[0].flags} --deferred-init")
+    shape = {"seq_len": seq_len, "batch_size": settings.batch_size, "precision": flags.precision}
+    model_flags = as_flags(given | {"pretrained": settings.pretrained or None} | shape)
+    say(f"Best: {model_flags} {options[0].flags} --deferred-init")
     return 0
-
-
-def _model_flags(flags: Namespace) -> list[str]:
-    """The flags for a recipe that say what was sized, but for the batch and the layout."""
-    words = ["--model", flags.model]
-    if flags.model_set:
-        words += ["--model-set", *flags.model_set]
-    if flags.trust_remote_code:
-        words.append("--trust-remote-code")
-    if flags.lora_rank:
-        words += ["--pretrained", "--lora-rank", str(flags.lora_rank)]
-    if flags.lora_targets:
-        words += ["--lora-targets", *flags.lora_targets]
-    if flags.optimizer != "adamw":
-        words += ["--optimizer", flags.optimizer]
-    if flags.fp8 != "off":
-        words += ["--fp8", flags.fp8]
-    if flags.compile is not None:
-        words.append("--compile" if flags.compile else "--no-compile")
-    return words

@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import shlex
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, fields
@@ -98,12 +99,27 @@ def build_parser(
     return parser
 
 
-def add_flags(group: Any, names: Sequence[str]) -> None:
-    """For a command that takes only some of the settings. A flag that was not given is absent from its result."""
-    group.argument_default = argparse.SUPPRESS
-    defaults = Settings()
+def add_flags(parser: Parser, names: Sequence[str]) -> None:
+    """Give a command the flags of some settings. `given_settings` reads them."""
+    group = parser.add_argument_group("as for training", argument_default=argparse.SUPPRESS)
     for name in names:
-        _add_flag(group, kinds(Settings)[name], policies(Settings)[name], getattr(defaults, name))
+        _add_flag(group, kinds(Settings)[name], policies(Settings)[name], getattr(Settings(), name))
+
+
+def given_settings(flags: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:
+    """Those of the settings that a command was given, still as text."""
+    return {name: value for name in names if (value := getattr(flags, name, None)) is not None}
+
+
+def as_flags(values: Mapping[str, Any]) -> str:
+    """The command line that gives these settings. None leaves one out."""
+    words = []
+    for name, value in values.items():
+        if isinstance(value, bool):
+            words.append(flag_name(name if value else f"no_{name}"))
+        elif value is not None:
+            words += [flag_name(name), *map(str, value if isinstance(value, list) else [value])]
+    return shlex.join(words)
 
 
 def _add_flag(group: Any, kind: Kind, policy: Policy, default: Any) -> None:

@@ -5,6 +5,10 @@ from importlib.util import find_spec
 from devkit.core.errors import Refusal
 
 
+def require_extra(extra: str, module: str, needed_by: str) -> None:
+    if find_spec(module) is None:
+        raise Refusal(f"{needed_by} needs {module}. Install the {extra} extra: pip install '.[{extra}]' in a checkout.")
+
+
 def require_peft() -> None:
-    if find_spec("peft") is None:
-        raise Refusal("LoRA needs peft. Install the lora extra: pip install '.[lora]' in a checkout.")
+    require_extra("lora", "peft", "LoRA")

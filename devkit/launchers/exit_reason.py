@@ -8,6 +8,7 @@ import sys
 import traceback
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from multiprocessing.process import BaseProcess
 from typing import NoReturn
 
 import psutil
@@ -133,6 +134,12 @@ def kill_tree(process: psutil.Process) -> None:
     kill_descendants(process)
     with suppress(psutil.Error):
         process.kill()
+
+
+def kill_child(child: BaseProcess) -> None:
+    with suppress(psutil.Error):
+        if child.pid and child.exitcode is None:
+            kill_tree(psutil.Process(child.pid))
 
 
 def exit_now(status: int) -> NoReturn:

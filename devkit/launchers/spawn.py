@@ -16,14 +16,13 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
-import psutil
 import torch.multiprocessing
 
 from backends.base import Placement
 from devkit.core.errors import Refusal, summarise
 from devkit.core.imports import collector_paused
 from devkit.launchers import results
-from devkit.launchers.exit_reason import INTERRUPTED, ExitReason, exit_now, is_interactive, kill_tree, memory_advice
+from devkit.launchers.exit_reason import INTERRUPTED, ExitReason, exit_now, is_interactive, kill_child, memory_advice
 from devkit.launchers.job import EarlierStop
 from devkit.launchers.rank import Request, run_rank
 from devkit.launchers.signals import RELAYED_SIGINT, STOP_SIGNALS, listening
@@ -67,7 +66,7 @@ def spawn_ranks(request: Request, devices: Sequence[int], start_method: str, pre
         listener.close()
         reader.close()
         for process in processes:
-            _kill(process)
+            kill_child(process)
         for process in processes:
             process.join()
     if reason:
@@ -173,12 +172,6 @@ def _interrupt_once() -> None:
     signal.signal(RELAYED_SIGINT, interrupt)
 
 
-def _kill(process: BaseProcess) -> None:
-    with suppress(psutil.Error):
-        if process.exitcode is None:
-            kill_tree(psutil.Process(process.pid))
-
-
 class _Supervisor:
     def __init__(self, processes: list[BaseProcess], channel: Channel, from_main: connection.Connection) -> None:
         self.outcome: tuple[bytes | None, EarlierStop] = None, EarlierStop()  # what rank 0 sends as it ends
@@ -197,7 +190,7 @@ class _Supervisor:
                 if not reason and (reason := self._find_exit_reason()):
                     deadline = time.monotonic() + (2 if reason.status == INTERRUPTED else _LEAVE_SECONDS)
                     for rank in reason.silent_ranks:
-                        _kill(self._processes[rank])
+                        kill_child(self._processes[rank])
                 if not running or time.monotonic() > deadline:
                     self._channel.close()
                     return reason

@@ -8,7 +8,7 @@ from devkit.config.options import LaunchOptions
 from devkit.config.policy import policies
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal, using_flags
-from devkit.core.extras import require_peft
+from devkit.core.extras import require_extra
 from devkit.core.imports import collector_paused
 from devkit.core.messages import say
 from devkit.core.quiet import silence_libraries
@@ -36,16 +36,15 @@ def launch_recipe(
     `settings_class` is a subclass of `Settings` whose fields are the recipe's own flags.
     """
     silence_libraries()
+    refusal = None
     try:
-        settings, refusal = (
-            parse_settings(argv, prog=prog, description=description, defaults=defaults, settings_class=settings_class),
-            None,
+        settings = parse_settings(
+            argv, prog=prog, description=description, defaults=defaults, settings_class=settings_class
         )
     except Refusal as error:
         refusal = error
     with collector_paused():  # These import torch, which --help does without.
         from devkit.loop.report.reporter import check_settings
-        from devkit.runtime.fp8 import require_torchao
         from devkit.runtime.launch import launch, reported_errors
 
     with reported_errors():
@@ -53,9 +52,9 @@ def launch_recipe(
             raise refusal
         check_settings(settings)
         if settings.fp8 != "off":
-            require_torchao()
+            require_extra("fp8", "torchao", "FP8")
         if settings.lora_rank:
-            require_peft()
+            require_extra("lora", "peft", "LoRA")
     options = {name: getattr(settings, name) for name in policies(LaunchOptions)}
     launch(_run, train, settings, preload=_SLOW_IMPORTS, **options)
 

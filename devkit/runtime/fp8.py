@@ -7,7 +7,6 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
-from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
@@ -17,6 +16,7 @@ from torch import nn
 
 from devkit.core import private
 from devkit.core.errors import Refusal, option
+from devkit.core.extras import require_extra
 from devkit.core.messages import say
 from devkit.launchers.job import Job
 
@@ -33,15 +33,8 @@ def _off() -> str:
     return option("fp8", "off")
 
 
-def require_torchao() -> None:
-    if find_spec("torchao") is None:
-        raise Refusal(
-            f"FP8 needs torchao. Install the fp8 extra (pip install '.[fp8]' in a checkout), or use {_off()}."
-        )
-
-
 def _import_float8() -> ModuleType:
-    require_torchao()
+    require_extra("fp8", "torchao", "FP8")
     # On import it reports each of its optional kernels that this torch cannot load. Training uses none of them.
     logging.disable(logging.WARNING)
     try:

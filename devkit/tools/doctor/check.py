@@ -6,37 +6,26 @@ from typing import Literal
 
 import torch
 
-Status = Literal["passed", "warning", "skipped", "failed"]
-
 
 @dataclass(frozen=True)
 class Check:
-    """The result of one check, the same on every rank."""
+    """The result of one check. A probe returns its own rank's, and `check_conformance` combines and names those."""
 
-    name: str
-    status: Status
+    name: str = field(default="", kw_only=True)
     detail: str
+    status: Literal["passed", "warning", "skipped", "failed"] = "passed"
     per_rank: list[float] = field(default_factory=list)  # of a measurement, in the unit that `detail` names
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """What one rank found."""
-
-    detail: str = ""
-    status: Status = "passed"
-    per_rank: list[float] = field(default_factory=list)
-
-
 # A check that finds a wrong value returns a failed outcome after its last collective, so that no rank is left waiting.
-Probe = Callable[[], Outcome]
+Probe = Callable[[], Check]
 
 
-def outcome_of(problems: list[str | None], passed: str) -> Outcome:
+def outcome_of(problems: list[str | None], passed: str) -> Check:
     """A failure that names the first problem, or if there is none a pass with this detail."""
     found = [problem for problem in problems if problem]
     more = f" (and {len(found) - 1} more)" if len(found) > 1 else ""
-    return Outcome(found[0] + more, "failed") if found else Outcome(passed)
+    return Check(found[0] + more, "failed") if found else Check(passed)
 
 
 def difference(what: str, got: torch.Tensor, expected: torch.Tensor, tolerance: float = 0.0) -> str | None:

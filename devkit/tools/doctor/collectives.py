@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from devkit.runtime.precision import DTYPES
 from devkit.runtime.runtime import Runtime
-from devkit.tools.doctor.check import Outcome, Probe, difference, outcome_of
+from devkit.tools.doctor.check import Check, Probe, difference, outcome_of
 
 _DTYPES = DTYPES | {"int64": torch.int64}
 _LARGE = 2**18  # over all ranks. Libraries switch algorithm with the size.
@@ -40,7 +40,7 @@ def probes(rt: Runtime) -> dict[str, Probe]:
     return {"mesh groups": partial(_mesh_groups, rt)} | found
 
 
-def _check(rt: Runtime, exchange: Exchange, dtypes: dict[str, torch.dtype]) -> Outcome:
+def _check(rt: Runtime, exchange: Exchange, dtypes: dict[str, torch.dtype]) -> Check:
     sizes = (33, _LARGE // rt.world_size + 1)
     problems = [difference(name, *exchange(rt, size, dtype)) for name, dtype in dtypes.items() for size in sizes]
     return outcome_of(problems, ", ".join(dtypes))
@@ -120,7 +120,7 @@ def send_and_receive(rt: Runtime, sent: torch.Tensor, target: int, received: tor
         work.wait()
 
 
-def _mesh_groups(rt: Runtime) -> Outcome:
+def _mesh_groups(rt: Runtime) -> Check:
     inner = next(size for size in (2, 3, 1) if rt.world_size % size == 0)
     ranks = torch.arange(rt.world_size).view(-1, inner)
     mesh = rt.backend.create_mesh(tuple(ranks.shape), ("outer", "inner"))

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from devkit.core.errors import Refusal, did_you_mean
+from devkit.core.errors import Refusal, did_you_mean, summarise
 from devkit.launchers.store import name_ranks, poll
-from devkit.tools.doctor.check import Check, Outcome, Probe
+from devkit.tools.doctor.check import Check, Probe
 
 if TYPE_CHECKING:
     from devkit.runtime.runtime import Runtime
@@ -48,7 +49,7 @@ def check_groups(groups: Sequence[str]) -> None:
             raise Refusal(f"There is no group of checks {group!r}. {did_you_mean(group, GROUPS)}")
 
 
-def _attempt(rt: "Runtime", probe: Probe) -> Outcome:
+def _attempt(rt: "Runtime", probe: Probe) -> Check:
     key = f"check/{next(_probe_numbers)}/raised"
     try:
         return probe()
@@ -59,12 +60,12 @@ def _attempt(rt: "Runtime", probe: Probe) -> Outcome:
             if not poll(lambda: channel.count(key) == rt.world_size, _TOGETHER_SECONDS):
                 raise
         if isinstance(error, Refusal):
-            return Outcome(str(error), "skipped")
-        return Outcome(": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]]), "failed")
+            return Check(str(error), "skipped")
+        return Check(summarise(error), "failed")
 
 
-def _combine(name: str, outcomes: list[Outcome]) -> Check:
+def _combine(name: str, outcomes: list[Check]) -> Check:
     if failed := [rank for rank, outcome in enumerate(outcomes) if outcome.status == "failed"]:
         where = "every rank" if len(failed) == len(outcomes) else name_ranks(failed)
-        return Check(name, "failed", f"on {where}, {outcomes[failed[0]].detail}")
-    return Check(name, outcomes[0].status, outcomes[0].detail, outcomes[0].per_rank)
+        return Check(f"on {where}, {outcomes[failed[0]].detail}", "failed", name=name)
+    return replace(outcomes[0], name=name)

@@ -7,7 +7,7 @@ import torch
 from backends.base import Precision
 from devkit.runtime.precision import DTYPES
 from devkit.runtime.runtime import Runtime
-from devkit.tools.doctor.check import Outcome, Probe, difference, outcome_of
+from devkit.tools.doctor.check import Check, Probe, difference, outcome_of
 
 # A few roundings of each format.
 _TOLERANCES: dict[Precision, float] = {"fp32": 1e-5, "bf16": 2e-2, "fp16": 3e-3}
@@ -26,10 +26,10 @@ def _numbers(*shape: int) -> torch.Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-def _arithmetic(rt: Runtime, precision: Precision) -> Outcome:
+def _arithmetic(rt: Runtime, precision: Precision) -> Check:
     support = rt.backend.precision_support(precision)
     if support.level == "unavailable":
-        return Outcome(support.reason, "skipped")
+        return Check(support.reason, "skipped")
     left, right = _numbers(48, 64), _numbers(64, 32)
     weight = right.to(rt.device, copy=True).requires_grad_()
     low = precision != "fp32"
@@ -45,7 +45,7 @@ def _arithmetic(rt: Runtime, precision: Precision) -> Outcome:
     return outcome_of(problems, f"{support.level}: {support.reason}")
 
 
-def _norms(rt: Runtime) -> Outcome:
+def _norms(rt: Runtime) -> Check:
     # A rank's shard of a parameter can be empty, which has misled batched kernels about the tensors after it.
     tensors = [_numbers(7), torch.zeros(0), _numbers(300, 200).T / 100, _numbers(5)]
     squares = rt.backend.squared_norms([tensor.to(rt.device) for tensor in tensors])
@@ -54,7 +54,7 @@ def _norms(rt: Runtime) -> Outcome:
     return outcome_of([misplaced, difference("squared_norms", squares, expected, 1e-4)], "matches float64")
 
 
-def _random_state(rt: Runtime) -> Outcome:
+def _random_state(rt: Runtime) -> Check:
     def draw() -> list[float]:
         return torch.rand(16, device=rt.device).tolist()
 
@@ -73,7 +73,7 @@ def _random_state(rt: Runtime) -> Outcome:
     return outcome_of(problems, "seeds and saved states repeat")
 
 
-def _reports(rt: Runtime) -> Outcome:
+def _reports(rt: Runtime) -> Check:
     backend = rt.backend
     backend.reset_peak_memory()
     with backend.trace_range("doctor"):

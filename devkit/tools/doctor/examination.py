@@ -11,17 +11,15 @@ import signal
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from backends.base import Placement
-from devkit.launchers.exit_reason import kill_tree
+from devkit.config.options import LaunchOptions
+from devkit.launchers.exit_reason import kill_child
 from devkit.launchers.signals import listening
 from devkit.runtime.launch import launch
 from devkit.runtime.runtime import Runtime
@@ -38,38 +36,21 @@ _GRACE_SECONDS = 2.0  # for the ranks' own timeout, which can name the rank at f
 Event = tuple[str, Any]
 
 
-@dataclass(frozen=True, kw_only=True)
-class DoctorOptions:
-    placement: Placement
-    backend: str
-    collective: str
-    spawn: int | None
-    share_device: bool
-    threads: int | None
-    timeout: float
-    groups: tuple[str, ...]
-
-    @property
-    def starts_ranks(self) -> bool:
-        return self.spawn is not None or self.placement.launcher != "single"
-
-
-def examine(options: DoctorOptions) -> Iterator[Event]:
+def examine(options: LaunchOptions, placement: Placement, groups: tuple[str, ...]) -> Iterator[Event]:
     """Yields events as they come: ("survey", a dict), ("job", a line), ("check", a dict) and ("stderr", a line)."""
     signals: list[signal.Signals] = []
     with tempfile.TemporaryDirectory(prefix="devkit-doctor-") as folder:
         journal, stderr = Path(folder, "journal"), Path(folder, "stderr")
         journal.touch()
         stderr.touch()
-        child = multiprocessing.get_context("fork").Process(target=_examine, args=(options, journal, stderr))
+        work = partial(_examine, options, placement, groups, journal, stderr)
+        child = multiprocessing.get_context("fork").Process(target=work)
         child.start()
         try:
             with listening(signals.append):
                 yield from _watch(child, _Tail(journal), _Tail(stderr), options.timeout, signals)
         finally:
-            with suppress(psutil.Error):
-                if child.pid and child.exitcode is None:
-                    kill_tree(psutil.Process(child.pid))
+            kill_child(child)
             child.join(_GRACE_SECONDS)
 
 
@@ -116,7 +97,7 @@ def _watch(
             cause = cause or f"hangs: no answer within {limit:g} s. If it is only slow, raise --timeout"
         else:
             continue
-        yield "check", asdict(Check(stage, "failed", cause))
+        yield "check", asdict(Check(cause, "failed", name=stage))
         return
 
 
@@ -131,25 +112,18 @@ def _write(journal: Path, kind: str, content: Any) -> None:
         file.write(json.dumps([kind, content]) + "\n")
 
 
-def _examine(options: DoctorOptions, journal: Path, stderr: Path) -> None:
+def _examine(
+    options: LaunchOptions, placement: Placement, groups: tuple[str, ...], journal: Path, stderr: Path
+) -> None:
     os.dup2(os.open(stderr, os.O_WRONLY | os.O_APPEND), 2)
     os.dup2(2, 1)  # Libraries print banners, which must not get into the JSON.
-    found = survey(options.placement, options.backend, options.collective)
+    found = survey(placement, options.backend, options.collective)
     _write(journal, "survey", found)
-    if options.starts_ranks and (found["chosen"] or options.placement.world_size > 1):
+    starts_ranks = options.spawn is not None or placement.launcher != "single"
+    if starts_ranks and (found["chosen"] or placement.world_size > 1):
         _write(journal, "stage", "starting the ranks")
-        launch(
-            _check_rank,
-            options.groups,
-            journal,
-            backend=options.backend,
-            collective=options.collective,
-            spawn=options.spawn,
-            share_device=options.share_device,
-            threads=options.threads,
-            timeout=options.timeout,
-            preload=[f"devkit.tools.doctor.{group}" for group in options.groups],
-        )
+        preload = [f"devkit.tools.doctor.{group}" for group in groups]
+        launch(_check_rank, groups, journal, preload=preload, **asdict(options))
     else:
         _write(journal, "stage", _LAST_STAGE)
 

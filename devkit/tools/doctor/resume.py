@@ -16,7 +16,7 @@ from devkit.lm.build.prepare import prepare_model
 from devkit.optim.optimizer import build_optimizer
 from devkit.run.run import Run
 from devkit.runtime.runtime import Runtime
-from devkit.tools.doctor.check import Outcome, Probe, difference, outcome_of
+from devkit.tools.doctor.check import Check, Probe, difference, outcome_of
 from devkit.tools.doctor.training import trial_settings
 
 _STEPS, _STOP = 4, 2
@@ -28,12 +28,12 @@ def probes(rt: Runtime) -> dict[str, Probe]:
     return {"save and resume": partial(_check, rt)}
 
 
-def _check(rt: Runtime) -> Outcome:
+def _check(rt: Runtime) -> Check:
     # Hosts do not share their temporary folders. The one that a job starts in, they usually do.
     parent = None if rt.job.placement.local_size == rt.world_size else Path.cwd()
     folder = Path(rt.broadcast(_make_folder(parent, rt.world_size) if rt.is_main else None) or "")
     if folder == Path():
-        return Outcome("no folder can be made here. Start the doctor in one that all hosts can write to", "skipped")
+        return Check("no folder can be made here. Start the doctor in one that all hosts can write to", "skipped")
     data = {"data": str(folder / "tokens.bin"), "token_dtype": "uint16", "val_fraction": 0.0}
     settings = replace(trial_settings(rt), **data, model_set=_MODEL, steps=_STEPS, lr=1e-2)  # type: ignore[arg-type]
     stopped, exact = replace(settings, out=str(folder / "stopped")), Runtime(rt.job, precision="fp32")

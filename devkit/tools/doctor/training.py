@@ -22,7 +22,7 @@ from devkit.models.weights.build import whole_model
 from devkit.optim.optimizer import build_optimizer
 from devkit.run.batch_shape import choose_shape
 from devkit.runtime.runtime import Runtime
-from devkit.tools.doctor.check import Outcome, Probe
+from devkit.tools.doctor.check import Check, Probe
 
 _STEPS, _SEQ_LEN, _VOCABULARY, _LR = 3, 48, 257, 1e-3
 # Relative, for the loss and the gradient norm. A wrong collective or a lost gradient moves them far more.
@@ -70,7 +70,7 @@ def trial_settings(rt: Runtime) -> Settings:
     return Settings(precision="fp32", compile=False, graphs=False, **shape, **schedule)
 
 
-def check_training(rt: Runtime, settings: Settings) -> Outcome:
+def check_training(rt: Runtime, settings: Settings) -> Check:
     spec = _spec(is_moe := settings.ep > 1)
     settings = choose_shape(settings, spec, rt.world_size, {})
     found, declined = _train(Runtime(rt.job, precision=settings.precision), spec, settings)
@@ -81,11 +81,11 @@ def check_training(rt: Runtime, settings: Settings) -> Outcome:
     if wrong := (gaps > tolerance).nonzero().tolist():
         step, column = wrong[0]
         what = f"the {('loss', 'gradient norm')[column]} of step {step + 1}"
-        return Outcome(f"{what} is off by {gaps[step, column]:.1e} of the CPU's, beyond {tolerance:.0e}", "failed")
+        return Check(f"{what} is off by {gaps[step, column]:.1e} of the CPU's, beyond {tolerance:.0e}", "failed")
     if declined:  # The numbers are the plain path's, and say nothing of the kernels that it stood in for.
         causes = "; ".join(f"without {path}, because {problem}" for path, problem in declined.items())
-        return Outcome(f"it trains rightly only {causes}", "failed" if rt.backend.compiles_by_default else "warning")
-    return Outcome(f"{_STEPS} steps within {gaps.max():.0e} of plain PyTorch on the CPU")
+        return Check(f"it trains rightly only {causes}", "failed" if rt.backend.is_accelerator else "warning")
+    return Check(f"{_STEPS} steps within {gaps.max():.0e} of plain PyTorch on the CPU")
 
 
 def _spec(is_moe: bool) -> ModelSpec:

@@ -1,12 +1,12 @@
 """Every layout that can work, with its memory and its traffic, the likely fastest first."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from devkit.config.layout import Layout, divisors
+from devkit.config.flags import as_flags
+from devkit.config.layout import Layout, candidate_layouts, divisors
 from devkit.config.settings import BatchShape, Settings
 from devkit.lm.build.constraints import batch_problem, model_problem
 from devkit.run.batch_shape import MEMORY_SHARE, MICRO_BATCH_TOKENS, MOST_MICRO_BATCH_TOKENS
@@ -41,18 +41,10 @@ class Option:
     @property
     def flags(self) -> str:
         layout, settings = self.layout, self.settings
-        words = [f"--dp {layout.dp} --dp-mode {layout.dp_mode}"]
-        if layout.dp_mode == "hsdp":
-            words.append(f"--dp-shard {layout.dp_shard}")
-        words += [f"--{axis} {size}" for axis in ("tp", "cp", "pp", "ep") if (size := getattr(layout, axis)) > 1]
-        words += [f"--micro-batch-size {settings.micro_batch_size}"]
-        if settings.sequence_parallel:
-            words.append("--sequence-parallel")
-        if settings.activation_checkpointing:
-            words.append("--activation-checkpointing")
-        if settings.activation_checkpointing == "selective":
-            words.append("selective")
-        return " ".join(words)
+        values: dict[str, object] = {"dp": layout.dp, "dp_mode": layout.dp_mode, "dp_shard": settings.dp_shard}
+        values |= {axis: size for axis in ("tp", "cp", "pp", "ep") if (size := getattr(layout, axis)) > 1}
+        names = ("micro_batch_size", "sequence_parallel", "activation_checkpointing")
+        return as_flags(values | {name: getattr(settings, name) or None for name in names})
 
 
 class _Traffic(NamedTuple):
@@ -74,17 +66,14 @@ def search(model: ModelProfile, settings: Settings, cluster: Cluster) -> list[Op
 
 
 def _layouts(model: ModelProfile, settings: Settings, ranks: int) -> Iterator[Settings]:
-    for tp, cp, pp in itertools.product(divisors(ranks), repeat=3):
-        dp, left_over = divmod(ranks, tp * cp * pp)
-        if left_over:
+    for cut in candidate_layouts(replace(settings, ep=model.state.expert_count or 1), ranks):
+        assert cut.dp
+        if model.state.expert_count % cut.ep or model_problem(cut, model.config) or batch_problem(cut, cut.dp):
             continue
-        for ep in divisors(math.gcd(dp, model.state.expert_count or 1)):
-            cut = replace(settings, dp=dp, tp=tp, cp=cp, pp=pp, ep=ep)
-            if not (model_problem(cut, model.config) or batch_problem(cut, dp)):
-                yield cut
-                if dp * cp > 1:
-                    yield replace(cut, dp_mode="fsdp")
-                yield from (replace(cut, dp_mode="hsdp", dp_shard=shard) for shard in divisors(dp)[1:-1])
+        yield cut
+        if cut.dp * cut.cp > 1:
+            yield replace(cut, dp_mode="fsdp")
+        yield from (replace(cut, dp_mode="hsdp", dp_shard=shard) for shard in divisors(cut.dp)[1:-1])
 
 
 def _variants(model: ModelProfile, settings: Settings, most_tokens: int) -> Iterator[Settings]:
