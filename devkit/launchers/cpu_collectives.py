@@ -4,6 +4,7 @@ import hmac
 import itertools
 import pickle
 import secrets
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +16,6 @@ import torch.distributed as dist
 from devkit.core.errors import Failure
 from devkit.launchers.exit_reason import ExitReason
 from devkit.launchers.gloo_tree import Tree
-from devkit.launchers.store import poll
 from devkit.launchers.watch.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -110,13 +110,23 @@ class CpuCollectives:
     def barrier(self) -> None:
         self.start_maximum([0])()
 
-    def sign_in(self, seconds: float) -> bool:
-        """A barrier that a rank may give up on. Returns whether all ranks came within that time."""
-        if not (channel := self.watchdog.channel_to_main):
-            return True
-        key = next(self._keys)
-        channel.count(key, 1)
-        return poll(lambda: channel.count(key) == self._world_size, seconds, channel.longest_pause)
+    def sign_in(self, seconds: float, place: str | None = None) -> bool:
+        """A barrier that a rank may give up on. Returns whether all ranks came within that time.
+
+        It goes through the store, so it works while a collective is broken. Only some ranks need call it, if they name
+        the `place`.
+        """
+        channel = self.watchdog.channel_to_main
+        return channel is None or channel.wait_for_all(place or next(self._keys), seconds)
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.start_maximum([int(flag)])()[0])
+
+    def is_same(self, value: object) -> bool:
+        """Whether a value has the same `repr` on all ranks."""
+        digest = zlib.crc32(repr(value).encode())
+        largest, negated_least = self.start_maximum([digest, -digest])()
+        return largest == -negated_least
 
     def start_maximum(self, numbers: list[int]) -> Callable[[], list[int]]:
         """Start finding each number's maximum over the ranks. The function that is returned waits for them."""

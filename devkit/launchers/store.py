@@ -173,10 +173,10 @@ class Channel:
     def count(self, key: str, add: int = 0) -> int:
         return self.store.add(key, add)
 
-    def wait_for_all(self, name: str) -> None:
-        """A barrier with no timeout. Each name serves once."""
+    def wait_for_all(self, name: str, seconds: float = float("inf")) -> bool:
+        """A barrier that returns whether all ranks came within that time. Each name serves once."""
         self.count(name, 1)
-        poll(lambda: self.count(name) == self.world_size, longest_pause=self.longest_pause)
+        return poll(lambda: self.count(name) >= self.world_size, seconds, self.longest_pause)
 
     def consult(self, name: str, question: Any, answer: Callable[[list[Any]], list[Any]]) -> Any:
         """Rank 0 answers all ranks' questions at once, and each reads its own answer. Each name serves once."""

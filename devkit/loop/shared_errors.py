@@ -9,7 +9,6 @@ from typing import NoReturn
 from devkit.core.errors import Failure, Refusal, summarise
 from devkit.core.messages import say
 from devkit.launchers.cpu_collectives import first_problem
-from devkit.launchers.store import poll
 from devkit.runtime.runtime import Runtime
 
 _MEETING_SECONDS = 20.0  # how long a rank with an error waits for the others, which may be stuck in a collective
@@ -61,12 +60,8 @@ class SharedErrors:
         raise error
 
     def is_on_all_ranks(self, place: str) -> bool:
-        """Whether every rank has an error here. It asks the store, since ranks without one have gone on elsewhere."""
-        channel = self._rt.job.cpu_collectives.watchdog.channel
-        if channel is None:
-            return True
-        channel.count(key := f"error/{place}", 1)
-        return poll(lambda: channel.count(key) >= self._rt.world_size, _SAME_ERROR_SECONDS)
+        """Whether every rank has an error here. Ranks without one have gone on elsewhere."""
+        return self._rt.job.cpu_collectives.sign_in(_SAME_ERROR_SECONDS, f"error/{place}")
 
     def _start(self) -> Callable[[], list[int]]:
         return self._rt.job.cpu_collectives.start_maximum([int(self._error is not None)])

@@ -96,12 +96,12 @@ class Uploader:
         try:
             is_failing, failed_at = False, 0.0
             while (index := self._next()) is not None:
-                upload, is_last_attempt = self._uploads[index], self._any(self._is_awaited)
+                upload, is_last_attempt = self._uploads[index], self._collectives.any(self._is_awaited)
                 if not (problem := self.send(upload)):
                     # An outage that has passed says nothing of how long the next save will take.
                     self.on_sent(upload.step, time.monotonic() - max(upload.since, failed_at))
                 # A step that is saved again takes the files of its first save away.
-                elif self._any(self._is_replaced(index)):
+                elif self._collectives.any(self._is_replaced(index)):
                     pass
                 elif is_last_attempt:
                     raise Failure(f"{self._outage(problem)} Run the same command again there, to send it.")
@@ -147,9 +147,6 @@ class Uploader:
     def _is_replaced(self, index: int) -> bool:
         return any(later.step == self._uploads[index].step for later in self._uploads[index + 1 :])
 
-    def _any(self, own: bool) -> bool:
-        return bool(self._collectives.start_maximum([int(own)])()[0])
-
     def _together(self, work: Callable[[], None]) -> str | None:
         """Do work of any length on every rank, and share the first problem. Short waits keep off every timeout."""
         outcome: list[BaseException] = []
@@ -169,7 +166,7 @@ class Uploader:
             if not is_busy:
                 break
         error = outcome[0] if outcome else None
-        if self._any(isinstance(error, FolderLost)):
+        if self._collectives.any(isinstance(error, FolderLost)):
             raise FolderLost(self._bucket.url)
         if not isinstance(error, Unreachable | Incomplete | Damaged | OSError | None):
             raise error

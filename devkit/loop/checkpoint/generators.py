@@ -2,9 +2,6 @@
 
 import json
 import random
-import zlib
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,14 +9,9 @@ import torch
 
 from backends.base import Backend
 from devkit.core.seeds import derive_seed, seed_host_generators
+from devkit.loop.checkpoint.entries import Stateful
 from devkit.loop.checkpoint.storage import TensorReader
 from devkit.runtime.runtime import Runtime
-
-
-@dataclass(frozen=True)
-class _Generator:
-    get: Callable[[], torch.Tensor]
-    set: Callable[[torch.Tensor], None]
 
 
 def _as_tensor(state: Any) -> torch.Tensor:
@@ -31,12 +23,12 @@ def _set_python(state: torch.Tensor) -> None:
     random.setstate((version, tuple(numbers), spare))
 
 
-def _generators(backend: Backend) -> dict[str, _Generator]:
+def _generators(backend: Backend) -> dict[str, Stateful]:
     return {
-        "host": _Generator(torch.get_rng_state, torch.set_rng_state),
-        "device": _Generator(backend.rng_state, backend.set_rng_state),
-        "python": _Generator(lambda: _as_tensor(random.getstate()), _set_python),
-        "numpy": _Generator(
+        "host": Stateful(torch.get_rng_state, torch.set_rng_state),
+        "device": Stateful(backend.rng_state, backend.set_rng_state),
+        "python": Stateful(lambda: _as_tensor(random.getstate()), _set_python),
+        "numpy": Stateful(
             lambda: _as_tensor(np.random.get_state(legacy=False)),
             lambda state: np.random.set_state(json.loads(state.numpy().tobytes())),
         ),
@@ -48,7 +40,7 @@ def _entry(rank: int, name: str) -> str:
 
 
 def collect_generators(rt: Runtime) -> dict[str, torch.Tensor]:
-    return {_entry(rt.rank, name): generator.get() for name, generator in _generators(rt.backend).items()}
+    return {_entry(rt.rank, name): generator.state_dict() for name, generator in _generators(rt.backend).items()}
 
 
 def restore_generators(rt: Runtime, reader: TensorReader, manifest: dict[str, Any]) -> None:
@@ -63,7 +55,7 @@ def restore_generators(rt: Runtime, reader: TensorReader, manifest: dict[str, An
         for name, generator in generators.items():
             first, last = (reader.read(_entry(rank, name)) for rank in (0, saved_ranks - 1))
             # One rank cannot show whether the program means its ranks to draw alike. The new ones can.
-            alike_now = _is_alike_on_all_ranks(rt, generator.get())
+            alike_now = rt.job.cpu_collectives.is_same(generator.state_dict().numpy().tobytes())
             if alike_now and torch.equal(first, last):
                 shared.add(name)
     is_same_device = manifest["backend"]["name"] == rt.backend.name
@@ -75,10 +67,4 @@ def restore_generators(rt: Runtime, reader: TensorReader, manifest: dict[str, An
     for name, generator in generators.items():
         rank = 0 if name in shared else rt.rank
         if (keeps_own or name in shared) and (is_same_device or name != "device"):
-            generator.set(reader.read(_entry(rank, name)))
-
-
-def _is_alike_on_all_ranks(rt: Runtime, state: torch.Tensor) -> bool:
-    digest = zlib.crc32(state.numpy().tobytes())
-    largest, negated_least = rt.job.cpu_collectives.start_maximum([digest, -digest])()
-    return largest == -negated_least
+            generator.load_state_dict(reader.read(_entry(rank, name)))

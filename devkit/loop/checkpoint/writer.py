@@ -89,7 +89,7 @@ class Writer:
 
     def is_current(self) -> bool:
         """Whether the state is, on every rank, what was last saved or loaded."""
-        return not self._rt.job.cpu_collectives.start_maximum([int(self._state.digest() != self._digest)])()[0]
+        return not self._rt.job.cpu_collectives.any(self._state.digest() != self._digest)
 
     def poll(self) -> None:
         """Report a save that has ended, or raise its error. Does not wait."""
@@ -118,8 +118,7 @@ class Writer:
         """The names of the pieces that this rank writes. Of the ranks that hold the same piece, only one does."""
         held = [name for name, piece in pieces.items() if piece.data.numel() or not piece.whole.numel()]
         collectives = self._rt.job.cpu_collectives
-        (has_changed,) = collectives.start_maximum([int(held != self._held)])()
-        if has_changed:
+        if collectives.any(held != self._held):
             sizes = {(name, pieces[name].offsets): pieces[name].data.nbytes for name in held}
             offers = collectives.gather_to_main(sizes)
             share = collectives.scatter(share_out(offers) if offers else None)

@@ -35,10 +35,10 @@ def digest_leaves(sample: object) -> list[int]:
 def agree_on_subsets(hosts: CpuCollectives, dataset: object, ranks: int) -> None:
     """Give the results of `random_split` in a dataset the indices that rank 0 drew, as one process would have."""
     subsets = list(_find_subsets(dataset, set()))
-    if not is_same(hosts, [len(subset.indices) for subset in subsets]):
+    if not hosts.is_same([len(subset.indices) for subset in subsets]):
         raise refuse_difference("The dataset's size differs")
     for subset in subsets:
-        if is_same(hosts, digest_leaves(np.asarray(subset.indices))):
+        if hosts.is_same(digest_leaves(np.asarray(subset.indices))):
             continue
         first = hosts.broadcast(subset.indices)
         # Shards that the program cut itself cover the dataset. Taking rank 0's would drop the others' data.
@@ -49,7 +49,7 @@ def agree_on_subsets(hosts: CpuCollectives, dataset: object, ranks: int) -> None
             raise refuse_difference("A Subset's indices differ")
         # The split's other parts may be read without rt.loader, and must not hold what is now trained on.
         others = sorted(_other_parts(subset), key=len)
-        if is_same(hosts, list(map(len, others))):
+        if hosts.is_same(list(map(len, others))):
             for other, indices in zip(others, hosts.broadcast([each.indices for each in others]), strict=True):
                 other.indices = indices
         subset.indices = first
@@ -75,11 +75,11 @@ def _find_subsets(dataset: object, seen: set[int]) -> Iterator[Subset[object]]:
 
 def check_samples(hosts: CpuCollectives, size: int, most: int, read: Callable[[list[int]], list[list[int]]]) -> None:
     """Refuse datasets that differ in their size, or in one of `most` samples, whose digests `read` gives."""
-    if not is_same(hosts, size):
+    if not hosts.is_same(size):
         raise refuse_difference("The dataset's size differs")
     indices = sorted({place * (size - 1) // (most - 1) for place in range(most if size else 0)})
     own = read(indices)
-    if is_same(hosts, own):
+    if hosts.is_same(own):
         return
     # What differs between two readings on one rank was drawn from a generator of the dataset's own.
     for index, *readings in zip(indices, *hosts.gather(own), *hosts.gather(read(indices)), strict=True):
@@ -88,10 +88,3 @@ def check_samples(hosts: CpuCollectives, size: int, most: int, read: Callable[[l
             leaves = zip(*readings, strict=False)
             if any(leaf[:ranks] == leaf[ranks:] and len(set(leaf)) > 1 for leaf in leaves):
                 raise refuse_difference(f"Sample {index} of the dataset differs")
-
-
-def is_same(hosts: CpuCollectives, value: object) -> bool:
-    """Whether a value has the same `repr` on all ranks."""
-    digest = zlib.crc32(repr(value).encode())
-    largest, negated_least = hosts.start_maximum([digest, -digest])()
-    return largest == -negated_least

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from devkit.core.errors import Refusal, did_you_mean, summarise
-from devkit.launchers.store import name_ranks, poll
+from devkit.launchers.store import name_ranks
 from devkit.tools.doctor.check import Check, Probe
 
 if TYPE_CHECKING:
@@ -54,11 +54,8 @@ def _attempt(rt: "Runtime", probe: Probe) -> Check:
     try:
         return probe()
     except Exception as error:
-        # Through the store: the collectives may be what is broken.
-        if channel := rt.job.cpu_collectives.watchdog.channel:
-            channel.count(key, 1)
-            if not poll(lambda: channel.count(key) == rt.world_size, _TOGETHER_SECONDS):
-                raise
+        if not rt.job.cpu_collectives.sign_in(_TOGETHER_SECONDS, key):
+            raise
         if isinstance(error, Refusal):
             return Check(str(error), "skipped")
         return Check(summarise(error), "failed")
