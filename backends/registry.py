@@ -1,5 +1,6 @@
 """Finds a backend by name, among the built-in ones and those that other packages register."""
 
+from contextlib import suppress
 from importlib.metadata import EntryPoint, entry_points
 
 from backends.base import Backend
@@ -42,7 +43,11 @@ def load_backend(name: str) -> Backend:
 def select_backend(name: str = "auto") -> Backend:
     """A backend that can run here: the one named, or for `auto` the first accelerator and else the CPU."""
     if name == "auto":
-        return _first_usable_accelerator() or select_backend("cpu")
+        for each in backend_names():
+            with suppress(Refusal):
+                if (backend := select_backend(each)).device_type != "cpu":
+                    return backend
+        name = "cpu"
     backend = load_backend(name)
     if reason := backend.unavailable_reason():
         raise Refusal(f"{option('backend', name)} cannot run here. {reason}")
@@ -61,14 +66,3 @@ def passed_over() -> list[str]:
         if backend.has_hardware() and (reason := backend.unavailable_reason()):
             notes.append(f"This machine has a GPU that the {name} backend cannot use, so the CPU trains. {reason}")
     return notes
-
-
-def _first_usable_accelerator() -> Backend | None:
-    for name in backend_names():
-        try:
-            backend = select_backend(name)
-        except Refusal:
-            continue
-        if backend.device_type != "cpu":
-            return backend
-    return None

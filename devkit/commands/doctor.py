@@ -54,7 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     # Only now is it safe to import torch.
     from backends.registry import backend_names, load_backend
-    from devkit.runtime.launch import find_placement, reported_errors
+    from devkit.launchers.placement import find_placement
+    from devkit.runtime.launch import reported_errors
     from devkit.tools.doctor.conformance import GROUPS, check_groups
     from devkit.tools.doctor.examination import examine
 

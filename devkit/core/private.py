@@ -12,14 +12,12 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 T = TypeVar("T")
 
+map_leaves, foreach_div_ = tree_map, torch._foreach_div_
+
 
 def map_tensors(function: Callable[[torch.Tensor], object], tree: T) -> T:
     """A copy of nested tuples, lists and dicts, with `function` applied to each tensor."""
     return tree_map_only(torch.Tensor, function, tree)
-
-
-def map_leaves(function: Callable[[object], object], tree: T) -> T:
-    return tree_map(function, tree)
 
 
 def wrap_loss_operators(wrap: Callable[[Callable[..., torch.Tensor]], Callable[..., torch.Tensor]]) -> None:
@@ -67,10 +65,6 @@ def forget_initialisation(model: nn.Module) -> None:
     """Remove the marks by which transformers skips the modules that it has initialised before."""
     for module in model.modules():
         vars(module).pop("_is_hf_initialized", None)
-
-
-def foreach_div_(tensors: list[torch.Tensor], divisor: torch.Tensor) -> None:
-    torch._foreach_div_(tensors, divisor)
 
 
 def takes_grad_scale(optimizer: object) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from backends.host_memory import control_groups
 from devkit.launchers.placement import torchrun_agent
 
 
@@ -17,27 +18,20 @@ def allowed_cpus() -> list[int]:
     return list(range(psutil.cpu_count(logical=False) or 1))
 
 
-def physical_cores(cpus: Sequence[int], topology: Path = Path("/sys/devices/system/cpu")) -> list[list[int]]:
+def physical_cores(cpus: Sequence[int]) -> list[list[int]]:
     """The CPUs grouped by the core that they are hyperthreads of. A second thread on a core only slows a matmul."""
     cores: dict[str, list[int]] = {}
     for cpu in cpus:
         siblings = str(cpu)
         with suppress(OSError):
-            siblings = (topology / f"cpu{cpu}/topology/thread_siblings_list").read_text()
+            siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
         cores.setdefault(siblings, []).append(cpu)
     return list(cores.values())
 
 
-def cpu_quota(mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+def cpu_quota() -> float:
     """How many cores' worth of time this process's control groups allow, as in `docker run --cpus`."""
-    quotas = [math.inf]
-    with suppress(OSError):
-        for line in membership.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                group = Path(path.lstrip("/"))
-                quotas += [_quota_of(mount / controllers / folder) for folder in (group, *group.parents)]
-    return min(quotas)
+    return min(map(_quota_of, control_groups("cpu")), default=math.inf)
 
 
 def _quota_of(group: Path) -> float:

@@ -58,6 +58,4 @@ class Tree:
 
 def _from_parent(family: Any, tensor: torch.Tensor) -> None:
     if family:
-        options = dist.distributed_c10d.BroadcastOptions()
-        options.rootRank = 0
-        family.broadcast([tensor], options).wait()
+        family.broadcast(tensor, root=0).wait()

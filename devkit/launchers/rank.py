@@ -1,11 +1,12 @@
 """One rank's life: take a device and cores, join the others, run the user's function, and leave together."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
+from unittest import mock
 
 import torch.distributed as dist
 
@@ -61,14 +62,18 @@ def run_rank(request: Request, placement: Placement, channel: Channel | None) ->
     with ExitStack() as stack:
         stack.enter_context(using_flags(request.has_flags))
         stack.enter_context(handlers_restored(STOP_SIGNALS))
-        stack.enter_context(_default_timeout(request.timeout))
+        for default in ("default_pg_timeout", "default_pg_nccl_timeout"):  # DeviceMesh takes no other timeout.
+            stack.enter_context(mock.patch.object(dist.distributed_c10d, default, timedelta(seconds=request.timeout)))
         stack.callback(_destroy_process_groups, dist.is_initialized())
         try:
             watchdog.start()
             job = _start_job(request, placement, watchdog)
-            result = None
-            with _successful_exit_ignored():
+            try:
                 result = request.main(request.make_runtime(job), *request.args)
+            except SystemExit as stop:
+                if stop.code:
+                    raise
+                result = None
             if channel:
                 with job.cpu_collectives.suspend_watchdog():
                     result = results.pack(result) if placement.rank == 0 else None
@@ -184,27 +189,6 @@ def _visible_devices(placement: Placement) -> str:
     if placement.launcher == "slurm":
         return str(placement.rank)
     return str(sorted(item for item in os.environ.items() if item[0].endswith(("_VISIBLE_DEVICES", "_AFFINITY_MASK"))))
-
-
-@contextmanager
-def _default_timeout(seconds: float) -> Iterator[None]:
-    """DeviceMesh takes no timeout, and gives its groups torch's defaults."""
-    c10d: Any = dist.distributed_c10d
-    before = c10d.default_pg_timeout, c10d.default_pg_nccl_timeout
-    c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timedelta(seconds=seconds)
-    try:
-        yield
-    finally:
-        c10d.default_pg_timeout, c10d.default_pg_nccl_timeout = before
-
-
-@contextmanager
-def _successful_exit_ignored() -> Iterator[None]:
-    try:
-        yield
-    except SystemExit as request:
-        if request.code:
-            raise
 
 
 def _destroy_process_groups(were_the_callers: bool) -> None:

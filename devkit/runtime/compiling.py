@@ -54,7 +54,7 @@ class _Compiled:
 
     def __init__(self, compiler: Compiler, kind: str, forward: Forward, selective: bool) -> None:
         self._compiler, self._kind, self._selective = compiler, kind, selective
-        self._eager = functools.partial(_checkpointed_selectively, forward) if selective else forward
+        self._eager = functools.partial(_checkpointed, forward, True) if selective else forward
         self._whole = torch.compile(forward, dynamic=False, fullgraph=True)
         self._in_pieces = torch.compile(forward, dynamic=False)
 
@@ -112,24 +112,17 @@ def wrap_blocks(
             compiler.compile(block, selective=selective)
         else:
             backend.tune_layers(block)
-            if selective:
-                vars(block)["forward"] = functools.partial(_checkpointed_selectively, block.forward)
         # Outside the compiler: given a checkpointed transformers block, it gives up.
-        if activation_checkpointing and not selective:
-            vars(block)["forward"] = functools.partial(_checkpointed, block.forward)
+        if activation_checkpointing and not (compiler and selective):
+            vars(block)["forward"] = functools.partial(_checkpointed, block.forward, selective)
 
 
-def _checkpointed(forward: Forward, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(forward: Forward, selective: bool, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
+    if selective:
+        kwargs["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _save_matmuls)
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)
-
-
-def _checkpointed_selectively(forward: Forward, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    contexts = functools.partial(create_selective_checkpoint_contexts, _save_matmuls)
-    return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
 
 
 def _save_matmuls(context: object, operator: Forward, *args: object, **kwargs: object) -> CheckpointPolicy:

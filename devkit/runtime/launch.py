@@ -29,8 +29,6 @@ from devkit.launchers.store import StoreLost, raise_file_limit, require_files_fo
 from devkit.launchers.watch.watchdog import Watchdog
 from devkit.runtime.runtime import Runtime
 
-__all__ = ["find_placement", "launch", "reported_errors"]
-
 _AGREE_SECONDS = 15.0  # how long a rank with an early error looks for the others before it speaks for itself
 _LONGEST_TIMEOUT = 2e6  # 23 days. Sockets and collectives count milliseconds in 31 bits.
 _MOST_THREADS = 4096

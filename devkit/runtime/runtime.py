@@ -156,11 +156,9 @@ class Runtime:
     def autocast(self) -> AbstractContextManager[object]:
         return nullcontext() if self.precision == "fp32" else torch.autocast(self.device.type, self.dtype)
 
-    @contextmanager
-    def no_sync(self, model: nn.Module) -> Iterator[None]:
+    def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
         """Forward and backward passes inside it only accumulate. The next pass outside it synchronises them all."""
-        with model.no_sync() if isinstance(model, DistributedDataParallel) else nullcontext():
-            yield
+        return model.no_sync() if isinstance(model, DistributedDataParallel) else nullcontext()
 
     def note_backward(self) -> None:
         """Tell the Loop that this rank's forward pass is done."""

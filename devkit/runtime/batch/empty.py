@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -52,11 +53,7 @@ def accepting_empty_parts(models: Iterable[nn.Module]) -> Iterator[None]:
     with ExitStack() as stack:
         for model in models:
             for name in filter(functools.partial(hasattr, model), ("forward", "generate")):
-                if name in vars(model):
-                    stack.callback(vars(model).__setitem__, name, vars(model)[name])
-                else:
-                    stack.callback(vars(model).pop, name)
-                vars(model)[name] = _on_dummy_rows(getattr(model, name))
+                stack.enter_context(mock.patch.object(model, name, _on_dummy_rows(getattr(model, name))))
         yield
 
 
