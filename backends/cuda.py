@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 
 from backends.attention import AttentionKernel, flash_attention, flash_attention_without_dropout
-from backends.base import Backend, Diagnosis, Placement, Precision, Result, Support
+from backends.base import Diagnosis, Placement, Precision, Result, Support
 from backends.flex import FlexAttention
+from backends.gpu import GpuBackend
 from backends.hardware import Vendor, missing_build, reinstall_hint, warn_of_variables
-from backends.matmul import add_product_in_kernel
 from backends.peaks import cuda_peak
 from backends.refusal import Refusal
 
@@ -48,12 +48,10 @@ _SUSPECT_VARIABLES = (
 )
 
 
-class CudaBackend(Backend):
+class CudaBackend(GpuBackend):
     name = "cuda"
     device_type = "cuda"
     collectives = ("nccl",)
-    pin_memory = True
-    compiles_by_default = True
 
     def unavailable_reason(self) -> str | None:
         if not (torch.version.cuda or torch.version.hip):
@@ -62,7 +60,7 @@ class CudaBackend(Backend):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             if torch.cuda.is_available():
-                return None if torch.version.hip else _missing_kernels()
+                return None if torch.version.hip else _missing_kernels(self._usable_gpus())
         complaint = re.split(r" Please | \(Triggered", str(caught[0].message))[0] if caught else ""
         return (AMD if torch.version.hip else NVIDIA).why_no_device(complaint)
 
@@ -70,7 +68,7 @@ class CudaBackend(Backend):
         return NVIDIA.has_gpu() or AMD.has_gpu()
 
     def diagnose(self) -> Diagnosis:
-        found = [torch.cuda.get_device_properties(i) for i in range(self._usable_count())]
+        found = self._usable_gpus()
         versions = {"CUDA": torch.version.cuda, "ROCm": torch.version.hip}
         if found and dist.is_nccl_available():
             versions["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
@@ -163,10 +161,6 @@ class CudaBackend(Backend):
             return None
         return cuda_peak(self._gpu.name, number_format)
 
-    def add_product(self, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
-        if not add_product_in_kernel(total, left, right):
-            super().add_product(total, left, right)
-
     def multiplies_groups(self, dtype: torch.dtype) -> bool:
         # Other GPUs get a loop inside torch, or an error.
         return dtype == torch.bfloat16 and not torch.version.hip and self._gpu.major in (9, 10)
@@ -234,15 +228,6 @@ class CudaBackend(Backend):
     def trace_range(self, name: str) -> AbstractContextManager[object]:
         return torch.cuda.nvtx.range("{}", name)
 
-    @property
-    def _gpu(self) -> Any:
-        return torch.cuda.get_device_properties(self.device)
-
-    def _usable_count(self) -> int:
-        # device_count alone asks the management library, which also lists GPUs that CUDA cannot start.
-        with warnings.catch_warnings(action="ignore"):
-            return torch.cuda.device_count() if torch.cuda.is_available() else 0
-
 
 def _architecture(gpu: Any) -> str:
     return gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"compute capability {gpu.major}.{gpu.minor}"
@@ -260,10 +245,9 @@ def _waits_refused() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(earlier)
 
 
-def _missing_kernels() -> str | None:
+def _missing_kernels(gpus: list[Any]) -> str | None:
     """Why this build cannot run on the GPUs, or None. torch calls them available, then fails at the first kernel."""
     built = [(kind, int(number)) for kind, number in re.findall(r"(\w+)_(\d+)", " ".join(torch.cuda.get_arch_list()))]
-    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
 
     def runs_on(gpu: Any) -> bool:
         # Machine code (sm) runs within its major version. PTX (compute) also runs on every later one.

@@ -3,11 +3,9 @@
 import functools
 import os
 import re
-import warnings
 from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from importlib import import_module
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,10 +13,10 @@ from torch.torch_version import TorchVersion
 
 from backends import legacy_ccl, oneccl
 from backends.attention import AttentionKernel
-from backends.base import Backend, Diagnosis, Placement, Precision, Support
+from backends.base import Diagnosis, Placement, Precision, Support
 from backends.flex import FlexAttention
+from backends.gpu import GpuBackend
 from backends.hardware import Vendor, missing_build, reinstall_hint, warn_of_variables
-from backends.matmul import add_product_in_kernel
 from backends.peaks import intel_peak
 from backends.refusal import Refusal
 
@@ -38,17 +36,15 @@ _SUSPECT_VARIABLES = (
 _WITH_FLASH_ATTENTION = re.compile(r"GPU Max|\bB\d+|0xe2", re.IGNORECASE)  # Older drivers name the B-series by PCI id.
 
 
-class XpuBackend(Backend):
+class XpuBackend(GpuBackend):
     name = "xpu"
     device_type = "xpu"
     collectives = ("xccl", "ccl")
-    pin_memory = True
-    compiles_by_default = True
 
     def unavailable_reason(self) -> str | None:
         if not torch.version.xpu:
             return missing_build("XPU", self.has_hardware(), "Intel")
-        if not _usable_count():
+        if not self._usable_gpus():
             return INTEL.why_no_device()
         if not dist.is_xccl_available() and (no_ccl := legacy_ccl.unavailable_reason()):
             return f"The collective is missing. {_no_xccl()} Legacy ccl cannot stand in: {no_ccl}"
@@ -58,7 +54,7 @@ class XpuBackend(Backend):
         return INTEL.has_gpu()
 
     def diagnose(self) -> Diagnosis:
-        found = [torch.xpu.get_device_properties(index) for index in range(_usable_count())]
+        found = self._usable_gpus()
         versions = {"oneAPI": torch.version.xpu, "driver": found[0].driver_version if found else None}
         return Diagnosis(
             devices=[f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, {gpu.max_compute_units} units" for gpu in found],
@@ -138,10 +134,6 @@ class XpuBackend(Backend):
     def carries_fp8(self, collective: str) -> bool:
         return collective == "xccl"
 
-    def add_product(self, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
-        if not add_product_in_kernel(total, left, right):
-            super().add_product(total, left, right)
-
     def attention_kernel(self, dtype: torch.dtype, head_width: int) -> AttentionKernel | None:
         # FlexAttention serves only the calls for which SDPA would need a mask, and so hold every score.
         fits = TorchVersion(torch.__version__) >= "2.10" and dtype != torch.float32 and head_width >= 16
@@ -173,15 +165,6 @@ class XpuBackend(Backend):
 
     def trace_range(self, name: str) -> AbstractContextManager[object]:
         return torch.profiler.itt.range("{}", name) if torch.profiler.itt.is_available() else nullcontext()
-
-    @property
-    def _gpu(self) -> Any:
-        return torch.xpu.get_device_properties(self.device)
-
-
-def _usable_count() -> int:
-    with warnings.catch_warnings(action="ignore"):  # torch warns that it counted none
-        return torch.xpu.device_count()
 
 
 def _no_xccl() -> str:

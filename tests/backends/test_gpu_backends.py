@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from backends import cuda, hardware, legacy_ccl, matmul
+from backends import cuda, gpu, hardware, legacy_ccl
 from backends.base import Placement
 from backends.refusal import Refusal
 from backends.registry import load_backend, select_backend
@@ -156,7 +156,7 @@ def test_a_product_is_added_inside_the_multiply_only_where_that_is_exact(monkeyp
         out.copy_(exact if behaviour == "adds in fp32" else exact.to(left.dtype))
 
     monkeypatch.setattr(torch, "addmm", spy := mock.Mock(wraps=addmm))
-    monkeypatch.setattr(matmul, "_accumulates_in_fp32", functools.cache(matmul._accumulates_in_fp32.__wrapped__))
+    monkeypatch.setattr(gpu, "_accumulates_in_fp32", functools.cache(gpu._accumulates_in_fp32.__wrapped__))
     total, ones = torch.full((2, 2), 2.0**-12), torch.ones(2, 2, dtype=torch.bfloat16)
     for _ in range(2):
         cuda.CudaBackend().add_product(total, ones, ones)

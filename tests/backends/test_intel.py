@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 import torch
 
-from backends import matmul
+from backends import gpu
 from backends.base import Placement
 from backends.cpu import CpuBackend
 from backends.xpu import XpuBackend
@@ -189,7 +189,7 @@ def _addmm_into_fp32(total, left, right, *, out_dtype, out):
 
 @pytest.mark.parametrize("has_kernel", [True, False])
 def test_a_weights_gradient_is_summed_in_fp32_where_torch_has_that_kernel(monkeypatch, has_kernel):
-    monkeypatch.setattr(matmul, "_accumulates_in_fp32", matmul._accumulates_in_fp32.__wrapped__)
+    monkeypatch.setattr(gpu, "_accumulates_in_fp32", gpu._accumulates_in_fp32.__wrapped__)
     if has_kernel:  # The CPU's addmm refuses `out_dtype`, as an older torch does on XPU.
         monkeypatch.setattr(torch, "addmm", _addmm_into_fp32)
     total, ones = torch.zeros(1, 1), torch.ones(1, 257, dtype=torch.bfloat16)
