@@ -51,10 +51,6 @@ class Piece:
         return ChunkStorageMetadata(self.offsets, self.data.shape)
 
 
-class WriteError(Exception):
-    """The filesystem refused a write. The message is its reason."""
-
-
 @dataclass(frozen=True)
 class Written:
     """What one rank has written, for rank 0 to put in the index."""
@@ -97,8 +93,8 @@ class _HashingFileSystem(FileSystem):
             with _HashedFile(Path(path)) as file:
                 yield file
             durable.sync(Path(path))
-        except (OSError, RuntimeError) as error:
-            raise WriteError(durable.explain(error)) from error
+        except RuntimeError as error:  # torch's, around the filesystem's
+            raise OSError(durable.explain(error)) from error
         self.written[Path(path).name.removesuffix(".tmp")] = {"bytes": file.size, "sha256": file.digest.hexdigest()}
 
 
@@ -125,10 +121,7 @@ def write_pieces(pieces: Mapping[str, Piece], names: Iterable[str], folder: Path
         )
         for name, piece in ((name, pieces[name]) for name in names)
     ]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise WriteError(durable.explain(error)) from error
+    folder.mkdir(parents=True, exist_ok=True)
     writer, plan = _Writer(folder), dcp.SavePlan(items, storage_data=file_prefix(label))
     return Written(items, writer.write_data(plan, _SavePlanner(pieces)).wait(), writer.fs.written)
 
@@ -142,8 +135,6 @@ def write_shared(pieces: Mapping[str, Piece], names: Iterable[str], checkpoint: 
         name = shared_name(record)
         (path := checkpoint.parent / name.removeprefix("../")).parent.mkdir(exist_ok=True)
         durable.publish(staged / own_name, path)
-    except OSError as error:
-        raise WriteError(durable.explain(error)) from error
     finally:
         durable.erase(staged)
     moved = [replace(each, storage_data=replace(each.storage_data, relative_path=name)) for each in written.results]

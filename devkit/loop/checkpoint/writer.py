@@ -22,7 +22,7 @@ from devkit.loop.checkpoint.manifest import METADATA, describe_file, is_shared, 
 from devkit.loop.checkpoint.replicas import find_divergence
 from devkit.loop.checkpoint.staging import Staging
 from devkit.loop.checkpoint.state import Snapshot, TrainingState, Values
-from devkit.loop.checkpoint.storage import Piece, WriteError, Written, write_index, write_pieces, write_shared
+from devkit.loop.checkpoint.storage import Piece, Written, write_index, write_pieces, write_shared
 from devkit.runtime.runtime import Runtime
 
 _Key = tuple[str, torch.Size]  # a piece's name and offsets
@@ -182,7 +182,7 @@ class Writer:
             label = f"{rank}_{self._mark}" if self._bucket else str(rank)
             names = [name for name in pieces if name not in frozen]
             return [write_pieces(pieces, names, staged, label), *self._frozen[1]]
-        except (OSError, WriteError, FolderLost) as error:
+        except (OSError, FolderLost) as error:
             return f"{durable.explain(error)}, on rank {rank}"
 
     def _publish(
@@ -212,7 +212,7 @@ class Writer:
             write_manifest(staged, manifest | {"saved_at": saved_at, "values": values, "files": files})
             durable.publish(staged, path, replaces_folder=True)
             durable.sync(self._folder)
-        except (OSError, WriteError, FolderLost) as error:
+        except (OSError, FolderLost) as error:
             return durable.explain(error)
         return None
 

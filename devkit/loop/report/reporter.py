@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,32 +20,14 @@ from devkit.loop.report.metrics import Line, append_metrics, rewind_metrics
 from devkit.loop.report.numbers import RankReport, agree, as_numbers, mean_over_ranks, stand_ins, values_of
 from devkit.loop.report.profiler import Profiler, steps_to_profile
 from devkit.loop.report.speed import Speed
-from devkit.loop.report.steps import Step, StepBuffer
+from devkit.loop.report.steps import Step, StepBuffer, StepReport
 from devkit.loop.report.trackers import Trackers, check_installed
-from devkit.runtime.batch.backward import Losses
 from devkit.runtime.runtime import Runtime
 
 OWN_FIELDS = frozenset(
     {"step", "loss", "grad_norm", "lr", "tokens", "tokens_per_s", "tflops_per_device", "mfu", "peak_memory_gib"}
     | {"data_wait_s", "loss_scale", "skipped_steps", "batch_checksum", "time"}
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class StepReport:
-    """One step, as this rank saw it."""
-
-    step: int
-    loss: torch.Tensor
-    losses: Sequence[Losses] = ()  # of the step's backward passes
-    weight: float = 1.0  # of this rank's part of the batch, against an even share
-    grad_norm: torch.Tensor | None = None
-    is_spike: torch.Tensor | None = None
-    lr: torch.Tensor | float | None = None
-    counts: Mapping[str, int] = field(default_factory=dict)  # the whole batch's tokens or samples
-    checksum: int | None = None  # summed over the ranks, it identifies the batch
-    waited: float = 0.0  # seconds, for the batch
-    extra: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,8 +73,7 @@ class Reporter:
         self._trackers: Trackers | None = None
         self._profiler: Profiler | None = None
         self._profiled = steps_to_profile(settings)
-        self._step = first_step - 1  # the last one recorded
-        self._written_step = first_step - 1
+        self._step = self._written_step = first_step - 1  # the last one recorded, and the last that has a line
         self._last: StepReport | None = None  # until it has its line
         self._steps: list[Step] = []  # since the last line
         self._waited = 0.0
@@ -125,7 +106,7 @@ class Reporter:
         if taken := OWN_FIELDS.intersection(report.extra):
             raise ValueError(f"devkit logs {', '.join(sorted(taken))} itself. Give your own number another name.")
         weight = 1.0 if self._workload.loss_is_share else report.weight / self._rt.world_size
-        self._buffer.add(report.step, report.loss, weight, report.grad_norm, report.is_spike, report.losses)
+        self._buffer.add(report, weight)
         self._step, self._last = report.step, report
         self._waited += report.waited
         self.counts.update(report.counts)

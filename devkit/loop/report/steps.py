@@ -1,13 +1,14 @@
 """Holds each step's results on the device, and reads many steps with one collective and one transfer."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from devkit.runtime.batch.backward import Losses, stand_in
+from devkit.runtime.batch.backward import Losses, as_number, stand_in
 from devkit.runtime.precision import LossScaler
 from devkit.runtime.runtime import Runtime
 
@@ -16,9 +17,9 @@ from devkit.runtime.runtime import Runtime
 class Step:
     number: int
     loss: float
-    grad_norm: float | None
-    loss_scale: float | None  # the one that this step used, under fp16
-    is_spike: bool
+    grad_norm: float | None = None
+    loss_scale: float | None = None  # the one that this step used, under fp16
+    is_spike: bool = False
 
     @property
     def skipped(self) -> bool:
@@ -31,60 +32,55 @@ class Step:
         return self.skipped and math.isfinite(self.loss) and (self.loss_scale or 0) > LossScaler.MIN_SCALE
 
 
+@dataclass(frozen=True, kw_only=True)
+class StepReport:
+    """One step, as this rank saw it."""
+
+    step: int
+    loss: torch.Tensor
+    losses: Sequence[Losses] = ()  # of the step's backward passes
+    weight: float = 1.0  # of this rank's part of the batch, against an even share
+    grad_norm: torch.Tensor | None = None
+    is_spike: torch.Tensor | None = None
+    lr: torch.Tensor | float | None = None
+    counts: Mapping[str, int] = field(default_factory=dict)  # the whole batch's tokens or samples
+    checksum: int | None = None  # summed over the ranks, it identifies the batch
+    waited: float = 0.0  # seconds, for the batch
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+
 class StepBuffer:
     def __init__(self, rt: Runtime) -> None:
         self._rt = rt
-        self._numbers: list[int] = []
-        self._losses: list[tuple[torch.Tensor, Sequence[Losses]]] = []
-        self._weights: list[float] = []
+        self._reports: list[StepReport] = []
         self._others: dict[tuple[int, str], torch.Tensor] = {}  # the same on every rank, by step and field
         self._next_scale = rt.scaler.scale if rt.scaler else None  # A step ends by setting the next one's.
 
     def __len__(self) -> int:
-        return len(self._numbers)
+        return len(self._reports)
 
-    def add(
-        self,
-        step: int,
-        loss: torch.Tensor,
-        weight: float,
-        grad_norm: torch.Tensor | None,
-        is_spike: torch.Tensor | None,
-        passes: Sequence[Losses] = (),
-    ) -> None:
-        """Hold a step, whose loss is the sum over the ranks of `weight` times `loss`."""
-        self._numbers.append(step)
-        self._losses.append((loss.detach(), passes))
-        self._weights.append(weight)
-        others = {"grad_norm": grad_norm, "loss_scale": self._next_scale, "is_spike": is_spike}
-        self._others |= {(step, name): value.detach() for name, value in others.items() if value is not None}
+    def add(self, report: StepReport, weight: float) -> None:
+        """Hold a step, whose loss is the sum over the ranks of `weight` times the reported one."""
+        self._reports.append(
+            StepReport(step=report.step, loss=report.loss.detach(), losses=report.losses, weight=weight)
+        )
+        others = {"grad_norm": report.grad_norm, "loss_scale": self._next_scale, "is_spike": report.is_spike}
+        self._others |= {(report.step, name): value.detach() for name, value in others.items() if value is not None}
         self._next_scale = self._rt.scaler.scale if self._rt.scaler else None
 
     def read(self) -> list[Step]:
         """Empty the buffer. All ranks call it together, and get the same steps."""
-        device = self._rt.device
-        weights = torch.tensor(self._weights, dtype=torch.float32).to(device)
-        losses = [(_scalar(loss, device), passes) for loss, passes in self._losses]
+        device, reports = self._rt.device, self._reports
+        weights = torch.tensor([report.weight for report in reports], dtype=torch.float32).to(device)
+        losses = [(as_number(report.loss, device), report.losses) for report in reports]
         readings = torch.stack([torch.stack([loss, stand_in(loss, passes)]) for loss, passes in losses], 1)
         sums = (readings * weights).where(weights > 0, 0)
         if self._rt.world_size > 1:
             dist.all_reduce(sums)
         totals = sums[0].where(sums[1].isnan(), sums[1])
-        values = torch.cat([totals, *(_scalar(each, device).reshape(1) for each in self._others.values())]).tolist()
-        others = dict(zip(self._others, values[len(self) :], strict=True))
-        steps = [
-            Step(
-                number,
-                loss,
-                others.get((number, "grad_norm")),
-                others.get((number, "loss_scale")),
-                bool(others.get((number, "is_spike"))),
-            )
-            for number, loss in zip(self._numbers, values, strict=False)
-        ]
-        self._numbers, self._losses, self._weights, self._others = [], [], [], {}
-        return steps
-
-
-def _scalar(value: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return value.reshape(()).to(device, torch.float32)
+        values = torch.cat([totals, *(as_number(each, device).reshape(1) for each in self._others.values())]).tolist()
+        others: dict[int, dict[str, Any]] = {report.step: {} for report in reports}
+        for (step, name), value in zip(self._others, values[len(reports) :], strict=True):
+            others[step][name] = bool(value) if name == "is_spike" else value
+        self._reports, self._others = [], {}
+        return [Step(each.step, loss, **others[each.step]) for each, loss in zip(reports, values, strict=False)]
