@@ -12,6 +12,7 @@ from typing import Any
 from devkit.config.flags import Parser
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
+from devkit.core.quiet import silence_libraries
 from devkit.core.urls import is_url
 from devkit.loop.checkpoint.folder import MODEL
 
@@ -40,19 +41,6 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     return flags
 
 
-def _find_weights(flags: Namespace, scratch: Path) -> tuple[Path, dict[str, Any]]:
-    """A transformers folder, and the settings that trained it where they are known."""
-    from devkit.run.export.find_model import find_model
-    from devkit.run.export.hf import export
-
-    found = find_model(flags.path)
-    if found.checkpoint is None:
-        return Path(str(found.name)), found.settings
-    say(f"Sampling from {found.checkpoint.path}.", stderr=True)
-    export(found.checkpoint, scratch / MODEL, flags.trust_remote_code)
-    return scratch / MODEL, found.settings
-
-
 def _load(flags: Namespace, folder: Path) -> tuple[Any, Any]:
     """The model on its device, and the tokenizer."""
     from backends.base import Placement
@@ -71,12 +59,18 @@ def _load(flags: Namespace, folder: Path) -> tuple[Any, Any]:
     return model.to(backend.device), tokenizer
 
 
-def _generate(flags: Namespace, folder: Path, settings: dict[str, Any]) -> None:
+def _generate(flags: Namespace, scratch: Path) -> None:
+    from devkit.run.export.find_model import find_model
+    from devkit.run.export.hf import export
     from devkit.run.inference.chat import Chat
     from devkit.run.inference.sample import context_length, continue_text, prompt_ids
 
-    model, tokenizer = _load(flags, folder)
-    context = context_length(model, settings.get("seq_len"), settings.get("pretrained", False))
+    found = find_model(flags.path)
+    if found.checkpoint:
+        say(f"Sampling from {found.checkpoint.path}.", stderr=True)
+        export(found.checkpoint, scratch / MODEL, flags.trust_remote_code)
+    model, tokenizer = _load(flags, Path(found.name or scratch / MODEL))
+    context = context_length(model, found.settings.get("seq_len"), found.settings.get("pretrained", False))
     options = {name: getattr(flags, name) for name in ("tokens", "temperature", "top_k", "seed")}
     if flags.chat:
         chat = Chat(model, tokenizer, system=flags.system, context=context, **options)
@@ -114,11 +108,9 @@ def _questions() -> Iterator[str]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = _parse(argv)
-    from devkit.core.quiet import silence_libraries
-
     silence_libraries()
     with tempfile.TemporaryDirectory(prefix="devkit-sample-") as scratch:
         try:
-            _generate(flags, *_find_weights(flags, Path(scratch)))
+            _generate(flags, Path(scratch))
         except KeyboardInterrupt:
             raise SystemExit(128 + signal.SIGINT) from None

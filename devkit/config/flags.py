@@ -5,7 +5,7 @@ import json
 import re
 import shlex
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,6 +14,7 @@ from devkit.config.policy import GROUPS, Policy, default_of, flag_name, policies
 from devkit.config.settings import Settings
 from devkit.config.values import Kind, kinds
 from devkit.core.errors import Refusal, did_you_mean, using_flags
+from devkit.core.nested import flatten, is_deeper
 
 _DEEPEST_NESTING = 32
 _LARGEST_CONFIG = 2**26  # bytes. A manifest lists a file for each rank.
@@ -148,8 +149,10 @@ def _convert_all(known: Mapping[str, Kind], given: Mapping[str, Any]) -> dict[st
     for key, value in given.items():
         name = key.replace("-", "_")
         negated = name.removeprefix("no_")
-        if name == "model_set" and isinstance(value, dict):
-            value = list(_assignments(value))
+        if name == "model_set" and isinstance(value, dict):  # TOML reads a dotted key as a table within a table.
+            value = [
+                f"{k}={v if isinstance(v, str) else json.dumps(v, default=str)}" for k, v in flatten(value).items()
+            ]
         if name in known:
             converted[name] = None if value is None else known[name].convert(value)
         elif negated in known and known[negated].scalar is bool:
@@ -157,15 +160,6 @@ def _convert_all(known: Mapping[str, Kind], given: Mapping[str, Any]) -> dict[st
         else:
             raise Refusal(f"there is no setting {key!r}. {did_you_mean(name, known)}")
     return converted
-
-
-def _assignments(table: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    """TOML reads a dotted key as a table within a table."""
-    for key, item in table.items():
-        if isinstance(item, dict):
-            yield from _assignments(item, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}={item if isinstance(item, str) else json.dumps(item, default=str)}"
 
 
 def _read_config(known: Mapping[str, Kind], path: Path) -> dict[str, Any]:
@@ -200,13 +194,6 @@ def _parse_file(path: Path) -> Any:
         raise Refusal(f"--config {path} cannot be parsed: {error}. Correct it, and save it as UTF-8.") from None
     except RecursionError:
         raise too_deep from None
-    if _is_deeper(table, _DEEPEST_NESTING):
+    if is_deeper(table, _DEEPEST_NESTING):
         raise too_deep
     return table
-
-
-def _is_deeper(value: Any, levels: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)

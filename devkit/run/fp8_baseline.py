@@ -2,8 +2,7 @@
 
 import gc
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,20 +13,12 @@ from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.loop.bucket.fetch import fetched
 from devkit.loop.checkpoint.folder import read_run
-from devkit.loop.report.metrics import read_metrics, series, typical_speed
+from devkit.loop.report.metrics import Line, read_metrics, series, typical_speed
 from devkit.run.naming import folder_of_job
 from devkit.runtime.runtime import Runtime
 
 _ALIKE = [name for name, policy in policies(Settings).items() if policy.group == "optimisation"]
 _ALIKE += ["seq_len", "eval_batches", "compile", "graphs", "activation_checkpointing"]
-
-
-@dataclass(frozen=True)
-class _Outcome:
-    loss_name: str
-    loss: float
-    tokens_per_s: float
-    peak_memory_gib: float
 
 
 def train_both_ways(rt: Runtime, train: Callable[[Runtime, Settings], None], settings: Settings) -> None:
@@ -51,7 +42,7 @@ def train_both_ways(rt: Runtime, train: Callable[[Runtime, Settings], None], set
     settings = replace(settings, fp8=used["fp8"])
     say(f"\nThe same steps in {settings.against}:")
     if _finishes(baseline_rt, train, baseline) and rt.is_main:
-        say(_compare(rt, settings, _outcome(fetched(folder)), _outcome(fetched(baseline_folder))))
+        say(_compare(rt, settings, [read_metrics(fetched(each)) for each in (folder, baseline_folder)]))
 
 
 def _finishes(rt: Runtime, train: Callable[[Runtime, Settings], None], settings: Settings) -> bool:
@@ -63,25 +54,18 @@ def _finishes(rt: Runtime, train: Callable[[Runtime, Settings], None], settings:
     return rt.broadcast(rt.is_main and read_run(fetched(settings.out))["status"] == "finished")
 
 
-def _outcome(folder: Path) -> _Outcome:
-    lines = read_metrics(folder)
-    loss_name = "val_loss" if "val_loss" in lines[-1] else "loss"
-    return _Outcome(
-        loss_name,
-        float(lines[-1][loss_name] or "nan"),
-        typical_speed(lines),
-        max(series(lines, "peak_memory_gib")[1]),
-    )
-
-
-def _compare(rt: Runtime, settings: Settings, fp8: _Outcome, baseline: _Outcome) -> str:
-    rows = [f"\n{'':<24}{fp8.loss_name:>10}{'tokens/s':>12}{'peak GiB':>10}"]
-    for name, outcome in ((f"fp8 {settings.fp8}", fp8), (settings.against, baseline)):
-        rows.append(f"{name:<24}{outcome.loss:>10.4f}{outcome.tokens_per_s:>12,.0f}{outcome.peak_memory_gib:>10.2f}")
+def _compare(rt: Runtime, settings: Settings, runs: list[list[Line]]) -> str:
+    """A table of the FP8 run's metrics and the baseline's, which come in that order."""
+    loss_name = "val_loss" if "val_loss" in runs[0][-1] else "loss"
+    losses = [float(lines[-1][loss_name] or "nan") for lines in runs]
+    speeds = [typical_speed(lines) for lines in runs]
+    peaks = [max(series(lines, "peak_memory_gib")[1]) for lines in runs]
+    rows = [f"\n{'':<24}{loss_name:>10}{'tokens/s':>12}{'peak GiB':>10}"]
+    for name, loss, speed, peak in zip((f"fp8 {settings.fp8}", settings.against), losses, speeds, peaks, strict=True):
+        rows.append(f"{name:<24}{loss:>10.4f}{speed:>12,.0f}{peak:>10.2f}")
     rows.append(
-        f"FP8 against {settings.against}: loss gap {fp8.loss - baseline.loss:+.4f} "
-        f"({fp8.loss / baseline.loss - 1:+.2%}), speed ratio {fp8.tokens_per_s / baseline.tokens_per_s:.2f}x, "
-        f"peak memory {fp8.peak_memory_gib / baseline.peak_memory_gib:.2f}x."
+        f"FP8 against {settings.against}: loss gap {losses[0] - losses[1]:+.4f} ({losses[0] / losses[1] - 1:+.2%}), "
+        f"speed ratio {speeds[0] / speeds[1]:.2f}x, peak memory {peaks[0] / peaks[1]:.2f}x."
     )
     if rt.backend.fp8_support().level == "emulated":
         rows.append("FP8 is emulated here: the loss gap carries over to hardware with FP8, and the speed does not.")

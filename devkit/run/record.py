@@ -12,6 +12,7 @@ from devkit.config.policy import as_stored, policies
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
+from devkit.core.nested import flatten
 from devkit.data.corpus import Corpus
 from devkit.loop.checkpoint.folder import MODEL
 from devkit.loop.checkpoint.manifest import Checkpoint
@@ -50,7 +51,7 @@ def describe_run(
         "layout": asdict(Layout.of(settings, world_size)),
         "versions": {"transformers": installed("transformers")},
         "data": corpus.details | data,
-        "model": model | spec.record | {"config": _architecture(spec)},
+        "model": model | spec.record | {"config": _architecture(spec.config.to_json_string())},
         "fp8": model.get("fp8"),
     }
 
@@ -130,8 +131,8 @@ def _other_weights(settings: Settings) -> str:
 
 
 def _config_difference(start: Checkpoint, spec: ModelSpec, strict: bool) -> str | None:
-    before = _flatten(json.loads((start.path / CONFIG_FILE).read_bytes()))
-    now = _architecture(spec)
+    before = _architecture((start.path / CONFIG_FILE).read_bytes())
+    now = _architecture(spec.config.to_json_string())
     # Under the same flags, a field on one side only comes from another release of transformers.
     for key in sorted(before.keys() | now.keys() if strict else before.keys() & now.keys()):
         is_corrected = (
@@ -142,17 +143,9 @@ def _config_difference(start: Checkpoint, spec: ModelSpec, strict: bool) -> str 
     return None
 
 
-def _architecture(spec: ModelSpec) -> dict[str, Any]:
-    return _flatten(json.loads(spec.config.to_json_string()))
-
-
-def _flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key in sorted(config.keys() - _NOT_ARCHITECTURE):
-        flat |= (
-            _flatten(config[key], f"{prefix}{key}.") if isinstance(config[key], dict) else {prefix + key: config[key]}
-        )
-    return flat
+def _architecture(config_json: str | bytes) -> dict[str, Any]:
+    fields = sorted(flatten(json.loads(config_json)).items())
+    return {key: value for key, value in fields if _NOT_ARCHITECTURE.isdisjoint(key.split("."))}
 
 
 def find_origin(start: Checkpoint, settings: Settings, corpus: Corpus, takes_new_data: bool) -> Origin:

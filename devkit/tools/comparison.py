@@ -13,6 +13,7 @@ from typing import Any
 from devkit.config.policy import as_stored, policies
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
+from devkit.core.nested import flatten
 from devkit.core.urls import shown
 from devkit.loop.checkpoint.folder import read_run
 from devkit.loop.report.metrics import FILE_NAME, Line, read_metrics, typical_speed
@@ -122,7 +123,7 @@ class Comparison:
 
     @cached_property
     def differences(self) -> dict[str, tuple[Any, Any]]:
-        first, second = _flatten(self.first.run), _flatten(self.second.run)
+        first, second = flatten(self.first.run), flatten(self.second.run)
         # A field of the config on one side only comes from another release of transformers.
         one_sided = {name for name in first.keys() ^ second.keys() if name.startswith(MODEL_CONFIG)}
         unlisted = {*_UNREMARKABLE, *one_sided, *(f"settings.{name}" for name in settings_with("unlisted"))}
@@ -203,10 +204,3 @@ class Comparison:
 
 def settings_with(role: str) -> list[str]:
     return [name for name, policy in policies(Settings).items() if policy.in_compare == role]
-
-
-def _flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat

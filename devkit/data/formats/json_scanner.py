@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from devkit.core.errors import Refusal
+from devkit.core.nested import is_deeper
 from devkit.data.formats import files
 from devkit.data.formats.files import DataFile
 
@@ -67,7 +68,7 @@ class Scanner:
                         "Repair or remove it."
                     ) from error
         self._check_size(end)
-        if end - self.position > 2 * DEEPEST and _is_too_deep(value):
+        if end - self.position > 2 * DEEPEST and is_deeper(value, DEEPEST):
             raise self._too_deep()
         self._advance(end)
         return value
@@ -101,12 +102,3 @@ class Scanner:
                 break
         self.buffer, self.position = "".join(parts), 0
         return added > 0
-
-
-def _is_too_deep(value: Any) -> bool:
-    level = [value] if type(value) in (dict, list) else []
-    for _ in range(DEEPEST):
-        items = (item for each in level for item in (each.values() if type(each) is dict else each))
-        if not (level := [item for item in items if type(item) in (dict, list)]):
-            return False
-    return True

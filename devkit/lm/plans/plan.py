@@ -112,22 +112,18 @@ def check_plan(model: PreTrainedModel, plan: Plan) -> None:
 
 def rebuild_layers(model: PreTrainedModel) -> None:
     """Give a transformers model the layers that devkit trains and stores. Most families keep their own."""
-    if conversion := _conversion(model.config):
-        conversion.rebuild(model)
+    _conversion(model.config).rebuild(model)
 
 
 def from_transformers(config: PretrainedConfig, weights: Weights) -> dict[str, torch.Tensor]:
     """transformers' weights, under the names and in the shapes that devkit trains."""
-    conversion = _conversion(config)
-    return conversion.from_transformers(weights) if conversion else dict(weights)
+    return _conversion(config).from_transformers(weights)
 
 
 def to_transformers(config: PretrainedConfig, weights: Weights) -> dict[str, torch.Tensor]:
     """The reverse of `from_transformers`."""
-    conversion = _conversion(config)
-    return conversion.to_transformers(weights) if conversion else dict(weights)
+    return _conversion(config).to_transformers(weights)
 
 
-def _conversion(config: PretrainedConfig) -> Conversion | None:
-    plan = find_plan(config)
-    return plan.conversion if plan else None
+def _conversion(config: PretrainedConfig) -> Conversion:
+    return (find_plan(config) or Plan()).conversion or Conversion(lambda model: None, dict, dict)

@@ -18,10 +18,9 @@ def run_tasks(
     rt: Runtime, settings: Settings, tasks: Sequence[str], task_folder: Path | None, **options: int | None
 ) -> dict[str, dict[str, float]]:
     """Each task's metrics. `options` are lm-eval's `limit` and `num_fewshot`."""
-    results: dict[str, Any] = {}
+    own = list(tasks[rt.rank :: rt.world_size])
     with rt.suspend_watchdog():
-        if own := list(tasks[rt.rank :: rt.world_size]):
-            results = _run(rt, settings, own, task_folder, options)
+        results = _run(rt, settings, own, task_folder, options) if own else {}
     return {task: metrics for part in rt.gather(results) for task, metrics in part.items()}
 
 
