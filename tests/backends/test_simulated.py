@@ -11,7 +11,7 @@ from tests.support.simulated.plug_in import needs_device, simulated_backends  # 
 pytestmark = pytest.mark.usefixtures("simulated_backends")
 
 LAYOUTS = {
-    2: ["llama", "llama --dp-mode fsdp", "gpt2 --tp 2", "mistral --cp 2", "three-heads --cp 2", "llama --pp 2"],
+    2: ["llama --dp-mode fsdp", "gpt2 --tp 2", "mistral --cp 2", "llama --pp 2", "llama", "three-heads --cp 2"],
     4: [
         "llama --dp-mode hsdp --dp-shard 2",
         "qwen3 --tp 2 --sequence-parallel --no-loss-parallel",
@@ -21,7 +21,9 @@ LAYOUTS = {
     ],
 }
 on_device = layouts.matrix(
-    {1: ["llama", "gpt2 --pretrained --deferred-init"], 2: LAYOUTS[2]}, slow={4: LAYOUTS[4]}, backend="sim"
+    {1: ["llama", "gpt2 --pretrained --deferred-init"], 2: LAYOUTS[2][:4]},
+    slow={2: LAYOUTS[2][4:], 4: LAYOUTS[4]},
+    backend="sim",
 )
 
 
@@ -32,8 +34,9 @@ def test_each_layout_runs_on_the_device(on_device):
 
 
 @needs_device
-def test_a_run_resumes_on_the_device_bit_for_bit_with_dropout_and_loss_scaling(tmp_path):
-    flags = ("--backend", "sim", "--precision", "fp16", "--spawn", 3, "--steps", 5, *kit.DROPOUT)
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_a_run_resumes_on_the_device_bit_for_bit_with_dropout_and_loss_scaling(tmp_path, ranks):
+    flags = ("--backend", "sim", "--precision", "fp16", "--spawn", ranks, "--steps", 5, *kit.DROPOUT)
     kit.train(tmp_path / "whole", *flags)
     kit.train(tmp_path / "parts", *flags, before=kit.stop_at(2))
     assert "Resuming" in kit.train(tmp_path / "parts", *flags).stdout

@@ -40,11 +40,11 @@ def test_every_file_is_tested():
     assert {path.stem for path in FOLDER.iterdir()} == {*JOBS, "trunk", "cooldown"}
 
 
-COMPILED = ("llama3.2-1b-fp8", "llama3-8b-slurm")
+SLOW = ("llama3.2-1b-fp8", "llama3-8b-slurm", "smollm2-tinystories-3d")  # two that compile, and one of eight ranks
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.slow) if name in COMPILED else name for name in JOBS]
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in JOBS]
 )
 def test_it_is_valid_at_full_size_and_runs_reduced(tmp_path, name):
     recipe, ranks, flags = JOBS[name]

@@ -99,6 +99,7 @@ def test_against_trains_both_ways_and_compares(tmp_path):
     assert "speed ratio" in result.stdout and "peak memory" in result.stdout
 
 
+@pytest.mark.slow
 def test_torchao_is_imported_only_for_fp8_and_then_quietly(tmp_path):
     script = "import sys; from devkit.commands import main; main(sys.argv[1:]); print('torchao' in sys.modules)"
     for scaling in ("off", "tensorwise"):

@@ -276,7 +276,8 @@ def _register_granite(rank):
     devkit.register_plan("granite", devkit.Plan())
 
 
-def test_an_architecture_matches_with_a_registered_plan(tmp_path):
-    cases = [f"granite --{axis} 2" for axis in ("tp", "cp", "pp")]
+@pytest.mark.parametrize("axes", ["tp", pytest.param("cp pp", marks=pytest.mark.slow)])
+def test_an_architecture_matches_with_a_registered_plan(tmp_path, axes):
+    cases = [f"granite --{axis} 2" for axis in axes.split()]
     for outcome in layouts.train_cases(tmp_path, 2, cases, before=_register_granite).values():
         layouts.assert_matches_plain(outcome)

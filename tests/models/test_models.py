@@ -162,6 +162,7 @@ for name in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_a_gated_missing_or_unreachable_model_gets_one_clear_line(tmp_path):
     with http.server.HTTPServer(("127.0.0.1", 0), _Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()

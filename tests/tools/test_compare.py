@@ -10,6 +10,7 @@ from devkit.loop.report.metrics import read_metrics
 from tests.support import checkpoint_kit as kit
 from tests.support import harness
 
+ALIKE = ["--tp", "Initial weights: the same", "within fp32 rounding"]
 LONGER = ("--steps", 14, "--save-every", 0)
 
 
@@ -23,7 +24,8 @@ def base(tmp_path_factory):
 @pytest.mark.parametrize(
     ("flags", "status", "said"),
     [
-        (("--spawn", 4, "--tp", 2, "--cp", 2), 0, ["--tp", "Initial weights: the same", "within fp32 rounding"]),
+        (("--spawn", 2, "--tp", 2), 0, ALIKE),
+        pytest.param(("--spawn", 4, "--tp", 2, "--cp", 2), 0, ALIKE, marks=pytest.mark.slow),
         (("--precision", "bf16", "--log-every", 5), 0, ["--precision", "within bf16 rounding"]),
         (("--lr", 0.011), 1, ["--lr", "Batches: the same", "PART at step 2"]),
         (("--precision", "bf16", "--min-lr", 0.0011), 1, ["Learning rate: DIFFERENT", "within bf16 rounding"]),

@@ -130,7 +130,11 @@ def fresh_doctor(site):
 
 
 @pytest.mark.parametrize(
-    ("code", "said"), [("import os; os.exit(127)", "has no attribute 'exit'"), ("import os; os.abort()", "Aborted")]
+    ("code", "said"),
+    [
+        ("import os; os.exit(127)", "has no attribute 'exit'"),
+        pytest.param("import os; os.abort()", "Aborted", marks=pytest.mark.slow),
+    ],
 )
 def test_an_ipex_that_crashes_the_import_of_torch_is_caught(tmp_path, code, said):
     """torch loads the GPU builds by itself."""
