@@ -5,6 +5,9 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+import triton
+import triton.language as tl
+from triton.language.extra.libdevice import rsqrt
 
 from tests.stacks.cuda.kit import NO_PTXAS, in_a_rank, on_gpus
 from tests.support import harness
@@ -14,8 +17,9 @@ GIB = 2**30
 
 @in_a_rank
 def test_a_tensor_left_on_the_host_is_caught(rt):
-    with pytest.raises(RuntimeError, match="same device"):
-        torch.ones(4, device=rt.device) + torch.ones(4)
+    for operator in (torch.add, torch.equal):
+        with pytest.raises(RuntimeError, match="same device"):
+            operator(torch.ones(4, device=rt.device), torch.ones(4))
     with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
         dist.all_reduce(torch.ones(4))
 
@@ -116,6 +120,21 @@ def test_operators_and_compiled_kernels_give_the_cpus_numbers(rt):
     values = torch.randn(5, 24, generator=torch.Generator().manual_seed(0))
     for on_gpu in (compute, torch.compile(compute)):
         torch.testing.assert_close(on_gpu(values.to(rt.device)), compute(values), check_device=False)
+
+
+@triton.jit
+def _reciprocal_roots(values, count, block: tl.constexpr):
+    at = tl.program_id(0) * block + tl.arange(0, block)
+    tl.store(values + at, rsqrt(tl.load(values + at, at < count)), at < count)
+
+
+@in_a_rank
+def test_a_handwritten_triton_kernel_gives_numbers(rt):
+    values = torch.arange(1.0, 7.0, device=rt.device).square()
+    _reciprocal_roots[(2,)](values, 5, block=4)
+    assert values.tolist() == pytest.approx([1, 1 / 2, 1 / 3, 1 / 4, 1 / 5, 36])
+    outer = values.view(2, 3, 1) @ values.view(2, 1, 3)  # torch has such a kernel for this.
+    torch.testing.assert_close(outer, values.view(2, 3, 1) * values.view(2, 1, 3))
 
 
 def _disagree(rt):

@@ -72,6 +72,16 @@ def test_bf16_on_the_fused_kernels_follows_the_plain_loop(bf16):
     assert speed["attention_kernel"] and speed["checked"]
 
 
+@pytest.mark.slow
+def test_sinks_in_compiled_blocks_follow_the_plain_loop(tmp_path, monkeypatch):
+    """FlexAttention needs heads of 16. Each token takes both experts, so that rounding changes no choice."""
+    changes = {"head_dim": 16, "num_local_experts": 2, "num_hidden_layers": 2, "router_aux_loss_coef": 0.0}
+    monkeypatch.setitem(layouts.FAMILIES, "sinks", ("gpt_oss", layouts.FAMILIES["gpt_oss"][1] | changes))
+    (outcome,) = layouts.train_cases(tmp_path, 1, ["sinks --precision bf16"], "cuda", env=NO_PTXAS).values()
+    assert_follows_plain(outcome, 8e-2)
+    assert all(outcome.run_json["model"]["speed"][path] for path in ("compile", "attention_kernel", "grouped_experts"))
+
+
 def test_fp16_on_a_t4_follows_the_plain_loop(fp16):
     assert_follows_plain(fp16, 1e-2)
     assert "T4" in str(fp16.run_json["backend"]) and fp16.metrics[0]["loss_scale"] > 1

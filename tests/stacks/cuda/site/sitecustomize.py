@@ -10,6 +10,7 @@ from pathlib import Path
 PARTS = {
     "torch": "operators",
     "torch._inductor.runtime.triton_heuristics": "triton_kernels",
+    "triton.runtime.jit": "handwritten_kernels",
     "backends.cuda": "forking",
 }
 

@@ -78,7 +78,17 @@ def _depthwise_convolution(self, weight, bias, stride, padding, dilation, **_):
     return torch.conv2d(self, weight, bias, stride, padding, dilation, groups=self.size(1))
 
 
+def _convolution(self, weight, padding, stride, dilation, groups, **_):
+    return torch.convolution(self, weight, None, stride, padding, dilation, False, [0] * len(stride), groups)
+
+
+def _log_sigmoid_backward(grad_output, self, buffer):
+    return grad_output * torch.sigmoid(-self)  # The CPU's own reads `buffer`, which CUDA leaves empty.
+
+
 _OWN = {
+    "cudnn_convolution": _convolution,
+    "log_sigmoid_backward": _log_sigmoid_backward,
     "_conv_depthwise2d": _depthwise_convolution,
     "histc": _histc,
     "_scaled_mm": _scaled_mm,

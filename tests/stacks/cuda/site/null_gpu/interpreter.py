@@ -1,4 +1,4 @@
-"""Runs the source of an Inductor kernel in Triton's interpreter, with what that lacks: bf16, FP8 and libdevice."""
+"""Runs a kernel's source in Triton's interpreter, with what that lacks: bf16, FP8 and libdevice."""
 
 import ast
 import functools
@@ -129,9 +129,19 @@ def _argument(value, kind):
     return tl.tensor(TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
 
 
-def run(path, name, grid, signature, arguments):
+def run(path, name, *launch):
+    _run(_load(path, name), *launch)
+
+
+def run_handwritten(function, *launch):
+    kernel, scope = _interpreted(function), function.__globals__
+    names = [name for name, value in scope.items() if inspect.isfunction(value) and "libdevice" in value.__module__]
+    with mock.patch.dict(scope, {name: getattr(_Libdevice(), scope[name].__name__) for name in names}):
+        _run(kernel, *launch)
+
+
+def _run(kernel, grid, signature, arguments):
     """`arguments` has an address for each pointer. Triton is put back afterwards: this process also compiles."""
-    kernel = _load(path, name)
     values = [
         _argument(arguments[key], signature.get(key, "constexpr")) for key in inspect.signature(kernel).parameters
     ]

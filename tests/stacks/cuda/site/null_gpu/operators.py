@@ -107,7 +107,10 @@ class _Kernel:
         execution.execute(self.name, work, reads, overwritten + fresh, updated)
 
     def _run_and_wait(self, given):
-        execution.declare(self.name, _tensors(given.values()), [])
+        tensors = _tensors(given.values())
+        if not all(tensor.is_cuda for tensor in tensors):  # The real operator, which would say so, does not run.
+            raise RuntimeError(f"Expected all tensors to be on the same device, but {self.name} got one on the host")
+        execution.declare(self.name, tensors, [])
         torch.cuda.current_stream().synchronize()
 
         def to_device(value):
