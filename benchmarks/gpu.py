@@ -37,6 +37,7 @@ PARTS = ("doctor", "tests", "race")
 _CHECKS_SHARE = 0.35  # of the time, at most, when there is a race too
 _TURN_SHARE = 0.25  # of the time, at most, so that a contender that hangs does not take the others'
 _ENDING_SECONDS = 15.0
+_INCOMPLETE = 3  # an exit status
 _PACKAGES = ("torch", "transformers", "torchao", "torchtitan", "liger-kernel")
 
 
@@ -163,7 +164,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     ours = [standing for entry, standing in standings.items() if entry.contender == "devkit"]
     verdicts = [*(verdict for verdict, _ in checks.values()), *(standing.problem or "" for standing in ours)]
     measured_nothing = ours and not any(standing.laps for standing in ours)
-    return 1 if measured_nothing or any(verdict.startswith("failed") for verdict in verdicts) else 0
+    if measured_nothing or any(verdict.startswith("failed") for verdict in verdicts):
+        return 1
+    if any(verdict.startswith("out of time") for verdict in verdicts):  # A hang near the deadline looks the same.
+        print("Not all of devkit's checks and entries were reached. Give more --minutes.")
+        return _INCOMPLETE
+    return 0
 
 
 if __name__ == "__main__":

@@ -89,6 +89,11 @@ def test_an_entry_of_devkits_that_misses_its_turn_fails_the_benchmark(tmp_path):
     assert result.returncode == 1
 
 
+def test_a_benchmark_that_runs_out_of_time_does_not_pass(tmp_path):
+    result = harness.start_call(_main, *TOY, "--parts", "tests", "--minutes", 0, "--report", tmp_path / "out.md").wait()
+    assert result.returncode == 3 and "Give more --minutes" in result.stdout, result.output
+
+
 @pytest.mark.slow
 def test_all_of_it_runs_compiled(tmp_path):
     report = tmp_path / "report.md"
