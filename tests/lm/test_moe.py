@@ -155,6 +155,16 @@ def test_the_grouped_kernel_is_held_to_the_loop(monkeypatch):
     assert "product is off" in grouped_mm.kernel_problem(backend, torch.bfloat16)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="its grouped multiply is missing or fragile on the CPU")
+def test_the_grouped_kernel_takes_any_widths():
+    counts, draw = torch.tensor([3, 0, 6]), torch.Generator().manual_seed(0)
+    rows, weight = (torch.randn(shape, generator=draw).requires_grad_() for shape in ((9, 7), (3, 5, 7)))
+    found = grouped_mm.grouped_linear(rows, weight, None, counts, True)
+    expected = (weight.repeat_interleave(counts, 0) @ rows[..., None])[..., 0]
+    ours, theirs = ([each, *torch.autograd.grad(each.square().sum(), (rows, weight))] for each in (found, expected))
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_a_run_moves_between_sizes_of_ep(tmp_path):
     moved, one = tmp_path / "moved", tmp_path / "one"
     layouts.config_of("deepseek-with-loss").save_pretrained(tmp_path / "config")

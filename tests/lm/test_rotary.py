@@ -9,7 +9,7 @@ import devkit
 from devkit.config.layout import Layout
 from devkit.core.shards import local, local_region
 from devkit.data.batches import Batch
-from tests.support import harness, layouts, plain
+from tests.support import families, harness, layouts, plain
 from tests.support.layouts import SEQ_LEN, TOKENS, prepared, small_batch
 
 _LONG = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
@@ -57,6 +57,13 @@ def _long_rope(rt):
 
 def test_longrope_follows_each_documents_own_length_under_every_layout():
     harness.run_ranks(_long_rope, 2, precision="fp32", threads=1, timeout=240)
+
+
+def test_phimoes_scale_follows_each_documents_own_length_whatever_the_kind():
+    scaled = {"rope_type": "yarn", "factor": 4.0, "short_mscale": 1.0, "long_mscale": 1.5}
+    scaled |= {"original_max_position_embeddings": 8}
+    cases = [("phimoe", {"rope_parameters": rope}, [{"document_attention": True}]) for rope in (None, scaled)]
+    assert all(result.matches for (result,) in families.sweep(cases, ranks=1))
 
 
 def _dynamic_rope(rt):

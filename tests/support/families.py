@@ -105,6 +105,7 @@ def _keep_few_layers(fields, text):
     kept = sorted(kinds.values())[:4]
     kept = sorted({*kept, *[index for index in range(count) if index not in kept][: max(0, LAYERS - len(kept))]})
     fields.update({key: [value[index] for index in kept] for key, value in lists.items()}, **{name: len(kept)})
+    fields.pop("hybrid_layer_ids", None)  # Zamba2 finds them again.
     if overrides:
         fields["per_layer_config"] = {new: overrides[old] for new, old in enumerate(kept) if old in overrides}
     for key in ("first_k_dense_replace", "num_dense_layers", "max_window_layers"):

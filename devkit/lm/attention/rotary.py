@@ -4,6 +4,8 @@ transformers chooses them by the largest position in a call, so padding, packing
 change a row's numbers. Here every document gets the frequencies that it would get alone.
 """
 
+import re
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -11,12 +13,14 @@ from torch import nn
 from devkit.data.formats.conversation import IGNORE
 
 Rotation = torch.Tensor | tuple[torch.Tensor, ...]  # complex numbers, or cosines and sines
+# PhiMoE's module scales any kind by the length, and makes its frequencies on the host at each call.
+_LENGTH_DEPENDENT = re.compile("longrope|dynamic|^PhimoeRotary")
 
 
 def length_dependent(model: nn.Module) -> list[nn.Module]:
     """The model's rotary modules of those kinds. `rope_type` is a name, or a name for each kind of layer."""
-    kinds = {module: str(getattr(module, "rope_type", "")) for module in model.modules()}
-    return [module for module, kind in kinds.items() if "longrope" in kind or "dynamic" in kind]
+    kinds = {module: f"{type(module).__name__} {getattr(module, 'rope_type', '')}" for module in model.modules()}
+    return [module for module, kind in kinds.items() if _LENGTH_DEPENDENT.search(kind)]
 
 
 def document_lengths(
@@ -55,7 +59,8 @@ class RotaryTable:
         rope = vars(self.module)["config"].rope_parameters
         rope, options = (rope, {}) if layer_type is None else (rope[layer_type], {"layer_type": layer_type})
         # Dynamic scaling begins beyond the model's positions, which no row may exceed.
-        longest_short = rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else size
+        has_long = rope["rope_type"] == "longrope" or "long_mscale" in rope
+        longest_short = rope.get("original_max_position_embeddings", size) if has_long else size
         if (key := (layer_type, x.dtype, size)) not in self._tables:
             places = torch.arange(size, device=x.device).expand(*position_ids.shape[:-2], 1, -1)
             both = [

@@ -7,6 +7,7 @@ import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from backends.base import Backend
 from devkit.core.errors import summarise
@@ -25,8 +26,9 @@ def grouped_linear(
     `counts` says how many rows each expert has. Without the `kernel`, the host reads them and loops.
     """
     matrices = (weight if cast is None else cast).to(rows.dtype).mT
-    if kernel and _suits_the_kernel(rows, weight):
-        return grouped_mm(rows.contiguous(), matrices, _ends(counts)).contiguous()
+    if kernel and len(rows):
+        products = grouped_mm(_aligned(rows.contiguous()), _aligned(matrices), _ends(counts))
+        return products[:, : weight.size(1)].contiguous()
     products, sizes = rows.new_empty(len(rows), weight.size(1)), counts.tolist()
     for own, matrix, product in zip(rows.split(sizes), matrices, products.split(sizes), strict=True):
         if len(own):
@@ -39,8 +41,9 @@ def _weight_gradient(
     grad_output: torch.Tensor, rows: torch.Tensor, weight: torch.Tensor, counts: torch.Tensor, kernel: bool
 ) -> torch.Tensor:
     gradient = torch.empty_like(weight)
-    if kernel and _suits_the_kernel(rows, weight):
-        products = grouped_mm(grad_output.contiguous().T, rows.contiguous(), _ends(counts))
+    if kernel and len(rows):
+        products = grouped_mm(_aligned(grad_output.contiguous()).T, _aligned(rows.contiguous()), _ends(counts))
+        products = products[:, : weight.size(1), : weight.size(2)]
         # Some versions of the kernel leave an idle expert's result unwritten.
         return gradient.copy_(products.masked_fill_((counts == 0).view(-1, 1, 1), 0))
     if rows.dtype == torch.float16:  # A sum over rows can overflow it, and the layout decides which rows those are.
@@ -54,8 +57,11 @@ def _weight_gradient(
     return gradient
 
 
-def _suits_the_kernel(rows: torch.Tensor, weight: torch.Tensor) -> bool:
-    return len(rows) > 0 and all(width * rows.itemsize % _KERNEL_ALIGNMENT == 0 for width in weight.shape[1:])
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """With zeros after each dimension but the first, if the kernel could not read it otherwise."""
+    unit = _KERNEL_ALIGNMENT // tensor.itemsize
+    padding = [count for width in reversed(tensor.shape[1:]) for count in (0, -width % unit)]
+    return F.pad(tensor, padding) if any(padding) else tensor
 
 
 def _ends(counts: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,7 @@ from transformers import PretrainedConfig
 
 from devkit.config.layout import divisors
 from devkit.config.settings import BatchShape, Settings
-from devkit.models.config.facts import TOP_K_FIELDS
+from devkit.models.config.facts import TOP_K_FIELDS, number
 from devkit.models.config.size import shallow_copy
 
 Fields = dict[str, Any]
@@ -85,7 +85,10 @@ def _shrink(config: PretrainedConfig, target: Target, *, narrows: bool, shrinks_
         del fields[name]
     if narrows:
         _narrow(fields, config.attribute_map, target)
-    _change(fields, lambda name, value: _trait(name, value, fields, target))
+    groups = fields.get(config.attribute_map.get("n_group", "n_group")) or fields.get("num_group") or 1
+    _change(fields, lambda name, value: _trait(name, value, groups, target))
+    if 0 < number(config, "unpadded_vocab_size") < number(config, "vocab_size") and config is text:
+        fields["unpadded_vocab_size"] -= 1  # The model still cuts its logits short.
     for name, part in parts.items():
         is_shrunk = part is text or shrinks_towers  # Some towers' widths are bound to one another in unknown ways.
         own = _shrink(part, target, narrows=narrows, shrinks_towers=shrinks_towers) if is_shrunk else part.to_dict()
@@ -100,7 +103,7 @@ def _with_one_layer(tower: Fields) -> Fields:
     return tower | depths | kinds
 
 
-def _trait(name: str, value: float, fields: Fields, target: Target) -> float:
+def _trait(name: str, value: float, expert_groups: int, target: Target) -> float:
     """The tiny value of a field that is not a width."""
     if "softcap" in name and value:
         return 2.0
@@ -113,7 +116,7 @@ def _trait(name: str, value: float, fields: Fields, target: Target) -> float:
     if (_LENGTHS.fullmatch(name) or name in ("n_positions", "max_seq_len")) and value > 0:
         return min(value, 8) if value < target.seq_len else min(max(value, target.length), 4 * target.length)
     if _EXPERTS.fullmatch(name):
-        unit = math.lcm(target.ep * target.tp, 2 * (fields.get("n_group") or fields.get("num_group") or 1))
+        unit = math.lcm(target.ep * target.tp, 2 * expert_groups)
         return min(value, -(-4 // unit) * unit)
     if name in TOP_K_FIELDS:
         return min(value, 2)
@@ -157,6 +160,8 @@ def _narrow(fields: Fields, aliases: dict[str, str], target: Target) -> None:
             return min(value, 2)
         if name == hidden_name or (_WIDTHS.fullmatch(name) and value == hidden):
             return small_hidden
+        if name == "attention_hidden_size":  # Zamba attends to the hidden states joined with the embeddings.
+            return small_hidden * value // hidden
         return min(value, 24 * target.tp) if _WIDTHS.fullmatch(name) else value
 
     _change(fields, narrowed)

@@ -2,10 +2,13 @@
 
 import contextlib
 import io
+import re
 
 import null_gpu
 import numpy as np
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import devkit
@@ -73,7 +76,7 @@ def _waits_of_families(rt, folder, names):
     found = {}
     for name in names:
         try:
-            families.small_config(name).save_pretrained(folder / name)
+            (config := families.small_config(name)).save_pretrained(folder / name)
         except Exception:  # transformers cannot build it from its default config.
             continue
         argv = [*flags.split(), *QUIET, "--model", str(folder / name), "--out", str(folder / f"run-{name}")]
@@ -81,13 +84,23 @@ def _waits_of_families(rt, folder, names):
             found[name] = _waits(rt, argv, needs_plan=True)
         except devkit.Refusal as refusal:
             print(f"{name} is refused: {refusal}")
+        except (
+            ValueError
+        ) as error:  # as when a family needs more than tokens, and then transformers alone says the same
+            with pytest.raises(ValueError, match=re.escape(str(error))):
+                AutoModelForCausalLM.from_config(config).train()(torch.ones(2, families.SEQ_LEN, dtype=torch.long))
     return {name: waits for name, waits in found.items() if waits is not None}
 
 
 def test_written_and_derived_plans_never_make_the_host_wait(tmp_path):
-    names = ["llama", "gemma2", "gemma3_text", "phi3", "qwen3_moe", "gpt_oss"]
+    names = ["llama", "gemma2", "gemma3_text", "phi3", "qwen3_moe", "gpt_oss", "phimoe", "glm4_moe_lite"]
     # DBRX gets no plan, and must still pass its start-up check.
     assert on_gpu(_waits_of_families, tmp_path, [*names, "dbrx"], timeout=900) == {name: [] for name in names}
+
+
+def test_without_a_grouped_kernel_only_the_experts_counts_make_the_host_wait(tmp_path):
+    (waits,) = on_gpu(_waits_of_families, tmp_path, ["qwen3_moe"], env={"NULL_GPU": "A100"}).values()
+    assert waits and all("counts.tolist()" in wait for wait in waits)
 
 
 @pytest.mark.slow
@@ -95,4 +108,4 @@ def test_no_family_with_a_plan_makes_the_host_wait(tmp_path):
     names, found = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), {}
     for start in range(0, len(names), 20):
         found |= on_gpu(_waits_of_families, tmp_path, names[start : start + 20], timeout=1800)
-    assert len(found) >= 50 and not {name: waits[0] for name, waits in found.items() if waits}
+    assert len(found) >= 120 and not {name: waits[0] for name, waits in found.items() if waits}
