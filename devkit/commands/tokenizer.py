@@ -52,15 +52,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     silence_libraries()
     from devkit.data.tokenize.bpe import train_tokenizer
 
-    staged = durable.partial_path(out)
     try:
-        staged.mkdir(parents=True)  # before the work, which a folder that cannot be written would waste
-        tokenizer = train_tokenizer(data, given.out, given.vocab_size, given.add_special, given.characters)
-        tokenizer.save_pretrained(staged)
-        durable.publish(staged, out)
+        with durable.staging(out) as staged:
+            staged.mkdir(parents=True)  # before the work, which a folder that cannot be written would waste
+            tokenizer = train_tokenizer(data, given.out, given.vocab_size, given.add_special, given.characters)
+            tokenizer.save_pretrained(staged)
     except OSError as error:
         raise Refusal(f"--out {given.out} cannot be written: {durable.explain(error)}. Give another.") from error
-    finally:
-        if os.path.exists(staged):
-            durable.erase(staged)
     say(f"Saved it in {given.out}. Train with --tokenizer {given.out}.")

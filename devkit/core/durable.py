@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from devkit.core.errors import causes
+
 PARTIAL = ".partial-"  # the prefix of whatever is not yet written, or not yet deleted
 _REPLACED = ".replaced-"  # the prefix of a folder while another takes its name
 _guards: dict[Path, Callable[[], None]] = {}
@@ -113,9 +115,6 @@ def erase_partials(folder: Path) -> None:
 
 def explain(error: BaseException) -> str:
     """The system's own reason for a failed write, which torch wraps in errors that do not state it."""
-    cause: BaseException | None = error
-    while cause is not None and not isinstance(cause, OSError):
-        cause = cause.__cause__ or cause.__context__
-    if cause is None:
+    if (cause := next((each for each in causes(error) if isinstance(each, OSError)), None)) is None:
         return str(error)
     return f"the disk is full ({cause.strerror})" if cause.errno == errno.ENOSPC else cause.strerror or str(cause)

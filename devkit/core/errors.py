@@ -1,5 +1,7 @@
 """The two errors that are reported as a message, without a traceback."""
 
+from collections.abc import Iterator
+
 from backends.refusal import Refusal, did_you_mean, has_flags, option, using_flags
 
 __all__ = ["DeviceFailure", "Failure", "Refusal", "did_you_mean", "has_flags", "option", "summarise", "using_flags"]
@@ -21,3 +23,10 @@ def summarise(error: BaseException) -> str:
     """An error's type and first line, without a full stop. For a compiler's error, those of its cause."""
     cause = getattr(error, "inner_exception", error)
     return ": ".join([type(cause).__name__, *str(cause).strip().splitlines()[:1]]).rstrip(".")
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and then each one that led to it."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

@@ -3,12 +3,11 @@
 import inspect
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from devkit.config.options import OptimizerOptions
-from devkit.core.optimizers import parameter_groups, with_inner_optimizers
+from devkit.core.optimizers import Optimizers, parameter_groups, with_inner_optimizers
 
 PEAK = "peak_lr"  # in a parameter group: its own rate, which the schedule scales
 
@@ -43,7 +42,7 @@ class Schedule:
         return self.floor + (self.peak - self.floor) * remaining
 
 
-def set_learning_rate(optimizer: Any, step: int, settings: OptimizerOptions) -> float:
+def set_learning_rate(optimizer: Optimizers, step: int, settings: OptimizerOptions) -> float:
     """Scale each group's own rate as the schedule scales --lr at this step. `optimizer` may be a list.
 
     Returns the rate that all groups now have, or where they differ, the schedule's own.
@@ -60,7 +59,7 @@ def set_learning_rate(optimizer: Any, step: int, settings: OptimizerOptions) -> 
     return rates[0] if len(set(rates)) == 1 else lr
 
 
-def remember_peak_rates(optimizer: Any, settings: OptimizerOptions) -> None:
+def remember_peak_rates(optimizer: Optimizers, settings: OptimizerOptions) -> None:
     """Note each group's rate as its peak. One that was given none, or 0 like all others, gets --lr."""
     members = with_inner_optimizers(optimizer)
     defaults = [inspect.signature(type(each).__init__).parameters.get("lr") for each in members]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from devkit.config.mix import shares_of
@@ -16,7 +16,7 @@ from devkit.data.formats.conversation import Conversation, Labelled
 from devkit.data.sources.files import SourceShard
 from devkit.data.sources.hf_dataset import DatasetSource
 from devkit.data.sources.splits import Selection, select
-from devkit.models.config.tokenizer import END_OF_TEXT
+from devkit.models.config.tokenizer import END_OF_TEXT, byte_level_tokenizer
 
 _LONGEST_TOKEN = 64  # bytes
 # Words with the space or mark before them, up to three digits, runs of marks, and white space. No word is longer than
@@ -50,7 +50,6 @@ def train_tokenizer(
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
-    backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         special_tokens=spellings,
@@ -66,12 +65,7 @@ def train_tokenizer(
     say(f"Learned {backend.get_vocab_size():,} tokens from {sample.characters:,} characters.")
     if backend.get_vocab_size() < vocab_size:
         say(f"warning: That is fewer than --vocab-size {vocab_size}, because the text has no more pairs to merge.")
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        bos_token=END_OF_TEXT,
-        eos_token=END_OF_TEXT,
-        model_input_names=["input_ids", "attention_mask"],
-    )
+    return byte_level_tokenizer(backend)
 
 
 class _Sample:

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from backends.base import Backend
-from devkit.core.shards import local
+from devkit.core.shards import local, with_sharding_of
 from devkit.lm.private import gradient_hook_count
 
 _BUCKET_VALUES = 25 * 2**20 // 4  # DDP's 25 MiB
@@ -69,7 +68,7 @@ class GradientBuckets:
             end = start
             for weight in unit:
                 count = local(weight).numel()
-                self._views[weight] = _shaped_like(weight, values[end : end + count])
+                self._views[weight] = with_sharding_of(weight, values[end : end + count].view(local(weight).shape))
                 end += count
             self._spans[unit[0]], start = values[start:end], start + size
         for weight in bucket.weights if self._replicas is not None else ():
@@ -152,11 +151,3 @@ class GradientBuckets:
 
 def _padded_size(unit: Sequence[nn.Parameter]) -> int:
     return -(-sum(local(weight).numel() for weight in unit) // _ALIGNMENT) * _ALIGNMENT
-
-
-def _shaped_like(weight: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    values = values.view(local(weight).shape)
-    if not isinstance(weight, DTensor):
-        return values
-    layout: dict[str, Any] = {"shape": weight.shape, "stride": weight.stride()}
-    return DTensor.from_local(values, weight.device_mesh, weight.placements, run_check=False, **layout)

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
-from devkit.core.shards import local
+from devkit.core.shards import local, whole
 from devkit.data.formats.conversation import IGNORE
 from devkit.lm.amp.linear import Projection
 from devkit.lm.attention.rotary import document_lengths
@@ -76,7 +75,7 @@ class Criterion:
         """What the head multiplies on this rank, and any sum that its weight's gradient is to be added to."""
         head, cast, head_loss = network.model.get_output_embeddings(), self.cast_head, self.head_loss
         assert head_loss is not None
-        part = local if head_loss.group is not None else _whole
+        part = local if head_loss.group is not None else whole
         bias = None if head.bias is None else part(head.bias)
         if cast is None or cast.matrix is None or not cast.switch.is_on or hasattr(head, "token_rows"):
             hidden, weight = with_token_rows(head, hidden, part(head.weight), head_loss.first_token, head_loss.dtype)
@@ -108,10 +107,6 @@ def _weights(micro_batch: MicroBatch, log_probs: Callable[[], torch.Tensor]) -> 
 
 def _log_probs(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return -row_losses(logits.flatten(0, -2).float(), targets.flatten()).view(targets.shape)
-
-
-def _whole(weight: torch.Tensor) -> torch.Tensor:
-    return weight.full_tensor() if isinstance(weight, DTensor) else weight
 
 
 class _HasUsed(torch.autograd.Function):

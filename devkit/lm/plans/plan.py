@@ -67,10 +67,7 @@ class Plan:
 
 
 _WRITTEN = {
-    "llama": Plan(decoder="model"),
-    "mistral": Plan(decoder="model"),
-    "qwen2": Plan(decoder="model"),
-    "qwen3": Plan(decoder="model"),
+    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], Plan(decoder="model")),
     "gpt2": Plan(
         blocks="transformer.h",
         final_norm="transformer.ln_f",

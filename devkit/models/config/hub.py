@@ -4,9 +4,8 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -14,7 +13,7 @@ from typing import TypeVar
 from huggingface_hub import errors, hf_hub_download
 from huggingface_hub.utils import disable_progress_bars
 
-from devkit.core.errors import Refusal
+from devkit.core.errors import Refusal, causes
 from devkit.core.urls import cache_folder
 
 T = TypeVar("T")
@@ -35,15 +34,8 @@ PROCESSOR_FILES = (
 )
 
 
-@dataclass
-class _Session:
-    """This process's dealings with the Hub."""
-
-    loaded: set[tuple[str, str]] = field(default_factory=set)  # each part, with the Hub id that it came from
-    may_ask: bool = True  # False on a rank for which another asks
-
-
-session = _Session()
+loaded_parts: set[tuple[str, str]] = set()  # what this process has loaded from the Hub, each with its id there
+may_ask = True  # False on a rank for which another asks the Hub
 
 
 def load(part: str, name: str, loader: Callable[..., T], alternative: str = "") -> T:
@@ -52,14 +44,14 @@ def load(part: str, name: str, loader: Callable[..., T], alternative: str = "") 
     fetched = cache_folder() / "fetched" / hashlib.sha256(f"{part} {name}".encode()).hexdigest()[:32]
     is_folder = os.path.isdir(name)
     if not is_folder:
-        session.loaded.add((part, name))
+        loaded_parts.add((part, name))
     if not is_folder and os.path.exists(fetched):
         with suppress(Exception):
             return loader(local_files_only=True)
     if not sys.stderr.isatty() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
         disable_progress_bars()
     try:
-        loaded = loader(local_files_only=is_folder or not session.may_ask)
+        loaded = loader(local_files_only=is_folder or not may_ask)
     except Refusal:
         raise
     except Exception as error:  # transformers passes on the errors of every library below it
@@ -132,7 +124,7 @@ def _fetch_if_there(name: str, snapshot: str, file: str, local_files_only: bool)
 def is_unreachable(error: BaseException) -> bool:
     return any(
         isinstance(cause, ConnectionError | TimeoutError) or "Connect" in type(cause).__name__
-        for cause in _causes(error)
+        for cause in causes(error)
     )
 
 
@@ -142,7 +134,7 @@ def is_unknown_architecture(error: BaseException) -> bool:
 
 def _explain(part: str, name: str, error: Exception) -> str:
     def caused_by(kind: type[Exception]) -> bool:
-        return any(isinstance(cause, kind) for cause in _causes(error))
+        return any(isinstance(cause, kind) for cause in causes(error))
 
     if "trust_remote_code" in str(error):
         return f"{name} needs to run code that ships with it. Read that code, then add --trust-remote-code."
@@ -158,7 +150,7 @@ def _explain(part: str, name: str, error: Exception) -> str:
         )
     if caused_by(errors.RepositoryNotFoundError) or caused_by(errors.HFValidationError):
         return f"{name} is neither a folder nor a model on the Hub. Check the name; if private, run `hf auth login`."
-    for cause in _causes(error):
+    for cause in causes(error):
         if isinstance(cause, errors.HfHubHTTPError) and not isinstance(cause, errors.EntryNotFoundError):
             return (
                 f"{name} is not a folder, and the Hub answered HTTP {cause.response.status_code} for its {part}. "
@@ -171,9 +163,3 @@ def _explain(part: str, name: str, error: Exception) -> str:
         )
     detail = " ".join(str(error).split())[:300].rstrip(".")
     return f"The {part} of {name} cannot be loaded: {detail}. Check that transformers saved the model."
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__

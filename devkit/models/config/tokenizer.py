@@ -70,13 +70,15 @@ def bytes_tokenizer() -> PreTrainedTokenizerBase:
     """The tokenizer whose ids 0 to 255 are the bytes of UTF-8, and 256 ends a text."""
     backend = Tokenizer(models.BPE(vocab=byte_vocabulary(), merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens([END_OF_TEXT])
+    return byte_level_tokenizer(backend)
+
+
+def byte_level_tokenizer(backend: Tokenizer) -> PreTrainedTokenizerFast:
+    """transformers' tokenizer around a byte-level one, in which `END_OF_TEXT` both begins and ends a text."""
+    backend.decoder, inputs = decoders.ByteLevel(), ["input_ids", "attention_mask"]
     return PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        bos_token=END_OF_TEXT,
-        eos_token=END_OF_TEXT,
-        model_input_names=["input_ids", "attention_mask"],
+        tokenizer_object=backend, bos_token=END_OF_TEXT, eos_token=END_OF_TEXT, model_input_names=inputs
     )
 
 

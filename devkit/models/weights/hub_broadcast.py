@@ -26,8 +26,8 @@ def resolve_model_once(
     rt: Runtime, settings: Settings, *, raw_tokens: bool = False, earlier: Mapping[str, Any] | None = None
 ) -> ModelSpec:
     """`resolve_model`, with the digest of any pretrained weights. Call it on every rank."""
-    hub.session.loaded.clear()
-    hub.session.may_ask, digest, are_other, files = rt.is_main, None, False, {}
+    hub.loaded_parts.clear()
+    hub.may_ask, digest, are_other, files = rt.is_main, None, False, {}
     with rt.suspend_watchdog():
         if rt.is_main:
             spec = resolve_model(settings, raw_tokens=raw_tokens, earlier=earlier)
@@ -48,14 +48,14 @@ def resolve_model_once(
 def _cached_files() -> Iterator[tuple[str, int | bytes]]:
     """What was loaded from the Hub, by its path in the cache: each file's size, then the revision that is in use."""
     cache = Path(constants.HF_HUB_CACHE)
-    for name in sorted({name for _, name in hub.session.loaded}):
+    for name in sorted({name for _, name in hub.loaded_parts}):
         folder = cache / repo_folder_name(repo_id=name, repo_type="model")
         if not (reference := folder / "refs" / "main").is_file():
             continue
         revision = reference.read_bytes()
         snapshot, absent = (folder / part / revision.decode().strip() for part in ("snapshots", ".no_exist"))
         paths = [path for path in snapshot.rglob("*") if path.suffix not in _WEIGHT_SUFFIXES]
-        if ("weights", name) in hub.session.loaded:
+        if ("weights", name) in hub.loaded_parts:
             paths += hub.list_weight_files(snapshot)
         for path in (*paths, *absent.rglob("*")):
             if path.is_file():

@@ -1,7 +1,7 @@
 """Fresh weights that depend on the seed alone. Each block has a seed of its own, so ranks and cores share the work."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
@@ -195,7 +195,9 @@ def _start(template: PreTrainedModel, unit: _Unit, pool: ThreadPoolExecutor) -> 
 
     def finish() -> dict[str, torch.Tensor]:
         drawing.result()
-        _require_set(doubtful.items())
+        for name, new in doubtful.items():
+            if new.is_meta or (new.numel() and (new.max().isnan() or new.max() == _unset(new))):
+                raise IncompleteInitialisation(name)
         return needed
 
     return finish
@@ -205,9 +207,3 @@ def _unset(tensor: torch.Tensor) -> float:
     if tensor.is_floating_point():
         return torch.nan
     return 0 if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max
-
-
-def _require_set(tensors: Collection[tuple[str, torch.Tensor]]) -> None:
-    for name, tensor in tensors:
-        if tensor.is_meta or (tensor.numel() and (tensor.max().isnan() or tensor.max() == _unset(tensor))):
-            raise IncompleteInitialisation(name)
