@@ -14,7 +14,7 @@ class GpuBackend(Backend):
     compiles_by_default = True
 
     def add_product(self, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
-        """As one kernel where the device has one, even for an fp32 sum of 16-bit factors."""
+        """`total += left @ right`, as one kernel where the device has one, even for an fp32 sum of 16-bit factors."""
         if total.dtype == left.dtype:
             total.addmm_(left, right)
         elif total.dtype == torch.float32 and _accumulates_in_fp32(total.device, left.dtype):

@@ -39,7 +39,7 @@ def cuda_peak(name: str, number_format: str) -> float | None:
 
 
 def intel_peak(name: str, compute_units: int) -> float | None:
-    """For bf16 and fp16."""
+    """The peak in bf16 and fp16."""
     for words, (operations, gigahertz) in _INTEL_UNITS.items():
         if _has_words(name, words):
             return compute_units * operations * gigahertz / 1000

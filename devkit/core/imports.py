@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For a block of imports."""
+    """A block for imports, in which the garbage collector does not run."""
     thresholds, modules = gc.get_threshold(), len(sys.modules)
     gc.set_threshold(0)  # Not `gc.disable`: the watchdog's thread switches that too.
     try:

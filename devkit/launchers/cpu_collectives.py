@@ -58,7 +58,7 @@ class CpuCollectives:
         self._secret = self.broadcast(secrets.token_bytes())
 
     def another(self) -> "CpuCollectives":
-        """For a thread whose calls must not cross this one's."""
+        """New collectives, for a thread whose calls must not cross this one's."""
         self._others.append(CpuCollectives(self.watchdog, f"{self._name}.{len(self._others)}"))
         return self._others[-1]
 
@@ -151,7 +151,7 @@ class CpuCollectives:
 
     @contextmanager
     def suspend_watchdog(self) -> Iterator[None]:
-        """For work of any length. On leaving, waits for all ranks for as long as they are alive.
+        """A block for work of any length. On leaving, waits for all ranks for as long as they are alive.
 
         A collective inside the block still has its timeout, so share results after it.
         """

@@ -70,7 +70,7 @@ class _Route:
 
 
 class _AgentStore(_Route):
-    """Through torchrun's store, which cannot be the job's: it dies with torchrun and keeps keys across restarts."""
+    """A route through torchrun's store. That dies with torchrun and keeps old keys, so it cannot be the job's."""
 
     advice = "Check that this host can reach any port of rank 0's host."
 
@@ -96,7 +96,7 @@ class _AgentStore(_Route):
 
 
 class _Note(_Route):
-    """Through a small file, since neither srun nor MPI passes an address."""
+    """A route through a small file, since neither srun nor MPI passes an address."""
 
     advice = "Where the hosts share neither the home nor the working folder, export MASTER_ADDR and MASTER_PORT."
 

@@ -35,7 +35,7 @@ def handlers_restored(numbers: Iterable[signal.Signals]) -> Iterator[None]:
 
 
 def disregard(numbers: Iterable[signal.Signals], instead: Callable[[], object] = lambda: None) -> None:
-    """Unlike SIG_IGN, this still wakes a listener, and does not pass to the programs that the process runs."""
+    """Ignore signals. Unlike SIG_IGN, it still wakes a listener, and is not inherited by programs that are run."""
     for number in numbers if in_main_thread() else ():
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup asks for the run to go on.
             signal.signal(number, lambda *_: instead())

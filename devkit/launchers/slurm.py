@@ -68,7 +68,7 @@ def _job_field(field: str) -> str:
 
 
 def _exact_job_id() -> str:
-    """In an array one task's id is also the whole array's."""
+    """An id that names this job alone. In an array, one task's id is also the whole array's."""
     array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
     return f"{array}_{task}" if array and task else os.environ["SLURM_JOB_ID"]
 

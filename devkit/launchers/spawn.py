@@ -117,7 +117,7 @@ def _context(start_method: str, preload: list[str]) -> Any:
 
 
 def _is_safe_to_fork() -> bool:
-    """Not with other threads: a child waits for ever for an OpenMP pool or a GPU driver that it does not have."""
+    """Whether this is the only thread. A child would wait for ever for an OpenMP pool or a GPU driver that it lacks."""
     if (child := os.fork()) == 0:  # OpenBLAS, which numpy loads, ends its idle threads at a fork.
         os._exit(0)
     os.waitpid(child, 0)
@@ -179,7 +179,7 @@ class _Supervisor:
         self.signals: list[signal.Signals] = []
 
     def wait(self) -> ExitReason | None:
-        """Until every rank has ended, or has had its time to."""
+        """The job's exit reason, if it has one, once every rank has ended or has had its time to."""
         reason, deadline = None, float("inf")
         with listening(self._relay):
             while True:

@@ -44,7 +44,7 @@ def serve(listener: socket.socket) -> dist.TCPStore:
 
 
 def raise_file_limit(ranks: int) -> None:
-    """Not as far as it will go: some programs that a rank may start walk through every possible descriptor."""
+    """Allow enough open files for the ranks, and no more: some programs walk through every possible descriptor."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 1024 + _AMPLE_FOR_EACH_RANK * ranks
     if hard != resource.RLIM_INFINITY:
@@ -110,7 +110,7 @@ class Channel:
 
     @functools.cached_property
     def blocking_store(self) -> dist.Store:
-        """For process groups. They wait inside the store, and a connection serves one call at a time."""
+        """A connection for process groups. They wait inside the store, and a connection serves one call at a time."""
         return self._connect()
 
     def to_main(self) -> "Channel":

@@ -43,14 +43,14 @@ class HostTopology:
 
 
 def find_topology(channel: Channel | None, cpus: list[int], backend: str) -> HostTopology:
-    """Called by every rank. Refuses ranks that have not all chosen the same backend."""
+    """This rank's place on its host. Every rank calls it, and all must have chosen the same backend."""
     store_ip = _ip_of(channel.address.host) if channel else LOOPBACK
     own = asdict(_RankInfo(socket.gethostname(), hash(tuple(cpus)), backend, store_ip))
     return HostTopology(**channel.consult("topology", own, _topologies) if channel else _topologies([own])[0])
 
 
 def first_rank_on_device(channel: Channel | None, device: str) -> int:
-    """Called by every rank, with any name that is the same for the same device of its host."""
+    """The lowest rank that gives the same name for a device of this host. Every rank calls it."""
     return channel.consult("devices", f"{socket.gethostname()} {device}", _first_ranks) if channel else 0
 
 

@@ -40,7 +40,7 @@ def run_labels(folders: Sequence[Path]) -> list[str]:
 
 
 def save_figure(figure: Any, path: Path) -> None:
-    """In the format that the file's suffix names."""
+    """Write the figure, in the format that the file's suffix names."""
     if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         raise Refusal(f"{path} does not name a picture format. End it in .png, .svg or .pdf.")
     try:

@@ -199,7 +199,7 @@ def test_a_config_reads_the_same_as_windows_saves_it(tmp_path, encoding):
         '[[mix]]\nsource = "a=b.txt"\nweight = 3\n[[mix]]\nsource = "c"\nweight = 1',
     ],
 )
-def test_each_way_to_write_a_mixture_gives_the_same(tmp_path, text):
+def test_each_way_to_write_a_data_mix_gives_the_same(tmp_path, text):
     (tmp_path / "a.toml").write_text(f'tokens = "2.5B"\n{text}')
     assert parse(f"--config {tmp_path / 'a.toml'}") == parse("--mix a=b.txt=3 c=1 --tokens 2500000000")
     assert parse(f"--config {tmp_path / 'a.toml'} --data d --steps 3") == parse("--data d --steps 3")

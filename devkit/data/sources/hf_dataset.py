@@ -207,7 +207,7 @@ class DatasetSource(DocumentSource):
             return datasets.load_dataset(path, self.config, revision=self._revision, **options)
 
     def _require_the_revision(self) -> None:
-        """Without the Hub, datasets gives its latest build, whichever commit it is asked for."""
+        """Refuse another commit. Without the Hub, datasets gives its latest build, whichever it is asked for."""
         with self._explained():
             builder = self._builder
         if builder.name == "cache" and builder.hash != self._revision:

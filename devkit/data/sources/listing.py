@@ -92,7 +92,7 @@ def files_in(base: Path, out: str | None, pattern: Path | None = None) -> tuple[
 def objects_in(
     base: ObjectPath, out: str | None, pattern: ObjectPath | None = None
 ) -> tuple[list[ObjectPath], list[ObjectPath]]:
-    """As `files_in`, for a bucket."""
+    """The objects under `base` or that match `pattern`, and the runs' folders that are left out."""
     listed, depth = base.objects(), len(base.parts)
     names: dict[ObjectPath, set[str]] = defaultdict(set)  # in each folder
     for path in listed:

@@ -28,7 +28,7 @@ class TokenRows(nn.ParameterList):
 
 
 def add_token_rows(model: PreTrainedModel, spec: ModelSpec, device: torch.device) -> None:
-    """Call it on the whole model. A tied head shares the embedding's offsets."""
+    """Give the whole model's embedding and head their offsets. A tied head shares the embedding's offsets."""
     by_table: dict[torch.Tensor, TokenRows] = {}
     for layer in vocabulary_layers(model).values():
         layer.add_module("token_rows", by_table.setdefault(layer.weight, TokenRows(spec, layer.weight, device)))

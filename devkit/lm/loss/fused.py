@@ -33,7 +33,7 @@ class _Constants(NamedTuple):
 
 
 class _Sums(NamedTuple):
-    """For each row, as one column."""
+    """The terms of each row's softmax, each as one column."""
 
     largest: torch.Tensor
     total: torch.Tensor  # of exp(logit - largest)

@@ -49,9 +49,9 @@ def restore_generators(rt: Runtime, reader: TensorReader, manifest: dict[str, An
     saved_ranks = manifest["world_size"]
     shared = set()
     # Tensor-parallel ranks must draw alike, and others must not.
-    is_regrouped = bool(rt.prepared) and (manifest.get("layout") or {}).get("tp", 1) != rt.data_group.tp
-    keeps_own = rt.rank < saved_ranks and not is_regrouped
-    if rt.world_size > saved_ranks or is_regrouped:
+    has_other_tp = bool(rt.prepared) and (manifest.get("layout") or {}).get("tp", 1) != rt.data_group.tp
+    keeps_own = rt.rank < saved_ranks and not has_other_tp
+    if rt.world_size > saved_ranks or has_other_tp:
         for name, generator in generators.items():
             first, last = (reader.read(_entry(rank, name)) for rank in (0, saved_ranks - 1))
             # One rank cannot show whether the program means its ranks to draw alike. The new ones can.
