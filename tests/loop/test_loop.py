@@ -18,7 +18,7 @@ from torch import nn
 
 import devkit
 from devkit.commands import main
-from devkit.loop.checkpoint.tree import StateEncoder, decode
+from devkit.loop.checkpoint.tree import Encoder, decode
 from devkit.loop.report.metrics import read_metrics
 from tests.support import checkpoint_kit, harness
 from tests.support import loop_kit as kit
@@ -277,7 +277,7 @@ def test_a_state_dict_comes_back_as_it_was():
     plain = {"$": (1, [2.5, -math.inf, None]), 7: Counter({3: 2}), "set": {"a"}, "last": deque([b"\xff"], 4)}
     plain |= {"number": np.float32(0.1), "kind": torch.bfloat16, "path": Path("a"), "large": 2**100}
     array = np.arange(6, dtype=">u4").reshape(2, 3).T
-    encoder = StateEncoder()
+    encoder = Encoder()
     stored = json.loads(json.dumps(encoder.encode([plain, array, tied, tied], "x"), allow_nan=False))
     back, back_array, *tensors = decode(stored, None, lambda name, *_: encoder.tensors[name])
     assert repr(back) == repr(plain) and all(tensor is tied for tensor in tensors) and len(encoder.tensors) == 2

@@ -29,7 +29,7 @@ _FROM_TEXT: dict[str, Callable[[str], Any]] = {
 TensorSource = Callable[[str, bool, Any], torch.Tensor]
 
 
-class StateEncoder:
+class Encoder:
     """Collects the tensors of what it encodes, by their paths. One that has several paths is kept under the first."""
 
     def __init__(self) -> None:
