@@ -29,9 +29,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     from devkit.data.sampling.mix import mean_targets
     from devkit.data.show import show_examples
     from devkit.models.config.spec import resolve_model
+    from devkit.models.weights.saved_adapter import follow_adapter
     from devkit.run.batch_shape import choose_seq_len
     from devkit.run.conversations import ConversationChoices
 
+    settings = follow_adapter(settings)
     spec = resolve_model(settings, raw_tokens=is_tokenised(settings))
     fit = ConversationChoices(spec, chooses_seq_len=settings.seq_len is None)
     settings = replace(settings, seq_len=choose_seq_len(settings, spec.max_positions, {}))

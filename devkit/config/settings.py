@@ -50,10 +50,14 @@ class ModelOptions(Options):
     )
     lora_targets: tuple[str, ...] = _model(
         (),
-        "the layers to adapt, such as q_proj (default: every linear one in a block)",
+        "the layers to adapt, such as q_proj or experts (default: all-linear, every linear one in a block)",
         metavar="NAME",
         at_resume="fixed",
     )
+    adapter: str | None = _model(
+        None, "go on from this peft adapter; given as --model, it names its base model itself", metavar="FOLDER"
+    )
+    quantize: Literal["nf4"] | None = _model(None, "hold the matrices that LoRA freezes in 4 bits", at_resume="fixed")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -165,6 +169,8 @@ class Settings(LoopOptions, DataOptions, ModelOptions, PrepareOptions, Optimizer
         lengths = [flag_name(name) for name in ("steps", "epochs", "tokens") if getattr(self, name) is not None]
         if len(lengths) > 1:
             raise Refusal(f"{lengths[0]} and {lengths[1]} both set the length of the run. Give one of them.")
+        if self.quantize and self.fp8 != "off":
+            raise Refusal("--quantize and --fp8 each give the blocks' matrices a format. Give one of them.")
         if self.against is not None and self.fp8 == "off":
             raise Refusal("--against compares FP8 with a baseline, but FP8 is off. Add --fp8 tensorwise.")
 

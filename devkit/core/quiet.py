@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 
-_CHATTY = ("torch", "torchao", "transformers", "datasets", "huggingface_hub")
+_CHATTY = ("torch", "torchao", "transformers", "datasets", "huggingface_hub", "bitsandbytes")
 _DEFAULTS = {
     "TRANSFORMERS_VERBOSITY": "error",
     "DATASETS_VERBOSITY": "error",

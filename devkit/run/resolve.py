@@ -7,9 +7,11 @@ from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.data.corpus import Corpus, is_tokenised, load_corpus, new_history
 from devkit.data.sampling.mix import mean_targets
+from devkit.lm.build.constraints import check_quantisation
 from devkit.loop.run_folder import RunFolder
 from devkit.models.config.spec import ModelSpec
 from devkit.models.weights.hub_broadcast import resolve_model_once
+from devkit.models.weights.saved_adapter import follow_adapter, load_adapter
 from devkit.models.weights.token_rows import choose_token_rows
 from devkit.run import record
 from devkit.run.batch_shape import choose_shape
@@ -36,10 +38,15 @@ def resolve_run(rt: Runtime, asked: Settings, folder: RunFolder, *, trains_all: 
     if checkpoint:
         record.require_language_model(checkpoint)
     stored_model = checkpoint.manifest["model"] if checkpoint else None
+    with rt.suspend_watchdog():  # Importing peft takes a while.
+        asked = follow_adapter(asked)
     spec = resolve_model_once(rt, asked, raw_tokens=is_tokenised(asked), earlier=stored_model)
+    with rt.suspend_watchdog():
+        spec, asked = load_adapter(spec, asked, stored_model)
     for note in spec.notes:
         say(note)
     shaped = choose_shape(asked, spec, rt.world_size, earlier, rt=rt)
+    check_quantisation(shaped, rt.world_size)
     if checkpoint:
         record.require_same_model(checkpoint, shaped, spec, takes_new_data)
     # The command of a finished run may be run again on a smaller machine.

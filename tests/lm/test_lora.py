@@ -1,4 +1,4 @@
-"""LoRA under each layout, against plain peft."""
+"""LoRA under each layout, against plain peft, and with --quantize against peft on bitsandbytes' own layers."""
 
 import pytest
 import torch
@@ -8,6 +8,8 @@ from tests.support import lora_kit as kit
 from tests.support.simulated.plug_in import simulated_backends  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("simulated_backends")
+
+NF4, EXPERTS = "--quantize nf4", "--lora-targets all-linear experts"
 
 # Each launch is its ranks, its backend, and its cases.
 LAUNCHES = {
@@ -25,10 +27,70 @@ LAUNCHES = {
             "llama +rows --tp 2",
             "llama +rows --pp 2",
             "mistral +rows --dp-mode fsdp --deferred-init",
+            f"qwen2 {NF4} --tp 2",
+            f"mixtral {NF4} {EXPERTS} --dp-mode fsdp",
+            f"mixtral {NF4} {EXPERTS} --ep 2",
         ],
     ),
 }
 MORE_LAUNCHES = {
+    "4 bits on one": (
+        1,
+        "cpu",
+        [
+            f"llama {NF4}",
+            f"gpt2 {NF4} --activation-checkpointing",
+            f"phi +rows {NF4} --activation-checkpointing selective",
+            f"qwen2 {NF4} --precision bf16",
+            f"qwen2 {NF4} --precision fp16",
+            f"gpt_oss {NF4} {EXPERTS}",
+            f"qwen3_moe {EXPERTS}",
+            "mixtral --lora-targets experts.down_proj",
+        ],
+    ),
+    "4 bits on two": (
+        2,
+        "cpu",
+        [
+            f"llama {NF4}",
+            f"llama {NF4} --dp-mode fsdp",
+            f"llama {NF4} --cp 2",
+            f"llama {NF4} --pp 2",
+            f"gpt2 {NF4} --tp 2 --sequence-parallel",
+            f"qwen2 {NF4} --dp-mode fsdp --precision bf16",
+            f"qwen2 {NF4} --tp 2 --precision bf16",
+            f"llama {NF4} --pp 2 --precision bf16",
+            f"gpt_oss {NF4} {EXPERTS} --tp 2",
+            f"qwen3_moe {NF4} {EXPERTS} --pp 2",
+            f"qwen3_moe {EXPERTS} --ep 2",
+            f"mixtral {EXPERTS}",
+            f"unrouted-mixtral {NF4} {EXPERTS} --ep 2 --precision bf16",
+            f"unrouted-mixtral {EXPERTS} --dp-mode fsdp --precision fp16",
+        ],
+    ),
+    "4 bits on four": (
+        4,
+        "cpu",
+        [
+            f"qwen2 {NF4} --tp 2 --dp-mode fsdp",
+            f"llama {NF4} --tp 4",
+            f"llama {NF4} --dp-mode hsdp --dp-shard 2",
+            f"llama {NF4} --pp 2 --dp-mode fsdp",
+            f"mixtral {NF4} {EXPERTS} --ep 2",
+            f"mixtral {NF4} {EXPERTS} --ep 2 --dp-mode fsdp",
+            f"mixtral {NF4} {EXPERTS} --ep 2 --pp 2",
+        ],
+    ),
+    "4 bits, tuned": (
+        2,
+        "tuned",
+        [
+            f"llama {NF4} --no-compile --graphs",
+            f"llama {NF4} --compile --activation-checkpointing",
+            f"qwen2 {NF4} --compile --tp 2",
+            f"mixtral {NF4} {EXPERTS} --compile --dp-mode fsdp",
+        ],
+    ),
     "more on two": (
         2,
         "cpu",
@@ -123,12 +185,12 @@ def test_lora_trains_as_plain_peft_does_and_peft_loads_the_result(launch, name, 
         torch.testing.assert_close(outcome.last, launch("more on two")["llama --optimizer muon --tp 2"].last)
     else:
         kit.assert_matches_peft(outcome)
-    kit.assert_exports_agree(outcome.out, kit.base_model(outcome.family), outcome.last)
+    kit.assert_exports_agree(outcome.out, kit.base_model(outcome.family, outcome.is_quantised), outcome.last)
 
 
 def test_the_first_values_are_pefts_and_no_layout_changes_them(launch):
     alone = {outcome.family: outcome.first for outcome in launch("one").values()}
-    for outcome in (each for each in launch("two").values() if not each.has_rows):
+    for outcome in (each for each in launch("two").values() if not (each.has_rows or each.is_quantised)):
         torch.testing.assert_close(outcome.first, {n: alone[outcome.family][n] for n in outcome.first}, rtol=0, atol=0)
     for name, weight in alone["llama"].items():
         bound = weight.size(1) ** -0.5

@@ -5,13 +5,14 @@ import functools
 import io
 import json
 import shlex
+import tempfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import devkit
 from devkit.core.shards import local, local_region
@@ -25,7 +26,10 @@ from tests.support import harness, layouts, plain
 RANK, ALPHA = 3, 5  # No axis divides the rank.
 LORA = ("--pretrained", "--lora-rank", str(RANK), "--lora-alpha", str(ALPHA))
 WITH_ROWS, UNLEARNED = "+rows", [32, 97, 101, 200, 256]  # A case with this word takes these tokens for unlearned.
-_ATTENTION_ONLY = {name: ["q_proj", "k_proj", "v_proj", "o_proj"] for name in ("mixtral", "unrouted-mixtral")}
+_ATTENTION_ONLY = dict.fromkeys(
+    ("mixtral", "unrouted-mixtral", "qwen3_moe", "gpt_oss"), ("q_proj", "k_proj", "v_proj", "o_proj")
+)
+_STACKS = ("experts.gate_up_proj", "experts.down_proj")
 
 
 def planted(name, shape):
@@ -33,32 +37,70 @@ def planted(name, shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))) / 8
 
 
-def own_name(name):
-    name = name.replace("token_adapter.trainable_tokens_delta.default", "token_rows.0")
-    return name.removeprefix("base_model.model.").replace(".default.", ".")
+def as_ours(model, tensors):
+    """Views of a peft model's weights or their gradients, under devkit's names, and with an entry for each expert."""
+    ours = {}
+    for name, tensor in tensors.items():
+        path, found, factor = name.partition(".lora_")
+        if found and (stack := getattr(wrapper := model.get_submodule(path), "parameter_name", None)):
+            name, count = f"{path.replace('.base_layer', '')}.{stack}_lora.lora_{factor}", wrapper.num_experts
+            is_down = factor.startswith("A")
+            tensor = (
+                tensor.view(count, -1, tensor.size(1)) if is_down else tensor.view(len(tensor), -1, count).movedim(2, 0)
+            )
+        name = name.replace("token_adapter.trainable_tokens_delta.default", "token_rows.0")
+        ours[name.removeprefix("base_model.model.").replace(".default.", ".")] = tensor
+    return ours
 
 
-def base_model(family):
-    return plain.load(layouts.config_of(family), layouts.first_weights(family))
+def in_4_bits(folder, **options):
+    """The saved model on bitsandbytes' own layers. It has none for experts, which only go through its rounding."""
+    import bitsandbytes
+
+    config = BitsAndBytesConfig(**{"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"} | options)
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, dtype=torch.float32, **eager)
+    layers = [layer for layer in model.modules() if isinstance(layer, bitsandbytes.nn.Linear4bit)]
+    assert layers or options
+    for layer in layers:
+        layer.support_avx512bf16_for_cpu = False  # Its kernel for inference rounds to bf16.
+    for stack in (weight for weight in model.parameters() if weight.dim() == 3):
+        packed = bitsandbytes.functional.quantize_4bit(stack.data.flatten(), blocksize=64, quant_type="nf4")
+        stack.data = bitsandbytes.functional.dequantize_4bit(*packed).view_as(stack)
+    return model.train()
+
+
+def base_model(family, is_quantised=False):
+    model = plain.load(layouts.config_of(family), layouts.first_weights(family))
+    if not is_quantised:
+        return model
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return in_4_bits(folder)
 
 
 @functools.cache
-def reference(family, targets=(), has_rows=False):
-    peft = import_peft()
-    modules = [name for word in targets for name in word.split(",")] or _ATTENTION_ONLY.get(family, "all-linear")
-    config = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=modules, fan_in_fan_out=family == "gpt2")
-    base = base_model(family)
+def reference(family, targets=(), has_rows=False, is_quantised=False):
+    peft, names = import_peft(), [name for word in targets for name in word.split(",")]
+    stacks = [stack for stack in _STACKS if {stack, "experts"} & set(names)]
+    modules = [name for name in names if not name.startswith("experts")]
+    if modules == ["all-linear"] or not names:
+        modules = _ATTENTION_ONLY.get(family, "all-linear")
+    config = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=modules, target_parameters=stacks or None)
+    config.fan_in_fan_out = family == "gpt2" and not is_quantised
+    base = base_model(family, is_quantised)
     if has_rows:
         config.trainable_token_indices = dict.fromkeys(vocabulary_layers(base), UNLEARNED)
     model = peft.get_peft_model(base, config)
-    for name, weight in model.named_parameters():
-        if weight.requires_grad:
-            weight.data = planted(own_name(name), weight.shape) + (weight.data if "token" in name else 0)
+    trained = {name: weight.data for name, weight in model.named_parameters() if weight.requires_grad}
+    for name, weight in as_ours(model, trained).items():
+        weight.copy_(planted(name, weight.shape) + (weight if "token" in name else 0))
     rows, steps = layouts._rows(layouts.TRAINING, True), range(1, layouts.STEPS + 1)
     batches = [[rows[index] for index in step_indices(0, len(rows), layouts.BATCH, step)] for step in steps]
     validation = layouts._rows(layouts.VALIDATION, True)
-    history = plain.train(model, batches, validation, lr=layouts.LR, clip_norm=layouts.CLIP_NORM)
-    history.gradients = [{own_name(name): each for name, each in step.items()} for step in history.gradients]
+    options = {"lr": layouts.LR, "clip_norm": layouts.CLIP_NORM, "balances": family in layouts.MIXTURES}
+    history = plain.train(model, batches, validation, **options)
+    history.gradients = [as_ours(model, step) for step in history.gradients]
     return history
 
 
@@ -73,7 +115,12 @@ class Outcome:
 
     @property
     def expected(self):
-        return reference(self.family, tuple(self.run_json["settings"]["lora_targets"]), self.has_rows)
+        targets = tuple(self.run_json["settings"]["lora_targets"])
+        return reference(self.family, targets, self.has_rows, self.is_quantised)
+
+    @property
+    def is_quantised(self):
+        return bool(self.run_json["settings"]["quantize"])
 
     @property
     def has_rows(self):
@@ -181,7 +228,7 @@ def assert_exports_agree(out, base, trained=None):
     before = base.eval()(layouts.TOKENS).logits
     adapted = import_peft().PeftModel.from_pretrained(base, out / "adapter")
     if trained is not None:
-        loaded = {own_name(name): weight for name, weight in adapted.named_parameters() if "lora_" in name}
+        loaded = as_ours(adapted, {name: weight for name, weight in adapted.named_parameters() if "lora_" in name})
         torch.testing.assert_close(
             loaded, {name: each for name, each in trained.items() if "lora_" in name}, rtol=0, atol=0
         )

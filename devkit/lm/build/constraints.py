@@ -20,6 +20,7 @@ from devkit.lm.verify.tiny_config import Target
 from devkit.lm.verify.tiny_model import NoTinyModel, TinyModel
 from devkit.models.config.facts import max_positions
 from devkit.models.config.moe import expert_problem
+from devkit.models.weights.nf4 import require_bitsandbytes
 from devkit.runtime.blocks import find_blocks
 
 _OWN_ATTENTION = "its layers do not call transformers' attention interface"
@@ -125,6 +126,20 @@ def batch_problem(settings: Settings, dp: int) -> str | None:
             f"{batch // unit}" + (f" with {' x '.join(parts)}" if parts else "")
         )
     return None
+
+
+def check_quantisation(settings: Settings, world_size: int, *, trains: bool = True) -> None:
+    if not settings.quantize:
+        return
+    require_bitsandbytes()
+    if not settings.pretrained or (trains and not settings.lora_rank):
+        lacking = ["--pretrained"] * (not settings.pretrained) + ["--lora-rank 16"] * (not settings.lora_rank)
+        raise Refusal(f"--quantize is for pretrained weights that LoRA freezes. Add {' '.join(lacking)}, or drop it.")
+    if Layout.of(settings, world_size).shards > 1 and torch.__version__ < (2, 12):
+        raise Refusal(
+            f"--quantize stores bytes, which FSDP shards from torch 2.12 on, and this is {torch.__version__}. Upgrade "
+            "torch, or use --dp-mode ddp, with --tp or --pp to save memory."
+        )
 
 
 def check_layout(settings: Settings, config: PretrainedConfig, world_size: int) -> Layout:

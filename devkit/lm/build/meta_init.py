@@ -9,16 +9,17 @@ from devkit.core.errors import Refusal
 from devkit.core.fingerprint import sample_weight
 from devkit.core.shards import local, local_region, plain
 from devkit.lm.lora.adapters import is_adapter
+from devkit.lm.nf4.packed import PackedWeight
 from devkit.lm.plans.plan import from_transformers
 from devkit.models.config.spec import ModelSpec
 from devkit.models.weights.build import pretrained_weights, template_of
-from devkit.models.weights.init import IncompleteInitialisation, fresh_weights
+from devkit.models.weights.init import IncompleteInitialisation, fresh_weights, require_no_stray_tensors
 from devkit.runtime.runtime import Runtime
 
 
 @torch.no_grad()
 def fill_weights(
-    tensors: Mapping[str, torch.Tensor], spec: ModelSpec, settings: Settings, rt: Runtime | None = None
+    tensors: Mapping[str, torch.Tensor | PackedWeight], spec: ModelSpec, settings: Settings, rt: Runtime | None = None
 ) -> dict[str, list[float]]:
     """Write this rank's part of each tensor. With `rt` the ranks share the work, and all must call it.
 
@@ -37,9 +38,12 @@ def fill_weights(
         source = fresh_weights(template, settings.seed, wanted, rt)
     unfilled, samples = {name: tensor for name, tensor in tensors.items() if not is_adapter(name)}, {}
     try:
+        require_no_stray_tensors(template)
         for stored_name, stored in source:
             for name, whole in from_transformers(spec.config, {stored_name: stored}).items():
-                if (tensor := unfilled.pop(name, None)) is not None:
+                if isinstance(tensor := unfilled.pop(name, None), PackedWeight):
+                    tensor.fill(whole)
+                elif tensor is not None:
                     local(plain(tensor)).copy_(whole[local_region(tensor)])
                 # A weight that came to the device from another rank is sampled there.
                 if stored_name in trained and whole.dim() >= 2 and whole.device.type == "cpu":
@@ -47,8 +51,8 @@ def fill_weights(
         if unfilled:
             raise IncompleteInitialisation(next(iter(unfilled)))
     except IncompleteInitialisation as unset:
+        flag, fix = ("--quantize", "Drop it") if settings.quantize else ("--deferred-init", "Use --no-deferred-init")
         raise Refusal(
-            f"--deferred-init cannot build {spec.config.model_type}, because only its constructor sets {unset}. "
-            "Use --no-deferred-init."
+            f"{flag} cannot build {spec.config.model_type}, because only its constructor sets {unset}. {fix}."
         ) from None
     return samples

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from devkit.core.seeds import random_state_kept
 from devkit.lm.amp.mixed_precision import lookup_tables
 from devkit.lm.attention.interface import AttentionContext, use_shared_attention
 from devkit.lm.build.choose_loss import choose_loss
-from devkit.lm.build.constraints import check_layout, check_rotary
+from devkit.lm.build.constraints import check_layout, check_quantisation, check_rotary
 from devkit.lm.build.meta_init import fill_weights
 from devkit.lm.build.optimize import tune
 from devkit.lm.build.sharding import partial_gradients, shard, split_tensors
@@ -31,6 +32,7 @@ from devkit.lm.lora.token_rows import hook_head
 from devkit.lm.loss.base import RowLoss
 from devkit.lm.moe.balance import find_load_balancing
 from devkit.lm.moe.expert_parallel import count_experts, lay_out_experts
+from devkit.lm.nf4.layers import pack_weights, with_packed_weights
 from devkit.lm.parallel.meshes import Meshes, create_meshes
 from devkit.lm.plans.derive import choose_plan
 from devkit.lm.plans.plan import Plan, check_plan, rebuild_layers
@@ -67,6 +69,9 @@ def prepare_model(
     BatchShape.of(settings)  # It raises unless they are filled in.
     silence_libraries()
     layout = check_layout(settings, spec.config, rt.world_size)
+    check_quantisation(settings, rt.world_size, trains=trains)
+    if settings.quantize:  # so that no rank holds the model before it is quantised
+        settings = replace(settings, deferred_init=True)
     if layout.pp > 1 and (obstacle := rt.backend.pipeline_obstacle(rt.job.collective)):
         raise Refusal(f"--pp {layout.pp} cannot run here: {obstacle.rstrip('.')}. Use --dp-mode fsdp or --tp instead.")
     lay_out = functools.partial(_lay_out, meshes=create_meshes(rt, layout))
@@ -92,7 +97,7 @@ def _lay_out(
     layout, shape = meshes.layout, BatchShape.of(settings)
     with random_state_kept(rt.backend):
         lora = Lora(spec, settings) if settings.lora_rank else None
-        model = _build(rt, spec, settings, plan)
+        model = _build(rt, spec, settings, plan, trains)
         details: dict[str, Any] = {"type": spec.config.model_type, "fp8": None}
         if transform is not None:
             details["transform"] = {"changed": apply_transform(rt, model, transform, settings, plan)}
@@ -119,10 +124,12 @@ def _lay_out(
             details["lora"], flops = lora.record, flops + lora.flops_change
         if not trains:
             model.requires_grad_(False)
+        if settings.quantize:
+            pack_weights(model, spec)
         shard(rt, network, meshes)
         samples = _place_weights(rt, network, spec, settings, first_names) or samples
         if lora is not None:
-            lora.initialise(model)
+            lora.initialise(model, _by_first_name(model, first_names))
         # Through rank 0, because every rank's samples to every rank would grow as the square.
         details["fingerprint"] = rt.broadcast(combine_samples(rt.job.cpu_collectives.gather_to_main(samples) or []))
         criterion, details["loss"] = choose_loss(rt, network, meshes, settings, spec.vocab_size, loss, teacher)
@@ -164,9 +171,9 @@ def _lay_out(
     )
 
 
-def _build(rt: Runtime, spec: ModelSpec, settings: Settings, plan: Plan | None) -> PreTrainedModel:
+def _build(rt: Runtime, spec: ModelSpec, settings: Settings, plan: Plan | None, trains: bool) -> PreTrainedModel:
     with rt.suspend_watchdog():  # Weights may have to be downloaded.
-        model = initial_model(rt, spec, settings)
+        model = initial_model(rt, spec, settings, frozen=not trains)
     rebuild_layers(model)
     # Right-padded rows need no mask, and looking for padding would make the host wait for the device.
     for module in model.modules():
@@ -234,4 +241,5 @@ def _place_weights(
     if not settings.deferred_init:
         return None
     with rt.suspend_watchdog():
-        return fill_weights(_by_first_name(network.model, first_names), spec, settings, rt)
+        tensors = with_packed_weights(network.model, _by_first_name(network.model, first_names))
+        return fill_weights(tensors, spec, settings, rt)

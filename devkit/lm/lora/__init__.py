@@ -1,4 +1,4 @@
 """LoRA adapters on a model that is laid out already.
 
-May import `plans` and the lower layers.
+May import `moe`, `plans` and the lower layers.
 """

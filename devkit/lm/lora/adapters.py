@@ -5,7 +5,7 @@ parallelism, FP8 and mixed precision. Instead each layer stays as it is, and a h
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -18,14 +18,16 @@ from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.core.seeds import derive_seed
 from devkit.core.shards import local, local_region, shard_count
+from devkit.lm.lora.experts import add_adapter_to_experts
 from devkit.lm.lora.linear import Factor, add_adapter_to
 from devkit.lm.lora.token_rows import TokenRows, add_token_rows
 from devkit.lm.plans.plan import from_transformers
-from devkit.models.config.facts import expert_matrices
+from devkit.models.config.facts import expert_matrices, experts_per_token
 from devkit.models.config.size import flops_per_token
 from devkit.models.config.spec import ModelSpec
-from devkit.models.weights.adapters import PEFT_NAME, choose_adapters, count_adapter_weights, vocabulary_weights
+from devkit.models.weights.adapters import PEFT_NAME, choose_adapters, factors_of, vocabulary_weights
 from devkit.models.weights.build import template_of
+from devkit.models.weights.init import Weights
 from devkit.runtime.runtime import Runtime
 
 Slot = tuple[nn.Module, str]  # a weight, by the module that holds it: FSDP replaces the weight itself
@@ -39,22 +41,22 @@ class Lora:
     """A run's adapters. `attach` comes after tensor parallelism and before FSDP, and `initialise` after both."""
 
     def __init__(self, spec: ModelSpec, settings: Settings) -> None:
-        template, settings = (
-            template_of(spec),
-            replace(settings, lora_targets=spec.stored_targets or settings.lora_targets),
-        )
-        self._adapters = choose_adapters(template, settings)
+        template, saved = template_of(spec), spec.saved_adapter
+        settings = replace(settings, lora_targets=spec.stored_targets or settings.lora_targets)
+        self._adapters = saved.adapters if saved else choose_adapters(template, settings)
         self._spec, self._seed = spec, settings.seed
         self._may_overwrite = settings.activation_checkpointing != "selective"
-        count = count_adapter_weights(template, settings)
-        # A frozen matrix takes two of a trained one's three products.
-        self.flops_change = 6 * count - flops_per_token(template, 0) / 3
-        tables = vocabulary_weights(template)
-        rows = sum(len(spec.token_ids) * table.size(1) for table in tables if table.dim() == 2)
-        self._trained = count + (sum(table.numel() for table in tables) if spec.trains_whole_vocabulary else rows)
-        self._has_experts = bool(expert_matrices(template))
+        self._quantize, self._has_experts = settings.quantize, bool(expert_matrices(template))
+        tables, frozen_flops = vocabulary_weights(template), flops_per_token(template, 0)
         self._layers = self._adapters.peft_layers(template)
         self._attached: dict[str, Any] = {}
+        factors = [factor for layer in self._layers.values() for factor in factors_of(layer)]
+        top_k = experts_per_token(spec.config)
+        used = sum(factor.numel() * (top_k / len(factor) if factor.dim() == 3 else 1) for factor in factors)
+        self.flops_change = 6 * used - frozen_flops / 3  # A frozen matrix takes two of a trained one's three products.
+        rows = sum(len(spec.token_ids) * table.size(1) for table in tables if table.dim() == 2)
+        of_tokens = sum(table.numel() for table in tables) if spec.trains_whole_vocabulary else rows
+        self._trained = sum(factor.numel() for factor in factors) + of_tokens
 
     @property
     def record(self) -> dict[str, Any]:
@@ -64,6 +66,8 @@ class Lora:
             "trained_parameters": self._trained,
             "token_rows": [list(ids) for ids in self._spec.token_rows],
             "whole_vocabulary": self._spec.trains_whole_vocabulary,
+            "quantize": self._quantize,
+            "saved_adapter": self._spec.saved_adapter and self._spec.saved_adapter.digest,
         }
 
     def add_token_rows(self, rt: Runtime, model: PreTrainedModel) -> None:
@@ -80,40 +84,50 @@ class Lora:
         for weight in self._token_weights(model):
             weight.requires_grad_(True)
         modules, partial_layers, slots = dict(model.named_modules()), {module for module, _ in summed}, []
-        self._attached = {name: modules[name] for name in self._layers if name in modules}
+        owners = {name: name.rpartition(".")[0] if name in self._adapters.experts else name for name in self._layers}
+        self._attached = {name: modules[owner] for name, owner in owners.items() if owner in modules}
         if not all(rt.gather(bool(self._attached))):
             raise Refusal("A stage of --pp has no layer to adapt. Name some of every block in --lora-targets.")
         for name, owner in self._attached.items():
             peft_layer, device = self._layers[name], next(owner.parameters()).device
-            owner.add_module("lora_A", Factor(peft_layer.lora_A[PEFT_NAME].weight.shape, device))
-            owner.add_module("lora_B", Factor(peft_layer.lora_B[PEFT_NAME].weight.shape, device))
+            (down, up), scale = factors_of(peft_layer), peft_layer.scaling[PEFT_NAME]
+            if name in self._adapters.experts:
+                add_adapter_to_experts(owner, name.rpartition(".")[2], down.size(1), scale)
+                continue
+            owner.add_module("lora_A", Factor(down.shape, device))
+            owner.add_module("lora_B", Factor(up.shape, device))
             parts = {modules[part]: rows for part, rows in self._parts(name).items()}
             for layer, rows in parts.items():
-                add_adapter_to(
-                    layer, owner.lora_A, owner.lora_B, rows, peft_layer.scaling[PEFT_NAME], self._may_overwrite
-                )
+                add_adapter_to(layer, owner.lora_A, owner.lora_B, rows, scale, self._may_overwrite)
             if any(shard_count(layer.weight) > 1 or layer in partial_layers for layer in parts):
                 slots += [(owner.lora_A, "weight"), (owner.lora_B, "weight")]
         say(self._describe())
         return slots
 
     @torch.no_grad()
-    def initialise(self, model: PreTrainedModel) -> None:
-        """Write peft's first values. Each layer has a seed of its own, and a rank keeps its part of the whole."""
-        for name, owner in self._attached.items():
-            peft_layer = self._layers[name]
-            made = [factor[PEFT_NAME].to_empty(device="cpu") for factor in (peft_layer.lora_A, peft_layer.lora_B)]
-            torch.default_generator.manual_seed(derive_seed(self._seed, "lora", name))
-            peft_layer.reset_lora_parameters(PEFT_NAME, True)
-            for factor, first in zip((owner.lora_A, owner.lora_B), made, strict=True):
-                local(factor.weight).copy_(first.weight[local_region(factor.weight)])
-                first.to_empty(device="meta")
+    def initialise(self, model: PreTrainedModel, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Write this rank's part of the first values. `tensors` are the model's, a tied one under its first name."""
         groups = [list(module) for module in model.modules() if isinstance(module, TokenRows)]
         for offsets in itertools.chain.from_iterable(groups):
             local(offsets).zero_()
+        saved = self._spec.saved_adapter
+        for name, first in saved.first_values(self._spec) if saved else self._fresh_factors():
+            if name in tensors:
+                local(tensors[name]).copy_(first[local_region(tensors[name])])
         if self._spec.starts_training_tokens:
             for weight in [group[-1] for group in groups] or self._token_weights(model):
                 vars(weight)["devkit_is_new"] = True  # A resume then does not look for it in the checkpoint.
+
+    def _fresh_factors(self) -> Weights:
+        """peft's first values for this rank's layers. Each layer has a seed of its own."""
+        for name in self._attached:
+            peft_layer = self._layers[name]
+            made = [factor.to_empty(device="cpu") for factor in (peft_layer.lora_A, peft_layer.lora_B)]
+            torch.default_generator.manual_seed(derive_seed(self._seed, "lora", name))
+            peft_layer.reset_lora_parameters(PEFT_NAME, True)
+            yield from zip(self._adapters.factor_names(name), factors_of(peft_layer), strict=True)
+            for factor in made:
+                factor.to_empty(device="meta")
 
     def _token_weights(self, model: PreTrainedModel) -> list[nn.Parameter]:
         """What is trained of the embedding and the head."""
@@ -130,7 +144,8 @@ class Lora:
         return {part.removesuffix(".weight"): rows.flatten().tolist() for part, rows in parts.items()}
 
     def _describe(self) -> str:
-        adapters, kinds = self._adapters, dict.fromkeys(name.rpartition(".")[2] for name in self._layers)
+        adapters = self._adapters
+        kinds = dict.fromkeys(".".join(name.split(".")[-1 - (name in adapters.experts) :]) for name in self._layers)
         text = (
             f"lora: rank {adapters.rank}, alpha {adapters.alpha:g}, on {len(self._layers)} layers "
             f"({', '.join(kinds)}); {self._trained:,} parameters are trained"
@@ -144,4 +159,6 @@ class Lora:
             text += f", with rows for the {count} that the base model never learned ({listed})"
         if self._spec.starts_training_tokens and self._spec.stored_targets:
             text += ", not all of which this run has trained so far"
-        return text + ("; the experts and their routers stay frozen" if self._has_experts else "")
+        if self._has_experts:
+            text += f"; the {'routers' if adapters.experts else 'experts and their routers'} stay frozen"
+        return text + ("; the blocks' frozen matrices are in NF4" if self._quantize else "")

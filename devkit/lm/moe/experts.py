@@ -47,7 +47,8 @@ def _with_our_forward(kind: Any) -> type:
 def weights_cast(experts: Sequence[Any], dtype: torch.dtype) -> Iterator[None]:
     """A block in which all passes share one copy of each weight in the compute format."""
     for module in experts:
-        matrices = {name: local(getattr(module, name).detach()) for name in _matrix_names(module)}
+        unpacked = [name for name in _matrix_names(module) if hasattr(module, name)]
+        matrices = {name: local(getattr(module, name).detach()) for name in unpacked}
         module.devkit_casts = {name: each.to(dtype) for name, each in matrices.items() if each.dtype != dtype}
     try:
         yield
@@ -88,7 +89,7 @@ def _own_rows(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
 
 def _route(module: Any, tokens: torch.Tensor, top_k: torch.Tensor, routing_weights: torch.Tensor) -> torch.Tensor:
     experts = top_k.flatten()
-    counts = experts.new_zeros(module.down_proj.size(0)).scatter_add(0, experts, torch.ones_like(experts))
+    counts = experts.new_zeros(module.num_experts).scatter_add(0, experts, torch.ones_like(experts))
     order, inverse = _sorting(experts)
     rows = _Reorder.apply(tokens, order, inverse, top_k.size(1))
     ep_group = module.devkit_experts.ep_group
@@ -120,10 +121,16 @@ def _apply(module: Any, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tenso
 
 
 def _project(module: Any, name: str, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-    weight, cast = local(getattr(module, name)), module.devkit_casts.get(name)
-    if module.is_transposed:
-        weight, cast = weight.mT, None if cast is None else cast.mT
-    products = grouped_linear(rows, weight, cast, counts, module.devkit_experts.kernel)
+    kernel = module.devkit_experts.kernel
+    if hasattr(module, f"{name}_nf4"):  # under --quantize, in the stack's place
+        products = getattr(module, f"{name}_nf4")(rows, module.is_transposed, counts, kernel)
+    else:
+        weight, cast = local(getattr(module, name)), module.devkit_casts.get(name)
+        if module.is_transposed:
+            weight, cast = weight.mT, None if cast is None else cast.mT
+        products = grouped_linear(rows, weight, cast, counts, kernel)
+    if hasattr(module, f"{name}_lora"):
+        products = products + getattr(module, f"{name}_lora")(rows, counts, kernel)
     if not module.has_bias:
         return products
     bias = local(getattr(module, f"{name}_bias")).float()  # so that its gradient is summed in fp32

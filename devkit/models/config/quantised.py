@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 from devkit.core.errors import Refusal
 from devkit.models.config.facts import text_config
 
-_SCALED_METHODS = ("fp8", "fbgemm_fp8", "mxfp4")
+_SCALED_METHODS = ("fp8", "fbgemm_fp8", "mxfp4", "bitsandbytes")
 _SCALED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "dense")  # of compressed-tensors
 
 
@@ -20,8 +20,18 @@ def take_quantisation(config: PreTrainedConfig) -> dict[str, Any] | None:
     return next(filter(None, found), None)
 
 
+def quantisation_method(quantisation: Mapping[str, Any] | None) -> str | None:
+    described = quantisation or {}
+    # The first releases that saved bitsandbytes' weights did not name it.
+    return (
+        "bitsandbytes"
+        if described.get("load_in_4bit") or described.get("load_in_8bit")
+        else described.get("quant_method")
+    )
+
+
 def require_readable(quantisation: Mapping[str, Any], source: str) -> None:
-    method = quantisation.get("quant_method", "an unnamed method")
+    method = quantisation_method(quantisation) or "an unnamed method"
     if method == "compressed-tensors":
         # Rotated or sparse weights need more than their scales.
         extra = next((key for key in ("transform_config", "sparsity_config") if quantisation.get(key)), None)
@@ -36,7 +46,7 @@ def require_readable(quantisation: Mapping[str, Any], source: str) -> None:
 def cannot_dequantise(source: str, cause: str) -> Refusal:
     return Refusal(
         f"The weights of {source} cannot be trained: {cause}. Give --model the release that they were made from, in "
-        "bf16, fp16 or fp32. FP8, MXFP4 and int8 weights with scales work too."
+        "bf16, fp16 or fp32. FP8, MXFP4, bitsandbytes' formats and int8 weights with scales work too."
     )
 
 

@@ -44,8 +44,10 @@ class ModelSpec:
     changed_ids: Mapping[str, int | None] = field(default_factory=dict)  # special ids that are not the pretrained ones
     balance_weight: float = 0.0  # of the loss that balances an MoE's experts
     stop_ids: tuple[int, ...] = ()  # in a run on conversations, the tokens at which generation must stop
+    teacher: "ModelSpec | None" = None  # the frozen model that this one learns from
     # Under LoRA:
     stored_targets: tuple[str, ...] = ()  # the layers that a resumed run adapts, whatever today's default is
+    saved_adapter: Any = None  # the `SavedAdapter` that the run goes on from
     new_tokens: frozenset[int] = frozenset()  # that --tokenizer adds to the model's own
     token_rows: tuple[tuple[int, ...], ...] = ()  # the tokens whose rows are trained, by the launch that added them
     trains_whole_vocabulary: bool = False  # all of the embedding and the head, instead
@@ -102,7 +104,10 @@ def resolve_model(
     if source:
         if quantisation:
             require_readable(quantisation, source)
-            notes.append(f"note: The weights of {source} are quantised. They are trained and exported in fp32.")
+        if quantisation and not settings.quantize:
+            is_4_bit = settings.lora_rank and quantisation.get("load_in_4bit")
+            use = "With --quantize nf4 they stay in 4 bits" if is_4_bit else "They are trained and exported in fp32"
+            notes.append(f"note: The weights of {source} are quantised. {use}.")
         changed_ids, new_tokens = _fit_to_tokenizer(config, tokenizer, settings, notes, grows=revision > 1)
         hub.weights_folder(source)
         if other_modalities(config):
@@ -130,7 +135,8 @@ def resolve_model(
 
 def _for_lora(spec: ModelSpec, stored: Mapping[str, Any]) -> ModelSpec:
     """The spec with what a stored LoRA run trains, or with all of the vocabulary if most of it is to be learned."""
-    spec = replace(spec, stored_targets=tuple(stored["adapters"]["targets"]) if stored else ())
+    adapters = stored.get("adapters", {})
+    spec = replace(spec, stored_targets=(*adapters.get("targets", ()), *adapters.get("experts", ())))
     if stored.get("whole_vocabulary", bool(stored.get("grown_from"))):  # Release 0.2 did so for any that grew.
         return replace(spec, trains_whole_vocabulary=True)
     if rows := stored.get("token_rows"):

@@ -56,9 +56,9 @@ def template_of(spec: ModelSpec) -> PreTrainedModel:
     return freeze_other_modalities(empty_model(spec.config, spec.trust_remote_code))
 
 
-def initial_model(rt: Runtime, spec: ModelSpec, settings: Settings) -> PreTrainedModel:
+def initial_model(rt: Runtime, spec: ModelSpec, settings: Settings, *, frozen: bool = False) -> PreTrainedModel:
     """What a run lays out: the whole model, or under --deferred-init its template. Call it on every rank."""
-    downcasts = bool(settings.lora_rank) and rt.dtype == torch.bfloat16
+    downcasts = bool(settings.lora_rank or (frozen and settings.pretrained)) and rt.dtype == torch.bfloat16
     if settings.deferred_init:
         return downcast_frozen_weights(template_of(spec), spec) if downcasts else template_of(spec)
     if downcasts:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from devkit.core.errors import Refusal
 from devkit.models.config.spec import ModelSpec
@@ -51,6 +52,9 @@ def stored_weights(
         tensor, *others = (_assemble(template, origins[alias], read)[alias] for alias in places[name])
         if not all(torch.equal(other, tensor) for other in others):
             raise untied_weights(spec, groups[name])
+        is_conv1d = isinstance(template.get_submodule(name.rpartition(".")[0]), Conv1D)
+        if is_conv1d and files.is_from_bitsandbytes(next(iter(origins[places[name][0]].keys))):
+            tensor = tensor.T.contiguous()  # It has turned the layer into a linear one.
         if tensor.shape[:1] == (spec.grown_from,) and empties[name].shape == (spec.vocab_size, *tensor.shape[1:]):
             tensor = _grown(tensor, spec.vocab_size)
         if tensor.shape != empties[name].shape:

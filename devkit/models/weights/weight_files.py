@@ -12,8 +12,11 @@ from safetensors import safe_open
 from devkit.core.errors import Refusal
 from devkit.models.config.hub import list_weight_files, weights_folder
 from devkit.models.config.quantised import block_shape, cannot_dequantise, spread
+from devkit.models.weights.nf4 import read_4_bit
 
 _DIGEST_VERSION, _VALUES_AT_ONCE = "2:", 2**18
+_BESIDE_4_BIT = [f"{nested}{part}" for nested in ("", "nested_") for part in ("absmax", "quant_map")]
+_BESIDE_4_BIT += [f"quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4")]
 _digests: dict[tuple[object, ...], str] = {}  # A run asks at its start and for each export. Files are read once.
 
 
@@ -57,6 +60,10 @@ class WeightFiles:
     def _is_mxfp4(self, key: str) -> bool:
         return f"{key}_blocks" in self._places and f"{key}_scales" in self._places
 
+    def is_from_bitsandbytes(self, key: str) -> bool:
+        """Whether the weight is in bitsandbytes' 4 or 8 bits."""
+        return f"{key}.absmax" in self._places or f"{key.removesuffix('weight')}SCB" in self._places
+
     def read(self, key: str) -> torch.Tensor:
         place = self._places[key]
         return place if isinstance(place, torch.Tensor) else safe_open(place, "pt").get_tensor(key)
@@ -67,6 +74,14 @@ class WeightFiles:
 
             return convert_moe_packed_tensors(self.read(f"{key}_blocks"), self.read(f"{key}_scales"))
         tensor = self.read(key)
+        if f"{key}.absmax" in self._places:
+            parts = {part: self.read(f"{key}.{part}") for part in _BESIDE_4_BIT if f"{key}.{part}" in self._places}
+            try:
+                return read_4_bit(tensor, parts)
+            except (ValueError, KeyError, RuntimeError) as error:
+                raise cannot_dequantise(self.source, f"what describes {key} is damaged ({error!r})") from error
+        if self.is_from_bitsandbytes(key):
+            return tensor * self.read(f"{key.removesuffix('weight')}SCB").float().unsqueeze(1) / 127
         if tensor.element_size() > 1 or tensor.dtype == torch.bool:
             return tensor
         scale = next((self.read(name) for name in (f"{key}_scale_inv", f"{key}_scale") if name in self._places), None)

@@ -9,10 +9,11 @@ from typing import Any
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import nn
 from transformers import PreTrainedConfig
 
 from devkit.core.errors import Refusal
+from devkit.lm.nf4.layers import packed_names
+from devkit.lm.plans.plan import from_transformers
 from devkit.loop.checkpoint.manifest import Checkpoint
 from devkit.models.config.facts import text_config
 from devkit.models.config.hub import lasting_name, weights_folder
@@ -22,14 +23,14 @@ from devkit.models.weights.adapters import PEFT_NAME, Adapters
 from devkit.models.weights.build import empty_model
 from devkit.models.weights.init import Weights
 from devkit.models.weights.load import stored_weights
+from devkit.models.weights.nf4 import round_to_nf4
+from devkit.models.weights.saved_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX
 from devkit.models.weights.token_rows import vocabulary_tables
 from devkit.models.weights.towers import WithTowers
 from devkit.models.weights.weight_files import WeightFiles
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 CHANGED_BASE = "base"  # in an adapter's folder: the base model as --model-set changed it
 _BASE_ROWS = "lora/base_rows.safetensors"  # in a checkpoint: what the trained tokens' offsets are added to
-_PEFT_PREFIX = "base_model.model."
 _NOT_IN_INFERENCE = re.compile(r".*(drop|loss|jitter).*|output_router_logits|use_cache|vocab_size")  # peft resizes.
 
 
@@ -49,21 +50,28 @@ def save_adapter(
     checkpoint: Checkpoint, trained: Mapping[str, torch.Tensor], folder: Path, base: str, towers: WithTowers | None
 ) -> None:
     """Write peft's two files, which name `base` as their model."""
-    config = Adapters(**checkpoint.manifest["model"]["lora"]["adapters"]).peft_config(base)
+    record = checkpoint.manifest["model"]["lora"]
+    adapters = Adapters(**record["adapters"])
+    config = adapters.peft_config(base)
     # An embedding that was trained whole goes under its own name, as peft saves one that was resized.
-    weights = {name: tensor for name, tensor in trained.items() if ".token_rows." not in name}
+    weights = {name: tensor for name, tensor in adapters.to_peft(trained).items() if ".token_rows." not in name}
     ids, rows = _token_rows(checkpoint, trained)
     weights |= {f"{layer}.token_adapter.trainable_tokens_delta": values for layer, values in rows.items()}
     # peft looks for the end of a name, and here that must be the same in each class that the adapter serves.
     config.trainable_token_indices = {name.rpartition(".")[2] if towers else name: ids for name in rows} or None
     if towers:  # peft passes over the names of the other class, with towers or without.
         weights |= {towers.rename(name): tensor.clone() for name, tensor in weights.items()}
-        layers = [name.removesuffix(".lora_A.weight") for name in weights if name.endswith(".lora_A.weight")]
-        config.target_modules = "|".join(map(re.escape, layers))
+        stacks = [*adapters.experts, *map(towers.rename, adapters.experts)]
+        layers = [name.removesuffix(".lora_A.weight") for name in trained if name.endswith(".lora_A.weight")]
+        layers = [name for layer in layers if not layer.endswith("_lora") for name in (layer, towers.rename(layer))]
+        config.target_modules, config.target_parameters = "|".join(map(re.escape, layers)) or [], stacks or None
+        for pattern in (config.rank_pattern, config.alpha_pattern):
+            pattern |= {towers.rename(name): value for name, value in pattern.items()}
     config.inference_mode = True
     config.save_pretrained(folder)
-    weights = {_PEFT_PREFIX + name: tensor for name, tensor in weights.items()}
-    safetensors.torch.save_file(weights, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+    weights = {PEFT_PREFIX + name: tensor for name, tensor in weights.items()}
+    trained_on = {"quantize": record["quantize"]} if record.get("quantize") else {}  # for --model ADAPTER
+    safetensors.torch.save_file(weights, folder / ADAPTER_WEIGHTS, {"format": "pt"} | trained_on)
 
 
 def changes_the_base(checkpoint: Checkpoint) -> bool:
@@ -98,17 +106,21 @@ def adapter_is_whole(folder: Path, checkpoint: Checkpoint) -> bool:
 
 
 def merged_weights(checkpoint: Checkpoint, trained: Mapping[str, torch.Tensor], base: ModelSpec) -> Weights:
-    """The base model's weights one at a time, under transformers' names, with the adapters added in fp32."""
+    """The base model's weights as the run saw them, under transformers' names, with the adapters added in fp32."""
+    record = checkpoint.manifest["model"]["lora"]
     adapted, template = (empty_model(base.config, base.trust_remote_code) for _ in range(2))
-    layers = Adapters(**checkpoint.manifest["model"]["lora"]["adapters"]).peft_layers(adapted)
-    for name, layer in layers.items():
-        for factor in ("lora_A", "lora_B"):
-            getattr(layer, factor)[PEFT_NAME].weight = nn.Parameter(trained[f"{name}.{factor}.weight"], False)
+    adapters, quantised = Adapters(**record["adapters"]), packed_names(base) if record.get("quantize") else ()
+    layers = adapters.peft_layers(adapted)
     empties, (ids, rows) = template.state_dict(), _token_rows(checkpoint, trained)
     for name, tensor in stored_weights(template, base):
         tensor, owner = trained.get(name, tensor).to(empties[name].dtype, copy=True), name.removesuffix(".weight")
-        if owner in layers:
-            tensor += layers[owner].get_delta_weight(PEFT_NAME)
+        for part, view in from_transformers(base.config, {name: tensor}).items():
+            if part in quantised:
+                round_to_nf4(view)
+        if layer := layers.get(owner):
+            down, up = (trained[factor] for factor in adapters.factor_names(owner))
+            is_transposed = layer.fan_in_fan_out or getattr(layer.get_base_layer(), "is_transposed", False)
+            (tensor.mT if is_transposed else tensor).add_((up @ down).mul_(layer.scaling[PEFT_NAME]))
         if owner in rows:
             tensor[ids] = rows[owner]
         yield name, tensor

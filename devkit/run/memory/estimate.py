@@ -52,7 +52,7 @@ class _StageMemory:
         in_flight = min(layout.pp - self._index, self._micro_batches)
         others = stage.blocks * saved * (in_flight - 1)
         before_backward = held + others + stage.blocks * saved + gradients * (self._micro_batches > 1)
-        in_block = self._rows * activations.working + self._block_weights()
+        in_block = self._rows * activations.working + self._block_weights() + self._unpacked()
         return [
             before_backward + self._loss(residual) * self._is_last,
             before_backward + in_block + self._head_gradient(),
@@ -68,7 +68,7 @@ class _StageMemory:
         experts = stage.experts * stage.blocks
         for weights, shards in ((stage.dense, layout.shards), (experts, stage.expert_ranks.shards)):
             if shards > 1 and layout.pp > 1:  # A stage stays gathered, and sums its gradients after the last pass.
-                held, shards = held + model.gathered_bytes * weights.count, 1
+                held, shards = held + weights.nbytes_as(model.gathered_bytes), 1
             gradients += FP32 * weights.trained / shards
         if stage.expert_ranks.shards == 1:
             held += self._cast(experts)
@@ -85,7 +85,7 @@ class _StageMemory:
 
     def _cast(self, weights: Weights) -> float:
         """The copy of fp32 weights in a 16-bit compute format. Frozen weights may be stored in it already."""
-        return weights.nbytes - 2 * weights.count if self._model.compute_bytes < FP32 else 0
+        return weights.nbytes - weights.nbytes_as(2) if self._model.compute_bytes < FP32 else 0
 
     def _head_gradient(self) -> float:
         """FSDP holds the head's whole gradient until the backward pass ends."""
@@ -100,11 +100,16 @@ class _StageMemory:
         model, stage, layout = self._model, self.stage, self._layout
         sharded = self._sharded_block()
         if sharded.count and layout.pp == 1:  # FSDP gathers the next block early, and copies gradients to sum them.
-            made = model.gathered_bytes * (2 * sharded.count + sharded.trained) + FP32 * sharded.trained
+            made = 2 * sharded.nbytes_as(model.gathered_bytes) + (model.gathered_bytes + FP32) * sharded.trained
             return made + FP32 * stage.experts.trained * (stage.expert_ranks.shards == 1)
         if self._adds_in_place and self._settings.fp8 == "off":
             return (FP32 + model.compute_bytes / 2) * (stage.experts.trained or model.state.experts.trained)
         return (FP32 if layout.shards == 1 else model.gathered_bytes) * (stage.block + stage.experts).trained
+
+    def _unpacked(self) -> float:
+        """The largest NF4 matrix in the compute format, while it is multiplied."""
+        ranks = self.stage.expert_ranks.ep_size if self.stage.experts.count else self._layout.tp
+        return self._model.compute_bytes * self._model.state.largest_packed / ranks
 
     def _end_of_backward(self) -> float:
         """The embedding's gradient, which is made whole, and FSDP's copy of the gradients outside the blocks."""
@@ -125,7 +130,7 @@ class _StageMemory:
         if not self._adds_in_place:
             held += FP32 * self._head.trained
         if self._layout.shards > 1 and self._layout.pp == 1:  # FSDP has yet to free the last block's gather buffer.
-            held += model.gathered_bytes * self._sharded_block().count
+            held += self._sharded_block().nbytes_as(model.gathered_bytes)
         if not model.has_plain_head:  # The model makes all the logits, and autograd keeps fp32 copies.
             return held + self._tokens * vocabulary * (low + 3 * FP32)
         is_fused = backend.compiles_by_default and model.is_compiled(self._settings)

@@ -113,7 +113,7 @@ class ModelProfile:
             is_unfused=self.unfused_attention(settings) is not None,
         )
         is_fp8, by_position = settings.fp8 != "off", tp if settings.sequence_parallel else 1
-        is_frozen_ready = settings.lora_rank and self.dtype != torch.float16
+        is_frozen_ready = settings.quantize or (settings.lora_rank and self.dtype != torch.float16)
         # The exchange of tokens between experts is eager, and cuts a block into pieces that save nearly as much.
         exchanges_tokens = self.state.expert_count and settings.ep * tp > 1
         saved, working = self._block_memory(

@@ -1,6 +1,8 @@
 """Refuses a model whose state or checkpoint cannot fit, before it is built. Only what is surely needed counts."""
 
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import psutil
@@ -12,7 +14,7 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.models.config.spec import ModelSpec
-from devkit.run.memory.state import FP32, ModelState, measure_state
+from devkit.run.memory.state import FP32, ModelState, frozen_variants, measure_state
 from devkit.runtime.runtime import Runtime
 
 _STATE_SHARE = 0.7  # of the memory, in a layout that is advised. Activations need the rest.
@@ -40,9 +42,9 @@ def require_room(rt: Runtime, spec: ModelSpec, settings: Settings, *, trains_all
     built = 0 if is_mapped and not (settings.lora_rank and rt.dtype == torch.bfloat16) else model.whole.nbytes
     if not (problem := _shortage(room, model, built, settings, ranks)):
         return
-    advice = _advise(room, model, built, settings, ranks)
+    advice = _advise(room, model, built, settings, ranks, _smaller_ways(rt, room, spec, settings))
     if trains_all or _shortage(room, model, built, settings, ranks, weights_only=True):
-        raise Refusal(f"This model has {model.whole.count:,.0f} parameters, and cannot fit: {problem}. {advice}")
+        raise Refusal(f"This model has {model.parameters:,} parameters, and cannot fit: {problem}. {advice}")
     say(f"warning: Unless this recipe trains only some weights, it will run out of memory: {problem}. {advice}")
 
 
@@ -90,7 +92,7 @@ def _shortage(
         where = "this host" if room.is_host else "the device"
         need = _need(each, room.ranks_on_device, where)
         return f"under {layout}, its weights, gradients and optimizer state take {need}, which has {_size(room.device)}"
-    if not settings.deferred_init and built * room.ranks_on_host > room.host + room.swap:
+    if not (settings.deferred_init or settings.quantize) and built * room.ranks_on_host > room.host + room.swap:
         need = _need(built, room.ranks_on_host, "this host")
         return f"building it whole before it is laid out takes {need}, which has {_size(room.host)}"
     copy = _checkpoint_bytes(model, settings, weights_only=weights_only) / ranks
@@ -111,8 +113,25 @@ def _need(each: float, ranks: int, where: str) -> str:
     return f"{_size(each)} on {where}" if ranks == 1 else f"{_size(each)} for each of {ranks} ranks on {where}"
 
 
-def _advise(room: Capacity, model: ModelState, built: float, settings: Settings, ranks: int) -> str:
-    tight = replace(room, device=round(_STATE_SHARE * (room.device or 0)))
+def _with_room_for_activations(room: Capacity) -> Capacity:
+    return replace(room, device=round(_STATE_SHARE * (room.device or 0)))
+
+
+def _smaller_ways(rt: Runtime, room: Capacity, spec: ModelSpec, settings: Settings) -> Iterator[str]:
+    """The flags for LoRA and NF4 with which the model would fit."""
+    for flags, changed in frozen_variants(settings) if settings.pretrained else ():
+        with suppress(Refusal):  # Not every model can take them.
+            model, tight = measure_state(spec, changed, rt.dtype), _with_room_for_activations(room)
+            for layout in (changed, replace(changed, dp_mode="fsdp", dp_shard=None)):
+                if not _shortage(tight, model, 0, layout, rt.world_size):
+                    flags += " --dp-mode fsdp" * (layout != changed)
+                    yield flags + " --deferred-init" * (not (changed.deferred_init or changed.quantize))
+                    break
+
+
+def _advise(
+    room: Capacity, model: ModelState, built: float, settings: Settings, ranks: int, smaller_ways: Iterator[str]
+) -> str:
     sharded = replace(settings, dp_mode="fsdp", dp_shard=None)
     changes = {
         "--deferred-init": replace(settings, deferred_init=True),
@@ -120,11 +139,11 @@ def _advise(room: Capacity, model: ModelState, built: float, settings: Settings,
         "--dp-mode fsdp --deferred-init": replace(sharded, deferred_init=True),
     }
     without = ", without --dp-shard" if settings.dp_shard else ""
-    for available in (tight, room):
+    for available in (_with_room_for_activations(room), room):
         for flags, changed in changes.items():
             if not _shortage(available, model, built, changed, ranks):
                 return f"Use {flags}{without if 'fsdp' in flags else ''}. `devkit plan` counts the activations too."
-    lora = "--lora-rank 16, " if settings.pretrained and not settings.lora_rank else ""
+    lora = "".join(f"{flags}, " for flags in smaller_ways)
     state, copy = model.whole.state_bytes, _checkpoint_bytes(model, settings)
     hosts = (copy + state * (room.is_host or room.is_integrated)) / _STATE_SHARE / room.host
     devices = 0 if room.is_host or not room.device else state / _STATE_SHARE / room.device

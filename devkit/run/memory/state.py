@@ -1,6 +1,7 @@
 """The size of a model's training state: its weights, their gradients and the optimizer's moments."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,12 +9,14 @@ import torch
 
 from devkit.config.layout import ExpertRanks, Layout
 from devkit.config.settings import Settings
+from devkit.lm.plans.plan import rebuild_layers
 from devkit.models.config.moe import find_experts
 from devkit.models.config.size import shallow_copy
 from devkit.models.config.spec import ModelSpec
-from devkit.models.weights.adapters import count_adapter_weights, vocabulary_weights
+from devkit.models.weights.adapters import choose_matrices, vocabulary_weights
 from devkit.models.weights.build import template_of
 from devkit.models.weights.frozen import downcast_frozen_weights
+from devkit.models.weights.nf4 import BYTES_A_WEIGHT, quantised_weights
 from devkit.optim.optimizer import OPTIMIZERS
 from devkit.runtime.blocks import find_blocks
 
@@ -28,6 +31,11 @@ class Weights:
     nbytes: float = 0
     trained: float = 0  # how many have a gradient
     moments: float = 0  # how many values the optimizer keeps for them
+    packed: float = 0  # how many are in NF4
+
+    def nbytes_as(self, itemsize: int) -> float:
+        """Their bytes in another format, which the packed ones do not take."""
+        return itemsize * (self.count - self.packed) + BYTES_A_WEIGHT * self.packed
 
     @property
     def state_bytes(self) -> float:
@@ -64,15 +72,17 @@ class Stage:
 class ModelState:
     """A whole model's weights, in the parts that a layout treats differently."""
 
+    parameters: int  # without the adapters
     blocks: int
     block: Weights  # the mean block, without its experts and adapters
-    experts: Weights  # of the mean block
-    adapters: Weights  # of the mean block
+    experts: Weights  # of the mean block, with their adapters
+    adapters: Weights  # of the mean block's linear layers
     outside: Weights
     head: Weights  # a part of `outside`
     is_tied: bool
     has_bf16_embedding: bool
     largest_matrix: int  # that is trained in a block
+    largest_packed: int  # matrix or stack of experts
     expert_count: int  # the largest number that divides each layer's
 
     @property
@@ -99,12 +109,24 @@ class ModelState:
         )
 
 
+def frozen_variants(settings: Settings) -> Iterator[tuple[str, Settings]]:
+    """The settings with LoRA, and then with NF4 too, as far as they lack them, each after the flags that it adds."""
+    flags = ["--pretrained"] * (not settings.pretrained)
+    if not settings.lora_rank:
+        flags.append("--lora-rank 16")
+        yield " ".join(flags), (settings := replace(settings, pretrained=True, lora_rank=16))
+    if not settings.quantize and settings.fp8 == "off":
+        yield " ".join([*flags, "--quantize nf4"]), replace(settings, quantize="nf4")
+
+
 def measure_state(spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> ModelState:
     """The state under these settings' optimizer and adapters, counted on the meta device."""
     config, depth = shallow_copy(spec.config)
-    model, adapters = template_of(replace(spec, config=config)), 0
+    model = template_of(replace(spec, config=config))
+    adapted = choose_matrices(model, settings).values() if settings.lora_rank else ()
+    rebuild_layers(model)
+    packed = set(map(model.get_parameter, quantised_weights(model))) if settings.quantize else set()
     if settings.lora_rank:
-        adapters = count_adapter_weights(model, settings)
         if dtype == torch.bfloat16:
             downcast_frozen_weights(model, spec)
         for weight in set(model.parameters()) - (vocabulary_weights(model) if spec.trains_whole_vocabulary else set()):
@@ -118,20 +140,27 @@ def measure_state(spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> Mo
         trained = [weight for weight in weights if weight.requires_grad]
         return Weights(
             count=sum(weight.numel() for weight in weights),
-            nbytes=sum(weight.nbytes for weight in weights),
+            nbytes=sum(w.numel() * (BYTES_A_WEIGHT if w in packed else w.itemsize) for w in weights),
             trained=sum(weight.numel() for weight in trained),
             moments=sum(w.numel() * (matrix_moments if w in inside and w.dim() > 1 else 2) for w in trained),
+            packed=sum(weight.numel() for weight in weights & packed),
         )
 
+    def adapters(dimensions: int) -> Weights:
+        widths = sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in adapted if len(shape) == dimensions)
+        return Weights(1, FP32, 1, matrix_moments) * ((settings.lora_rank or 0) * widths * share)
+
     return ModelState(
+        parameters=round(size(inside).count * depth + size(set(model.parameters()) - inside).count),
         blocks=round(len(blocks) * depth),
         block=size(inside - experts) * share,
-        experts=size(experts) * share,
-        adapters=Weights(1, FP32, 1, matrix_moments) * (adapters * share),
+        experts=size(experts) * share + adapters(3),
+        adapters=adapters(2),
         outside=size(set(model.parameters()) - inside),
         head=size(set(head.parameters()) if head else set()),
         is_tied=getattr(head, "weight", None) is model.get_input_embeddings().weight,
         has_bf16_embedding=model.get_input_embeddings().weight.dtype == torch.bfloat16,
         largest_matrix=max((weight.numel() for weight in inside if weight.requires_grad), default=0),
+        largest_packed=max((weight.numel() for weight in packed), default=0),
         expert_count=math.gcd(*(stack.num_experts for stack in stacks)),
     )

@@ -18,11 +18,12 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.lm.amp.mixed_precision import shared_inputs
 from devkit.lm.attention.interface import AttentionContext, use_shared_attention
+from devkit.lm.lora.experts import add_adapter_to_experts
 from devkit.lm.moe.experts import ExpertContext, replace_forward
 from devkit.lm.plans.plan import Plan, rebuild_layers
 from devkit.models.config.moe import find_experts
 from devkit.models.config.spec import ModelSpec
-from devkit.models.weights.adapters import choose_layers
+from devkit.models.weights.adapters import choose_matrices
 from devkit.models.weights.build import template_of
 from devkit.run.memory.liveness import ROWS, Buffer, Recorder, Region, Trace, TraceTooLong
 from devkit.run.memory.private import FakeTensorMode, uses_sdpa
@@ -109,11 +110,15 @@ def _trace_model(spec: ModelSpec, settings: Settings, route: Route, length: int)
 
 def _build(spec: ModelSpec, settings: Settings, route: Route) -> PreTrainedModel:
     model = template_of(spec)
-    adapted = choose_layers(model, settings) if settings.lora_rank else {}
+    adapted = choose_matrices(model, settings) if settings.lora_rank else {}
     if adapted:
         model.requires_grad_(False)
     rebuild_layers(model)
-    for name in adapted:
+    for name, shape in adapted.items():
+        if len(shape) == 3:
+            owner, _, key = name.rpartition(".")
+            add_adapter_to_experts(model.get_submodule(owner), key, settings.lora_rank or 0, 1.0)
+            continue
         for layer in model.get_submodule(name).modules():
             if not list(layer.children()):
                 layer.register_forward_hook(functools.partial(_add_adapter, settings.lora_rank or 0))
