@@ -3,6 +3,7 @@
 import re
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from devkit.config.flags import Parser, add_flags, as_flags, given_settings
@@ -16,7 +17,7 @@ from devkit.core.quiet import silence_libraries
 _GIB = 2**30
 _UNITS = {"": _GIB, "g": _GIB, "gib": _GIB, "gb": 10**9, "mib": 2**20, "mb": 10**6, "tib": 2**40, "tb": 10**12}
 _ROWS_PER_RANK, _SHOWN = 4, 12
-_MODEL_SETTINGS = ("model_set", "trust_remote_code", "lora_rank", "lora_targets")
+_MODEL_SETTINGS = ("model_set", "trust_remote_code", "lora_rank", "lora_targets", "quantize")
 _AS_FOR_TRAINING = (*_MODEL_SETTINGS, "optimizer", "fp8", "compile", "seq_len")
 
 
@@ -57,25 +58,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     from backends.registry import load_backend
     from devkit.models.config.presets import PRESETS
     from devkit.models.config.spec import ModelSpec, max_positions, resolve_config
+    from devkit.models.weights.saved_adapter import follow_adapter
     from devkit.run.batch_shape import MEMORY_SHARE, choose_seq_len
     from devkit.run.memory.model_profile import ModelProfile
+    from devkit.run.memory.state import frozen_variants
     from devkit.runtime.precision import DTYPES
     from devkit.tools.plan.search import Cluster, search
 
+    settings = follow_adapter(settings)
+    if settings.quantize and not settings.lora_rank:
+        raise Refusal("--quantize is for the weights that LoRA freezes. Add --lora-rank 16.")
     backend, config = load_backend(flags.backend), resolve_config(settings)
     spec = ModelSpec(config, None, None, settings.trust_remote_code, 0, max_positions(config))
     seq_len = choose_seq_len(settings, spec.max_positions, {})
     settings = replace(settings, seq_len=seq_len, pretrained=bool(settings.lora_rank))
-    if settings.lora_rank and flags.model in PRESETS:
+    if flags.model in PRESETS:
         config.dtype = DTYPES["bf16"]  # as nearly all pretrained weights are stored
     model = ModelProfile(spec, settings, backend, DTYPES[flags.precision], seq_len)
-    options = search(model, settings, Cluster(flags.ranks, flags.ranks_per_node, memory))
+    options = search(model, settings, cluster := Cluster(flags.ranks, flags.ranks_per_node, memory))
     if not options:
         raise Refusal(f"No layout cuts --batch-size {settings.batch_size} among {flags.ranks} ranks. Use a multiple.")
 
     fitting = sum(option.fits for option in options)
-    count = round((model.state.whole + model.state.adapters * -model.state.blocks).count)
-    say(f"{flags.model}: {count:,} parameters, {settings.batch_size} x {seq_len} tokens a step")
+    say(f"{flags.model}: {model.state.parameters:,} parameters, {settings.batch_size} x {seq_len} tokens a step")
     say(f"{fitting} of {len(options)} layouts fit in {MEMORY_SHARE:.0%} of {memory / _GIB:.4g} GiB. GiB a rank:\n")
     say(f"{'state':>7}{'peak':>8}{'sent':>8}{'time':>7}  fits  flags")
     for option in options if flags.all else options[:_SHOWN]:
@@ -89,6 +94,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     say("Not modelled: --graphs, uneven routing to experts, fragmentation, and the driver's and collectives' memory.\n")
     if not fitting:
         say(f"Nothing fits: the smallest needs {options[0].memory.peak / _GIB:.1f} GiB a rank. Use more ranks.")
+        for added, changed in frozen_variants(replace(settings, pretrained=True)):
+            with suppress(Refusal):  # Not every model can take them.
+                best = search(ModelProfile(spec, changed, backend, model.dtype, seq_len), changed, cluster)[0]
+                if best.fits:
+                    say(f"Or, to tune it, add {added}, which fits in {best.memory.peak / _GIB:.1f} GiB a rank.")
         return 1
     shape = {"seq_len": seq_len, "batch_size": settings.batch_size, "precision": flags.precision}
     model_flags = as_flags(given | {"pretrained": settings.pretrained or None} | shape)

@@ -12,3 +12,7 @@ def require_extra(extra: str, module: str, needed_by: str) -> None:
 
 def require_peft() -> None:
     require_extra("lora", "peft", "LoRA")
+
+
+def require_bitsandbytes() -> None:
+    require_extra("nf4", "bitsandbytes", "NF4")

@@ -18,7 +18,7 @@ from devkit.core.messages import say
 Forward = Callable[..., Any]
 
 _MATMULS = {"mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_grouped_mm", "_linear_pointwise"}
-_MATMULS |= {"cast_linear", "grouped_linear"}  # devkit's own operators
+_MATMULS |= {"cast_linear", "grouped_linear", "nf4_linear"}  # devkit's own operators
 
 
 class Compiler:

@@ -9,6 +9,7 @@ from backends.cpu import CpuBackend
 from devkit.config.layout import Layout, LayoutRefusal, candidate_layouts, nearest_layout
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal, summarise
+from devkit.core.extras import require_bitsandbytes
 from devkit.core.seeds import host_generators_kept
 from devkit.lm.attention.interface import AttentionContext, as_mask, can_share_attention, use_shared_attention
 from devkit.lm.attention.rotary import length_dependent
@@ -20,7 +21,6 @@ from devkit.lm.verify.tiny_config import Target
 from devkit.lm.verify.tiny_model import NoTinyModel, TinyModel
 from devkit.models.config.facts import max_positions
 from devkit.models.config.moe import expert_problem
-from devkit.models.weights.nf4 import require_bitsandbytes
 from devkit.runtime.blocks import find_blocks
 
 _OWN_ATTENTION = "its layers do not call transformers' attention interface"

@@ -6,7 +6,6 @@ A matrix is read row after row, in blocks of 64 values. A block has one fp32 sca
 import functools
 from collections.abc import Mapping
 from importlib import import_module
-from importlib.util import find_spec
 from types import ModuleType
 
 import torch
@@ -15,6 +14,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from devkit.core.errors import Refusal
+from devkit.core.extras import require_bitsandbytes
 from devkit.models import private
 from devkit.models.config.facts import expert_matrices, is_router
 from devkit.models.weights.adapters import adaptable_experts, adaptable_layers
@@ -22,11 +22,6 @@ from devkit.models.weights.adapters import adaptable_experts, adaptable_layers
 BLOCK = 64
 BYTES_A_WEIGHT = 1 / 2 + 4 / BLOCK
 VALUES_AT_ONCE = 2**22  # Quantising takes some fp32 copies of what it is given.
-
-
-def require_bitsandbytes() -> None:
-    if find_spec("bitsandbytes") is None:
-        raise Refusal("NF4 needs bitsandbytes. Install the nf4 extra: pip install '.[nf4]' in a checkout.")
 
 
 @functools.cache

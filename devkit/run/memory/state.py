@@ -110,11 +110,11 @@ class ModelState:
 
 
 def frozen_variants(settings: Settings) -> Iterator[tuple[str, Settings]]:
-    """The settings with LoRA, and then with NF4 too, as far as they lack them, each after the flags that it adds."""
-    flags = ["--pretrained"] * (not settings.pretrained)
+    """A pretrained model's settings with LoRA, and then with NF4 too, if they lack it, each after its flags."""
+    flags = []
     if not settings.lora_rank:
         flags.append("--lora-rank 16")
-        yield " ".join(flags), (settings := replace(settings, pretrained=True, lora_rank=16))
+        yield " ".join(flags), (settings := replace(settings, lora_rank=16))
     if not settings.quantize and settings.fp8 == "off":
         yield " ".join([*flags, "--quantize nf4"]), replace(settings, quantize="nf4")
 

@@ -128,8 +128,8 @@ def _traffic(model: ModelProfile, settings: Settings, layout: Layout, micro_batc
         (stage.dense, stage.block, layout.shards, layout.replicas, tp),
         (stage.experts * stage.blocks, stage.experts, experts.shards, experts.replicas, experts.ep_size),
     ):
-        exchanged = model.gathered_bytes * weights.count + FP32 * weights.trained
+        exchanged = weights.nbytes_as(model.gathered_bytes) + FP32 * weights.trained
         if layout.pp == 1:  # A pipeline gathers and sums once a step. Here each micro-batch does, and gathers twice.
-            exchanged = micro_batches * (exchanged + model.gathered_bytes * stage.blocks * block.count)
+            exchanged = micro_batches * (exchanged + stage.blocks * block.nbytes_as(model.gathered_bytes))
         yield _Traffic(_others(shards) * exchanged, stride * shards, overlaps=True)
         yield _Traffic(2 * _others(replicas) * FP32 * weights.trained / shards, stage_ranks, overlaps=True)
