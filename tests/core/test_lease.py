@@ -57,6 +57,23 @@ def test_empty_marker_from_a_power_cut_expires(tmp_path, monkeypatch):
         assert (tmp_path / "lock.lease").stat().st_size
 
 
+def _fork_a_worker_and_wait(folder):
+    with lease.hold(folder / "lock"):
+        if os.fork() == 0:
+            (folder / "forked").touch()
+        time.sleep(100)
+
+
+def test_a_forked_worker_does_not_keep_a_killed_holders_lock(tmp_path):
+    with harness.start_call(_fork_a_worker_and_wait, tmp_path) as job:
+        job.wait_until((tmp_path / "forked").exists)
+        assert not lease.is_free(tmp_path / "lock")
+        os.kill(job.pid, signal.SIGKILL)
+        job.wait()
+        with lease.hold(tmp_path / "lock", patience=1):
+            assert job.survivors()
+
+
 def _on_host(name, seconds, argv):
     fcntl.flock = lambda *_: None
     socket.gethostname = lambda: name

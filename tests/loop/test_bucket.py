@@ -11,11 +11,13 @@ from contextlib import suppress
 from functools import partial
 
 import pytest
+import torch
 
 import devkit
 from devkit.commands import main
 from devkit.core import bucket, lease
 from devkit.core.bucket import Bucket
+from devkit.launchers.stopping import Stopper
 from devkit.loop.bucket import uploader
 from devkit.loop.bucket.fetch import fetched
 from devkit.loop.bucket.lease import BucketLease
@@ -145,6 +147,58 @@ def test_a_second_job_is_refused_and_one_that_lost_the_run_never_writes_there(tm
     assert result.returncode == 1 and "lost its lock" in result.stderr, result.output
     assert {name: content for name, content in s3.contents(url).items() if name in finished} == finished
     assert s3.saved_steps(url) == [3]
+
+
+def _fail_on_rank_1_when_told(flag, loop):
+    _pause_at_step_2(flag, loop)
+    if loop.step == 2 and torch.distributed.get_rank() == 1:
+        raise ValueError("a fault in the code")
+
+
+def _each_rank_on_its_own_disk(disk, rank):
+    _on_own_disk(disk / str(rank), 30, rank)
+
+
+@pytest.mark.slow
+def test_another_host_of_a_job_that_lost_the_run_sends_no_run_json(tmp_path, url):
+    flag, hosts = tmp_path / "paused", partial(_each_rank_on_its_own_disk, tmp_path)
+    options = {"after": partial(_fail_on_rank_1_when_told, flag)}
+    first = harness.start_ranks(_call, 2, control._train, url, options, before=hosts, cwd=tmp_path)
+    first.wait_until(flag.exists)
+    os.kill(first.rank_pids[0], signal.SIGSTOP)
+    run(tmp_path, url, steps=3)
+    flag.unlink()
+    assert first.wait().returncode == 1
+    (own,) = (tmp_path / "1").rglob("run.json")
+    assert read_run(own.parent)["status"] == "failed"
+    assert json.loads(Bucket(url).read("run.json"))["status"] == "finished"
+
+
+def _margin_after_an_outage(rt, url):
+    """Step 2 is saved, and arrives once the test has ended the outage."""
+    seconds = []
+    record_save = Stopper.record_save
+    Stopper.record_save = lambda self, took: (seconds.append(took), record_save(self, took))
+
+    def wait_for_the_upload(loop):
+        while loop.step == 3 and not seconds:
+            time.sleep(0.02)
+
+    control._train(rt, url, steps=3, save_every=2, after=wait_for_the_upload)
+    return seconds[0]
+
+
+@pytest.mark.slow
+def test_an_outage_that_has_passed_does_not_widen_the_deadlines_margin(tmp_path, server, url):
+    refused = []
+
+    def outage(method, path):
+        if method == "PUT" and "/checkpoints/" in path:
+            refused.append(time.monotonic())
+            return "error" if refused[-1] < refused[0] + 8 else None
+
+    server.fault = outage
+    assert run(tmp_path, url, function=_margin_after_an_outage, patience=0.2) < 8 <= refused[-1] - refused[0]
 
 
 def test_of_jobs_that_start_at_once_one_gets_the_run(url, monkeypatch):
