@@ -40,14 +40,15 @@ class Stat(NamedTuple):
 class Bucket:
     """Names are relative to the URL. A missing object raises FileNotFoundError, and any other fault `Unreachable`."""
 
-    def __init__(self, url: str, is_fixed: bool = False) -> None:
-        """`is_fixed` promises that nothing under the URL ever changes, so that listings may be kept."""
+    def __init__(self, url: str) -> None:
         import fsspec
 
         self.url = url
         protocol, _, self._root = url.partition("://")
+        # The Hub's files are named by commit and never change. Its client would read 5 MB beyond each range.
+        options = {"block_size": 1} if protocol == "hf" else {"use_listings_cache": False}
         # An instance of its own has connections of its own, so a heartbeat never queues behind an upload.
-        self._fs = fsspec.filesystem(protocol, skip_instance_cache=True, use_listings_cache=is_fixed)
+        self._fs = fsspec.filesystem(protocol, skip_instance_cache=True, **options)
 
     def list(self, folder: str = "") -> dict[str, Stat]:
         """Every object under a folder, at any depth."""

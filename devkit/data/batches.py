@@ -4,8 +4,10 @@ import math
 import time
 import zlib
 from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,6 +37,7 @@ class Batch:
     rows: np.ndarray | None = None  # [micro-batch, row]: each one's number in the data, or -1 if it only fills up
     checksum: int = 0  # summed over the ranks, modulo 2**32, it identifies the global batch
     waited: float = 0.0  # seconds that training waited for it
+    bookmarks: dict[str, Any] | None = None  # under --stream, where a resume after this step begins to read
 
 
 class Feed:
@@ -72,18 +75,22 @@ class Feed:
         steps = range(first_step, (self._settings.steps or 0) + 1)
         together = max(1, _READ_AHEAD_TOKENS // (self._batch_size * self._seq_len))
 
-        def read(start: int) -> list[Batch]:
-            return [
-                self._training_batch(rows, step, self._order(rows, step, 1, origin, rows_done))
-                for step in steps[start : start + together]
-            ]
+        def read(some: range, indices: np.ndarray, bookmarks: dict[str, Any]) -> list[Batch]:
+            batches = map(partial(self._training_batch, rows), some, np.split(indices, len(some)))
+            return [replace(batch, bookmarks=bookmarks) for batch in batches]
+
+        def start_reading(some: range) -> Future[list[Batch]]:
+            # The order is found in this thread, because for streamed rows the ranks do that together.
+            return reader.submit(read, some, self._order(rows, some[0], len(some), origin, rows_done), rows.bookmarks())
 
         with ThreadPoolExecutor(1, "devkit-data") as reader:
-            upcoming = reader.submit(read, 0)
             for start in range(0, len(steps), together):
                 asked_at = time.perf_counter()
+                if not start:
+                    upcoming = start_reading(steps[:together])
                 batches = upcoming.result()
-                upcoming = reader.submit(read, start + together)
+                if following := steps[start + together : start + 2 * together]:
+                    upcoming = start_reading(following)
                 for batch in batches:
                     yield self._to_device(batch, asked_at)
                     asked_at = time.perf_counter()

@@ -26,7 +26,7 @@ def show_examples(
     train = corpus.train
     sources = zip(corpus.weights, train.sources, strict=True) if isinstance(train, DataMix) else [("", train)]
     for name, rows in sources:
-        for title, ids, is_trained in itertools.islice(_examples(rows), number):
+        for title, ids, is_trained in itertools.islice(_examples(rows.sample), number):
             counts = f"{count(len(ids), 'token')}, {int(is_trained.sum()):,} trained"
             yield printable(f"\n--- {name}{', ' if name else ''}{title}: {counts} ---")
             yield _marked(ids.tolist(), is_trained, tokenizer, marks)

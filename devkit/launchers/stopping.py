@@ -136,6 +136,10 @@ class Stopper:
             self._count_vote()
         return self._reason
 
+    def has_to_stop(self) -> bool:
+        """Whether this rank has had a signal, or is out of time. It asks no other rank."""
+        return bool(self._wish) or self._is_out_of_time()
+
     def requeue(self) -> None:
         """Call on every rank once the run is safe on disk. Does nothing unless --requeue applies to this stop."""
         if not self._requeue or self._reason in (None, "SIGINT") or self._job.earlier_stop.is_requeued:

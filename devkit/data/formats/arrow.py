@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -37,16 +38,32 @@ class Table:
 def read(file: DataFile, column: str | None) -> Iterator[Document]:
     with _seekable(file) as stream:
         magic = stream.read(6)
-        table = (
-            _parquet(stream, file.name) if magic.startswith(b"PAR1") else _ipc(stream, file.name, magic == b"ARROW1")
-        )
+        if magic.startswith(b"PAR1"):
+            table = _parquet(_open_parquet(stream), file.name)
+        else:
+            table = _ipc(stream, file.name, magic == b"ARROW1")
         yield from read_table(table, column, file.reading)
 
 
-def _parquet(stream: IO[bytes], name: str) -> Table:
+def read_row_groups(file: DataFile, column: str | None, start: int, stop: int) -> Iterator[Document]:
+    """The documents of a Parquet file's row groups that begin within these bytes."""
+    with file.open() as stream:
+        parquet = _open_parquet(stream)
+        groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
+        own = [index for index, each in enumerate(groups) if start <= each.column(0).data_page_offset < stop]
+        if own:
+            table = _parquet(parquet, file.name, own, sum(each.num_rows for each in groups[: own[0]]))
+            yield from read_table(table, column, file.reading)
+
+
+def _open_parquet(stream: IO[bytes]) -> pq.ParquetFile:
     # Without a buffer size, pyarrow holds a whole row group, which may be the whole file.
-    file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
-    return Table(name, file.schema_arrow, lambda names: file.iter_batches(BATCH_ROWS, columns=names, use_threads=False))
+    return pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+
+
+def _parquet(file: pq.ParquetFile, name: str, groups: list[int] | None = None, rows_before: int = 0) -> Table:
+    batches = partial(file.iter_batches, BATCH_ROWS, groups, use_threads=False)
+    return Table(name, file.schema_arrow, lambda names: batches(columns=names), rows_before)
 
 
 def _ipc(stream: IO[bytes], name: str, has_footer: bool) -> Table:

@@ -5,24 +5,53 @@ import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from devkit.core.errors import Refusal
 from devkit.data.sampling.rows import Rows
-from devkit.data.sampling.sampler import shuffled
 
 _BLOCK, _LONGEST_PERIOD = 4096, 1 << 17  # rows
 _SMALLEST_SHARE = Fraction(1, 100_000)
 
 
-class DataMix(Rows):
-    """The rows of all sources, numbered one source after the other. `weights` are shares of the trained tokens."""
+class Concatenated(Rows):
+    """The rows of several `sources`, numbered one after the other."""
+
+    def _number(self, sources: Sequence[Rows], first: int = 0) -> None:
+        self.sources, self._starts = sources, np.cumsum([first, *map(len, sources)])
+
+    def read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        inputs, targets = (np.empty((len(indices), self.seq_len), np.int64) for _ in range(2))
+        for rows, places, own in self._by_source(indices):
+            inputs[places], targets[places] = rows.read(own)
+        return inputs, targets
+
+    def count_targets(self, indices: np.ndarray) -> int:
+        return sum(rows.count_targets(own) for rows, _, own in self._by_source(indices))
+
+    def mark_documents(self, indices: np.ndarray, positions: np.ndarray) -> None:
+        for rows, places, own in self._by_source(indices):
+            marked = positions[places]
+            rows.mark_documents(own, marked)
+            positions[places] = marked
+
+    def _by_source(self, indices: np.ndarray) -> Iterator[tuple[Rows, np.ndarray, np.ndarray]]:
+        indices = np.asarray(indices, np.int64)
+        sources = np.searchsorted(self._starts, indices, "right") - 1
+        for source in np.unique(sources).tolist():
+            places = sources == source
+            yield self.sources[source], places, indices[places] - self._starts[source]
+
+
+class DataMix(Concatenated):
+    """`weights` are the sources' shares of the trained tokens."""
 
     def __init__(self, sources: Sequence[Rows], weights: Sequence[float]) -> None:
-        self.sources, self.seq_len = sources, sources[0].seq_len
+        self._number(sources)
+        self.seq_len = sources[0].seq_len
         self.is_packed = any(rows.is_packed for rows in sources)
-        self._starts = np.cumsum([0, *map(len, sources)])
         # As decimals, so that 0.1 and 0.9 repeat after ten rows. A source of short rows needs more of them.
         rates = [
             Fraction(str(weight)) * len(rows) / max(1, rows.coverage()[0])
@@ -40,37 +69,22 @@ class DataMix(Rows):
         targets, available = zip(*(rows.coverage() for rows in self.sources), strict=True)
         return sum(targets), sum(available)
 
-    def read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        inputs, targets = (np.empty((len(indices), self.seq_len), np.int64) for _ in range(2))
-        for rows, places, own in self._by_source(indices):
-            inputs[places], targets[places] = rows.read(own)
-        return inputs, targets
-
-    def count_targets(self, indices: np.ndarray) -> int:
-        return sum(rows.count_targets(own) for rows, _, own in self._by_source(indices))
-
-    def mark_documents(self, indices: np.ndarray, positions: np.ndarray) -> None:
-        for rows, places, own in self._by_source(indices):
-            marked = positions[places]
-            rows.mark_documents(own, marked)
-            positions[places] = marked
-
     def order(self, seed: int | str, start: int, count: int) -> np.ndarray:
         sources, ordinals = interleave(self.row_shares, start, count)
         indices = np.empty(count, np.int64)
         for source in np.unique(sources).tolist():
             own = ordinals[sources == source]  # They are consecutive.
-            # The first source keeps the run's seed, so that a data mix of one is that source alone.
-            order = shuffled(f"{seed}/{source}" if source else seed, len(self.sources[source]), int(own[0]), len(own))
+            order = self.sources[source].order(seed_of_source(seed, source), int(own[0]), len(own))
             indices[sources == source] = self._starts[source] + order
         return indices
 
-    def _by_source(self, indices: np.ndarray) -> Iterator[tuple[Rows, np.ndarray, np.ndarray]]:
-        indices = np.asarray(indices, np.int64)
-        sources = np.searchsorted(self._starts, indices, "right") - 1
-        for source in np.unique(sources).tolist():
-            places = sources == source
-            yield self.sources[source], places, indices[places] - self._starts[source]
+    def bookmarks(self) -> dict[str, Any]:
+        return {key: value for rows in self.sources for key, value in rows.bookmarks().items()}
+
+
+def seed_of_source(seed: int | str, source: int) -> int | str:
+    """The first source keeps the run's seed, so that a data mix of one is that source alone."""
+    return f"{seed}/{source}" if source else seed
 
 
 def mean_targets(rows: Rows) -> float:

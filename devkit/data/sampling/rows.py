@@ -1,15 +1,17 @@
 """Tokens cut into the rows that a batch is made of."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from devkit.data.formats.conversation import IGNORE
 from devkit.data.sampling.sampler import shuffled
 
+ENDLESS = 1 << 40  # the length of rows that are streamed
 _REQUESTS = 16  # that are under way at once, for rows in a bucket
 
 
@@ -48,6 +50,15 @@ class Rows(ABC):
     def order(self, seed: int | str, start: int, count: int) -> np.ndarray:
         """A chunk of the endless order in which the rows are trained on."""
         return shuffled(seed, len(self), start, count)
+
+    @property
+    def sample(self) -> "Rows":
+        """These rows, or if they are streamed, the first that this job has read."""
+        return self
+
+    def bookmarks(self) -> dict[str, Any]:
+        """For each streamed source, where a resume begins to read to get to the rows of the latest `order`."""
+        return {}
 
 
 class _Spans(Rows):
@@ -112,6 +123,17 @@ class Windows(_Spans):
 
     def _spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.start + indices * self.seq_len, np.full(len(indices), self.seq_len)
+
+
+class AllWindows(Windows):
+    """The windows, and then a shorter one for the tokens that are left."""
+
+    def __len__(self) -> int:
+        return max(0, math.ceil((self.stop - self.start - 1) / self.seq_len))
+
+    def _spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        starts = self.start + indices * self.seq_len
+        return starts, np.minimum(self.stop - 1 - starts, self.seq_len)
 
 
 class Documents(_Spans):

@@ -24,8 +24,8 @@ class Status(NamedTuple):
 
 @lru_cache
 def _client(url: str, process: int) -> Bucket:
-    """One for each process, because s3fs hangs after a fork. The Hub's files are named by commit, and never change."""
-    return Bucket(url, is_fixed=url.startswith("hf:"))
+    """One for each process, because s3fs hangs after a fork."""
+    return Bucket(url)
 
 
 @dataclass(frozen=True, order=True)

@@ -97,6 +97,17 @@ class TokenFile:
         return Failure(f"{self.path} {how} since the job began. {self.on_change()}")
 
 
+class TokensInMemory(TokenFile):
+    def __init__(self, tokens: np.ndarray, name: str) -> None:
+        self.path, self.name, self._tokens = Path(name), name, tokens
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def __getitem__(self, span: slice, /) -> np.ndarray:
+        return self._tokens[span]
+
+
 def _can_hold_another() -> bool:
     """Half of the process's file descriptors are left to others. Files beyond that are opened for each read."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
