@@ -16,7 +16,7 @@ requirements() {
     "$environment/bin/python" - "$root/pyproject.toml" <<'PYTHON'
 import sys, tomllib
 project = tomllib.load(open(sys.argv[1], "rb"))["project"]
-extras = [each for name in ("fp8", "lora") for each in project["optional-dependencies"][name]]
+extras = [each for name in ("fp8", "nf4") for each in project["optional-dependencies"][name]]
 print(*project["dependencies"], *extras, "hypothesis", "pytest", "pytest-xdist", sep="\n")
 PYTHON
 }
