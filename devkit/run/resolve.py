@@ -8,6 +8,7 @@ from devkit.core.messages import say
 from devkit.data.corpus import Corpus, is_tokenised, load_corpus, new_history
 from devkit.data.sampling.mix import mean_targets
 from devkit.lm.build.constraints import check_quantisation
+from devkit.loop.checkpoint.manifest import Checkpoint
 from devkit.loop.run_folder import RunFolder
 from devkit.models.config.spec import ModelSpec
 from devkit.models.weights.hub_broadcast import resolve_model_once
@@ -30,21 +31,12 @@ class ResolvedRun:
 
 
 def resolve_run(rt: Runtime, asked: Settings, folder: RunFolder, *, trains_all: bool) -> ResolvedRun:
-    """The order is that of the cost: what can be refused without the data is refused before it is tokenised."""
+    """The run with every choice made. What can be refused without the data is refused before that is tokenised."""
     checkpoint, earlier = folder.checkpoint, folder.start.settings
     if asked.new_data and checkpoint is None:
         raise Refusal("--new-data changes the data of a branch, but this is a new run. Add --resume CHECKPOINT.")
     takes_new_data = asked.new_data and folder.is_new_branch
-    if checkpoint:
-        record.require_language_model(checkpoint)
-    stored_model = checkpoint.manifest["model"] if checkpoint else None
-    with rt.suspend_watchdog():  # Importing peft takes a while.
-        asked = follow_adapter(asked)
-    spec = resolve_model_once(rt, asked, raw_tokens=is_tokenised(asked), earlier=stored_model)
-    with rt.suspend_watchdog():
-        spec, asked = load_adapter(spec, asked, stored_model)
-    for note in spec.notes:
-        say(note)
+    spec, asked = _resolve_model(rt, asked, checkpoint)
     shaped = choose_shape(asked, spec, rt.world_size, earlier, rt=rt)
     check_quantisation(shaped, rt.world_size)
     if checkpoint:
@@ -56,11 +48,7 @@ def resolve_run(rt: Runtime, asked: Settings, folder: RunFolder, *, trains_all: 
 
     chooses_seq_len = asked.seq_len is None and (takes_new_data or not earlier)
     fit = ConversationChoices(spec, chooses_seq_len, {} if takes_new_data else earlier)
-    with rt.suspend_watchdog():
-        stored = checkpoint.manifest["data"] if checkpoint else None
-        if stored is None or takes_new_data:  # One rank asks the Hub, so that all read the same commit.
-            stored = rt.broadcast(new_history(shaped, stored) if rt.rank == 0 else None)
-        corpus = load_corpus(shaped, spec, fit=fit, stored=stored)
+    corpus = _load_data(rt, shaped, spec, fit, checkpoint, takes_new_data)
     spec, rows, assumed_length = replace(spec, stop_ids=corpus.stop_ids), corpus.train, shaped.seq_len
     if corpus.conversations:  # Their rows may have another length, and packed ones need document attention.
         for_rows = replace(asked, seq_len=rows.seq_len, document_attention=asked.document_attention or rows.is_packed)
@@ -69,31 +57,55 @@ def resolve_run(rt: Runtime, asked: Settings, folder: RunFolder, *, trains_all: 
             require_room(rt, spec, shaped, trains_all=trains_all)
     if asked.lora_rank:
         spec = choose_token_rows(rt, spec, corpus.token_ids)
-    origin = record.find_origin(checkpoint, shaped, corpus, takes_new_data) if checkpoint else Origin()
+
+    origin = Origin()
     if checkpoint:
+        origin = record.find_origin(checkpoint, shaped, corpus, takes_new_data)
         record.say_what_changed(checkpoint, corpus, takes_new_data)
     if not checkpoint or takes_new_data:
         _require_enough_rows(BatchShape.of(shaped).batch_size, len(rows))
+    return ResolvedRun(_with_schedule(shaped, spec, corpus, folder, origin, takes_new_data), spec, corpus, origin)
 
-    settings = choose_schedule(
-        shaped,
-        spec,
-        len(rows),
-        earlier,
-        extends_from=folder.step if checkpoint and not folder.is_new_branch else None,
-        origin=origin,
-        row_tokens=mean_targets(rows) if asked.tokens else None,
+
+def _resolve_model(rt: Runtime, asked: Settings, checkpoint: Checkpoint | None) -> tuple[ModelSpec, Settings]:
+    """The model's description, and the settings with what an adapter given as --model decides."""
+    if checkpoint:
+        record.require_language_model(checkpoint)
+    stored = checkpoint.manifest["model"] if checkpoint else None
+    with rt.suspend_watchdog():  # Importing peft takes a while.
+        asked = follow_adapter(asked)
+    spec = resolve_model_once(rt, asked, raw_tokens=is_tokenised(asked), earlier=stored)
+    with rt.suspend_watchdog():
+        spec, asked = load_adapter(spec, asked, stored)
+    for note in spec.notes:
+        say(note)
+    return spec, asked
+
+
+def _load_data(
+    rt: Runtime, shaped: Settings, spec: ModelSpec, fit: ConversationChoices, start: Checkpoint | None, is_new: bool
+) -> Corpus:
+    with rt.suspend_watchdog():
+        stored = start.manifest["data"] if start else None
+        if stored is None or is_new:  # One rank asks the Hub, so that all read the same commit.
+            stored = rt.broadcast(new_history(shaped, stored) if rt.rank == 0 else None)
+        return load_corpus(shaped, spec, fit=fit, stored=stored)
+
+
+def _with_schedule(
+    shaped: Settings, spec: ModelSpec, corpus: Corpus, folder: RunFolder, origin: Origin, takes_new_data: bool
+) -> Settings:
+    checkpoint, earlier = folder.checkpoint, folder.start.settings
+    extends_from = folder.step if checkpoint and not folder.is_new_branch else None
+    row_tokens = mean_targets(corpus.train) if shaped.tokens else None
+    chosen = choose_schedule(
+        shaped, spec, len(corpus.train), earlier, extends_from=extends_from, origin=origin, row_tokens=row_tokens
     )
     # Today's reading of an older run's data may give other epochs. That neither reopens the run nor ends it.
     is_reread = checkpoint and not takes_new_data and checkpoint.manifest["data"]["fingerprint"] != corpus.fingerprint
-    if is_reread and asked.steps is None and (folder.step == earlier["steps"] or (settings.steps or 0) <= folder.step):
-        settings = replace(
-            settings,
-            steps=earlier["steps"],
-            warmup_steps=earlier["warmup_steps"],
-            decay_steps=earlier.get("decay_steps"),
-        )
-    return ResolvedRun(settings, spec, corpus, origin)
+    if is_reread and shaped.steps is None and (folder.step == earlier["steps"] or (chosen.steps or 0) <= folder.step):
+        return replace(chosen, **{name: earlier.get(name) for name in ("steps", "warmup_steps", "decay_steps")})
+    return chosen
 
 
 def _require_enough_rows(batch_size: int, rows: int) -> None:
