@@ -10,9 +10,5 @@ def require_extra(extra: str, module: str, needed_by: str) -> None:
         raise Refusal(f"{needed_by} needs {module}. Install the {extra} extra: pip install '.[{extra}]' in a checkout.")
 
 
-def require_peft() -> None:
-    require_extra("lora", "peft", "LoRA")
-
-
 def require_bitsandbytes() -> None:
     require_extra("nf4", "bitsandbytes", "NF4")

@@ -2,10 +2,10 @@
 
 import os
 import re
-from importlib.util import find_spec
 from pathlib import Path
 
 from devkit.core.errors import Refusal
+from devkit.core.extras import require_extra
 
 # pathlib makes `s3:/bucket` of `s3://bucket`, and fsspec chains protocols with `::`.
 _URL = re.compile(r"(?:\w+::)*[A-Za-z][A-Za-z0-9+.-]+:/")
@@ -49,8 +49,7 @@ def checked_place(place: str | Path) -> str:
             "credentials come from the environment, the provider's files or the machine's role."
         )
     module, extra = _CLIENTS[scheme.lower()]
-    if find_spec(module) is None:
-        raise Refusal(f"{place} needs {module}. Install the {extra} extra: pip install '.[{extra}]' in a checkout.")
+    require_extra(extra, module, str(place))
     return f"{scheme.lower()}://{'/'.join(parts)}"
 
 

@@ -58,11 +58,7 @@ class Feed:
         self._rt, self._settings = rt, settings
         self._layout = Layout.of(settings, rt.world_size)
         self._at = self._layout.coordinates(rt.rank)
-        self._batch_size, self._micro_batch_size, self._seq_len = (
-            shape.batch_size,
-            shape.micro_batch_size,
-            shape.seq_len,
-        )
+        self._batch_size, self._micro_batch_size = shape.batch_size, shape.micro_batch_size
 
     def training(
         self, rows: Rows, first_step: int, origin: int = 0, rows_done: int | None = None
@@ -73,10 +69,10 @@ class Feed:
         does not repeat the batches that its trunk began with.
         """
         steps = range(first_step, (self._settings.steps or 0) + 1)
-        together = max(1, _READ_AHEAD_TOKENS // (self._batch_size * self._seq_len))
+        together = max(1, _READ_AHEAD_TOKENS // (self._batch_size * rows.seq_len))
 
         def read(some: range, indices: np.ndarray, bookmarks: dict[str, Any]) -> list[Batch]:
-            batches = map(partial(self._training_batch, rows), some, np.split(indices, len(some)))
+            batches = map(partial(self._batch, rows), some, np.split(indices, len(some)))
             return [replace(batch, bookmarks=bookmarks) for batch in batches]
 
         def start_reading(some: range) -> Future[list[Batch]]:
@@ -113,38 +109,29 @@ class Feed:
         chosen = self.validation_rows(rows) if chosen is None else chosen
         for start in range(0, len(chosen), self._batch_size):
             indices = chosen[start : start + self._batch_size]
-            micro_batches = math.ceil(len(indices) / (self._layout.dp * self._micro_batch_size))
-            filled = np.resize(indices, micro_batches * self._layout.dp * self._micro_batch_size)
-            mine = self._my_rows(len(filled))
-            inputs, targets = rows.read(filled[mine])
-            batch = Batch(
-                step=0,
-                inputs=self._cut(inputs),
-                targets=self._cut(np.where(mine[:, None] < len(indices), targets, IGNORE)),
-                tokens=rows.count_targets(indices),
-                documents=self._documents(rows, filled[mine], inputs),
-                rows=np.where(mine < len(indices), filled[mine], -1).reshape(-1, self._micro_batch_size),
-            )
-            yield self._to_device(batch, time.perf_counter())
+            unit = self._layout.dp * self._micro_batch_size
+            filled = np.resize(indices, math.ceil(len(indices) / unit) * unit)
+            yield self._to_device(self._batch(rows, 0, filled, len(indices)), time.perf_counter())
 
     def _order(self, rows: Rows, step: int, steps: int, origin: int, rows_done: int | None) -> np.ndarray:
         """The rows of so many steps, from this one on."""
         seed = f"{self._settings.seed}@{origin}" if origin and rows_done is None else self._settings.seed
         return rows.order(seed, (rows_done or 0) + (step - origin - 1) * self._batch_size, steps * self._batch_size)
 
-    def _training_batch(self, rows: Rows, step: int, indices: np.ndarray) -> Batch:
-        mine = self._my_rows(self._batch_size)
+    def _batch(self, rows: Rows, step: int, indices: np.ndarray, count: int | None = None) -> Batch:
+        """This rank's part of the rows. Those after the first `count` only fill up. Validation's `step` is 0."""
+        mine, counted = self._my_rows(len(indices)), indices[:count]
         inputs, targets = rows.read(indices[mine])
         checksum = 0
-        if self._at.pp == self._at.cp == self._at.tp == 0:
+        if step and self._at.pp == self._at.cp == self._at.tp == 0:
             checksum = sum(zlib.crc32(row.tobytes(), int(place)) for place, row in zip(mine, targets, strict=True))
         return Batch(
             step=step,
             inputs=self._cut(inputs),
-            targets=self._cut(targets),
-            tokens=rows.count_targets(indices),
+            targets=self._cut(np.where(mine[:, None] < len(counted), targets, IGNORE)),
+            tokens=rows.count_targets(counted),
             documents=self._documents(rows, indices[mine], inputs),
-            rows=indices[mine].reshape(-1, self._micro_batch_size),
+            rows=np.where(mine < len(counted), indices[mine], -1).reshape(-1, self._micro_batch_size),
             checksum=checksum,
         )
 

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from devkit.config.settings import ModelOptions
 from devkit.core.errors import Refusal, did_you_mean
-from devkit.core.extras import require_peft
+from devkit.core.extras import require_extra
 from devkit.models import hide_torchao
 from devkit.models.config.facts import is_router
 from devkit.models.config.moe import find_experts
@@ -100,7 +100,7 @@ def factors_of(peft_layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def import_peft() -> ModuleType:
-    require_peft()
+    require_extra("lora", "peft", "LoRA")
     hide_torchao("peft.import_utils")
     return import_module("peft")
 
