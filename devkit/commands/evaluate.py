@@ -107,7 +107,7 @@ def _loadable(rt: "Runtime", found: "FoundModel", trust_remote_code: bool) -> It
 def _measure(rt: "Runtime", flags: Namespace) -> None:
     from devkit.run.eval.harness import run_tasks
     from devkit.run.eval.perplexity import evaluate
-    from devkit.run.export.find_model import find_model
+    from devkit.run.export.find_model import find_model, find_trunk
 
     silence_libraries()
     with rt.suspend_watchdog():
@@ -121,7 +121,10 @@ def _measure(rt: "Runtime", flags: Namespace) -> None:
         settings = _settings(flags, found, model)
         if flags.data or not flags.tasks:
             run = None if flags.data else found.run
-            results |= evaluate(rt, settings, run, flags.max_tokens)
+            with rt.suspend_watchdog():
+                is_branch = run and run["data"].get("keeps_trunks_split")
+                trunk = rt.broadcast(find_trunk(flags.path) if is_branch and rt.is_main else None)
+            results |= evaluate(rt, settings, run, flags.max_tokens, trunk)
         if flags.tasks:
             options = {"limit": flags.limit, "num_fewshot": flags.num_fewshot}
             results["tasks"] = run_tasks(rt, settings, flags.tasks, flags.task_folder, **options)

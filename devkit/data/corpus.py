@@ -1,12 +1,11 @@
 """From --data or --mix to the rows that are trained and validated on."""
 
 import hashlib
-import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,11 +15,12 @@ from devkit.config.mix import MixSource, shares_of
 from devkit.config.settings import DataOptions, Settings
 from devkit.core.errors import Refusal
 from devkit.core.messages import collected, printable, say
+from devkit.data.contents import Split
 from devkit.data.formats.conversation import Labelled
 from devkit.data.formats.files import DataFile
 from devkit.data.formats.registry import format_of, read_file
 from devkit.data.holdout import RowShape, SourceRows, all_rows, divide, source_rows
-from devkit.data.leak_check import extent, holds_all, keep_trunks_split, leave_out_copies, make_marks, sources_of
+from devkit.data.leak_check import extent, holds_all, separate, sources_of, split_of
 from devkit.data.sampling.conversation_rows import Conversations
 from devkit.data.sampling.mix import DataMix
 from devkit.data.sampling.rows import Rows
@@ -34,9 +34,8 @@ from devkit.models.config.spec import ModelSpec
 
 RULES = 4  # Raised when the same files and flags come to give other tokens. Release 0.1 had 1, and 0.2 had 3.
 _BLOCK = 1 << 20  # tokens that are read at once
-_SOURCE_IN_SUMMARY = re.compile(r"^ *(.+?): (?:[\d,]+ \w+, )?([\d,]+) tokens", re.MULTILINE)  # its name and size
 
-# Given the settings and the inputs of the longest conversation, fills in those that depend on them.
+# Given the settings and the `longest_row`, fills in those that depend on them.
 FitToConversations = Callable[[Settings, int], Settings]
 
 
@@ -52,6 +51,8 @@ class Corpus:
     stop_ids: tuple[int, ...] = ()  # the tokens that end an answer, if the data has conversations
     history: Mapping[str, Any] = field(default_factory=dict)  # what `load_corpus` needs to give the same rows again
     is_revised: bool = False  # whether release 0.2 may have made other rows of the same data
+    split: Callable[[], Split] = field(default=lambda: split_of((), None))  # works out what is on each side
+    documents: tuple[int | None, ...] = ()  # of each source, before any were left out
 
     @property
     def conversations(self) -> list[Conversations]:
@@ -61,11 +62,6 @@ class Corpus:
     @property
     def held_out(self) -> list[Rows]:
         return [rows for rows in (*self.validations.values(), self.validation) if rows is not None]
-
-    @cached_property
-    def marks(self) -> dict[str, list[str]]:
-        """What tells a branch which tokens were on which side."""
-        return {"trained": make_marks([self.train]), "held_out": make_marks(self.held_out)}
 
     @cached_property
     def validation_fingerprint(self) -> str:
@@ -152,15 +148,16 @@ def load_corpus(
     check_all: bool = False,
     fit: FitToConversations | None = None,
     stored: Mapping[str, Any] | None = None,
+    trunk: Split | None = None,
 ) -> Corpus:
     """The rows of a run, with all their files open. Every rank calls this, and one of them tokenises.
 
-    `check_all` reads even a large file of tokens to its end. `fit` is called if there are conversations to train on.
-    `stored` is a run's record of its data, or `new_history`: the commits of Hub datasets, and any trunk's marks.
+    `check_all` reads even a large file of tokens to its end. `fit` is called unless all the data is packed text.
+    `stored` is a run's record of its data, or `new_history`. A branch keeps the split of its `trunk`.
     """
     stored = new_history(settings) if stored is None else stored
-    history = {key: stored[key] for key in ("revisions", "trunk") if stored.get(key)}
-    is_older = stored.get("conversations") and stored.get("rules", 1) < RULES
+    history = {"revisions": stored["revisions"]} if stored.get("revisions") else {}
+    is_older = "fingerprint" in stored and stored.get("rules", 1) < RULES
     may_tolerate = bool(is_older or stored.get("tolerated"))
     loader = StreamLoader(settings, spec, check_all, history.get("revisions", {}), may_tolerate)
     sources, common = select(settings, settings.out)
@@ -170,17 +167,17 @@ def load_corpus(
     streams = [loader.load(splits.train) for splits in sources]
     if loader.tolerated:
         history["tolerated"] = True
+    if trunk:
+        history["keeps_trunks_split"] = True
     has_conversations, asked = any(stream.answers is not None for stream in streams), settings
-    if fit and has_conversations:
-        settings = fit(settings, longest_conversation([*streams, *held_out, for_all]))
-    elif not has_conversations and (settings.chat_template or settings.train_on != "answers"):
+    if fit and (has_conversations or not settings.packing):
+        settings = fit(settings, longest_row([*streams, *held_out, for_all]))
+    if not has_conversations and (settings.chat_template or settings.train_on != "answers"):
         say("note: The data has no conversations, so every token is trained on, and no chat template is applied.")
     # In a data mix the other sources fill a batch.
     shape = RowShape.of(settings, least_rows=1 if settings.mix else settings.batch_size or 1)
     divisions = [divide(*pair, shape, settings.val_fraction) for pair in zip(streams, held_out, strict=True)]
-    if "trunk" in history:
-        divisions, for_all = keep_trunks_split(divisions, for_all, history["trunk"], settings.val_fraction != 0)
-    divisions = leave_out_copies(divisions, for_all)
+    divisions, for_all = separate(divisions, for_all, trunk, holds_out=settings.val_fraction != 0)
     parts = [source_rows(each, shape, settings.val_fraction) for each in divisions]
     for splits, part in zip(sources, parts, strict=True):
         if part.validation is not None and not splits.validation:
@@ -193,39 +190,33 @@ def load_corpus(
     separates_text = corpus.has_text and (asked.document_attention or corpus.train.is_packed)
     end = find_end_of_text(spec, is_needed=separates_text)
     is_revised = any(each.stream.is_revised for each in divisions) or any(map(_was_selected_otherwise, sources))
+    documents = tuple(each.documents and each.documents - len(each.repeats) // 2 for each in streams)
     corpus = replace(corpus, summary=printable(corpus.summary), end_of_text=end, stop_ids=stop_ids)
-    return replace(corpus, history=history, is_revised=is_revised)
+    corpus = replace(corpus, split=partial(split_of, divisions, for_all), documents=documents)
+    return replace(corpus, history=history, is_revised=is_revised or bool(loader.tolerated))
 
 
 def new_history(settings: DataOptions, trunk: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The `stored` of a new run, or of a branch with new data, given its trunk's record of its data."""
+    revisions = (trunk or {}).get("revisions", {})
+    return {"revisions": revisions | newest_revisions(name for name in names_in(settings) if name not in revisions)}
+
+
+def names_in(settings: DataOptions) -> list[str]:
+    """The paths and Hub ids of all the data, each once."""
     names = [*names_of(settings.data), *names_of(settings.val_data)]
     names += [name for source in settings.mix for name in (source.source, source.val_data) if name]
-    revisions = (trunk or {}).get("revisions", {})
-    history = {
-        "revisions": revisions | newest_revisions(name for name in dict.fromkeys(names) if name not in revisions)
-    }
-    if trunk and (marks := [each for each in (trunk.get("trunk"), trunk.get("marks")) if each]):
-        history["trunk"] = {
-            side: sorted({mark for each in marks for mark in each[side]}) for side in ("trained", "held_out")
-        }
-        sizes = dict(trunk.get("trunk", {}).get("sources", {}))
-        for name, tokens in _SOURCE_IN_SUMMARY.findall(trunk.get("summary", "")):
-            sizes[name] = max(sizes.get(name, 0), int(tokens.replace(",", "")))
-        history["trunk"]["sources"] = sizes
-    return history
+    return list(dict.fromkeys(names))
 
 
 def _was_selected_otherwise(source: SourceSplits) -> bool:
     """Whether release 0.2 may have trained on other files of it."""
-    return any(
-        each.had_copies or any(was_misjudged(file.path) for file in each.location.files) for each in source.train
-    )
+    return any(was_misjudged(file.path) for each in source.train for file in each.location.files)
 
 
-def longest_conversation(streams: Sequence[Stream | None]) -> int:
-    """The inputs of the longest conversation: all its tokens but the last. 0 if there is none."""
-    bounds = (each.bounds for each in streams if each and each.answers is not None and each.bounds is not None)
+def longest_row(streams: Sequence[Stream | None]) -> int:
+    """The inputs of the longest conversation or unpacked document: all its tokens but the last. 0 if there is none."""
+    bounds = (each.bounds for each in streams if each and each.bounds is not None)
     return max((int(np.diff(each).max()) - 1 for each in bounds), default=0)
 
 

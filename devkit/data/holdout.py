@@ -49,6 +49,12 @@ class Division:
     stream: Stream
     cut: int  # in what the stream is counted in
     held_out: Stream | None
+    own_end: Stream | None = None  # what validates in place of the rest, where that was on both sides
+
+    @property
+    def end(self) -> tuple[Stream, int]:
+        """The stream whose end validates, and where that starts."""
+        return (self.own_end, 0) if self.own_end else (self.stream, self.cut)
 
 
 def divide(stream: Stream, held_out: Stream | None, shape: RowShape, val_fraction: float | None) -> Division:
@@ -64,27 +70,28 @@ def divide(stream: Stream, held_out: Stream | None, shape: RowShape, val_fractio
 def source_rows(division: Division, shape: RowShape, val_fraction: float | None) -> SourceRows:
     stream, cut, held_out = division.stream, division.cut, division.held_out
     validation = all_rows(held_out, shape) if held_out else None
+    tail, start = division.end
     train: Rows
     end: Rows
     if stream.answers is None or stream.bounds is None:
-        train, end = _text_rows(stream, shape.seq_len, cut), stream.rows(shape.seq_len, cut, stream.length)
+        train, end = _text_rows(stream, shape.seq_len, cut), tail.rows(shape.seq_len, start, tail.length)
         identity = f"{stream.digest} {len(stream.tokens)} {cut} {stream.bounds is None}"
     else:
-        train = _require_answers(_conversation_rows(stream, shape, 0, cut, shape.least_rows), stream.name)
-        end = _conversation_rows(stream, shape, cut, stream.length)
-        if cut < stream.length and (len(end) or val_fraction):
+        train = _require_answers(conversation_rows(stream, shape, 0, cut, shape.least_rows), stream.name)
+        end = conversation_rows(tail, shape, start, tail.length)
+        if start < tail.length and (len(end) or val_fraction):
             _require_answers(end, f"The held-out end of {stream.name}")
         marks = [xxhash.xxh3_128_hexdigest(each.data) for each in (stream.bounds, stream.answers)]
         identity = f"{stream.digest} {marks} {cut} {train.is_packed} {shape.train_on}"
     if len(end):
         validation = end
-    elif cut < stream.length:
+    elif cut < stream.length or start < tail.length:
         say(f"No validation: what {stream.name} holds out makes no row with a target. Give --val-data.")
     fingerprint = hashlib.sha256(identity.encode()).hexdigest()
     return SourceRows(train, validation, fingerprint, _summary(stream, train, validation))
 
 
-def _conversation_rows(stream: Stream, shape: RowShape, start: int, stop: int, least_rows: int = 1) -> Conversations:
+def conversation_rows(stream: Stream, shape: RowShape, start: int, stop: int, least_rows: int = 1) -> Conversations:
     assert stream.bounds is not None and stream.answers is not None
     every_token = np.concatenate([[0], stream.repeats, [len(stream.tokens)]])  # each once
     answers, bounds = Answers(stream.answers if shape.train_on == "answers" else every_token), stream.bounds
@@ -120,7 +127,7 @@ def _require_answers(rows: Conversations, name: str) -> Conversations:
             f"and leaves {rows.lost_to_cut:,} more with none. {longer}"
         )
     if unanswered := rows.unanswered - rows.lost_to_cut:
-        say(f"warning: {name}: left out {count(unanswered, 'conversation')} with no answer.")
+        say(f"{name}: left out {count(unanswered, 'conversation')} with no answer to train on.")
     return rows
 
 
@@ -132,7 +139,7 @@ def _too_little(stream: Stream) -> str:
 
 def all_rows(stream: Stream, shape: RowShape) -> Rows:
     if stream.answers is not None:
-        return _require_answers(_conversation_rows(stream, shape, 0, stream.length), stream.name)
+        return _require_answers(conversation_rows(stream, shape, 0, stream.length), stream.name)
     return _text_rows(stream, shape.seq_len, stream.length)
 
 

@@ -1,4 +1,4 @@
-"""Fills in the settings that depend on a run's conversations."""
+"""Fills in the settings that depend on a run's conversations, or on its documents under --no-packing."""
 
 import math
 from collections.abc import Mapping

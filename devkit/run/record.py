@@ -46,7 +46,7 @@ def describe_run(
     elif start:
         since = start.step
     validation = {"fingerprint": corpus.validation_fingerprint, "since_step": since}
-    data = {"vocabulary": _vocabulary(spec), "origin": asdict(origin), "marks": corpus.marks, "validation": validation}
+    data = {"vocabulary": _vocabulary(spec), "origin": asdict(origin), "validation": validation}
     return {
         "layout": asdict(Layout.of(settings, world_size)),
         "versions": {"transformers": installed("transformers")},
@@ -56,9 +56,12 @@ def describe_run(
     }
 
 
-def say_what_changed(start: Checkpoint, corpus: Corpus, takes_new_data: bool) -> None:
-    if takes_new_data and "marks" not in start.manifest["data"]:
-        say("note: The trunk did not record what it held out. Check that this branch does not train on that.")
+def say_what_changed(start: Checkpoint, corpus: Corpus) -> None:
+    if start.manifest["format_version"] < 3 and b'"longrope"' in (start.path / CONFIG_FILE).read_bytes():
+        say(
+            "note: The release that began this run chose LongRoPE's factors by the longest row of a micro-batch. From "
+            "here on each document gets its own, so the loss may shift."
+        )
     if not corpus.validates_as(start.manifest["data"]):
         say(
             f"note: The validation data has changed, so val_loss after step {start.step} does not continue the curve "

@@ -12,6 +12,7 @@ from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.core.urls import shown
 from devkit.data.batches import Batch, Feed
+from devkit.data.contents import SPLIT_FILE, pack_splits
 from devkit.loop.checkpoint.folder import MODEL
 from devkit.loop.loop import Loop
 from devkit.loop.run_folder import RunFolder
@@ -61,7 +62,9 @@ class Run:
             run = resolve_run(self._rt, self.settings, folder, trains_all=self._trains_all)
             self.settings, self.spec, self._corpus, self._origin = run.settings, run.spec, run.corpus, run.origin
             with self._rt.suspend_watchdog():
-                self._model_files = model_files(self.spec) if self._rt.is_main else {}
+                self._files = model_files(self.spec) if self._rt.is_main else {}
+                if self._rt.is_main:
+                    self._files[SPLIT_FILE] = pack_splits(own=run.corpus.split(), trunk=run.trunk)
             self._validations = {f"val_loss/{name}": rows for name, rows in run.corpus.validations.items()}
             if run.corpus.validation is not None:
                 self._validations["val_loss"] = run.corpus.validation
@@ -151,7 +154,7 @@ class Run:
             record=record.describe_run(
                 settings, rt.world_size, self.spec, self._corpus, self._origin, model.details, checkpoint
             ),
-            files=self._model_files,
+            files=self._files,
             **{name: getattr(settings, name) for name in _LOOP_SETTINGS.split()},
         )
 

@@ -31,8 +31,6 @@ _UNREMARKABLE = (
     "data.summary",
     "data.marks.trained",
     "data.marks.held_out",
-    "data.trunk.trained",
-    "data.trunk.held_out",
     "model.fingerprint",
     "model.revision",
     "model.weights_digest",

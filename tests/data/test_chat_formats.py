@@ -297,6 +297,10 @@ def _store(tmp_path, monkeypatch, fixture, number):
 def test_a_stored_entry_of_format_4_opens(tmp_path, monkeypatch):
     _store(tmp_path, monkeypatch, "format-4/token-cache", 4)
     found = shown(write(tmp_path, "a.jsonl", "It is not read."), train_on="all")
+    kept = chats(tmp_path / "a.jsonl").split().trained.hashes
+    monkeypatch.undo()
+    today = chats(write(tmp_path, "b.jsonl", lines([{"messages": turns(*"1234")}]))).split().trained.hashes
+    assert kept.tolist() == today.tolist()
     assert [text.count("[[") for text in found] == [1, 1] and found[1].startswith(
         "<|im_start|>u\n1<|im_end|>\n<|im_start|>a\n[[2"
     )

@@ -158,7 +158,7 @@ def test_what_a_template_rejects_or_drops_is_refused(tmp_path):
     described = {"messages": turns("a", "b", system="Use count."), "tools": [{"name": "count"}]}
     path = write(tmp_path, "b.jsonl", lines([described]))
     (found,) = shown(path, tokenizer(CHATML.replace("<|im_end|>", "<END>")), said=(said := []))
-    assert found.endswith("assistant\n[[b<END>]]\n") and "'<END>', which is not one" in "".join(said)
+    assert found.endswith("assistant\n[[b<END></s>]]") and "</s> is added" in "".join(said)
 
 
 def test_a_template_comes_from_a_file_or_a_tokenizer(tmp_path):
@@ -258,3 +258,34 @@ def test_a_template_that_loops_on_and_on_is_refused():
     loops = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
     with pytest.raises(Refusal, match="Repair its loops"):
         ChatTemplate(tokenizer(loops + CHATML))
+
+
+def test_an_ending_that_is_no_token_is_followed_by_one_to_stop_at(tmp_path):
+    template = (
+        "{% for m in messages %}{{ m.role[0] }}:{{ m.content }} END\n{% endfor %}{{ 'a:' if add_generation_prompt }}"
+    )
+    path = write(tmp_path, "a.jsonl", lines([{"messages": turns(*"1234")}]))
+    assert shown(path, tokenizer(template)) == [
+        "u:1 END\na:[[2 END</s>]]",
+        "u:1 END\na:2 END\nu:3 END\na:[[4 END</s>]]",
+    ]
+
+
+@pytest.mark.parametrize("template", [REWRITES, CHATML.partition("{% endif %}")[2].partition("{% if add")[0]])
+def test_a_row_is_read_the_same_whichever_rows_come_before_it(tmp_path, template):
+    """The prompt depends on a cue in the question, as SmolLM3's does."""
+    quiet = "{% if add_generation_prompt and '/quiet' in messages[-1].content %}<think></think>{% endif %}"
+    prompt = PROMPT if template == REWRITES else PROMPT.replace(">a", ">assistant")
+    reader = tokenizer(template + prompt + quiet)
+    rows = [
+        FOUR,
+        turns(*"5678"),
+        THINKS,
+        THINKS_APART,
+        turns("/quiet", "<think></think>2"),
+        turns("1", "<think></think>2"),
+    ]
+    rows += [turns("é", "\n<think>x</think>\n\n<|im_end|>", "/quiet", "4"), turns("5", "<think>z</think>6", "7", "8")]
+    alone = [each for row in rows for each in shown(write(tmp_path, "a.jsonl", lines([{"messages": row}])), reader)]
+    assert shown(write(tmp_path, "b.jsonl", lines({"messages": row} for row in rows * 2)), reader) == alone * 2
+    assert any("<think></think>[[2" in each for each in alone)

@@ -198,7 +198,7 @@ def test_an_encoding_and_a_column_can_be_named(tmp_path):
         ("a.bin", FILES["a.zip"], "zip archive, such as torch.save"),
         ("a.jsonl", '{"text": "a", "b": ' + "[" * 201 + "]" * 201 + "}", "line 1: .* more than 200 deep"),
         ("a.json", '{"a":' * 100_000, "more than 200 deep"),
-        ("a.jsonl", JSONL + JSONL.replace('"text"', '"content"'), "line 9: .* no 'text' .* has 'content'"),
+        ("a.jsonl", JSONL + JSONL.replace('"text"', '"content"'), "line 8: .* no 'text' .* has 'content'"),
         ("a.json", json.dumps({"train": RECORDS, "test": RECORDS}), "--text-column train.text"),
         ("a.json", json.dumps({"text": "About", "stories": RECORDS}), "--text-column stories.text, or"),
         ("a.jsonl", '{"input_ids": [1, -100]}\n' * 2, "not text or token ids"),
@@ -265,6 +265,14 @@ def test_a_dot_leads_to_the_records_and_a_documents_own_parts_are_not_records(tm
     path = write(tmp_path, "c.json", json.dumps({"text": "one two", "segments": [{"text": "one"}, {"text": "two"}]}))
     assert tokens(path, said=(said := [])) == packed(["one two"])
     assert "'segments' are left out" in said[-1]
+
+
+def test_only_the_first_row_may_have_another_key(tmp_path):
+    header = '{"about": "stories"}\n'
+    assert tokens(write(tmp_path, "a.jsonl", header + JSONL)) == packed(DOCUMENTS)
+    with pytest.raises(Refusal, match="line 8: the row has no 'text'"):
+        tokens(path := write(tmp_path, "b.jsonl", JSONL + header))
+    assert tokens(path, stored={"fingerprint": "of release 0.2", "rules": 3}) == packed(DOCUMENTS)
 
 
 def test_rows_with_another_key_can_be_left_out_on_purpose(tmp_path):

@@ -9,7 +9,7 @@ from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.data.sources.splits import validation_part
 from tests.support.data_inputs import jsonl, llm_c, write
-from tests.support.data_kit import END, corpus, packed, sides, tokens
+from tests.support.data_kit import corpus, packed, sides, tokens
 
 
 @pytest.fixture
@@ -82,16 +82,6 @@ def test_the_same_data_on_both_sides_is_refused_and_a_copy_is_left_out(folder, t
         assert any("not trained on" in line and "01.jsonl" in line for line in said)
         with pytest.raises(Refusal, match="validation data"):
             corpus(folder / "01.jsonl", val_data=str(tmp_path / name))
-
-
-def test_copies_are_found_among_many_files_and_of_the_held_out_end_but_a_common_opening_is_none(tmp_path):
-    for number in range(70):
-        write(tmp_path, f"many/{number:02}.txt", "x" if number else "held")
-    assert ord("h") not in tokens(tmp_path / "many", val_data=str(write(tmp_path, "val.txt", "held")))
-    twice = [write(tmp_path, name, "abcdefghij") for name in ("a.txt", "b.txt")]
-    assert sides(twice, val_fraction=0.1) == ([*b"abcdefg", END, *b"abcdefg"], [*b"hij"])
-    train, val = (write(tmp_path, f"{end}.txt", "Licence. " * 99 + end * 99) for end in "tv")
-    assert tokens(train, val_data=str(val)) == packed([train.read_text()])
 
 
 def test_source_code_is_data_whatever_its_name(tmp_path):

@@ -20,8 +20,6 @@ from devkit.config.mix import MixSource
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.data.batches import Feed
-from devkit.data.corpus import new_history
-from devkit.data.leak_check import extent
 from devkit.data.sampling.mix import DataMix, interleave, mean_targets
 from devkit.data.sampling.rows import Windows
 from devkit.data.sources import hf_dataset
@@ -29,8 +27,8 @@ from devkit.data.store import cache
 from devkit.lm.engine.model import LanguageModel
 from devkit.loop.report.metrics import read_metrics
 from devkit.models.config.tokenizer import load_tokenizer
-from tests.support import chat_kit, harness, layouts, plain
 from tests.support import checkpoint_kit as kit
+from tests.support import harness, layouts, plain
 from tests.support.data_inputs import jsonl, write
 from tests.support.data_kit import corpus, packed, stream
 
@@ -130,89 +128,6 @@ def test_weights_are_shares_of_the_tokens_when_rows_differ_in_length(tmp_path):
     inputs, targets = rows.read(indices)
     assert [int((targets[inputs[:, 0] == ord(letter)] >= 0).sum()) for letter in "ab"] == [80, 80]
     assert rows.count_targets(indices) == 160 and mean_targets(rows) == 1.6  # which --tokens goes by
-
-
-@pytest.mark.parametrize("of_0_2", [False, True])
-@pytest.mark.parametrize(
-    ("files", "options", "is_changed"),
-    [
-        ("ab", {"val_fraction": 0.1, "seq_len": 2}, False),
-        ("ab", {"val_fraction": 0.05}, True),
-        ("ab", {"val_fraction": 0.2}, True),
-        ("abc", {"val_fraction": 0.1}, True),
-        ("ba", {"val_fraction": 0.1}, True),
-        ("ab", {"val_fraction": 0, "packing": False}, True),
-        ("c", {"val_fraction": 0.1}, False),
-    ],
-)
-def test_a_branch_keeps_its_trunks_split(tmp_path, files, options, is_changed, of_0_2):
-    def read(folder, names, **options):
-        """No token is in the data twice."""
-        for place, name in enumerate(names):
-            rows = np.arange(200).reshape(40, 5) + 200 * "abc".index(name)
-            write(tmp_path, f"{folder}/{place}.jsonl", jsonl(rows.tolist(), "input_ids"))
-        found = corpus(None, mix=(MixSource(str(tmp_path / folder), 1),), vocab_size=600, **options)
-        held = {token for tokens, *span in map(extent, found.held_out) for token in tokens[slice(*span)].tolist()}
-        return found, set(found.token_ids().tolist()), held
-
-    trunk, trained, held_out = read("trunk", "ab", val_fraction=0.1)
-    marks = {side: [mark.rpartition(" ")[0] if of_0_2 else mark for mark in each] for side, each in trunk.marks.items()}
-    history = new_history(Settings(), {"marks": marks})
-    branch, trains, validates = read("branch", files, stored=history, said=(said := []), **options)
-    assert not trains & held_out and not validates & trained and not trains & validates
-    assert files == "c" or (trains >= trained and validates >= (held_out if options["val_fraction"] else set()))
-    assert any("keeps its trunk's split" in line for line in said) == is_changed
-    assert read("branch", files, stored=branch.details, **options)[0].fingerprint == branch.fingerprint
-
-
-def test_a_branch_is_refused_if_its_trunks_split_cannot_be_found_in_a_changed_source(tmp_path):
-    documents = [f"Story {number}" for number in range(40)]
-    trunk = corpus(path := write(tmp_path, "a.jsonl", jsonl(documents)), val_fraction=0.1)
-    history = new_history(Settings(), trunk.details | {"marks": trunk.marks})
-    corpus(write(tmp_path, "a.jsonl", jsonl([*documents, "More"])), val_fraction=0.1, stored=history)
-    write(tmp_path, "a.jsonl", jsonl([*documents[:5], *documents[6:], *["More"] * 40]))
-    with pytest.raises(Refusal, match="cannot be found"):
-        corpus(path, val_fraction=0.1, stored=history)
-
-
-@pytest.mark.parametrize("options", [{}, {"packing": False}])
-def test_a_branch_is_refused_if_only_some_files_of_a_source_are_found(tmp_path, options):
-    def read(stored=None, **files):
-        for name, numbers in files.items():
-            write(tmp_path, f"data/{name}.jsonl", jsonl([f"Story {number}" for number in numbers]))
-        return corpus(tmp_path / "data", val_fraction=0.1, stored=stored, **options)
-
-    trunk = read(a=range(40), b=range(40, 80))
-    history = new_history(Settings(), trunk.details | {"marks": trunk.marks})
-    read(history, b=range(40, 90), c=range(100, 200))
-    with pytest.raises(Refusal, match="cannot be found"):
-        read(history, b=[99, *range(40, 80)])
-
-
-def test_a_branch_is_refused_if_held_out_conversations_have_shifted_in_a_source_of_another_name(tmp_path):
-    def read(name, numbers, stored=None):
-        rows = [{"messages": chat_kit.turns(f"Q{number}", "A")} for number in numbers]
-        return chat_kit.chats(write(tmp_path, name, chat_kit.lines(rows)), val_fraction=0.1, stored=stored)
-
-    trunk = read("a.jsonl", range(40))
-    history = new_history(Settings(), trunk.details | {"marks": trunk.marks})
-    read("grown.jsonl", range(80), history)
-    read("new.jsonl", range(40, 80), history)
-    with pytest.raises(Refusal, match="cannot be found"):
-        read("shifted.jsonl", [*range(5), *range(6, 80)], history)
-
-
-def test_a_real_branch_keeps_the_split_at_a_resume(tmp_path):
-    def data_of(name):
-        return json.loads((tmp_path / name / "run.json").read_bytes())["data"]
-
-    kit.train(tmp_path / "trunk", "--steps", 2)
-    flags = ("--resume", kit.checkpoint(tmp_path / "trunk", 2), "--new-data", "--steps", 3, "--val-fraction", 0.1)
-    assert "keeps its trunk's split" in kit.train(tmp_path / "branch", *flags).output
-    assert (
-        data_of("branch")["marks"] == data_of("trunk")["marks"] and data_of("branch")["validation"]["since_step"] == 0
-    )
-    assert "has changed" not in kit.train(tmp_path / "branch", *flags, "--steps", 4).output
 
 
 def test_a_resume_says_and_records_that_its_validation_data_has_changed(tmp_path):

@@ -13,7 +13,7 @@ from devkit.core.messages import collected
 from devkit.data.corpus import new_history
 from devkit.run.record import find_origin
 from tests.support import harness
-from tests.support.chat_kit import chats, lines, turns
+from tests.support.chat_kit import chats, in_rows, lines, turns
 from tests.support.data_inputs import tokenizer_with_bos, write, write_what_0_1_read
 from tests.support.data_kit import corpus, stream
 
@@ -66,7 +66,23 @@ def test_a_run_of_0_2_goes_on_with_other_masks_only_where_its_own_may_have_been_
             _resume(found, stored)
 
 
-@pytest.mark.parametrize("beside", [{"image": "python:3.11"}, {"label": 0}, {"weight": 0.7}])
+@pytest.mark.parametrize(
+    "refused", [{"label": False}, {"tools": [{"name": "f"}]}, {"messages": [turns("a")[0] | {"images": ["a.png"]}]}]
+)
+def test_a_run_of_0_2_goes_on_without_the_rows_that_it_got_wrong_and_keeps_its_split(tmp_path, refused):
+    rows = [{"messages": turns("a", f"b{number}")} for number in range(10)]
+    plain = chats(write(tmp_path, "plain.jsonl", lines(rows)), val_fraction=0.5)
+    path = write(tmp_path, "a.jsonl", lines([*rows[:2], *(row | refused for row in rows[2:4]), *rows[4:]]))
+    found = chats(path, stored=(stored := plain.details | {"rules": 3}), val_fraction=0.5, said=(said := []))
+    assert "today's reading" in _resume(found, stored)[0] and "a.jsonl, line 3" in "".join(said)
+    assert found.validation_fingerprint == plain.validation_fingerprint
+    kept = [each for row in in_rows(plain.train) for each in row]
+    assert sorted(each for row in in_rows(found.train) for each in row) == sorted(kept)[:2] + sorted(kept)[4:]
+    with pytest.raises(Refusal, match="line 3"):
+        chats(path)
+
+
+@pytest.mark.parametrize("beside", [{"image": "python:3.11"}, {"weight": 0.7}])
 def test_a_run_of_0_2_goes_on_with_rows_that_a_new_run_is_refused_for(tmp_path, beside):
     row = {"messages": turns("a", "b")}
     plain = chats(write(tmp_path, "plain.jsonl", lines([row])))

@@ -49,9 +49,10 @@ def test_its_flags_and_numbers_are_recorded(tmp_path):
     argv = kit.command(out, "--config", tmp_path / "a.toml", "--teacher", "big", "--spawn", 2)[1:]
     result = harness.start_call(_recipe, argv).wait()
     assert result.returncode == 2 and "doubled differs between the ranks" in result.stderr, result.output
-    assert result.stdout.count("rank differs between the ranks, and rank 0's is logged") == 1
+    assert result.stdout.count("rank differs between the ranks, so it is logged as rank/rank0") == 1
     assert kit.saved_steps(out)[-1] >= 3
     for line in read_metrics(out):
+        assert line["rank/rank0"] == 0 and "rank" not in line
         assert [line["mine"], line["as_float"], line["whole"]] == pytest.approx([line["loss"]] * 3, abs=1e-6)
     own = {"smoothing": 0.2, "teacher": "big", "modes": ["b"], "weight_decay": 0.3}
     assert kit.run_json(out)["settings"].items() >= own.items()

@@ -18,6 +18,7 @@ from devkit.data.formats.conversation import (
     Message,
     Reading,
     bad_row,
+    left_out,
 )
 from devkit.data.formats.json_scanner import Number
 from devkit.data.formats.messages import (
@@ -148,6 +149,16 @@ def holds_conversations(
 
 def read_row(record: Any, wanted: str | None, place: str, reading: Reading) -> Conversation | Labelled | None:
     """The row's conversation. None for an empty row, and for a header that comes again, as in joined CSV files."""
+    if reading not in TOLERANT.values():
+        return _read_row(record, wanted, place, is_tolerant=False)
+    try:
+        chat = _read_row(record, wanted, place, is_tolerant=True)
+    except Refusal as refusal:
+        return left_out(place, refusal)
+    return replace(chat, may_be_left_out=True) if isinstance(chat, Conversation) else chat
+
+
+def _read_row(record: Any, wanted: str | None, place: str, is_tolerant: bool) -> Conversation | Labelled | None:
     cells = _cells(record, wanted)
     values = record.values() if isinstance(record, dict) else [record]
     if all(map(_is_blank, values)) or (isinstance(record, dict) and all(_is_name(*each) for each in record.items())):
@@ -160,16 +171,17 @@ def read_row(record: Any, wanted: str | None, place: str, reading: Reading) -> C
         raise bad_row(place, f"a conversation needs {needs}, and this row has {found}")
     masks = _LABELS if shape == "labels" else ()  # Beside token ids, 'loss_mask' has a value for each token.
     marks = {key: cell for key, cell in cells.items() if key in MARKS and key not in masks and cell != ""}
+    _refuse_unwanted(cells, place)
     is_learned = True
     try:
         is_learned = is_trained(marks, "the row", place)
         _refuse_other_meanings(cells, place)
     except Refusal:
-        if reading not in TOLERANT.values():
+        if not is_tolerant:
             raise
         say(
-            "warning: Some rows have a label, a weight, a preference or media beside their messages, for which a new "
-            "run is refused. This run began without reading those, and goes on so."
+            "note: Some rows have a weight, a preference or media beside their messages, for which a new run is "
+            "refused. This run began without reading those, and goes on so."
         )
     if shape == "labels":
         return _labelled(cells, place) if is_learned else None
@@ -179,14 +191,18 @@ def read_row(record: Any, wanted: str | None, place: str, reading: Reading) -> C
     return chat if is_learned or chat is None else replace(chat, answers=[])
 
 
-def _refuse_other_meanings(cells: Record, place: str) -> None:
-    """Refuses a row that is not a conversation to imitate as it stands."""
+def _refuse_unwanted(cells: Record, place: str) -> None:
     for name, cell in cells.items():
         if name in _VOTES and is_unwanted(cell):
             raise Refusal(
                 f"{place}: {name!r} is {cell}, which marks an answer that is not wanted, and supervised training would "
                 f"learn it. Keep only the wanted rows, or remove {name!r} if it means something else."
             )
+
+
+def _refuse_other_meanings(cells: Record, place: str) -> None:
+    """Refuses a row that is not a conversation to imitate as it stands."""
+    for name, cell in cells.items():
         if name in _PREFERENCES and not _is_blank(cell):
             raise Refusal(
                 f"{place} has {name!r}, so it is preference data, which supervised training cannot learn from as it "
@@ -278,7 +294,7 @@ class _Row:
             messages, answers = [{"role": "system", "content": system}, *messages], [index + 1 for index in answers]
         said = [index for index in answers if not _says_nothing(messages[index])]
         if said != answers:
-            say("warning: Some answers are empty, and are not trained on.")
+            say("Some answers are empty, so they have nothing to train on.")
         options = with_numbers(decoded(self._take("chat_template_kwargs")[1], "'chat_template_kwargs'", place)) or {}
         if not isinstance(options, dict):
             raise bad_row(place, "'chat_template_kwargs' is not an object")

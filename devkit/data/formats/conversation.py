@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from devkit.core.errors import Refusal
+from devkit.core.messages import say
 
 IGNORE = -100  # the label of a token that is not trained on, which cross-entropy skips
 
@@ -14,7 +15,7 @@ Message = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # as templates know them
 PARTS = "devkit_parts"  # of an answer that is trained on in part: [text, whether it is trained on] for each
 # Which is read of a table that has both a column 'text' and conversations. It is part of the token cache's keys.
-# A tolerant reading passes over what a row is otherwise refused for having beside its messages, as release 0.2 did.
+# A tolerant reading is for a run that release 0.2 began on rows that are refused today.
 Reading = Literal["text first", "conversations first", "text first, tolerant", "conversations first, tolerant"]
 TOLERANT: dict[Reading, Reading] = {
     "text first": "text first, tolerant",
@@ -31,6 +32,7 @@ class Conversation:
     options: dict[str, Any] = field(default_factory=dict)  # variables for the template, such as enable_thinking
     is_plain_pair: bool = False  # a prompt and its completion as two strings, which can do without a template
     is_revised: bool = False  # whether release 0.2 read its row otherwise
+    may_be_left_out: bool = False  # where it would be refused, under a tolerant reading
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,12 @@ class Labelled:
     place: str
     ids: np.ndarray
     is_trained: np.ndarray
+
+
+def left_out(place: str, refusal: Refusal) -> Labelled:
+    """A row with no target. It keeps the place of one that release 0.2 trained on, so that the same rows validate."""
+    say(f"note: From here on, this run leaves out a row for which a new run is refused. {refusal}")
+    return Labelled(place, np.zeros(1, np.int64), np.zeros(1, bool))
 
 
 def edges_of(mask: np.ndarray) -> list[int]:

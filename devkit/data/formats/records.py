@@ -20,6 +20,7 @@ from devkit.data.formats.columns import (
     token_row,
     wants_ids,
 )
+from devkit.data.formats.conversation import TOLERANT
 from devkit.data.formats.files import DataFile
 from devkit.data.formats.json_scanner import Number, Record
 
@@ -44,7 +45,7 @@ def read_records(records: Iterator[Record], file: DataFile, wanted: str | None) 
     column, strays = _column_of(sample, names, wanted, file.name), 0
     filled = (row for row in rows if isinstance(row, dict) and _cell(row, column, file.name) is not _ABSENT)
     usual_keys = {key for row in filled for key in row}
-    for line, record in records:
+    for number, (line, record) in enumerate(records):
         cell = record.get(column) if type(record) is dict else record
         if type(cell) is not str:
             cell = _cell(record, column, f"{file.name}, line {line}")
@@ -54,8 +55,10 @@ def read_records(records: Iterator[Record], file: DataFile, wanted: str | None) 
             yield _ids(cell, record, column, f"{file.name}, line {line}")
         else:  # A writer may leave out a null, but text under another key must not vanish.
             if cell is _ABSENT and (key := _stray_key(record, usual_keys)):
-                if (strays := strays + 1) == 1:  # One such row is often a header.
-                    say(f"warning: {file.name}, line {line} has {key!r} and no {column!r}. Such rows are left out.")
+                strays += 1
+                # The first row may be a header. Release 0.2 passed over one such row anywhere.
+                if strays == 1 and (wanted or not number or file.reading in TOLERANT.values()):
+                    say(f"{file.name}, line {line} has {key!r} and no {column!r}, so it is not read as a document.")
                 elif wanted is None:
                     raise Refusal(
                         f"{file.name}, line {line}: the row has no {column!r} as others do, but has {key!r}. Give all "

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from datasets import ReadInstruction
 
 # Each file is a shard of its own, but many small ones are gathered: a shard costs a folder and an open file.
-_MANY_FILES, SMALL_FILE, _GATHERED = 64, 1 << 22, 256
+_MANY_FILES, _SMALL_FILE, _GATHERED = 64, 1 << 22, 256
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def _gathered(files: Sequence[DataPath]) -> Iterator[list[DataPath]]:
     """The files of each shard. One ends after certain names, not after a count, so that a new file changes one only."""
     group: list[DataPath] = []
     for file in files:
-        is_alone = len(files) <= _MANY_FILES or file.size > SMALL_FILE
+        is_alone = len(files) <= _MANY_FILES or file.size > _SMALL_FILE
         if is_alone and group:
             yield group
         group = [file] if is_alone else [*group, file]

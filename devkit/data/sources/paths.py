@@ -1,6 +1,5 @@
 """Where a data file lies: on disk, in a bucket, or inside a zip archive."""
 
-import hashlib
 import io
 import os
 import shutil
@@ -39,11 +38,6 @@ class DataPath:
     def real(self) -> tuple[str, ...]:
         """A key that is the same for every path that leads to this file."""
         return real_path(self.path), *self.members
-
-    @cached_property
-    def digest(self) -> bytes:
-        with DataFile(str(self), self.open).open() as stream:
-            return hashlib.file_digest(stream, "sha256").digest()
 
     def stamp(self) -> list[str | int]:
         """The file's place, size and times. The change time catches an edit that put the modification time back."""

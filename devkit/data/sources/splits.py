@@ -14,7 +14,7 @@ from devkit.core.messages import say
 from devkit.data.formats.chat_schemas import KNOWN
 from devkit.data.formats.conversation import Reading
 from devkit.data.formats.registry import format_of
-from devkit.data.sources.files import SMALL_FILE, DocumentSource, FileSource, parse_split, splits_named
+from devkit.data.sources.files import DocumentSource, FileSource, parse_split, splits_named
 from devkit.data.sources.hf_dataset import DatasetSource
 from devkit.data.sources.listing import path_of
 from devkit.data.sources.locate import Location, joined, locate, locate_all
@@ -32,7 +32,6 @@ class Selection:
     column: str | None = None
     config: str | None = None
     trained: tuple[str, ...] = ()  # the splits of that dataset which cannot validate
-    had_copies: bool = False  # of validation files, which were left out
 
     def source(self, encoding: str | None, reading: Reading, revision: str | None = None) -> DocumentSource:
         if self.location.is_dataset:
@@ -78,23 +77,14 @@ class _Index:
 
     def __init__(self, selections: Sequence[Selection]) -> None:
         self._by_place: dict[object, list[Selection]] = defaultdict(list)
-        self._by_size: dict[int, list[DataPath]] = defaultdict(list)
         for each in selections:
             for place in each.places:
                 self._by_place[place].append(each)
-            for file in [] if each.location.is_dataset else each.files():
-                self._by_size[file.size].append(file)
 
     def near(self, selection: Selection) -> list[Selection]:
         """Those that may share data with it."""
         found = {id(each): each for place in selection.places for each in self._by_place.get(place, ())}
         return list(found.values())
-
-    def has_copy(self, file: DataPath) -> bool:
-        """Whether a small file has the bytes of one of theirs. Large ones are compared once they are tokens."""
-        return 0 < file.size <= SMALL_FILE and any(
-            file.digest == other.digest for other in self._by_size.get(file.size, ())
-        )
 
 
 def names_of(value: str | Sequence[str] | None) -> list[str]:
@@ -214,25 +204,24 @@ def _shared_files(one: Selection, other: Selection) -> list[DataPath]:
 
 
 def _without(held_out: _Index, train: Selection) -> Selection:
-    """The training data without the validation files, and without copies of them."""
+    """The training data without the validation files. Copies of them are found once they are tokens."""
     location = train.location
     others = [
         held for held in held_out.near(train) if not (held.is_same_dataset(train) and held.config == train.config)
     ]
-    named = [file for held in others for file in _shared_files(train, held)]
-    shared = dict.fromkeys([*named, *([] if location.is_dataset else filter(held_out.has_copy, train.files()))])
+    shared = dict.fromkeys(file for held in others for file in _shared_files(train, held))
     if not shared:
         return train
     if location.is_dataset or all(file in shared for file in train.files()):
         raise Refusal(
-            f"{next(iter(shared))} is validation data{'' if named else ' under another name'}, and {location.name} has "
+            f"{next(iter(shared))} is validation data, and {location.name} has "
             f"{'it among what' if location.is_dataset else 'nothing else that'} it trains on. Drop --val-data to "
             "hold out the end of the data, or name other data."
         )
     say(f"{location.name}: not trained on, because they are validation data: {listed(shared)}.")
     splits = {name: [file for file in files if file not in shared] for name, files in location.splits.items()}
     location = replace(location, files=[file for file in location.files if file not in shared], splits=splits)
-    return replace(train, location=location, had_copies=len(shared) > len(set(named)))
+    return replace(train, location=location)
 
 
 def _each_file_once(location: Location) -> Location:

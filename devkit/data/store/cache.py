@@ -145,7 +145,7 @@ def _build(shard: SourceShard, search: _Search, draft: Path, report: Callable[[i
     draft.mkdir()
     try:
         with collected() as notes:  # They are stored, and said at every start.
-            manifest = write_tokens(draft, shard.name, _encode(shard, search), after_chunk)
+            manifest = write_tokens(draft, shard.name, encode_shard(shard, search.encoder, search.chats), after_chunk)
         folder = search.folder(shard, search.depends_on_template(manifest))
         manifest.notes, manifest.ends_source = list(dict.fromkeys(notes)), shard.ends_source()
         write_manifest(draft, manifest)
@@ -163,7 +163,7 @@ def _build(shard: SourceShard, search: _Search, draft: Path, report: Callable[[i
     return folder
 
 
-def _encode(shard: SourceShard, search: _Search) -> Iterator[TokenChunk]:
+def encode_shard(shard: SourceShard, encoder: Encoder, chats: ChatEncoder) -> Iterator[TokenChunk]:
     """The shard's tokens. The first row that is not null says which kind they all are."""
     documents, nulls = shard.documents(), 0
     for first in documents:
@@ -174,10 +174,10 @@ def _encode(shard: SourceShard, search: _Search) -> Iterator[TokenChunk]:
         return iter([TokenChunk(np.empty(0, "<u2"), np.empty(0, "<i8"), nulls)])
     every = itertools.chain(itertools.repeat(None, nulls), [first], documents)
     if isinstance(first, Conversation | Labelled):
-        return search.chats.encode(every, shard.name)
+        return chats.encode(every, shard.name)
     if isinstance(first, np.ndarray):
         return gather_ids(every)
-    return encode_documents(every, search.encoder, search.chats.recogniser)
+    return encode_documents(every, encoder, chats.recogniser)
 
 
 @contextmanager

@@ -5,6 +5,8 @@ checks.bin      a uint64 XXH3 checksum for each 4,096 tokens
 bounds.bin      int64 offsets: document i is tokens bounds[i] up to bounds[i + 1]
 answers.bin     for conversations, int64 offsets in pairs: the tokens from the first up to the second are trained on
 repeats.bin     such pairs too, one for each document that goes on with a conversation: the start that it repeats
+hashes.bin      for conversations, a uint64 for each document: the hash of its conversation's messages
+hashes.npz      for other documents, their FileHashes. The first reader who needs them adds them.
 manifest.json   the fields of Manifest, and a checksum of them
 damaged         put there by a reader that found damage, so that the next one makes the entry again
 """
@@ -16,11 +18,15 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import xxhash
 
+from devkit.core import durable
 from devkit.core.errors import Failure
+from devkit.core.lease import hold
+from devkit.data.store.hashes import FileHashes, hash_file
 from devkit.data.store.tokens import BLOCK, TokenFile, checksums
 from devkit.data.tokenize.encode import TokenChunk
 
@@ -43,6 +49,7 @@ class Manifest:
     answers_digest: str = ""
     repeats: int = 0
     repeats_digest: str = ""
+    hashes_digest: str = ""
     has_rendered_chats: bool = False  # texts in which the end-of-text token need not end a document
     is_revised: bool = False  # whether release 0.2 may have made other tokens or answers of this data
     spelled: str | None = None  # a special token whose spelling was read as ordinary text
@@ -52,7 +59,7 @@ class Manifest:
 
 def write_tokens(folder: Path, source: str, chunks: Iterable[TokenChunk], report: Callable[[int], None]) -> Manifest:
     manifest, digest, bounds_digest = Manifest(source=source), xxhash.xxh3_128(), xxhash.xxh3_128(bytes(8))
-    answers_digest, repeats_digest = xxhash.xxh3_128(), xxhash.xxh3_128()
+    answers_digest, repeats_digest, hashes_digest = xxhash.xxh3_128(), xxhash.xxh3_128(), xxhash.xxh3_128()
     unchecked = np.empty(0, np.uint8)  # the start of a block that is not full yet
     with (
         (folder / "tokens.bin").open("wb") as tokens,
@@ -60,6 +67,7 @@ def write_tokens(folder: Path, source: str, chunks: Iterable[TokenChunk], report
         (folder / "bounds.bin").open("wb") as bounds,
         (folder / "answers.bin").open("wb") as answers,
         (folder / "repeats.bin").open("wb") as repeats,
+        (folder / "hashes.bin").open("wb") as hashes,
     ):
         bounds.write(bytes(8))
         for chunk in chunks:
@@ -73,6 +81,9 @@ def write_tokens(folder: Path, source: str, chunks: Iterable[TokenChunk], report
                 if offsets is not None:
                     file.write(content := (offsets + manifest.tokens).data)
                     checksum.update(content)
+            if chunk.hashes is not None:
+                hashes.write(chunk.hashes.data)
+                hashes_digest.update(chunk.hashes.data)
             # Only what fills the open block is copied.
             head, rest = np.split(chunk.tokens, [BLOCK - len(unchecked)])
             unchecked = np.concatenate([unchecked, head], dtype=head.dtype)
@@ -94,6 +105,7 @@ def write_tokens(folder: Path, source: str, chunks: Iterable[TokenChunk], report
         checks.write(checksums(unchecked).data)
     manifest.digest, manifest.bounds_digest = digest.hexdigest(), bounds_digest.hexdigest()
     manifest.answers_digest, manifest.repeats_digest = answers_digest.hexdigest(), repeats_digest.hexdigest()
+    manifest.hashes_digest = hashes_digest.hexdigest()
     return manifest
 
 
@@ -116,6 +128,8 @@ def read_manifest(folder: Path) -> Manifest | None:
             sizes["checks.bin"] = -(-manifest.tokens // BLOCK) * 8
         if manifest.answers is not None:
             sizes["answers.bin"] = manifest.answers * 16
+        if manifest.answers is not None and manifest.format > 3:
+            sizes["hashes.bin"] = manifest.documents * 8
         if manifest.repeats:
             sizes["repeats.bin"] = manifest.repeats * 16
         is_whole = all((folder / name).stat().st_size == size for name, size in sizes.items())
@@ -164,11 +178,33 @@ class Entry:
             else np.empty(0, "<i8")
         )
 
+    def hashes(self, file: TokenFile) -> FileHashes:
+        if self.manifest.answers is not None:
+            hashes = self._offsets("hashes.bin", self.manifest.hashes_digest, file)
+            return FileHashes(self.bounds(file), hashes.view("<u8"))
+        path = self.folder / "hashes.npz"
+        found = _read_hashes(path)
+        with suppress(OSError):  # A cache that cannot be written only costs time.
+            if found is None:
+                with hold(self.folder / "hashes.lock", until=lambda: _read_hashes(path)):
+                    if (found := _read_hashes(path)) is None:
+                        found = hash_file(file, self.bounds(file))
+                        with durable.staging(path) as staged, staged.open("wb") as content:
+                            np.savez(content, **found._asdict())
+        return found or hash_file(file, self.bounds(file))
+
     def _offsets(self, name: str, digest: str, file: TokenFile) -> np.ndarray:
         offsets = np.fromfile(self.folder / name, "<i8")
         if xxhash.xxh3_128_hexdigest(offsets.data) != digest:
             raise Failure(f"{self.folder / name} is damaged. {file.on_change()}")
         return offsets
+
+
+def _read_hashes(path: Path) -> FileHashes | None:
+    # A zip file has checksums of its own.
+    with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile), path.open("rb") as file:
+        return FileHashes(*map(np.load(file).__getitem__, FileHashes._fields))
+    return None
 
 
 def _mark_damaged(folder: Path, inode: int) -> str:

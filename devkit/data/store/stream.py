@@ -2,9 +2,9 @@
 
 import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 import xxhash
@@ -20,6 +20,7 @@ from devkit.data.sources.notes import count
 from devkit.data.sources.splits import Selection
 from devkit.data.store.cache import MOST_NOTES, cached_tokens
 from devkit.data.store.cache_entry import Entry
+from devkit.data.store.hashes import FileHashes, hash_file
 from devkit.data.store.raw_tokens import open_raw_tokens
 from devkit.data.store.tokens import TokenFile, TokenFiles, beyond_embedding
 from devkit.data.tokenize.chat_encode import ChatEncoder
@@ -45,6 +46,7 @@ class Stream:
     repeats: np.ndarray = field(default_factory=lambda: np.empty(0, "<i8"))
     starts: np.ndarray | None = None  # of the documents, where the end-of-text token does not tell them apart
     is_revised: bool = False  # whether release 0.2 may have made other rows of the same data
+    hashes: Mapping[TokenFile, Callable[[], FileHashes]] = field(default_factory=dict)  # Large raw files have none.
 
     def rows(self, seq_len: int, start: int, stop: int) -> Rows:
         if self.bounds is None:
@@ -70,9 +72,8 @@ class Stream:
         digest = _join_digests([self.digest, str(edges.tolist())])
         length, documents = (len(tokens), None) if bounds is None else (len(bounds) - 1,) * 2
         answers = None if self.answers is None else moved(self.answers)
-        return Stream(
-            self.name, tokens, digest, length, bounds, documents, answers, moved(repeats.ravel()), starts, True
-        )
+        offsets = bounds, documents, answers, moved(repeats.ravel()), starts
+        return Stream(self.name, tokens, digest, length, *offsets, is_revised=True, hashes=self.hashes)
 
 
 def join(streams: Sequence[Stream]) -> Stream:
@@ -98,6 +99,7 @@ def join(streams: Sequence[Stream]) -> Stream:
         repeats=_join([each.repeats for each in streams], sizes),
         starts=_join(starts, sizes) if starts else None,
         is_revised=any(each.is_revised for each in streams),
+        hashes={file: hashes for each in streams for file, hashes in each.hashes.items()},
     )
 
 
@@ -141,7 +143,9 @@ class StreamLoader:
             raise Refusal(f"--split {split!r} counts documents, which raw tokens do not have. Drop the slice.")
         paths, width = [file.path for file in selection.files()], self.options.token_dtype
         tokens, digest = open_raw_tokens(paths, width, self.spec.vocab_size, self.check_all)
-        return Stream(str(paths[0]) if len(paths) == 1 else name, tokens, digest, len(tokens))
+        files = [span.file for span in tokens.spans if span.stop] if len(tokens) <= _CHECKED_AT_THE_START else []
+        hashes = {file: cache(partial(hash_file, file, np.array([0, len(file)]))) for file in files}
+        return Stream(str(paths[0]) if len(paths) == 1 else name, tokens, digest, len(tokens), hashes=hashes)
 
     def _cached(self, selection: Selection) -> Stream:
         name = selection.location.name
@@ -161,13 +165,13 @@ class StreamLoader:
             source = selection.source(self.options.encoding, reading, revision)
             entries = cached_tokens(source, self._encoder, self.chats)
             try:
-                return self._open(name, entries)
+                return self.open(name, entries)
             except (Failure, OSError) as error:  # Another process may have found the damage, and removed the entry.
                 problem = error
                 say(f"The token cache of {name} is damaged.")
         raise Refusal(f"The token cache of {name} stays unreadable ({problem}). Set DEVKIT_CACHE to another disk.")
 
-    def _open(self, name: str, entries: Sequence[Entry]) -> Stream:
+    def open(self, name: str, entries: Sequence[Entry]) -> Stream:
         """The entries as one stream. Raises a Failure if they are damaged."""
         filled = [entry for entry in entries if entry.manifest.documents]
         is_small = sum(entry.manifest.tokens for entry in filled) <= _CHECKED_AT_THE_START
@@ -198,6 +202,7 @@ class StreamLoader:
             repeats=_join(repeats, sizes),
             starts=bounds if has_chats else None,
             is_revised=any(each.manifest.is_revised for each in filled),
+            hashes={file: partial(entry.hashes, file) for entry, file in pairs},
         )
 
     def _review(self, name: str, entries: Sequence[Entry]) -> None:

@@ -16,8 +16,12 @@ from devkit.core.messages import collected, say
 from devkit.data.formats.conversation import PARTS, REASONING_KEYS, Conversation, Message
 from devkit.data.tokenize.chat_template import DATE, FIX, MARK, ChatTemplate
 from devkit.data.tokenize.chat_tokens import Span
-from devkit.data.tokenize.chat_turns import Turn, generated_turn
+from devkit.data.tokenize.chat_turns import Turn, generated_turn, reasoning_of
 
+# What a template looks for in a message's text, such as '/no_think'. A word alone is the name of a key.
+_SOUGHT = re.compile(r"""(["'])(?!\w+\1)([^"'\\\n]+)\1\s+(?:not\s+)?in\b|swith\(\s*(["'])([^"'\\\n]+)\3""")
+_THINK = re.compile("</?think>")
+_MOST_OUTLINES = 10_000
 _WINDOW = 4  # answers of a long conversation that are rendered together
 
 
@@ -35,17 +39,14 @@ class ChatRenderer:
         )
         self._keeps_history = lru_cache(None)(self._probe_history)
         self._complete_outlines: set[tuple[object, ...]] = set()
+        self._cues = sorted({found[2] or found[4] for found in _SOUGHT.finditer(template.source)})
+        self._margins: dict[tuple[object, ...], Span] = {}  # of an answer, after its header and before the text's end
 
     def documents(self, chat: Conversation) -> tuple[list[ChatDocument], bool]:
         """The conversation's texts, earliest first, and whether it is plain enough for one rendering to give them."""
-        template, ending = self._template, self._template.turn.last_closing
+        template = self._template
         if template.writes_date:
             say(f"The chat template writes today's date. In training that is always {DATE:%-d %B %Y}.")
-        if ending and template.tokens.final_id(ending) is None:
-            say(
-                f"warning: The chat template ends an answer with {ending.strip()!r}, which is not one token of this "
-                "tokenizer, so generation will not stop there. Give a --chat-template that suits it."
-            )
         chat = template.tokens.protect(chat)
         parts = {index: message.pop(PARTS) for index, message in enumerate(chat.messages) if PARTS in message}
         text = template.render(chat, chat.messages)
@@ -56,7 +57,7 @@ class ChatRenderer:
         self._require_all_written(chat)
         if not parts and (spans := self._plain_spans(chat, text)) is not None:
             return [ChatDocument(text, spans, [])], True
-        turns = self._long_turns(chat) or {index: generated_turn(template, chat, index) for index in chat.answers}
+        turns = self._long_turns(chat) or {index: self._turn(chat, index, text) for index in chat.answers}
         documents = [ChatDocument(text, [], [])]
         for index in reversed(chat.answers):
             turn = turns[index]
@@ -66,6 +67,36 @@ class ChatRenderer:
             if index in parts:
                 documents[-1].untrained.extend(_untrained_spans(turn, parts[index], chat, index))
         return [each for each in reversed(documents) if each.answers] or documents, False
+
+    def _turn(self, chat: Conversation, index: int, whole: str) -> Turn:
+        """An answer as it was generated. Where one of the same outline has come before, that takes one rendering."""
+        template, messages = self._template, chat.messages[: index + 1]
+        header, answer = template.turn.header, messages[-1]
+        has_calls = "tool_calls" in answer or "tool_responses" in answer
+        if has_calls or not (template.tokens.protects and template.tokens.has_token(header)):
+            return generated_turn(template, chat, index)
+        try:
+            text = whole if len(messages) == len(chat.messages) else template.render(chat, messages)
+        except Refusal:
+            return generated_turn(template, chat, index)
+        start = text.rfind(header) + len(header)
+        pieces = (each.strip() for each in (reasoning_of(answer), *_THINK.split(answer["content"])))
+        frame, rest = [], text[start:]  # what the template writes around the answer's own words
+        for piece in filter(None, pieces):
+            before, is_written, rest = rest.partition(piece)
+            frame.append(before if is_written else None)
+        if not frame or None in frame:
+            return generated_turn(template, chat, index)
+        cues = ((m["role"], *m, not m["content"], *(cue in m["content"] for cue in self._cues)) for m in messages)
+        outline = (*frame, rest, bool(chat.tools), repr(chat.options), *cues)
+        if margins := self._margins.get(outline):
+            return Turn(text, [(start + margins[0], len(text) - margins[1])])
+        turn = generated_turn(template, chat, index)
+        lead, trail = turn.spans[0][0] - start, len(text) - turn.end
+        is_in_frame = 0 <= lead <= len(frame[0] or "") and trail <= len(rest)
+        if turn.text == text and is_in_frame and len(self._margins) < _MOST_OUTLINES:
+            self._margins[outline] = lead, trail
+        return turn
 
     def _with_known_reasoning(self, message: Message) -> Message:
         """The message with its reasoning also under the key that this template reads."""
@@ -77,8 +108,10 @@ class ChatRenderer:
         answers = [each for each in chat.messages if each["role"] == "assistant"]
         if chat.options or any(len(each) > 2 for each in answers) or any(m["role"] == "tool" for m in chat.messages):
             return None
+        if any(cue in m["content"] for cue in self._cues if not _THINK.fullmatch(cue) for m in chat.messages):
+            return None
         is_single = len(answers) == 1 and answers[0] is chat.messages[-1]
-        thoughts = {"".join(re.findall("</?think>", each["content"])) for each in answers}
+        thoughts = {"".join(_THINK.findall(each["content"])) for each in answers}
         if all(self._keeps_history(is_single, tags.replace("</", "Hm</", 1)) for tags in thoughts):
             return self._spans_by_header(chat, text)
         return None
@@ -167,7 +200,7 @@ class ChatRenderer:
             role = chat.messages[dropped]["role"]
             what = "'s tool call" if role == "assistant" else f", of the role {role[:40]!r}"
             raise Refusal(f"{chat.place}: the chat template leaves out message {dropped + 1}{what}. {FIX}")
-        if len(self._complete_outlines) < 10_000:
+        if len(self._complete_outlines) < _MOST_OUTLINES:
             self._complete_outlines.add(outline)
 
     def _first_dropped(self, chat: Conversation) -> int | None:

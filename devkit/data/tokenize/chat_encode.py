@@ -8,15 +8,16 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 from tokenizers import Encoding
 
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.data.formats.columns import Document
-from devkit.data.formats.conversation import Conversation, Labelled, edges_of, text_and_conversations
+from devkit.data.formats.conversation import Conversation, Labelled, edges_of, left_out, text_and_conversations
 from devkit.data.tokenize.chat_documents import ChatDocument, ChatRenderer
 from devkit.data.tokenize.chat_template import ChatTemplate
-from devkit.data.tokenize.chat_tokens import ChatTokenizer
+from devkit.data.tokenize.chat_tokens import ChatTokenizer, Span
 from devkit.data.tokenize.encode import Encoder, TokenChunk, batched, encode_ahead
 
 _BATCH = 1 << 19  # characters or ids
@@ -25,6 +26,7 @@ _BATCH = 1 << 19  # characters or ids
 class _Rendered(NamedTuple):
     documents: list[ChatDocument]
     is_plain: bool  # Release 0.2 gave such a conversation the same tokens.
+    hash: int
 
 
 class ChatEncoder:
@@ -73,9 +75,16 @@ class ChatEncoder:
         if self._tokenizer is None:
             raise Refusal(f"{chat.place} is a conversation, among rows of token ids. Give a --tokenizer to render it.")
         if self.has_template or not chat.is_plain_pair:
-            documents, is_plain = self._renderer.documents(chat)
+            try:
+                documents, is_plain = self._renderer.documents(chat)
+            except Refusal as refusal:
+                if not chat.may_be_left_out:
+                    raise
+                return left_out(chat.place, refusal)
             answers = sum(message["role"] == "assistant" for message in chat.messages)
-            return _Rendered(documents, is_plain and answers == len(chat.answers) and not chat.is_revised)
+            return _Rendered(
+                documents, is_plain and answers == len(chat.answers) and not chat.is_revised, _hash_of(chat)
+            )
         say("With no chat template, each completion directly follows its prompt, and ends with the end-of-text token.")
         prompt, completion = (message["content"] for message in self._tokens.protect(chat).messages)
         *start, end = self._tokenizer.convert_ids_to_tokens([*self._encoder.start, int(self._encoder.ending[0])])
@@ -83,19 +92,26 @@ class ChatEncoder:
             prompt = "".join(start) + prompt
         text = prompt + completion + end
         answers = [(len(prompt), len(text))] if chat.answers else []
-        return _Rendered([ChatDocument(text, answers, [])], bool(answers) and not chat.is_revised)
+        return _Rendered([ChatDocument(text, answers, [])], bool(answers) and not chat.is_revised, _hash_of(chat))
 
     def _encode_batch(self, rows: list[_Rendered | Labelled | None]) -> TokenChunk:
         rendered = [row for row in rows if isinstance(row, _Rendered)]
-        texts = [document.text for row in rendered for document in row.documents]
+        cuts = [[self._shared_start(each, row.documents[-1]) for each in row.documents] for row in rendered]
+        texts = [
+            document.text[cut:]
+            for row, own in zip(rendered, cuts, strict=True)
+            for document, cut in zip(row.documents, own, strict=True)
+        ]
         encodings = iter(self._tokens.encode(texts) if texts else ())
-        parts: list[np.ndarray] = []
-        answers, repeats, ends, length = list[int](), list[int](), [], 0
-        for row in rows:
+        cuts_of_rows, parts = iter(cuts), list[np.ndarray]()
+        answers, repeats, hashes, ends, length = list[int](), list[int](), list[int](), [], 0
+        for row in filter(None, rows):
             if isinstance(row, Labelled):
                 encoded = [(row.ids, edges_of(row.is_trained))]
+                hashes.append(xxhash.xxh3_64_intdigest(row.ids.astype("<u4").data))
             else:
-                encoded = [self._labelled(document, next(encodings)) for document in (row.documents if row else ())]
+                encoded = list(self._joined(row.documents, next(cuts_of_rows), encodings))
+                hashes += [row.hash] * len(encoded)
             for number, (ids, edges) in enumerate(encoded):
                 if number:  # It goes on with the conversation of the document before, and repeats that one's start.
                     size = min(len(ids), len(parts[-1]))
@@ -111,20 +127,58 @@ class ChatEncoder:
             is_text=bool(texts),
             answers=np.maximum.accumulate(np.array(answers, "<i8")),  # Two answers in a row may share a token.
             repeats=np.array(repeats, "<i8"),
+            hashes=np.array(hashes, "<u8"),
             is_revised=not all(row.is_plain for row in rendered),
         )
 
-    def _labelled(self, document: ChatDocument, encoding: Encoding) -> tuple[np.ndarray, list[int]]:
-        """The document's tokens, and where each run of trained ones starts and stops."""
-        ids, spans = np.array(encoding.ids, "<u4"), [self._tokens.token_span(encoding, s) for s in document.answers]
+    def _shared_start(self, document: ChatDocument, last: ChatDocument) -> int:
+        """The characters that a conversation's last document begins with too, up to a control token before any answer.
+
+        They are tokenised once, so that the work does not grow as the square of the turns.
+        """
+        if document is last or not (token := self._tokens.through_first_token(self.template.turn.header).lstrip()):
+            return 0
+        cut = max(0, document.text.rfind(token, 0, document.answers[0][0]))
+        return cut if last.text.startswith(document.text[: cut + len(token)]) else 0
+
+    def _joined(
+        self, documents: list[ChatDocument], cuts: list[int], encodings: Iterator[Encoding]
+    ) -> Iterator[tuple[np.ndarray, list[int]]]:
+        """Each document's `_labelled`, from the next encodings, which are those of the texts after their cuts."""
+        own = [next(encodings) for _ in documents]
+        last = np.array(own[-1].ids, "<u4") if any(cuts) else np.empty(0, "<u4")
+        for document, cut, encoding in zip(documents, cuts, own, strict=True):
+            shared = (own[-1].char_to_token(cut) or 0) if cut else 0
+            ids, edges = self._labelled(document, encoding, cut)
+            if cut and not (shared and ids[0] == last[shared]):  # The tokenizer marks a text's start.
+                yield self._labelled(document, self._tokens.encode([document.text])[0], 0)
+            else:
+                yield np.concatenate([last[:shared], ids]), [shared + edge for edge in edges]
+
+    def _labelled(self, document: ChatDocument, encoding: Encoding, cut: int) -> tuple[np.ndarray, list[int]]:
+        """The tokens of the document from character `cut` on, and where each run of trained ones starts and stops."""
+
+        def in_tokens(span: Span) -> Span:
+            return self._tokens.token_span(encoding, (span[0] - cut, span[1] - cut))
+
+        ids, spans = np.array(encoding.ids, "<u4"), list(map(in_tokens, document.answers))
         if not document.untrained:
             return ids, [edge for span in spans for edge in span]
         is_trained = np.zeros(len(ids), bool)
         for start, stop in spans:
             is_trained[start:stop] = True
         for span in document.untrained:
-            is_trained[slice(*self._tokens.token_span(encoding, span))] = False
+            is_trained[slice(*in_tokens(span))] = False
         return ids, edges_of(is_trained)
+
+
+def _hash_of(chat: Conversation) -> int:
+    """Of what is said, whatever the row's format and the template. Checkpoints store it, so it must never change."""
+    said = []
+    for message in chat.messages:
+        said += [message["role"], message["content"].strip()]
+        said += [json.dumps(call["function"], sort_keys=True) for call in message.get("tool_calls", ())]
+    return xxhash.xxh3_64_intdigest("\0".join(said).encode("utf-8", "replace"))
 
 
 def _size_of(row: _Rendered | Labelled | None) -> int:

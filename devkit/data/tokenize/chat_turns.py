@@ -36,7 +36,9 @@ def generated_turn(template: ChatTemplate, chat: Conversation, index: int) -> Tu
     else:
         turn = _after_its_prompt(template, chat, index)
     written = "".join(turn.text[start:end] for start, end in turn.spans)
-    if any(piece.strip() not in written for piece in (*re.split("</?think>", message["content"]), _field(message))):
+    if any(
+        piece.strip() not in written for piece in (*re.split("</?think>", message["content"]), reasoning_of(message))
+    ):
         say(
             "note: The chat template has no place for parts of some answers, such as reasoning or the text beside a "
             "tool call. The model is trained on the rest."
@@ -62,12 +64,13 @@ def _after_its_prompt(template: ChatTemplate, chat: Conversation, index: int) ->
     text = prompt + answer
     if "tool_calls" in message and (handover := template.handover):
         text = text.removesuffix(handover[0]) + handover[1]
-    elif turn.last_closing:
+    elif template.tokens.final_id(turn.last_closing) is not None or not template.stop_ids:
         return Turn(text, [(len(prompt), len(text.removesuffix(turn.trailer)))])
-    elif template.stop_ids:
+    else:
         ending = template.tokenizer.convert_ids_to_tokens(template.stop_ids[0])
-        say(f"The chat template does not end its last answer, so {ending} is added, for the model to stop at.")
-        text = text.removesuffix(turn.trailer) + (turn.closing or turn.trailer + ending)
+        say(f"The chat template ends its last answer with no token to stop at, so {ending} is added.")
+        closing = ending if turn.last_closing else turn.closing or turn.trailer + ending
+        text = text.removesuffix(turn.trailer) + closing
     return Turn(text, [(len(prompt), len(text))])
 
 
@@ -92,14 +95,14 @@ def _divide(
     return prompt.removesuffix(asked[shared:]), answered[shared:]
 
 
-def _field(message: Message) -> str:
+def reasoning_of(message: Message) -> str:
     return next((text for key in REASONING_KEYS if isinstance(text := message.get(key), str) and text.strip()), "")
 
 
 def _lost_thought(message: Message, answer: str, lacks_opening: bool) -> str:
     """Reasoning that the template dropped or left without its opening tag, as the model writes it after <think>."""
     inline, tag, rest = message["content"].rpartition("</think>")
-    thought = (inline.lstrip().removeprefix("<think>") if tag else _field(message)).strip()
+    thought = (inline.lstrip().removeprefix("<think>") if tag else reasoning_of(message)).strip()
     is_unopened = tag and lacks_opening and "<think>" not in inline
     if not thought or not (is_unopened or answer.count(thought) <= rest.count(thought)):
         return ""

@@ -40,6 +40,7 @@ class TokenChunk(NamedTuple):
     is_text: bool = True  # and not ids that came as they are
     answers: np.ndarray | None = None  # of conversations: the offsets in `tokens` at which each answer starts and ends
     repeats: np.ndarray | None = None  # likewise, of what a document repeats from the one before, of its conversation
+    hashes: np.ndarray | None = None  # of conversations: for each document, what tells its conversation from others
     has_rendered_chats: bool = False
     is_revised: bool = False  # whether release 0.2 may have made other tokens or answers of these documents
 

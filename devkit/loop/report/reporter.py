@@ -171,7 +171,7 @@ class Reporter:
             "spikes": spikes or None,
         }
         names = dict.fromkeys(name for report in reports for name in report.numbers)
-        extra = {name: self._combine(name, reports, last) for name in names}
+        extra = dict(self._combine(name, reports, last) for name in names)
         return {name: value for name, value in line.items() if value is not None} | extra
 
     def write(self, line: Line) -> None:
@@ -240,21 +240,21 @@ class Reporter:
         problem = f"Step {first.number} is a spike, with a gradient norm of {first.grad_norm:.4g}"
         say(f"warning: {problem}. {outcome}{_like_others(steps)}.")
 
-    def _combine(self, name: str, reports: list[RankReport], last: StepReport) -> float:
+    def _combine(self, name: str, reports: list[RankReport], last: StepReport) -> tuple[str, float]:
         if not self._workload.loss_is_share:
-            return mean_over_ranks(name, reports)
+            return name, mean_over_ranks(name, reports)
         values = values_of(name, reports)
         if values == [report.loss for report in reports]:
-            return sum(values)
+            return name, sum(values)
         if agree(values):
-            return values[0]
+            return name, values[0]
         fix = "Report rt.sum(value) for a share, such as a multiple of the loss, or rt.mean(value) for a mean"
         if isinstance(last.extra.get(name), torch.Tensor):
             raise Refusal(f"The reported {name} differs between the ranks. {fix}.")
         if name not in self._warned_of:  # It may well be meant as rank 0's, as a timing is.
             self._warned_of.add(name)
-            say(f"warning: The reported {name} differs between the ranks, and rank 0's is logged. {fix}.")
-        return values[0]
+            say(f"note: The reported {name} differs between the ranks, so it is logged as {name}/rank0. {fix}.")
+        return f"{name}/rank0", values[0]
 
     def _profile_next_step(self) -> None:
         step = self._step + 1

@@ -11,7 +11,8 @@ from devkit.config.layout import Layout
 from devkit.config.settings import Settings
 from devkit.core.errors import Failure, Refusal
 from devkit.data.batches import Feed
-from devkit.data.corpus import find_end_of_text, is_tokenised, load_corpus, longest_conversation
+from devkit.data.contents import Split
+from devkit.data.corpus import find_end_of_text, is_tokenised, load_corpus, longest_row
 from devkit.data.holdout import RowShape, all_rows
 from devkit.data.leak_check import extent
 from devkit.data.sampling.conversation_rows import Conversations
@@ -57,17 +58,22 @@ class Score:
         }
 
 
-def evaluate(rt: Runtime, settings: Settings, run: Mapping[str, Any] | None, most_tokens: int | None) -> dict[str, Any]:
+def evaluate(
+    rt: Runtime, settings: Settings, run: Mapping[str, Any] | None, most_tokens: int | None, trunk: Split | None = None
+) -> dict[str, Any]:
     """The scores, for all the data and each source. All ranks call it together, and get the same answer.
 
     With `run`, the record of a run whose data `settings` names, it measures on what that run holds out. With an empty
-    one, on what a new run would. With None, on the data itself.
+    one, on what a new run would. With None, on the data itself. `trunk` is the split that a branch keeps.
     """
     spec = resolve_model_once(rt, settings, raw_tokens=is_tokenised(settings))
     asked, longest = settings, min(spec.max_positions or LONGEST_DEFAULT_WINDOW, LONGEST_DEFAULT_WINDOW)
     settings = choose_shape(replace(asked, seq_len=asked.seq_len or longest), spec, rt.world_size, {}, rt=rt)
     with rt.suspend_watchdog():
-        sets = _given_data(settings, spec, asked.seq_len is None) if run is None else _held_out(settings, spec, run)
+        if run is None:
+            sets = _given_data(settings, spec, asked.seq_len is None)
+        else:
+            sets = _held_out(settings, spec, run, trunk)
     chats = [rows for rows in sets.values() if isinstance(rows, Conversations)]
     if chats:
         is_packed = asked.document_attention or any(rows.is_packed for rows in chats)
@@ -117,15 +123,15 @@ def _given_data(settings: Settings, spec: ModelSpec, chooses_seq_len: bool) -> d
         return {stream.name: Windows(stream.tokens, 1, 0, stream.length, stream.starts)}
     if chooses_seq_len:
         settings = replace(settings, seq_len=choose_seq_len(replace(settings, seq_len=None), spec.max_positions, {}))
-    settings = ConversationChoices(spec, chooses_seq_len)(settings, longest_conversation([stream]))
+    settings = ConversationChoices(spec, chooses_seq_len)(settings, longest_row([stream]))
     return {stream.name: all_rows(stream, RowShape.of(settings))}
 
 
-def _held_out(settings: Settings, spec: ModelSpec, run: Mapping[str, Any]) -> dict[str, Rows]:
+def _held_out(settings: Settings, spec: ModelSpec, run: Mapping[str, Any], trunk: Split | None) -> dict[str, Rows]:
     # The run's own rows, since they decide whether its data was enough to hold any out, and are in its fingerprint.
     stored = run.get("settings", {})
     as_trained = {name: stored[name] for name in ("seq_len", "document_attention") if name in stored}
-    corpus = load_corpus(replace(settings, **as_trained), spec, stored=run.get("data"))
+    corpus = load_corpus(replace(settings, **as_trained), spec, stored=run.get("data"), trunk=trunk)
     if run and not corpus.may_be_reread(run["data"]):
         if corpus.fingerprint != run["data"]["fingerprint"]:
             raise Refusal("The run's data has changed, so what it held out is not known any more. Give --data.")

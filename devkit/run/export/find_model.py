@@ -6,8 +6,9 @@ from typing import Any
 
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
+from devkit.data.contents import Split, read_split
 from devkit.loop.bucket.fetch import fetched
-from devkit.loop.checkpoint.folder import MODEL, RUN_FILE, read_run
+from devkit.loop.checkpoint.folder import ADAPTER, MODEL, RUN_FILE, read_run
 from devkit.loop.checkpoint.manifest import Checkpoint, Damaged, checkpoints_at, verify
 
 
@@ -22,6 +23,13 @@ class FoundModel:
     @property
     def settings(self) -> dict[str, Any]:
         return self.run.get("settings", {})
+
+
+def find_trunk(given: str | Path) -> Split | None:
+    """The split that the branch at this path keeps. Each of its checkpoints has it."""
+    path = fetched(given, "newest").expanduser()
+    found = checkpoints_at(path.resolve().parent if path.name in (MODEL, ADAPTER) else path)
+    return read_split(found[-1], "trunk") if found else None
 
 
 def find_model(given: str | Path) -> FoundModel:

@@ -1,0 +1,207 @@
+"""What some tokens hold, in a form that is small enough to store and that finds them again in other data.
+
+Hashes find a document or a passage wherever it has moved. Marks find a span to the token while it stays at its place in
+its file. They take only samples, so they also serve raw tokens that are too many to read, and release 0.2 stored them.
+"""
+
+import io
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from devkit.data.sampling.conversation_rows import Answers
+from devkit.data.store.hashes import FileHashes
+from devkit.data.store.stream import Stream
+from devkit.data.store.tokens import FileSpan, TokenFile
+
+SPLIT_FILE = "data-split.npz"  # in a checkpoint
+MOST_TRAINED = 1 << 21  # hashes of training data that a run stores
+_HEAD, _SAMPLE, _SAMPLES = 16, 256, 16  # tokens that are hashed at a file's start, and in each of a span's samples
+_SPANS_AT_EACH_END = 256  # that have marks. A change of the hold-out shows first beside the cut.
+_NO_SPANS = np.empty((0, 2), np.int64)
+
+
+class Part(NamedTuple):
+    """Some of a stream, in what that is counted in."""
+
+    stream: Stream
+    start: int = 0
+    stop: int | None = None
+
+    def spans(self) -> Iterator[FileSpan]:
+        stream = self.stream
+        stop = stream.length if self.stop is None else self.stop
+        return stream.tokens.spans_of(stream.offset(self.start), stream.offset(stop))
+
+
+@dataclass(frozen=True)
+class Contents:
+    hashes: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # sorted
+    marks: tuple[str, ...] = ()
+    is_sample: bool = False  # whether all hashes above the last were left out
+
+    @classmethod
+    def of(cls, parts: Iterable[Part], most: int | None = None) -> "Contents":
+        """With what the parts have only some tokens of. Of more than `most` hashes, the smallest are kept."""
+        parts = list(parts)
+        hashes, is_sample = _smallest((each for part in parts for each in hashes_of(part, whole_only=False)), most)
+        return cls(hashes, tuple(mark for part in parts for mark in marks_of(part.spans())), is_sample)
+
+    def joined(self, other: "Contents", most: int | None = None) -> "Contents":
+        hashes, is_sample = _smallest([self.hashes, other.hashes], most)
+        for each in (self, other):
+            if each.is_sample:
+                hashes, is_sample = hashes[hashes <= each.hashes[-1]], True
+        return Contents(hashes, tuple(dict.fromkeys(self.marks + other.marks)), is_sample)
+
+    def has(self, hashes: np.ndarray) -> np.ndarray:
+        if not len(self.hashes):
+            return np.zeros(len(hashes), bool)
+        found = self.hashes.take(np.searchsorted(self.hashes, hashes), mode="clip") == hashes
+        # Where the sample shows an overlap, what it cannot tell counts as found.
+        return found | (hashes > self.hashes[-1]) if self.is_sample and found.any() else found
+
+    def copies_in(self, stream: Stream, least: int) -> np.ndarray:
+        """The start and stop of each document that it has, and of each run of its passages of `least` tokens."""
+        if not len(self.hashes):
+            return _NO_SPANS
+        return _locate(stream, lambda file: self._copies(stream.hashes[file](), least) if file in stream.hashes else [])
+
+    def marked_in(self, stream: Stream) -> np.ndarray:
+        """The start and stop of each marked span."""
+        return _locate(stream, self._marked) if self.marks else _NO_SPANS
+
+    def _copies(self, file: FileHashes, least: int) -> np.ndarray:
+        found = np.flatnonzero(self.has(file.of_documents))
+        is_found, (starts, stops) = self.has(file.of_passages), file.passages.T
+        is_first = np.isin(starts, file.bounds)
+        run = np.cumsum(is_first | ~is_found | ~np.roll(is_found, 1))
+        # What only repeats itself, such as a ruled line, counts once.
+        once = np.flatnonzero(is_found)[np.unique((file.of_passages + run.astype(np.uint64))[is_found], True)[1]]
+        is_found &= np.bincount(run[once], (stops - starts)[once], len(run) + 1)[run] >= least
+        # A copy seldom begins and ends where passages do, so those beside it hold some of it.
+        is_found |= (np.roll(is_found, 1) & ~is_first) | np.roll(is_found & ~is_first, -1)
+        return np.concatenate([np.stack([file.bounds[found], file.bounds[found + 1]], 1), file.passages[is_found]])
+
+    @cached_property
+    def _marks_by_head(self) -> dict[str, list[list[str]]]:
+        by_head = defaultdict(list)
+        for head, *rest in map(str.split, self.marks):
+            by_head[head].append(rest)
+        return by_head
+
+    def _marked(self, file: TokenFile) -> list[tuple[int, int]]:
+        found = []
+        for start, stop, first, *rest in self._marks_by_head.get(_sample(file, 0, _HEAD), ()):
+            span = FileSpan(file, int(start), int(stop))
+            if span.stop > len(file) or _sample(*span) != first:
+                continue
+            # Release 0.2 stored the first sample only, which files with a long common opening share.
+            if _mark(span).endswith(rest[0]) if rest else span.start or span.stop >= len(file) / 2:
+                found.append((span.start, span.stop))
+        return found
+
+
+@dataclass(frozen=True)
+class Split:
+    """What a run and its trunks have had on each side."""
+
+    held_out: Contents
+    trained: Contents
+    summary: str = ""  # of the data of a trunk that has left only marks
+
+    def joined(self, other: "Split") -> "Split":
+        return Split(self.held_out.joined(other.held_out), self.trained.joined(other.trained, MOST_TRAINED))
+
+
+def pack_splits(**splits: Split | None) -> bytes:
+    arrays = {
+        f"{name}.{side}.{key}": np.asarray(getattr(getattr(split, side), key))
+        for name, split in splits.items()
+        for side in (("held_out", "trained") if split else ())
+        for key in ("hashes", "marks", "is_sample")
+    }
+    np.savez(content := io.BytesIO(), **arrays)
+    return content.getvalue()
+
+
+def read_split(checkpoint: Path, name: str) -> Split | None:
+    """One of the splits that were packed: the run's `own`, or its `trunk`'s."""
+    if not (checkpoint / SPLIT_FILE).is_file():
+        return None
+    with np.load(checkpoint / SPLIT_FILE) as file:
+        if f"{name}.trained.hashes" not in file:
+            return None
+        sides = (
+            Contents(file[f"{side}.hashes"], tuple(file[f"{side}.marks"].tolist()), bool(file[f"{side}.is_sample"]))
+            for side in (f"{name}.held_out", f"{name}.trained")
+        )
+        return Split(next(sides), next(sides))
+
+
+def hashes_of(part: Part, whole_only: bool) -> Iterator[np.ndarray]:
+    """The hashes of the documents and passages of a part. Its ends may cut some in two."""
+    for file, inside in _by_file(part.spans()):
+        if file not in part.stream.hashes:
+            continue
+        known = part.stream.hashes[file]()
+        held, sizes = np.diff(inside.count_before(known.bounds)), np.diff(known.bounds)
+        may_be_cut = ~np.isin(known.bounds[:-1], known.passages[:, 0]) & (not whole_only)
+        sizes[-1] -= 1  # A packed stream lacks its last end-of-text token.
+        yield known.of_documents[(held > 0) & (may_be_cut | (held >= sizes))]
+        held, sizes = np.diff(inside.count_before(known.passages))[:, 0], np.diff(known.passages)[:, 0]
+        yield known.of_passages[held >= (sizes if whole_only else 1)]
+
+
+def marks_of(spans: Iterable[FileSpan]) -> list[str]:
+    kept = list(spans)
+    del kept[_SPANS_AT_EACH_END:-_SPANS_AT_EACH_END]
+    return list(map(_mark, kept))
+
+
+def _smallest(batches: Iterable[np.ndarray], most: int | None) -> tuple[np.ndarray, bool]:
+    """The hashes in order, each once, and whether there were more than `most`."""
+    kept, size, limit = [np.empty(0, np.uint64)], 0, None
+    for batch in batches:
+        kept.append(batch if limit is None else batch[batch < limit])
+        size += len(kept[-1])
+        if most and size > 2 * most and len(merged := np.unique(np.concatenate(kept))) > most:
+            kept, size, limit = [merged[: most + 1]], most, merged[most]
+    merged = np.unique(np.concatenate(kept))
+    return merged[:most], len(merged) > (most or len(merged))
+
+
+def _by_file(spans: Iterable[FileSpan]) -> Iterator[tuple[TokenFile, Answers]]:
+    """Each file, with what counts the tokens that these spans have of it."""
+    for file, own in itertools.groupby(spans, lambda span: span.file):
+        yield file, Answers(np.array([span[1:] for span in own], np.int64).ravel())
+
+
+def _locate(stream: Stream, find: Callable[[TokenFile], np.ndarray | list[tuple[int, int]]]) -> np.ndarray:
+    """Spans of files, as spans of the stream's tokens."""
+    found, offset = [_NO_SPANS], 0
+    for file, inside in _by_file(span for span in stream.tokens.spans if span.start < span.stop):
+        found.append(offset + inside.count_before(np.array(find(file), np.int64).reshape(-1, 2)))
+        offset += int(inside.count_before(inside.edges[-1]))
+    spans = np.concatenate(found)
+    return spans[spans[:, 0] < spans[:, 1]]
+
+
+def _mark(span: FileSpan) -> str:
+    file, start, stop = span
+    places = range(start, stop, max(_SAMPLE, (stop - start) // _SAMPLES))
+    samples = [_sample(file, at, stop) for at in (*places, max(start, stop - _SAMPLE))]
+    return (
+        f"{_sample(file, 0, _HEAD)} {start} {stop} {samples[0]} {xxhash.xxh3_64_hexdigest(''.join(samples).encode())}"
+    )
+
+
+def _sample(file: TokenFile, start: int, stop: int) -> str:
+    return xxhash.xxh3_64_hexdigest(file[start : min(stop, start + _SAMPLE)].astype(np.int64).tobytes())
