@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from devkit.config.settings import BatchShape, Settings
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
+from devkit.data.contents import Split
 from devkit.data.corpus import Corpus, is_tokenised, load_corpus, new_history
 from devkit.data.sampling.mix import mean_targets
 from devkit.lm.build.constraints import check_quantisation
@@ -19,6 +20,7 @@ from devkit.run.batch_shape import choose_shape
 from devkit.run.conversations import ConversationChoices
 from devkit.run.memory.preflight import require_room
 from devkit.run.schedule import Origin, choose_schedule
+from devkit.run.trunk import trunk_split
 from devkit.runtime.runtime import Runtime
 
 
@@ -28,6 +30,7 @@ class ResolvedRun:
     spec: ModelSpec
     corpus: Corpus
     origin: Origin
+    trunk: Split | None  # the split that a branch keeps
 
 
 def resolve_run(rt: Runtime, asked: Settings, folder: RunFolder, *, trains_all: bool) -> ResolvedRun:
@@ -48,9 +51,10 @@ def resolve_run(rt: Runtime, asked: Settings, folder: RunFolder, *, trains_all: 
 
     chooses_seq_len = asked.seq_len is None and (takes_new_data or not earlier)
     fit = ConversationChoices(spec, chooses_seq_len, {} if takes_new_data else earlier)
-    corpus = _load_data(rt, shaped, spec, fit, checkpoint, takes_new_data)
+    corpus, trunk = _load_data(rt, shaped, spec, fit, checkpoint, takes_new_data)
     spec, rows, assumed_length = replace(spec, stop_ids=corpus.stop_ids), corpus.train, shaped.seq_len
-    if corpus.conversations:  # Their rows may have another length, and packed ones need document attention.
+    if corpus.conversations or not asked.packing:
+        # Their rows may have another length, and packed conversations need document attention.
         for_rows = replace(asked, seq_len=rows.seq_len, document_attention=asked.document_attention or rows.is_packed)
         shaped = choose_shape(for_rows, spec, rt.world_size, earlier, rt=rt)
         if needs_room and rows.seq_len != assumed_length:
@@ -61,10 +65,11 @@ def resolve_run(rt: Runtime, asked: Settings, folder: RunFolder, *, trains_all: 
     origin = Origin()
     if checkpoint:
         origin = record.find_origin(checkpoint, shaped, corpus, takes_new_data)
-        record.say_what_changed(checkpoint, corpus, takes_new_data)
+        record.say_what_changed(checkpoint, corpus)
     if not checkpoint or takes_new_data:
         _require_enough_rows(BatchShape.of(shaped).batch_size, len(rows))
-    return ResolvedRun(_with_schedule(shaped, spec, corpus, folder, origin, takes_new_data), spec, corpus, origin)
+    settings = _with_schedule(shaped, spec, corpus, folder, origin, takes_new_data)
+    return ResolvedRun(settings, spec, corpus, origin, trunk)
 
 
 def _resolve_model(rt: Runtime, asked: Settings, checkpoint: Checkpoint | None) -> tuple[ModelSpec, Settings]:
@@ -84,12 +89,13 @@ def _resolve_model(rt: Runtime, asked: Settings, checkpoint: Checkpoint | None) 
 
 def _load_data(
     rt: Runtime, shaped: Settings, spec: ModelSpec, fit: ConversationChoices, start: Checkpoint | None, is_new: bool
-) -> Corpus:
+) -> tuple[Corpus, Split | None]:
     with rt.suspend_watchdog():
         stored = start.manifest["data"] if start else None
         if stored is None or is_new:  # One rank asks the Hub, so that all read the same commit.
             stored = rt.broadcast(new_history(shaped, stored) if rt.rank == 0 else None)
-        return load_corpus(shaped, spec, fit=fit, stored=stored)
+        trunk = trunk_split(start, shaped, spec, is_new) if start else None
+        return load_corpus(shaped, spec, fit=fit, stored=stored, trunk=trunk), trunk
 
 
 def _with_schedule(
