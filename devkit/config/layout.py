@@ -82,11 +82,6 @@ class Layout:
         rank, cp = divmod(rank, self.cp)
         return Coordinates(*divmod(rank, self.dp), cp, tp)
 
-    def stage_blocks(self, stage: int, blocks: int) -> range:
-        """Spare blocks go to the first stages, because the last one also has the head."""
-        each, spare = divmod(blocks, self.pp)
-        return range(stage * each + min(stage, spare), (stage + 1) * each + min(stage + 1, spare))
-
     def __str__(self) -> str:
         mode = f"hsdp, shards of {self.dp_shard}" if self.dp_mode == "hsdp" else self.dp_mode
         others = [f"{axis} {getattr(self, axis)}" for axis in ("tp", "cp", "pp") if getattr(self, axis) > 1]

@@ -158,6 +158,9 @@ class Settings(LoopOptions, DataOptions, ModelOptions, PrepareOptions, Optimizer
     )
     against: Literal["bf16", "fp32"] | None = _speed(None, "also train without FP8, and compare the two")
     graphs: bool | None = _speed(None, "record a micro-batch and replay it (default: where launches dominate)")
+    pp_schedule: Literal["auto", "1f1b", "interleaved", "zero-bubble"] = _layout(
+        "auto", "the order of a pipeline's passes; auto takes the faster of 1f1b and interleaved"
+    )
     loss_parallel: bool = _layout(True, "keep the logits sharded under --tp")
     sequence_parallel: bool = _layout(False, "shard the norms and residuals by position under --tp")
     deferred_init: bool = _layout(False, "make the weights after sharding, so a rank holds only a few blocks whole")

@@ -55,6 +55,7 @@ def set_attention_implementation(config: PretrainedConfig, name: str) -> str:
     return before
 
 
-def feed_schedule(schedule: object, split_inputs: Callable[..., Any]) -> None:
-    """Have a pipeline schedule take its micro-batches from `split_inputs`, and join no outputs."""
-    vars(schedule).update(_split_inputs=split_inputs, _merge_outputs=lambda outputs: None)
+def replace_call(module: nn.Module, call: Callable[..., Any]) -> Callable[[], object]:
+    """Have `call` stand in for the module's forward pass and its hooks. Returns the function that undoes that."""
+    vars(module)["_call_impl"] = call
+    return lambda: vars(module).pop("_call_impl")

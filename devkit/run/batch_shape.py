@@ -1,7 +1,7 @@
 """Fills in the shape of a run's batches. `earlier` holds the settings of the checkpoint being resumed, which stand."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -9,14 +9,18 @@ from devkit.config.layout import Layout, LayoutRefusal, divisors
 from devkit.config.settings import Settings, first_given
 from devkit.core.errors import Refusal
 from devkit.lm.build.constraints import check_layout
+from devkit.lm.parallel.pipeline_schedule import choose_schedule
 from devkit.runtime.fp8 import FP8_MULTIPLE
 from devkit.runtime.runtime import Runtime
 
 if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+
     from devkit.models.config.spec import ModelSpec
 
 MICRO_BATCH_TOKENS = 8192  # on a CPU, and on a device whose memory is not known
 MOST_MICRO_BATCH_TOKENS = 2**16  # Matrix multiplies are long past gaining from more.
+_PASS_TOKENS = {True: 256, False: 32}  # what a pass costs beside its tokens, on an accelerator and on a CPU
 MEMORY_SHARE = 0.8  # The estimate leaves out fragmentation, and the driver's and the collectives' memory.
 
 
@@ -54,41 +58,73 @@ def choose_shape(
     unit = layout.dp * (settings.micro_batch_size or 1)
     batch_size = settings.batch_size or max(math.ceil(settings.usual_batch_size / unit), layout.pp) * unit
     settings = replace(settings, batch_size=batch_size)
-    return replace(settings, micro_batch_size=_choose_micro_batch(settings, spec, layout, earlier, rt))
+    return _choose_micro_batch(settings, spec, layout, earlier, rt)
 
 
 def _keep_speed_settings(settings: Settings, earlier: Mapping[str, Any]) -> Settings:
-    """The settings with each fast path off that the stored run had off, or that did not exist then."""
-    off: dict[str, Any] = {
+    """The settings with each fast path off that the stored run had off, or that did not exist then.
+
+    A pipeline keeps its schedule.
+    """
+    kept: dict[str, Any] = {
         name: False
         for name in ("compile", "graphs")
         if earlier and getattr(settings, name) is None and earlier.get(name, False) is False
     }
-    return replace(settings, **off)
+    if settings.pp_schedule == "auto" and earlier.get("pp") == settings.pp > 1:
+        kept["pp_schedule"] = earlier.get("pp_schedule", "1f1b")
+    return replace(settings, **kept)
 
 
 def _choose_micro_batch(
     settings: Settings, spec: "ModelSpec", layout: Layout, earlier: Mapping[str, Any], rt: Runtime | None
-) -> int:
+) -> Settings:
+    """The settings with the fastest micro-batch, and schedule of a pipeline, that fit."""
     assert settings.batch_size and settings.seq_len
     rows, row_tokens = settings.batch_size // layout.dp, settings.seq_len // layout.cp
     sizes = _possible_micro_batches(settings, layout, rows, row_tokens)
-    # A pipeline idles while it fills and drains, so it gets several micro-batches for each stage.
-    fewest = 1 if layout.pp == 1 else 2 * layout.pp
-    wanted = [size for size in sizes if size * row_tokens <= MOST_MICRO_BATCH_TOKENS and rows // size >= fewest]
-    without_estimate = max((size for size in wanted if size * row_tokens <= MICRO_BATCH_TOKENS), default=sizes[0])
-    if rt is None or len(sizes) == 1 or not rt.backend.is_accelerator:
-        return without_estimate
+    is_accelerator = rt is not None and rt.backend.is_accelerator
+
+    def up_to(tokens: int) -> list[Settings]:
+        allowed = [size for size in sizes if size * row_tokens <= tokens] or sizes[:1]
+        return fastest_first(settings, spec.config, layout.dp, allowed, is_accelerator)
+
+    without_estimate, wanted = up_to(MICRO_BATCH_TOKENS)[0], up_to(MOST_MICRO_BATCH_TOKENS)
     # Dropout masks and rounding follow the micro-batch, so it changes in mid-run only if it must.
-    stored = earlier.get("micro_batch_size")
-    stored = stored if stored in sizes and _has_same_layout(settings, earlier) else None
-    if not all(rt.gather(rt.backend.total_memory())):
+    stored = None
+    if earlier.get("micro_batch_size") in sizes and _has_same_layout(settings, earlier):
+        stored = fastest_first(settings, spec.config, layout.dp, [earlier["micro_batch_size"]], is_accelerator)[0]
+    if rt is None or not is_accelerator:
+        return stored if stored and layout.pp > 1 else without_estimate
+    if len(sizes) == len(wanted) == 1 or not all(rt.gather(rt.backend.total_memory())):
         return stored or without_estimate
+    smallest = min(wanted, key=lambda each: (each.micro_batch_size, each.pp_schedule != "1f1b"))
     if (fits := _memory_test(rt, settings, spec, layout, settings.seq_len)) is None:
-        return stored or sizes[0]
+        return stored or smallest
     if stored and fits(stored, True):
         return stored
-    return next((size for size in reversed(wanted) if fits(size, False)), sizes[0])
+    return next((each for each in wanted if fits(each, False)), smallest)
+
+
+def fastest_first(
+    settings: Settings, config: "PretrainedConfig", dp: int, sizes: Sequence[int], is_accelerator: bool
+) -> list[Settings]:
+    """The settings with each of these micro-batches, and each schedule that they leave open."""
+    if settings.pp == 1:
+        return [replace(settings, micro_batch_size=size) for size in sorted(sizes, reverse=True)]
+    timed = {}
+    for size in sizes:
+        # Small micro-batches multiply less well, but with large ones a pipeline idles as it fills and drains.
+        overhead = 1 + _PASS_TOKENS[is_accelerator] * settings.cp / (size * (settings.seq_len or 1))
+        # 1F1B holds the fewest activations, so it may fit where the fastest does not.
+        for name in (settings.pp_schedule, "1f1b")[: 1 + (settings.pp_schedule == "auto")]:
+            candidate = replace(settings, micro_batch_size=size, pp_schedule=name)
+            schedule = choose_schedule(candidate, config, dp)
+            timed[size, schedule.name] = schedule.step_time() * overhead
+    return [
+        replace(settings, micro_batch_size=size, pp_schedule=name)
+        for size, name in sorted(timed, key=timed.__getitem__)
+    ]
 
 
 def _has_same_layout(settings: Settings, earlier: Mapping[str, Any]) -> bool:
@@ -99,7 +135,7 @@ def _has_same_layout(settings: Settings, earlier: Mapping[str, Any]) -> bool:
 
 def _memory_test(
     rt: Runtime, settings: Settings, spec: "ModelSpec", layout: Layout, seq_len: int
-) -> Callable[[int, bool], bool] | None:
+) -> Callable[[Settings, bool], bool] | None:
     """A test of whether a micro-batch fits on every rank, barely or safely. None if the model cannot be sized."""
     # They import transformers' models, which `devkit prepare` does without.
     from devkit.run.memory.estimate import estimate_memory
@@ -109,15 +145,15 @@ def _memory_test(
     model = ModelProfile(spec, settings, rt.backend, rt.dtype, seq_len)
     memory = memory_for_training(rt, model.state, settings)
     # A run goes on without a fast path that fails its check, and then needs more. --compile makes that an error.
-    fallback, eager = model.with_own_attention(), replace(settings, compile=bool(settings.compile))
+    fallback = model.with_own_attention()
 
-    def fits(size: int, barely: bool) -> bool:
-        usual = estimate_memory(model, replace(settings, micro_batch_size=size), layout).peak
-        worst = estimate_memory(fallback, replace(eager, micro_batch_size=size), layout).peak
+    def fits(candidate: Settings, barely: bool) -> bool:
+        usual = estimate_memory(model, candidate, layout).peak
+        worst = estimate_memory(fallback, replace(candidate, compile=bool(settings.compile)), layout).peak
         return all(rt.gather(usual <= memory if barely else usual <= MEMORY_SHARE * memory and worst <= memory))
 
     try:
-        fits(1, False)
+        fits(replace(settings, micro_batch_size=1), False)
     except Refusal:
         return None
     return fits
@@ -141,7 +177,9 @@ def _possible_micro_batches(settings: Settings, layout: Layout, rows: int, row_t
 def describe_choices(settings: Settings, world_size: int) -> str:
     layout = Layout.of(settings, world_size)
     decay = "constant" if settings.schedule == "constant" else f"{settings.schedule} to {settings.min_lr:.3g}"
+    schedule = f", {settings.pp_schedule}" if layout.pp > 1 else ""
     return (
         f"{settings.steps} steps, batch size {settings.batch_size} x {settings.seq_len} tokens, micro-batch size "
-        f"{settings.micro_batch_size}, {layout}; lr {settings.lr:.3g} after {settings.warmup_steps} steps, {decay}"
+        f"{settings.micro_batch_size}, {layout}{schedule}; lr {settings.lr:.3g} after {settings.warmup_steps} steps, "
+        f"{decay}"
     )

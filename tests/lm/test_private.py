@@ -1,10 +1,7 @@
 """Each private name of torch and transformers that the layer uses still does what it did."""
 
-import inspect
-
 import pytest
 import torch
-from torch.distributed.pipelining import Schedule1F1B
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from devkit.lm import private
@@ -55,6 +52,10 @@ def test_the_attention_function_is_chosen_through_the_config():
         model(torch.zeros(1, 2, dtype=torch.long))
 
 
-def test_a_schedule_cuts_its_inputs_and_joins_its_outputs_through_two_methods():
-    step = inspect.getsource(Schedule1F1B.step)
-    assert "self._split_inputs(args, kwargs)" in step and "self._merge_outputs(" in step
+def test_a_replaced_call_skips_the_modules_hooks():
+    module = torch.nn.Identity()
+    module.register_forward_hook(lambda module, args, output: output + 1)
+    undo = private.replace_call(module, lambda value: -value)
+    assert module(2) == -2
+    undo()
+    assert module(2) == 3

@@ -51,6 +51,7 @@ _DEEPSEEK = {
 # Their load is balanced: by a loss, by a bias, or by both.
 MIXTURES = {
     "balanced-mixtral": ("mixtral", {**_SPARSE, "num_local_experts": 4}),
+    "deep-mixtral": ("mixtral", {**_SPARSE, "num_local_experts": 4, "num_hidden_layers": 4}),
     "qwen3_moe": ("qwen3_moe", {**_SPARSE, "num_experts": 6, "moe_intermediate_size": 16, "tie_word_embeddings": True}),
     "olmoe": ("olmoe", {**_SPARSE, "num_experts": 8, "intermediate_size": 16, "num_experts_per_tok": 3}),
     "deepseek_v3": ("deepseek_v3", _DEEPSEEK),
@@ -67,6 +68,9 @@ FAMILIES = {
     "one-kv-head": ("llama", {**_GROUPED, "num_key_value_heads": 1}),
     "three-heads": ("mistral", {**_GROUPED, "num_attention_heads": 3, "num_key_value_heads": 1, "sliding_window": 11}),
     "wide": ("llama", {**_GROUPED, "hidden_size": 64, "head_dim": 16, "tie_word_embeddings": True}),  # for FP8
+    # With layers for several pipeline stages on a rank.
+    "deep": ("llama", {**_GROUPED, "num_hidden_layers": 7, "tie_word_embeddings": True, "initializer_range": 0.1}),
+    "deep-gemma2": ("gemma2", {**_GROUPED, "num_hidden_layers": 4, "sliding_window": 5}),
     # Architectures without a plan, whose heads scale, cap or bias their logits.
     "granite": ("granite", {**_GROUPED, "logits_scaling": 4.0}),
     "cohere": ("cohere", {**_GROUPED, "logit_scale": 0.5}),

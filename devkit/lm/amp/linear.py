@@ -1,6 +1,7 @@
 """Linear layers whose weight gradients never pass through 16 bits, and that multiply once where they share an input."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,9 @@ from backends.base import Backend
 from devkit.core.shards import local
 
 _backends: dict[str, Backend] = {}  # by device type: an operator's arguments can only be tensors and numbers
+# While gradients are postponed: each cast matrix's fp32 gradient, by its address, and the products that they are owed.
+_postponed_totals: dict[int, torch.Tensor] = {}
+_postponed: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
 
 
 def use_backend(backend: Backend) -> None:
@@ -158,8 +162,33 @@ class _CastBefore(torch.autograd.Function):
 def linear_backward(
     grad_output: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor, total: torch.Tensor
 ) -> torch.Tensor:
-    _backends[grad_output.device.type].add_product(total.data, grad_output.T, inputs)
+    # Compiled code reuses its buffers once this returns, and may have passed a copy of `total`.
+    if _postponed_totals and (own := _postponed_totals.get(weight.data_ptr())) is not None:
+        _postponed.append((own, grad_output.clone(), inputs.clone()))
+    else:
+        _backends[grad_output.device.type].add_product(total.data, grad_output.T, inputs)
     return grad_output @ weight
+
+
+@contextmanager
+def postponing_gradients(projections: Sequence[Projection]) -> Iterator[Callable[[], None]]:
+    """Backward passes inside it make only these layers' input gradients. It gives the function that adds the rest."""
+    products: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
+
+    def add_products() -> None:
+        while products:
+            total, grad_output, inputs = products.pop()
+            _backends[total.device.type].add_product(total.data, grad_output.T, inputs)
+
+    for each in projections:
+        if each.matrix is not None and each.total is not None:
+            _postponed_totals[each.matrix.data_ptr()] = each.total
+    try:
+        yield add_products
+    finally:
+        products += _postponed
+        _postponed.clear()
+        _postponed_totals.clear()
 
 
 # Not a `custom_op`, which would bump the version of `total`: a pipeline's other micro-batches have saved it too.

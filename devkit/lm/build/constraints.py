@@ -158,6 +158,13 @@ def check_layout(settings: Settings, config: PretrainedConfig, world_size: int) 
     if problem := model_problem(settings, config):
         whole = [other for other in workable() if not batch_problem(other, other.dp or 1)]
         raise Refusal(f"{problem}. Use {nearest_layout(settings, whole or workable())}.")
+    if settings.pp_schedule == "interleaved" and layout.pp > 1:
+        layers = config.get_text_config(decoder=True).num_hidden_layers
+        if layers < 2 * layout.pp:
+            raise Refusal(
+                f"--pp-schedule interleaved needs two layers for each rank of --pp {layout.pp}, but the model has "
+                f"{layers}. Use --pp-schedule auto."
+            )
     if problem := batch_problem(settings, layout.dp):
         unit = layout.dp * (settings.micro_batch_size or 1)
         below = (settings.batch_size or 0) // unit

@@ -55,7 +55,7 @@ def tune(
     graphs = _chooses_graphs(rt, settings, meshes, network, is_worth_recording)
 
     head_loss = criterion.head_loss
-    precision = _mix_precision(rt, network, meshes, has_chunked_head=head_loss is not None)
+    precision = _mix_precision(rt, network, meshes, settings, has_chunked_head=head_loss is not None)
     if precision is not None and head_loss is not None and (meshes.tp is None or head_loss.group is not None):
         criterion = replace(criterion, cast_head=precision.head)
     compiler = Compiler(refuses=False) if compiles else None
@@ -95,16 +95,21 @@ def _chooses_graphs(rt: Runtime, settings: Settings, meshes: Meshes, network: Ne
     return settings.graphs
 
 
-def _mix_precision(rt: Runtime, network: Network, meshes: Meshes, *, has_chunked_head: bool) -> MixedPrecision | None:
+def _mix_precision(
+    rt: Runtime, network: Network, meshes: Meshes, settings: Settings, *, has_chunked_head: bool
+) -> MixedPrecision | None:
     blocks, plan = network.blocks, network.plan
     if plan is not None and rt.dtype != torch.float32:
         downcast_residual_stream(network.model, blocks[0])
         if network.is_last:
             downcast_output(network.model.get_submodule(plan.final_norm))
     is_sharded = meshes.fsdp is not None
+    postpones = meshes.pp is not None and settings.pp_schedule == "zero-bubble"
+    if postpones and (is_sharded or settings.fp8 != "off" or settings.lora_rank):
+        say("note: zero-bubble postpones no gradient under FSDP, FP8 or LoRA, so --pp-schedule auto is likely faster.")
     if is_sharded and rt.dtype != torch.float16:
         return None  # FSDP casts as it gathers, and upcasts the gradients as it copies them to be summed.
-    if rt.dtype == torch.float32 and not rt.backend.is_accelerator:
+    if rt.dtype == torch.float32 and not (rt.backend.is_accelerator or postpones):
         return None  # On a CPU, joined weights and gradients that stay allocated would only cost memory.
     head = network.model.get_output_embeddings() if has_chunked_head else None
     groups = shared_inputs(blocks, plan)

@@ -22,11 +22,12 @@ from devkit.lm.build.constraints import check_layout, check_quantisation, check_
 from devkit.lm.build.meta_init import fill_weights
 from devkit.lm.build.optimize import tune
 from devkit.lm.build.sharding import partial_gradients, shard, split_tensors
-from devkit.lm.build.stages import create_pipeline, join_stages, keep_own_stage
+from devkit.lm.build.stages import join_stages, keep_own_stages
 from devkit.lm.build.transform import Transform, apply_transform
 from devkit.lm.engine.guard import refuse_direct_calls
 from devkit.lm.engine.model import LanguageModel
 from devkit.lm.engine.network import Network
+from devkit.lm.engine.pipeline import Pipeline
 from devkit.lm.lora.adapters import Lora
 from devkit.lm.lora.token_rows import hook_head
 from devkit.lm.loss.base import RowLoss
@@ -34,6 +35,7 @@ from devkit.lm.moe.balance import find_load_balancing
 from devkit.lm.moe.expert_parallel import count_experts, lay_out_experts
 from devkit.lm.nf4.layers import pack_weights, with_packed_weights
 from devkit.lm.parallel.meshes import Meshes, create_meshes
+from devkit.lm.parallel.pipeline_schedule import choose_schedule
 from devkit.lm.plans.derive import choose_plan
 from devkit.lm.plans.plan import Plan, check_plan, rebuild_layers
 from devkit.lm.verify.plan_parity import check_plan_parity
@@ -113,12 +115,15 @@ def _lay_out(
         if settings.fp8 != "off":
             details["fp8"] = _convert_to_fp8(rt, model, meshes, plan, settings.fp8)
         balance, expert_count = find_load_balancing(rt, model, spec, settings, meshes), count_experts(model, layout)
-        blocks = keep_own_stage(rt, model, meshes, plan, balance)
+        schedule = None
+        if plan is not None and meshes.pp is not None:  # A transform may have changed the number of blocks.
+            schedule = choose_schedule(settings, spec.config, layout.dp, blocks=len(plan.blocks_of(model)))
+        stages = keep_own_stages(rt, model, meshes, plan, balance, schedule)
         experts = lay_out_experts(rt, model, meshes, expert_count, settings.sequence_parallel)
         network = Network(
-            rt, model, plan, blocks=blocks, experts=experts, balance=balance, meshes=meshes, seed=settings.seed
+            rt, model, plan, stages=stages, experts=experts, balance=balance, meshes=meshes, seed=settings.seed
         )
-        unsplit = split_tensors(rt, model, blocks, meshes, plan, settings.sequence_parallel)
+        unsplit = split_tensors(rt, network, meshes, settings.sequence_parallel)
         if lora is not None:
             unsplit += lora.attach(rt, model, unsplit)
             details["lora"], flops = lora.record, flops + lora.flops_change
@@ -153,7 +158,7 @@ def _lay_out(
     if lora is not None:  # The frozen weights are in the base model's files.
         stored = {first_names.get(name, name) for name, weight in model.named_parameters() if weight.requires_grad}
     tensors = {name: value for name, value in _by_first_name(model, first_names).items() if name in stored}
-    pipeline = create_pipeline(rt, runner, meshes, shape)
+    pipeline = Pipeline(runner, meshes.pp, schedule, rt.dtype) if meshes.pp and schedule else None
     sums = partial_gradients(unsplit, meshes, experts)
     return LanguageModel(
         module=model,

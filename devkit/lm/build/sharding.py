@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 
 from torch import nn
-from transformers import PreTrainedModel
 
 from devkit.lm.amp.mixed_precision import weight_dtype
 from devkit.lm.engine.model import GradientSum
@@ -12,26 +11,19 @@ from devkit.lm.engine.network import Network
 from devkit.lm.moe.expert_parallel import ExpertLayout, sum_over_replicas
 from devkit.lm.parallel import tensor
 from devkit.lm.parallel.meshes import Meshes
-from devkit.lm.plans.plan import Plan
 from devkit.runtime import data_parallel
 from devkit.runtime.runtime import Runtime
 
 
-def split_tensors(
-    rt: Runtime,
-    model: PreTrainedModel,
-    blocks: Sequence[nn.Module],
-    meshes: Meshes,
-    plan: Plan | None,
-    by_position: bool,
-) -> list[tuple[nn.Module, str]]:
+def split_tensors(rt: Runtime, network: Network, meshes: Meshes, by_position: bool) -> list[tuple[nn.Module, str]]:
     """Apply tensor parallelism. Returns the weights that stay whole, but get only a part of their gradient here."""
+    plan, blocks = network.plan, network.blocks
     if plan is None or meshes.tp is None:
         return []
     tensor.split_blocks(blocks, plan, meshes.tp, by_position)
-    tensor.split_vocabulary(model, meshes.tp)
-    if by_position:
-        tensor.split_positions(blocks, meshes.tp, rt.backend)
+    tensor.split_vocabulary(network.model, meshes.tp)
+    for stage in network.stages.values() if by_position else ():
+        tensor.split_positions(stage.blocks, meshes.tp, rt.backend)
     return tensor.needs_grad_allreduce(blocks, plan, by_position)
 
 

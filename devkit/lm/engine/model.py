@@ -170,7 +170,7 @@ class LanguageModel:
     def _evaluate(self, micro_batches: Sequence[MicroBatch], criterion: Callable[..., Any]) -> list[torch.Tensor]:
         """Each micro-batch's result on the last stage, and nothing on the others."""
         if self._pipeline is not None:
-            return [result for each in micro_batches for result in self._pipeline.evaluate(each, criterion)]
+            return self._pipeline.evaluate(micro_batches, criterion)
         return [self._runner.network(each.tokens, each, criterion) for each in micro_batches]
 
     def _whole_rows(self, own: torch.Tensor) -> torch.Tensor:

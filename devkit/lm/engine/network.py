@@ -1,6 +1,6 @@
 """A transformers model as the module that FSDP or a pipeline stage wraps."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,6 +18,7 @@ from devkit.lm.moe.balance import LoadBalancing
 from devkit.lm.moe.expert_parallel import ExpertLayout
 from devkit.lm.parallel.meshes import Meshes
 from devkit.lm.plans.plan import Plan
+from devkit.lm.private import replace_call
 from devkit.runtime.runtime import Runtime
 
 
@@ -42,6 +43,15 @@ class MicroBatch:
         shared = ("positions",) if self.documents is None else ()
         changed: dict[str, Any] = {name: change(each) for name, each in self.tensors().items() if name not in shared}
         return replace(self, **changed)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Consecutive blocks of a pipeline, and what stands in for the other layers while they run."""
+
+    index: int
+    blocks: Sequence[nn.Module]
+    stand_ins: Mapping[nn.Module, Callable[..., Any]]
 
 
 class Reached(Exception):
@@ -76,23 +86,23 @@ class Network(nn.Module):
         model: PreTrainedModel,
         plan: Plan | None,
         *,
-        blocks: Sequence[nn.Module],
+        stages: Sequence[Stage],
         experts: ExpertLayout,
         balance: LoadBalancing | None,
         meshes: Meshes,
         seed: int,
     ) -> None:
-        """`blocks` are those that this rank runs."""
+        """`stages` are this rank's. Without a pipeline there is one."""
         super().__init__()
-        self.model, self.plan, self.blocks, self.experts, self.balance = model, plan, list(blocks), experts, balance
-        every_block = plan.blocks_of(model) if plan else self.blocks
-        self._earlier_blocks = every_block[: every_block.index(blocks[0])] if blocks else []
-        self.is_first, self.is_last = not self._earlier_blocks, every_block[-1:] == self.blocks[-1:]
+        self.model, self.plan, self.experts, self.balance = model, plan, experts, balance
+        self.stages = {stage.index: stage for stage in stages}
+        self.blocks = blocks = [block for stage in stages for block in stage.blocks]
+        self._every_block = plan.blocks_of(model) if plan else blocks
+        self.is_first, self.is_last = meshes.at.pp == 0, meshes.at.pp == meshes.layout.pp - 1
         self.is_running = False  # inside a pass of devkit's own, and not a user's call of the model
         # The gradient of a summed loss. It changes in place, so that a recorded graph reads each step's.
         self.loss_weight = torch.ones((), device=rt.device)
-        self._rt, self._meshes, self._step = rt, meshes, 0
-        self._dropout_stream = (seed, meshes.at.pp, meshes.at.dp, meshes.at.cp)
+        self._rt, self._meshes, self._seed, self._step = rt, meshes, seed, 0
         self._block_masks = BlockMasks(model, meshes.layout.tp)
         in_blocks = {module for block in blocks for module in block.modules()}
         self._rotary = [RotaryTable(module) for module in length_dependent(model) if module not in in_blocks]
@@ -112,10 +122,12 @@ class Network(nn.Module):
         if self.balance is not None:
             self.balance.begin_step()
 
-    def seed_dropout(self, micro_batch: MicroBatch) -> None:
+    def seed_dropout(self, micro_batch: MicroBatch, stage: int | None = None) -> None:
         """Seed by step and micro-batch, so that dropout has no history, and tensor-parallel ranks agree on it."""
         if micro_batch.index is not None:
-            self._rt.backend.seed(derive_seed(*self._dropout_stream, self._step, micro_batch.index))
+            at = self._meshes.at
+            place = (at.pp if stage is None else stage, at.dp, at.cp)
+            self._rt.backend.seed(derive_seed(self._seed, *place, self._step, micro_batch.index))
 
     @contextmanager
     def without_dropout(self, *, training: bool = False) -> Iterator[None]:
@@ -135,19 +147,31 @@ class Network(nn.Module):
         """The loss to differentiate. If it is not finite neither are its gradients, so every rank learns of it."""
         return summed * (summed.detach() * 0 + self.loss_weight)
 
-    def forward(self, inputs: torch.Tensor, micro_batch: MicroBatch, criterion: Callable[..., Any]) -> Any:
-        """`criterion(self, micro_batch)` on the last stage. `inputs` are the tokens, or an earlier stage's output."""
+    def forward(
+        self, inputs: torch.Tensor, micro_batch: MicroBatch, criterion: Callable[..., Any], stage: int | None = None
+    ) -> Any:
+        """`criterion(self, micro_batch)` on the last stage. `inputs` are the tokens, or an earlier stage's output.
+
+        Without a `stage`, as in the start-up checks, all this rank's blocks run one after the other.
+        """
+        own = Stage(self._meshes.at.pp, self.blocks, {}) if stage is None else self.stages[stage]
+        earlier = self._every_block[: self._every_block.index(own.blocks[0])] if own.blocks else []
+        stand_ins = {**own.stand_ins, **dict.fromkeys(earlier, lambda *args, **kwargs: inputs)}
+        is_last = self._every_block[-1:] == own.blocks[-1:]
         self.is_running = True
         try:
-            self.seed_dropout(micro_batch)
+            self.seed_dropout(micro_batch, stage)
             with self._rt.autocast(), ExitStack() as replaced:
-                for block in self._earlier_blocks:
-                    replaced.enter_context(forward_replaced(block, lambda *args, **kwargs: inputs))
+                for module, stand_in in stand_ins.items():
+                    replaced.callback(replace_call(module, stand_in))
                 self._rotate_by_document(micro_batch, replaced)
-                output = self._run(micro_batch, criterion)
+                if is_last:
+                    output = criterion(self, micro_batch)
+                else:
+                    output = self.hidden_states(micro_batch).to(self._rt.dtype).contiguous()
             if self.balance is None or not self.training:
                 return output
-            return self.balance.attach(output, micro_batch.targets, None if self.is_last else self.loss_weight)
+            return self.balance.attach(output, micro_batch.targets, None if is_last else self.loss_weight, stand_ins)
         finally:
             self.is_running = False
 
@@ -180,8 +204,3 @@ class Network(nn.Module):
             own = lengths.chunk(self._meshes.layout.cp, 1)[self._meshes.at.cp]
             for table in self._rotary:
                 replaced.enter_context(forward_replaced(table.module, partial(table.look_up, own, lengths.size(1))))
-
-    def _run(self, micro_batch: MicroBatch, criterion: Callable[..., Any]) -> Any:
-        if self.is_last:
-            return criterion(self, micro_batch)
-        return self.hidden_states(micro_batch).to(self._rt.dtype).contiguous()

@@ -1,108 +1,98 @@
-"""Pipeline parallelism: each stage keeps some blocks of an unmodified model, and torch's 1F1B schedule drives them."""
+"""Pipeline parallelism: runs this rank's part of a schedule, and sends what passes between the stages."""
 
-import functools
-import inspect
+from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
-from transformers import PreTrainedModel
+from torch.distributed.fsdp import FSDPModule
 
-from devkit.core.errors import Refusal
 from devkit.core.shards import local
-from devkit.lm.engine.network import MicroBatch, leave_with
+from devkit.lm.amp.linear import Linear, postponing_gradients
+from devkit.lm.engine.network import MicroBatch
 from devkit.lm.engine.step import StepRunner
-from devkit.lm.plans.plan import Plan
-from devkit.lm.private import feed_schedule, strip_module
-
-
-def keep_stage(model: PreTrainedModel, plan: Plan, kept: range, weight_dtype: torch.dtype) -> None:
-    """Take the weights out of every layer that another stage runs. Names and layer numbers stay as they were."""
-    blocks = plan.blocks_of(model)
-    before = [model.get_submodule(name) for name in plan.first_stage]
-    after = [*map(model.get_submodule, (plan.final_norm, *plan.last_stage)), model.get_output_embeddings()]
-    inside = {module for outer in (*blocks, *after) for module in outer.modules()}
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding) and module not in inside]
-    placed = {id(weight) for module in (*tables, *before, *blocks, *after) for weight in module.parameters()}
-    if unplaced := [name for name, weight in model.named_parameters() if id(weight) not in placed]:
-        raise Refusal(f"--pp does not know which stage should hold {unplaced[0]}. Use --dp-mode fsdp or --tp instead.")
-
-    def zeros(embedding: nn.Embedding, indices: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return indices.new_zeros((), dtype=weight_dtype).expand(*indices.shape, embedding.embedding_dim)
-
-    if kept.start:
-        for embedding in tables:
-            _empty(embedding, functools.partial(zeros, embedding))
-        for module in (*before, *blocks[: kept.start]):
-            _empty(module, _pass_on)
-    if kept.stop < len(blocks):
-        for module in (*blocks[kept.stop :], *after):
-            # A norm without weights may serve before the blocks as well, and the model is left before its last use.
-            if plan.decoder is not None or list(module.parameters()):
-                _empty(module, leave_with if plan.decoder is None else _pass_on)
-
-
-def _pass_on(hidden: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return hidden
-
-
-def _empty(module: nn.Module, forward: Callable[..., Any]) -> None:
-    strip_module(module)
-    vars(module)["forward"] = forward
+from devkit.lm.parallel.pipeline_schedule import Action, PipelineSchedule, timeline
+from devkit.runtime.data_parallel import release_gathered_weights
 
 
 class Pipeline:
-    def __init__(self, runner: StepRunner, group: dist.ProcessGroup, hidden: torch.Tensor, micro_batches: int) -> None:
-        """`hidden` has the shape, type and device of what passes between stages for one micro-batch."""
-        from torch.distributed.pipelining import PipelineStage, Schedule1F1B
-
-        network = runner.network
-        self._runner, self._network, self._group, self._hidden = runner, network, group, hidden
-        self._peers = dist.get_process_group_ranks(group)
-        self._stage = dist.get_rank(group)
-        self._losses: list[torch.Tensor] = []
-        # Told the shapes, the stage need not find them by a trial pass, which would use up a dropout seed.
-        passing = torch.empty_like(hidden, device="meta").requires_grad_()
-        tokens = torch.empty(hidden.shape[:2], dtype=torch.long, device="meta")
-        loss = torch.empty((), device="meta").requires_grad_()
-        inputs, outputs = tokens if network.is_first else passing, loss if network.is_last else passing
-        stage = PipelineStage(network, self._stage, len(self._peers), hidden.device, inputs, outputs, group=group)
-        self._schedule = Schedule1F1B(stage, micro_batches, loss_fn=self._loss, scale_grads=False)
-        can_drop_outputs = "return_outputs" in inspect.signature(self._schedule.step).parameters  # not in torch 2.8
-        self._options: dict[str, Any] = {"return_outputs": False} if can_drop_outputs else {}
-        feed_schedule(self._schedule, self._arguments)  # It can only cut tensors, and our micro-batches are ready made.
+    def __init__(
+        self, runner: StepRunner, group: dist.ProcessGroup, schedule: PipelineSchedule, dtype: torch.dtype
+    ) -> None:
+        """`dtype` is that of the hidden states."""
+        self._runner, self._network, self._group = runner, runner.network, group
+        self._schedule, self._dtype = schedule, dtype
+        self._peers, self._rank = dist.get_process_group_ranks(group), dist.get_rank(group)
+        layers = self._network.modules() if schedule.name == "zero-bubble" else ()
+        self._postponed = [layer.devkit_projection for layer in layers if isinstance(layer, Linear)]
 
     def train(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
         """Each micro-batch's summed loss on the last stage, after all backward passes, and nothing on the others."""
-        self._losses = []
-        targets = torch.empty(len(micro_batches))  # The schedule insists on some. Ours are in the micro-batches.
-        self._schedule.step(micro_batches=micro_batches, target=targets, **self._options)
-        return self._losses
+        network = self._network
+        if isinstance(network, FSDPModule):  # It gathers the weights once a step, and sums their gradients once.
+            network.set_reshard_after_backward(False)
+            network.set_requires_gradient_sync(False)
+            network.set_is_last_backward(False)
+        losses = self._run(micro_batches, self._runner.criterion, trains=True)
+        release_gathered_weights(network)
+        return losses
 
-    def _arguments(self, args: Any, kwargs: dict[str, Any]) -> tuple[list[tuple[Any, ...]], list[dict[str, Any]]]:
-        micro_batches = kwargs["micro_batches"]
-        inputs = [(micro_batch.tokens,) if self._network.is_first else () for micro_batch in micro_batches]
-        return inputs, [
-            {"micro_batch": micro_batch, "criterion": self._runner.criterion} for micro_batch in micro_batches
-        ]
+    def evaluate(self, micro_batches: Sequence[MicroBatch], criterion: Callable[..., Any]) -> list[torch.Tensor]:
+        """Each micro-batch's result of `criterion` on the last stage, and nothing on the others."""
+        return self._run(micro_batches, criterion, trains=False)
 
-    def _loss(self, summed: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        self._losses.append(summed.detach())
-        return self._network.objective(summed)
+    def _run(self, micro_batches: Sequence[MicroBatch], criterion: Callable[..., Any], trains: bool) -> list[Any]:
+        schedule = replace(self._schedule, micro_batches=len(micro_batches), trains=trains)
+        messages, results = _Messages(self._group), []
+        passes: dict[tuple[int, int], Any] = {}  # what each stage's micro-batch needs for its next action
+        # All ranks post their messages in the timeline's one order, so even sends that block cannot deadlock.
+        for action in timeline(schedule):
+            micro_batch, receiver = micro_batches[action.micro_batch], schedule.receiver(action)
+            if action.stage % schedule.ranks != self._rank:
+                if receiver == self._rank:
+                    hidden = micro_batch.tokens.new_empty(
+                        (*micro_batch.tokens.shape, self._network.width), dtype=self._dtype
+                    )
+                    messages.receive(action, hidden, self._peers[action.stage % schedule.ranks])
+                continue
+            received, key = messages.take(schedule.source(action)), (action.stage, action.micro_batch)
+            if action.kind == "weights":
+                passes.pop(key)()
+            elif action.kind == "forward":
+                inputs = micro_batch.tokens if received is None else received.requires_grad_(trains)
+                result = self._network(inputs, micro_batch, criterion, action.stage)
+                if trains:
+                    passes[key] = inputs, result
+                if receiver is None:
+                    results.append(result.detach())
+            else:
+                if action.micro_batch == len(micro_batches) - 1:
+                    self._expect_last_pass(action.stage)
+                inputs, result = passes.pop(key)
+                result, passes[key] = self._backward(inputs, result, received)
+            if receiver is not None:
+                messages.send(result.detach(), self._peers[receiver])
+        messages.finish()
+        return results
 
-    def evaluate(self, micro_batch: MicroBatch, criterion: Callable[..., torch.Tensor]) -> list[torch.Tensor]:
-        """The result of `criterion` on the last stage, and nothing on the others."""
-        inputs = micro_batch.tokens
-        if not self._network.is_first:
-            inputs = torch.empty_like(self._hidden)
-            self._communicate((dist.irecv, inputs, self._stage - 1))
-        output = self._network(inputs, micro_batch, criterion)
-        if self._network.is_last:
-            return [output]
-        self._communicate((dist.isend, output, self._stage + 1))
-        return []
+    def _backward(self, inputs: torch.Tensor, output: torch.Tensor, gradient: torch.Tensor | None) -> tuple[Any, Any]:
+        """The gradient of the stage's input, and a function that makes the weights' gradients that were postponed."""
+        with postponing_gradients(self._postponed) as make_postponed:
+            if output.requires_grad:  # A first stage may be all frozen.
+                (self._network.objective(output) if gradient is None else output).backward(gradient)
+        return None if inputs.grad is None else inputs.grad.contiguous(), make_postponed
+
+    def _expect_last_pass(self, stage: int) -> None:
+        """Have FSDP sum the stage's gradients as this pass ends them. A rank's first stage is the last to end."""
+        is_last = stage == self._rank
+        for outer in [self._network] if is_last else self._network.stages[stage].blocks:
+            for module in outer.modules():
+                if isinstance(module, FSDPModule):
+                    module.set_requires_gradient_sync(True, recurse=False)
+        if is_last and isinstance(self._network, FSDPModule):
+            self._network.set_is_last_backward(True)
 
     @torch.no_grad()
     def sum_tied_gradient(self, weight: torch.Tensor) -> None:
@@ -121,3 +111,34 @@ class Pipeline:
         operations = [dist.P2POp(send, tensor, self._peers[stage], self._group) for send, tensor, stage in messages]
         for work in dist.batch_isend_irecv(operations):
             work.wait()
+
+
+class _Messages:
+    """A step's sends and receives that may still be under way."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+        self._pending: deque[tuple[Any, torch.Tensor, Action | None]] = deque()  # in the order of their posting
+        self._arrived: dict[Action | None, torch.Tensor] = {}
+
+    def send(self, tensor: torch.Tensor, peer: int) -> None:
+        self._pending.append((dist.isend(tensor, peer, self._group), tensor, None))
+
+    def receive(self, source: Action, tensor: torch.Tensor, peer: int) -> None:
+        self._pending.append((dist.irecv(tensor, peer, self._group), tensor, source))
+
+    def take(self, source: Action | None) -> torch.Tensor | None:
+        """What `source` has sent. The messages before it have had their time, and are let go of."""
+        while source is not None and source not in self._arrived:
+            self._wait_for_oldest()
+        return self._arrived.pop(source, None)
+
+    def finish(self) -> None:
+        while self._pending:
+            self._wait_for_oldest()
+
+    def _wait_for_oldest(self) -> None:
+        work, tensor, source = self._pending.popleft()
+        work.wait()
+        if source is not None:
+            self._arrived[source] = tensor

@@ -5,7 +5,7 @@ bias (arXiv 2408.15664) moves after each step, by the whole step's counts over a
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -34,15 +34,16 @@ class LoadBalancing:
         rt: Runtime,
         meshes: Meshes,
         layers: Sequence[MoeLayer],
+        blocks: Sequence[nn.Module | None],
         config: PreTrainedConfig,
         *,
         weight: float,
         bias_rate: float,
         sequence_parallel: bool,
     ) -> None:
-        """`layers` are those of the whole model."""
+        """`layers` are those of the whole model, and `blocks` has the block of each."""
         self._rt, self._top_k, self._bias_rate = rt, experts_per_token(config), bias_rate
-        self._sizes = [layer.size for layer in layers]
+        self._sizes, self._blocks = [layer.size for layer in layers], blocks
         self._layers = dict(enumerate(layers))  # this stage's
         learning = sum(layer.router is not None for layer in layers)  # Some layers route by a hash of the token.
         self._weight, self._normalises_sigmoids = weight / max(learning, 1), False
@@ -76,16 +77,25 @@ class LoadBalancing:
         self._counts.zero_()
         self._term.zero_()
 
-    def attach(self, output: torch.Tensor, targets: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor:
+    def attach(
+        self,
+        output: torch.Tensor,
+        targets: torch.Tensor,
+        gradient: torch.Tensor | None,
+        skipped: Container[nn.Module | None],
+    ) -> torch.Tensor:
         """`output`, the summed loss or what a stage passes on, with the term in its graph. Call it after each pass.
 
-        `gradient` is the one that the summed loss will get, which a stage before the last must be told.
+        `gradient` is the one that the summed loss will get, which a stage before the last must be told. `skipped`
+        are the blocks of other stages, which may hold what a recomputation has left.
         """
         kept = targets != IGNORE
         if self._by_position is not None:
             kept = kept.chunk(self._by_position.size(), 1)[self._by_position.get_local_rank()]
         routed, probabilities, totals = [], [], self._counts.split(self._sizes)
         for index, layer in self._layers.items():
+            if self._blocks[index] in skipped:
+                continue
             for logits, chosen in (passes := [self._by_row(routing, kept) for routing in layer.take_passes()]):
                 if chosen is None:
                     continue
@@ -186,13 +196,15 @@ def find_load_balancing(
         return None
     if sum(route_without_sampling(layer.router) for layer in layers if layer.router is not None):
         say("note: The routers take each token's best experts, as in inference. Sampling them would follow the layout.")
-    blocks = {module: block for block in find_blocks(model).values() for module in block.modules()}
-    for layer in layers:
-        layer.record(blocks.get(layer.modules[0]), logits=bool(weight))
+    block_of = {module: block for block in find_blocks(model).values() for module in block.modules()}
+    blocks = [block_of.get(layer.modules[0]) for layer in layers]
+    for layer, block in zip(layers, blocks, strict=True):
+        layer.record(block, logits=bool(weight))
     return LoadBalancing(
         rt,
         meshes,
         layers,
+        blocks,
         spec.config,
         weight=weight,
         bias_rate=bias_rate,

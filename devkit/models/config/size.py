@@ -41,6 +41,12 @@ def flops_per_token(model: PreTrainedModel, seq_len: int) -> float:
     return 6 * weights + 12 * sum(map(attention_width, facts.layer_configs(model.config))) * seq_len
 
 
+def head_cost(model: PreTrainedModel, seq_len: int) -> float:
+    """The head's FLOPs as a multiple of the mean block's. Causal attention skips half of the scores."""
+    head = 6 * model.get_output_embeddings().weight.numel()
+    return head * len(facts.layer_configs(model.config)) / (flops_per_token(model, seq_len // 2) - head)
+
+
 def attention_width(config: PreTrainedConfig) -> int:
     """The features of all heads together: the mean of the scores' product and the values'."""
     return facts.attention_heads(config) * (facts.head_dim(config) + facts.value_head_dim(config)) // 2

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from devkit.config.layout import Layout
 from devkit.config.settings import BatchShape, Settings
+from devkit.lm.parallel.pipeline_schedule import PipelineSchedule, choose_schedule
 from devkit.run.memory.model_profile import ModelProfile
 from devkit.run.memory.state import FP32, Weights
 
@@ -20,16 +21,24 @@ class Memory:
 
 def estimate_memory(model: ModelProfile, settings: Settings, layout: Layout) -> Memory:
     """The memory of the rank that needs most. A pipeline's first stage has most activations, and its last the head."""
-    stages = [_StageMemory(model, settings, layout, index) for index in {0, layout.pp - 1}]
+    schedule = choose_schedule(settings, model.config, layout.dp) if layout.pp > 1 else None
+    stages = [_StageMemory(model, settings, layout, schedule, index) for index in range(layout.pp)]
     return max((Memory(each.stage.sharded.state_bytes, each.peak()) for each in stages), key=lambda each: each.peak)
 
 
 class _StageMemory:
     """The bytes of one rank of a pipeline stage."""
 
-    def __init__(self, model: ModelProfile, settings: Settings, layout: Layout, index: int) -> None:
-        self.stage = model.state.stage(layout, index)
-        self._model, self._settings, self._layout, self._index = model, settings, layout, index
+    def __init__(
+        self, model: ModelProfile, settings: Settings, layout: Layout, schedule: PipelineSchedule | None, index: int
+    ) -> None:
+        self._blocks_in_flight = blocks = model.state.blocks
+        self._stages_a_rank = 1
+        if schedule is not None:
+            blocks, self._blocks_in_flight = len(schedule.blocks_of(index)), schedule.blocks_in_flight(index)
+            self._stages_a_rank = schedule.stages_a_rank
+        self.stage = model.state.stage(layout, index, blocks)
+        self._model, self._settings, self._layout = model, settings, layout
         shape = BatchShape.of(settings)
         self._rows, self._tokens = shape.micro_batch_size, shape.micro_batch_size * shape.seq_len // layout.cp
         self._micro_batches = shape.batch_size // layout.dp // shape.micro_batch_size
@@ -47,11 +56,11 @@ class _StageMemory:
         activations = model.activations(self._settings, layout.shards)
         saved, residual = self._rows * activations.saved, self._rows * activations.residual
         held, gradients = self._held_and_gradients()
-        if layout.pp > 1:  # a buffer for what it receives in each micro-batch, from either side
-            held += residual * self._micro_batches * (2 - self._is_first - self._is_last)
-        in_flight = min(layout.pp - self._index, self._micro_batches)
-        others = stage.blocks * saved * (in_flight - 1)
-        before_backward = held + others + stage.blocks * saved + gradients * (self._micro_batches > 1)
+        pass_blocks = stage.blocks / self._stages_a_rank
+        if layout.pp > 1:  # each pass's output, and what has arrived for the next passes from either side
+            held += residual * (self._blocks_in_flight / pass_blocks + 2)
+        others = (self._blocks_in_flight - pass_blocks) * saved
+        before_backward = held + self._blocks_in_flight * saved + gradients * (self._micro_batches > 1)
         in_block = self._rows * activations.working + self._block_weights() + self._unpacked()
         return [
             before_backward + self._loss(residual) * self._is_last,

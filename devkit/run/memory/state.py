@@ -52,7 +52,7 @@ class Weights:
 class Stage:
     """One rank's weights in a pipeline stage, after tensor and expert parallelism and before FSDP."""
 
-    blocks: int
+    blocks: float
     block: Weights  # one of them
     experts: Weights  # of one block, if they have a mesh of their own. Otherwise they count in `block`.
     outside: Weights  # the embeddings, the final norm and the head
@@ -89,7 +89,8 @@ class ModelState:
     def whole(self) -> Weights:
         return self.stage(Layout(), 0).dense
 
-    def stage(self, layout: Layout, index: int) -> Stage:
+    def stage(self, layout: Layout, index: int, blocks: float | None = None) -> Stage:
+        """The weights on the pipeline's rank `index`, which has an equal share of the blocks unless told."""
         outside = self.outside
         if index > 0:
             outside = self.head if index == layout.pp - 1 else Weights()
@@ -100,7 +101,7 @@ class ModelState:
             ranks = layout.expert_ranks(self.expert_count)
             block, experts = self.block, self.experts * (1 / ranks.ep_size)
         return Stage(
-            blocks=len(layout.stage_blocks(index, self.blocks)),
+            blocks=blocks or self.blocks / layout.pp,
             block=block * (1 / layout.tp) + self.adapters,
             experts=experts,
             outside=outside * (1 / layout.tp),

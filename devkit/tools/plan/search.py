@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from devkit.config.flags import as_flags
 from devkit.config.layout import Layout, candidate_layouts, divisors
 from devkit.config.settings import BatchShape, Settings
 from devkit.lm.build.constraints import batch_problem, model_problem
+from devkit.lm.parallel.pipeline_schedule import choose_schedule
 from devkit.run.batch_shape import MEMORY_SHARE, MICRO_BATCH_TOKENS, MOST_MICRO_BATCH_TOKENS
 from devkit.run.memory.estimate import Memory, estimate_memory
 from devkit.run.memory.model_profile import ModelProfile
@@ -43,6 +44,7 @@ class Option:
         layout, settings = self.layout, self.settings
         values: dict[str, object] = {"dp": layout.dp, "dp_mode": layout.dp_mode, "dp_shard": settings.dp_shard}
         values |= {axis: size for axis in ("tp", "cp", "pp", "ep") if (size := getattr(layout, axis)) > 1}
+        values["pp_schedule"] = None if settings.pp_schedule == "auto" else settings.pp_schedule
         names = ("micro_batch_size", "sequence_parallel", "activation_checkpointing")
         return as_flags(values | {name: getattr(settings, name) or None for name in names})
 
@@ -82,9 +84,16 @@ def _variants(model: ModelProfile, settings: Settings, most_tokens: int) -> Iter
     sizes = [size for size in reversed(divisors(rows)) if size <= largest and rows // size >= settings.pp]
     if settings.fp8 != "off":
         sizes = [size for size in sizes if size * model.seq_len // settings.cp % FP8_MULTIPLE == 0]
-    for size, by_position, recompute in itertools.product(sizes, (False, True)[: settings.tp], _RECOMPUTED):
+    schedules: tuple[Any, ...] = ("auto", "1f1b")[: settings.pp]  # The second holds fewer activations.
+    for size, by_position, recompute, schedule in itertools.product(
+        sizes, (False, True)[: settings.tp], _RECOMPUTED, schedules
+    ):
         variant = replace(
-            settings, micro_batch_size=size, sequence_parallel=by_position, activation_checkpointing=recompute
+            settings,
+            micro_batch_size=size,
+            sequence_parallel=by_position,
+            activation_checkpointing=recompute,
+            pp_schedule=schedule,
         )
         if not model_problem(variant, model.config):
             yield variant
@@ -96,12 +105,9 @@ def estimate(model: ModelProfile, settings: Settings, cluster: Cluster) -> Optio
     micro_batches = shape.batch_size // layout.dp // shape.micro_batch_size
     passes = 3 + _RECOMPUTED[settings.activation_checkpointing]
     compute = model.flops_per_token * shape.batch_size * shape.seq_len / cluster.ranks * passes / 3 / _COMPUTE
-    # A pipeline goes at the pace of its slowest stage, and idles while it fills and drains.
-    block = (model.state.block + model.state.experts).count
-    work = [len(layout.stage_blocks(stage, model.state.blocks)) * block for stage in range(layout.pp)]
-    work[-1] += model.state.head.count
-    seconds = compute * max(work) * layout.pp / sum(work) * (1 + (layout.pp - 1) / micro_batches)
-    traffic = list(_traffic(model, settings, layout, micro_batches))
+    schedule = choose_schedule(settings, model.config, layout.dp) if layout.pp > 1 else None
+    seconds = compute * (schedule.step_time() if schedule else 1)
+    traffic = list(_traffic(model, settings, layout, micro_batches, schedule.stages_a_rank if schedule else 1))
     for sent, span, overlaps in traffic:
         taken = sent / (_WITHIN_NODE if span <= cluster.ranks_per_node else _BETWEEN_NODES)
         seconds += taken - _HIDDEN_BY_COMPUTE * min(taken, compute) * overlaps
@@ -113,7 +119,9 @@ def _others(ranks: int) -> float:
     return 1 - 1 / ranks
 
 
-def _traffic(model: ModelProfile, settings: Settings, layout: Layout, micro_batches: int) -> Iterator[_Traffic]:
+def _traffic(
+    model: ModelProfile, settings: Settings, layout: Layout, micro_batches: int, stages_a_rank: int
+) -> Iterator[_Traffic]:
     """What a rank of the first stage sends along each axis, by ring algorithms, if tokens choose experts evenly."""
     stage, tp, stage_ranks = model.state.stage(layout, 0), layout.tp, layout.dp * layout.cp * layout.tp
     tokens = BatchShape.of(settings).batch_size // layout.dp * model.seq_len // layout.cp
@@ -123,7 +131,7 @@ def _traffic(model: ModelProfile, settings: Settings, layout: Layout, micro_batc
     yield _Traffic(_others(layout.cp) * residual / tp * (2 + 2 * model.kv_heads / model.heads) * passes, tp * layout.cp)
     yield _Traffic(2 * _others(experts.ep_size) * residual / tp * model.routed_rows * passes, experts.ep_size)
     tied = FP32 * model.state.head.trained / tp / layout.shards * (model.state.is_tied and layout.pp > 1)
-    yield _Traffic(residual * min(layout.pp - 1, 2) + tied, stage_ranks * layout.pp)
+    yield _Traffic(residual * min(layout.pp * stages_a_rank - 1, 2 * stages_a_rank) + tied, stage_ranks * layout.pp)
     for weights, block, shards, replicas, stride in (
         (stage.dense, stage.block, layout.shards, layout.replicas, tp),
         (stage.experts * stage.blocks, stage.experts, experts.shards, experts.replicas, experts.ep_size),
