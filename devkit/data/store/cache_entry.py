@@ -14,7 +14,7 @@ damaged         put there by a reader that found damage, so that the next one ma
 import json
 import os
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -58,32 +58,25 @@ class Manifest:
 
 
 def write_tokens(folder: Path, source: str, chunks: Iterable[TokenChunk], report: Callable[[int], None]) -> Manifest:
-    manifest, digest, bounds_digest = Manifest(source=source), xxhash.xxh3_128(), xxhash.xxh3_128(bytes(8))
-    answers_digest, repeats_digest, hashes_digest = xxhash.xxh3_128(), xxhash.xxh3_128(), xxhash.xxh3_128()
+    manifest = Manifest(source=source)
+    digests = {name: xxhash.xxh3_128() for name in ("tokens", "bounds", "answers", "repeats", "hashes")}
     unchecked = np.empty(0, np.uint8)  # the start of a block that is not full yet
-    with (
-        (folder / "tokens.bin").open("wb") as tokens,
-        (folder / "checks.bin").open("wb") as checks,
-        (folder / "bounds.bin").open("wb") as bounds,
-        (folder / "answers.bin").open("wb") as answers,
-        (folder / "repeats.bin").open("wb") as repeats,
-        (folder / "hashes.bin").open("wb") as hashes,
-    ):
-        bounds.write(bytes(8))
+    with ExitStack() as stack:
+        checks = stack.enter_context((folder / "checks.bin").open("wb"))
+        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in digests}
+
+        def write(name: str, values: np.ndarray) -> None:
+            files[name].write(values.data)
+            digests[name].update(values.data)
+
+        write("bounds", np.zeros(1, "<i8"))
         for chunk in chunks:
-            tokens.write(chunk.tokens.data)
-            digest.update(chunk.tokens.data)
-            for offsets, file, checksum in (
-                (chunk.ends, bounds, bounds_digest),
-                (chunk.answers, answers, answers_digest),
-                (chunk.repeats, repeats, repeats_digest),
-            ):
+            write("tokens", chunk.tokens)
+            for name, offsets in (("bounds", chunk.ends), ("answers", chunk.answers), ("repeats", chunk.repeats)):
                 if offsets is not None:
-                    file.write(content := (offsets + manifest.tokens).data)
-                    checksum.update(content)
+                    write(name, offsets + manifest.tokens)
             if chunk.hashes is not None:
-                hashes.write(chunk.hashes.data)
-                hashes_digest.update(chunk.hashes.data)
+                write("hashes", chunk.hashes)
             # Only what fills the open block is copied.
             head, rest = np.split(chunk.tokens, [BLOCK - len(unchecked)])
             unchecked = np.concatenate([unchecked, head], dtype=head.dtype)
@@ -100,12 +93,11 @@ def write_tokens(folder: Path, source: str, chunks: Iterable[TokenChunk], report
             manifest.has_rendered_chats |= chunk.has_rendered_chats
             manifest.is_revised |= chunk.is_revised
             if chunk.answers is not None:
-                manifest.answers, manifest.repeats = answers.tell() // 16, repeats.tell() // 16
+                manifest.answers, manifest.repeats = files["answers"].tell() // 16, files["repeats"].tell() // 16
             report(len(chunk.tokens))
         checks.write(checksums(unchecked).data)
-    manifest.digest, manifest.bounds_digest = digest.hexdigest(), bounds_digest.hexdigest()
-    manifest.answers_digest, manifest.repeats_digest = answers_digest.hexdigest(), repeats_digest.hexdigest()
-    manifest.hashes_digest = hashes_digest.hexdigest()
+    manifest.digest = digests.pop("tokens").hexdigest()
+    vars(manifest).update({f"{name}_digest": digest.hexdigest() for name, digest in digests.items()})
     return manifest
 
 
