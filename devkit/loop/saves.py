@@ -39,6 +39,7 @@ class Saves:
         errors: SharedErrors,
         files: dict[str, bytes],
     ) -> None:
+        state.require_host_room()
         self.step = folder.start.step  # of the newest checkpoint, which may still be on its way
         self.is_outdated = False  # whether the state has changed since, within the same step
         self._bucket = folder.working_copy

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from devkit.core.errors import Refusal
-from devkit.core.optimizers import inner_optimizers, parameter_groups
+from devkit.core.optimizers import inner_optimizers, parameter_groups, with_inner_optimizers
 from devkit.core.shards import local, shard_count, with_sharding_of
 from devkit.loop.checkpoint.loading import Loading
 from devkit.loop.checkpoint.tree import Encoder, decode
@@ -49,6 +49,18 @@ class OptimizerState:
                 "to, so it cannot be sharded. Have it hold the state_dict() of each torch optimizer that it wraps."
             )
         return tree, records
+
+    def moments_to_come(self) -> dict[str, torch.Tensor]:
+        """For each moment that the first step will surely make, a name and the weight whose size it has."""
+        return {
+            f"{self._path((), weight)}.{number}": weight
+            for member in with_inner_optimizers(self.optimizer)
+            if type(member).__module__.startswith(("torch.optim", "devkit."))  # Others may keep theirs in 8 bits.
+            for group in member.param_groups
+            for weight in group["params"]
+            if weight.requires_grad and not member.state.get(weight)
+            for number in range(2 if "betas" in group and not group.get("muon") else bool(group.get("momentum")))
+        }
 
     def restore(self, loading: Loading) -> None:
         with self._marked() as groups:

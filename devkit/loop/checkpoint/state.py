@@ -17,6 +17,7 @@ from devkit.core.shards import expert_parallel_size, local, local_region, reduce
 from devkit.core.urls import shown
 from devkit.loop.checkpoint.entries import MAIN_MODEL, RESERVED, StateEntries
 from devkit.loop.checkpoint.generators import collect_generators, restore_generators
+from devkit.loop.checkpoint.host_room import require_host_room
 from devkit.loop.checkpoint.loading import Loading, of_rank
 from devkit.loop.checkpoint.manifest import Checkpoint
 from devkit.loop.checkpoint.optimizer_state import OptimizerState
@@ -71,6 +72,11 @@ class TrainingState:
         encoded = self._encode()
         self._at_start = checksums(encoded.tensors)
         return _hash([encoded.values, sorted(self._at_start.items())])
+
+    def require_host_room(self) -> None:
+        """Refuse a host that cannot hold a save's copy. All ranks call it together."""
+        to_come = {name: weight for each in self._optimizers for name, weight in each.moments_to_come().items()}
+        require_host_room(self._rt, self._encode().tensors, to_come)
 
     def digest(self) -> int:
         """A number that changes with any entry of the state. It needs no other rank."""
