@@ -36,7 +36,7 @@ def environment(placement: Placement, collective: str) -> dict[str, str]:
 
 
 def corrections(placement: Placement) -> dict[str, str]:
-    """Replacements for what a cluster's module exports for its own mpiexec, where another launcher is used."""
+    """Replacements for what a cluster's module exports for its own mpiexec, where it cannot work."""
     corrected = {}
     usable = {"none", own := _PROCESS_LAUNCHERS.get(placement.launcher, "none")}
     if placement.launcher not in _WITHOUT_MPI:
@@ -44,7 +44,7 @@ def corrections(placement: Placement) -> dict[str, str]:
         usable |= {launcher for launcher, variable in marks.items() if variable in os.environ}
     if os.environ.get("CCL_PROCESS_LAUNCHER", own) not in usable:
         corrected["CCL_PROCESS_LAUNCHER"] = own
-    if placement.launcher in _WITHOUT_MPI:
+    if placement.launcher in (*_WITHOUT_MPI, "hydra"):
         for name, without_mpi in (("CCL_ATL_TRANSPORT", "ofi"), ("CCL_KVS_MODE", "pmi")):
             if os.environ.get(name) == "mpi":
                 corrected[name] = without_mpi

@@ -157,6 +157,9 @@ class XpuBackend(GpuBackend):
     def fuses_optimizer(self) -> bool:
         return self._gpu.has_fp64  # The fused kernel takes its rates as doubles.
 
+    def shares_host_memory(self) -> bool:
+        return getattr(self._gpu, "is_integrated_gpu", False)  # Older versions of torch do not say.
+
     def peak_tflops(self, number_format: str) -> float | None:
         return intel_peak(self._gpu.name, self._gpu.max_compute_units) if number_format in ("bf16", "fp16") else None
 

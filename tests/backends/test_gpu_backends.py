@@ -142,6 +142,14 @@ def test_ranks_that_share_gpus_wrap_round_them_and_each_is_a_host_to_nccl(monkey
     assert backend.corrected_environment(alone, "nccl") == {}
 
 
+@pytest.mark.parametrize(("device", "field"), [("H100", "is_integrated"), ("B580", "is_integrated_gpu")])
+def test_an_integrated_gpu_shares_the_hosts_memory(monkeypatch, device, field):
+    backend, _ = activate(monkeypatch, device)
+    assert not backend.shares_host_memory()
+    setattr(backend._gpu, field, True)
+    assert backend.shares_host_memory()
+
+
 def test_free_memory_counts_the_allocators_cache(monkeypatch):
     backend, _ = activate(monkeypatch, "Max 1550 tile")
     assert (backend.total_memory(), backend.free_memory()) == (2**34, 2**33 + 2**31 - 2**29)

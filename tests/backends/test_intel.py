@@ -143,6 +143,12 @@ def test_a_lone_process_uses_no_mpi_and_a_launcher_of_none_gets_its_local_rank(m
     assert environment("torchrun")["CCL_LOCAL_SIZE"] == "2"
 
 
+@pytest.mark.parametrize(("launcher", "corrected"), [("hydra", {"CCL_ATL_TRANSPORT": "ofi"}), ("pals", {})])
+def test_an_inherited_mpi_transport_is_corrected_under_hydra(monkeypatch, launcher, corrected):
+    monkeypatch.setattr(os, "environ", {"CCL_ATL_TRANSPORT": "mpi"})
+    assert XpuBackend().corrected_environment(Placement(launcher=launcher), "xccl") == corrected
+
+
 def activate(monkeypatch, device, version="2.11.0+xpu"):
     gpu_doubles.install(monkeypatch, device)
     monkeypatch.setattr(torch, "__version__", version)

@@ -47,8 +47,8 @@ def outcomes(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     first_step = kit.checkpoint(folder / f"run-{RANKS}-0", 1)
     cases = [*AXES, f"llama --dp-mode fsdp --resume {first_step}"]
-    # Aurora's module exports this for its own mpiexec. Each of these launchers needs it corrected.
-    with mock.patch.dict(os.environ, CCL_PROCESS_LAUNCHER="pmix"):
+    # Aurora's module exports these for its own mpiexec. Each of these launchers needs them corrected.
+    with mock.patch.dict(os.environ, CCL_PROCESS_LAUNCHER="pmix", CCL_ATL_TRANSPORT="mpi"):
         return list(train_cases(request.param, folder, cases).values())
 
 
