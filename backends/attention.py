@@ -1,10 +1,14 @@
-"""Fused kernels for causal attention that torch's SDPA has no argument for."""
+"""Fused kernels for causal attention, where torch's SDPA has no argument for them or would choose a faulty one."""
 
 from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from backends import private
+
+_MASKED_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
 
 
 class AttentionKernel(Protocol):
@@ -30,6 +34,14 @@ class AttentionKernel(Protocol):
     ) -> torch.Tensor | None: ...
 
 
+def masked_sdpa(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, dropout: float, scale: float | None
+) -> torch.Tensor:
+    """SDPA without cuDNN, whose backward pass with a mask can give NaN at lengths of 64 modulo 128 (pytorch#196678)."""
+    with sdpa_kernel(_MASKED_KERNELS):
+        return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=dropout, scale=scale)
+
+
 def flash_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -45,7 +57,7 @@ def flash_attention(
         return None
     if query.size(2) == key.size(2) and window is None:
         # SDPA knows where cuDNN's kernel is faster still, as it is on an H100.
-        return torch.nn.functional.scaled_dot_product_attention(
+        return F.scaled_dot_product_attention(
             query, key, value, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=query.size(1) != key.size(1)
         )
     # SDPA has no window, and would align the first query with the first key.

@@ -128,6 +128,10 @@ class Backend:
         """Why the collective cannot carry a pipeline's sends and receives, or None if it can."""
         return None
 
+    def enforces_timeout(self, collective: str) -> bool:
+        """Whether a collective that hangs raises by itself. If not, devkit ends the job."""
+        return collective in ("gloo", "nccl")
+
     # Starting a rank, in this order
 
     def activate(self, placement: Placement) -> None:
@@ -240,6 +244,9 @@ class Backend:
     def attention_kernel(self, dtype: torch.dtype, head_width: int) -> AttentionKernel | None:
         """The fastest causal attention for such heads. None means SDPA, with masks where it needs them."""
         return None
+
+    def avoid_faulty_attention(self, seq_len: int) -> None:
+        """Keep a model's own calls of SDPA, which may have masks, off the kernels that are wrong at this length."""
 
     def loss_kernel(self, plain: Callable[Arguments, Result]) -> Callable[Arguments, Result] | None:
         """`plain`, a pass over the head's logits in torch operators, as one kernel. None means the unfused loss."""

@@ -174,6 +174,10 @@ class CudaBackend(GpuBackend):
         flash: Any = flash_attention if has_dropout else flash_attention_without_dropout
         return FlexAttention(flash) if has_flex else flash
 
+    def avoid_faulty_attention(self, seq_len: int) -> None:
+        if seq_len % 128 == 64:  # `masked_sdpa` says why.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+
     def _has_flash_attention(self, dtype: torch.dtype, head_width: int, dropout: float) -> bool:
         """Whether torch can train such heads with it. That depends on the GPU, the build and the dropout."""
         heads = torch.empty(1, 1, 8, head_width, dtype=dtype, device=self.device, requires_grad=True)

@@ -9,14 +9,12 @@ import torch
 import torch.nn.attention.flex_attention as flex
 from torch.utils.checkpoint import checkpoint
 
-from backends.attention import flash_attention
 from backends.cpu import CpuBackend
 from backends.flex import FlexAttention, causal_block_mask
 from devkit.lm.attention import interface as attention
 from devkit.lm.attention import sdpa
 from devkit.lm.attention.sdpa import plain_attention
 from tests.support import harness
-from tests.support.simulated.kernels import install_flash_attention
 
 flex_attention = FlexAttention(compiled=False)
 
@@ -59,33 +57,33 @@ def results(attend, queries, keys, window, dtype=torch.float32, device="cpu", wi
 @pytest.fixture(autouse=True)
 def _short_chunks(monkeypatch):
     monkeypatch.setattr(sdpa, "_MASKED_QUERIES", 16)
-    install_flash_attention()
 
 
-@pytest.mark.parametrize("attend", [plain_attention, flash_attention])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_attention_follows_the_formula(attend, shape):
+def test_attention_follows_the_formula(shape):
     expected = results(by_the_formula, *shape, torch.float64)
-    torch.testing.assert_close(results(attend, *shape), expected, rtol=0, atol=1e-5)
+    torch.testing.assert_close(results(plain_attention, *shape), expected, rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("attend", [plain_attention, flash_attention])
-def test_the_compiler_traces_attention_whole_with_its_backward_pass(attend):
-    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=False)
-    torch.testing.assert_close(results(compiled, 20, 60, 9), results(attend, 20, 60, 9))
+def test_the_compiler_traces_attention_whole_with_its_backward_pass():
+    compiled = torch.compile(plain_attention, backend="aot_eager", fullgraph=True, dynamic=False)
+    torch.testing.assert_close(results(compiled, 20, 60, 9), results(plain_attention, 20, 60, 9))
 
 
-@pytest.mark.parametrize("attend", [plain_attention, flash_attention])
-def test_dropout_follows_the_seed_and_the_backward_pass_drops_the_same(attend):
+def assert_dropout_follows_the_seed(attend, **like):
     def probabilities(seed):
         torch.manual_seed(seed)
         return attend(query, query, identity, window=8, dropout=0.5, scale=None)
 
-    query, identity = torch.zeros(1, 1, 32, 32), torch.eye(32).view(1, 1, 32, 32).requires_grad_()
+    query, identity = torch.zeros(1, 1, 32, 32, **like), torch.eye(32, **like).view(1, 1, 32, 32).requires_grad_()
     dropped = probabilities(1)
     assert torch.equal(dropped, probabilities(1)) and not torch.equal(dropped, probabilities(2))
     assert dropped[0, 0, 7:].unique().tolist() == [0, 0.25]
     torch.testing.assert_close(torch.autograd.grad(dropped, identity, identity.detach())[0], dropped.mT)
+
+
+def test_dropout_follows_the_seed_and_the_backward_pass_drops_the_same():
+    assert_dropout_follows_the_seed(plain_attention)
 
 
 @pytest.mark.parametrize(("share", "window"), [(1, 0.5), (0.5, None)], ids=["a window", "context parallel"])

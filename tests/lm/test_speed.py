@@ -199,6 +199,7 @@ def _check_without_a_reference(rt):
     with broken, collected() as lines:
         chosen = prepared(rt, **EAGER).details["speed"]
     assert "not finite" in chosen["declined"]["attention_kernel"] and not any("checked" in line for line in lines)
+    assert not chosen["checked"]
 
     # An overflow in fp16 is no reason to leave a wrong kernel unchecked.
     rt = devkit.Runtime(rt.job, precision="fp16")

@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
+
+from backends.attention import masked_sdpa
 
 _MASKED_QUERIES = 2048  # queries that share a mask
 _MASK_ALIGNMENT = 16  # Fused kernels read a mask in vectors, and copy or refuse one whose rows start elsewhere.
 _SHORTEST_DOCUMENTS = 32  # on average. For shorter ones a call each costs more than the mask.
-# All but cuDNN's, whose backward pass with a mask can give NaN at lengths of 64 modulo 128 (pytorch/pytorch#196678).
-_MASKED_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
 
 
 def plain_attention(
@@ -77,7 +76,7 @@ def _attend_with_masks(
         if offset % _MASK_ALIGNMENT:
             mask = mask.clone()
         seen = key[:, :, first:stop], value[:, :, first:stop]
-        outputs.append(_masked_sdpa(part, *seen, mask, dropout, scale))
+        outputs.append(masked_sdpa(part, *seen, mask, dropout, scale))
         start = stop
     return torch.cat(outputs, 2)
 
@@ -94,7 +93,7 @@ def _attend_within_documents(
     """Attention with a document mask for each chunk of queries. The backward pass remakes them, so none is kept."""
 
     def attend(part: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, reach: torch.Tensor) -> torch.Tensor:
-        return _masked_sdpa(part, keys, values, _visible(keys, reach), dropout, scale)
+        return masked_sdpa(part, keys, values, _visible(keys, reach), dropout, scale)
 
     return _in_chunks(attend, query, key, value, documents, window, dropout, _MASKED_QUERIES // 2, keeps_one=True)
 
@@ -132,13 +131,6 @@ def attention_by_scores(
     if documents is None:
         documents = torch.arange(key.size(2), device=key.device).unsqueeze(0)
     return _in_chunks(attend, query, key, value, documents, window, dropout, _MASKED_QUERIES // 4, keeps_one=False)
-
-
-def _masked_sdpa(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, dropout: float, scale: float | None
-) -> torch.Tensor:
-    with sdpa_kernel(_MASKED_KERNELS):
-        return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=dropout, scale=scale)
 
 
 def _visible(keys: torch.Tensor, reach: torch.Tensor) -> torch.Tensor:

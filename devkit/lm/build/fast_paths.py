@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from devkit.config.layout import divisors
-from devkit.config.settings import Settings
+from devkit.config.settings import BatchShape, Settings
 from devkit.core.errors import Failure, Refusal, summarise
 from devkit.core.messages import collected, say
 from devkit.launchers.cpu_collectives import first_problem
@@ -60,6 +60,8 @@ def choose_fast_paths(
 ) -> dict[str, Any]:
     """Switch on what passes the parity check, or without a `trial` everything. Returns the outcome for run.json."""
     declined: dict[str, str] = {}
+    if runner.network.plan is None:
+        rt.backend.avoid_faulty_attention(BatchShape.of(settings).seq_len)
     with collected() as notes:  # The compiler's matter only if compiling is kept.
         if trial is None:
             switch_on(paths, paths)
@@ -78,10 +80,11 @@ def choose_fast_paths(
         breaks = {kind: cause for found in rt.gather(runner.compiler.breaks) for kind, cause in found.items()}
         for note in dict.fromkeys(note for ranks_notes in rt.gather(notes) for note in ranks_notes):
             say(note)
+    is_checked = trial is not None and _NOT_FINITE not in declined.values()
     if taken or declined:
-        checked = "; checked against the plain path on this device" if trial is not None and taken else ""
+        checked = "; checked against the plain path on this device" if is_checked and taken else ""
         say(f"speed: {', '.join(_NAMES[key] for key in taken) or 'the plain path'}{checked}")
-    outcome = {"checked": trial is not None, "declined": declined, "graph_breaks": breaks}
+    outcome = {"checked": is_checked, "declined": declined, "graph_breaks": breaks}
     return {key: key in taken for key in _NAMES} | outcome
 
 

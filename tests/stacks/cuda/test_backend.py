@@ -1,9 +1,14 @@
 """The cuda backend's own answers, from the real torch on each GPU."""
 
+import null_gpu
 import pytest
 import torch
 
+from backends.attention import flash_attention
+from devkit.lm.attention.sdpa import plain_attention
+from tests.lm.test_attention import SHAPES, assert_dropout_follows_the_seed, by_the_formula, results
 from tests.stacks.cuda.kit import NO_PTXAS, in_a_rank, on_gpu
+from tests.support import layouts
 
 MIB = 2**20
 WIDTHS = (8, 20, 64, 192, 208, 256, 512)
@@ -51,6 +56,33 @@ def _answers(rt):
 )
 def test_what_each_gpu_gets(gpu, expected):
     assert on_gpu(_answers, env={"NULL_GPU": gpu}) == expected
+
+
+@in_a_rank
+def test_flash_attention_follows_the_formula_and_the_seed(rt):
+    traced = torch.compile(flash_attention, backend="aot_eager", fullgraph=True, dynamic=False)
+    for attend, shape in [*((flash_attention, shape) for shape in SHAPES), (traced, (20, 60, 9))]:
+        found = results(attend, *shape, torch.float16, rt.device)
+        torch.testing.assert_close(found, results(by_the_formula, *shape, torch.float64), rtol=2e-3, atol=5e-3)
+    assert_dropout_follows_the_seed(flash_attention, dtype=torch.float16, device=rt.device)
+
+
+def _launches_cudnn(work, *args, **options):
+    before = null_gpu.counts(detailed=True)
+    work(*args, **options)
+    return any("cuDNN" in name for name in null_gpu.counts(detailed=True) - before)
+
+
+@in_a_rank
+def test_no_mask_reaches_cudnn_at_the_lengths_where_its_gradients_are_nan(rt):
+    heads, mask = _heads(rt, 64), torch.ones(128, 128, dtype=torch.bool, device=rt.device).tril()
+    assert _launches_cudnn(torch.nn.functional.scaled_dot_product_attention, *heads, mask)
+    assert not _launches_cudnn(plain_attention, *heads, window=32, dropout=0.0, scale=None)
+    # Under a transform this family has no plan, and transformers makes a mask for its window.
+    layouts.FAMILIES["windowed"] = ("starcoder2", layouts.FAMILIES["mistral"][1])
+    fields = {"compile": False, "graphs": False, "transform": lambda model: None}
+    for length, launches in ((128, True), (192, False)):
+        assert _launches_cudnn(layouts.prepared, rt, "windowed", seq_len=length, **fields) == launches
 
 
 def _attends_to_documents(rt, width):

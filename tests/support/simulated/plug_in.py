@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import devkit
-from backends.attention import flash_attention
 from backends.cpu import CpuBackend
-from tests.support.simulated import collective, device, graphs, kernels
+from devkit.lm.attention.sdpa import plain_attention
+from tests.support.simulated import collective, device, graphs
 from tests.support.simulated.memory import NAME
 
 _COLLECTIVES = {group.NAME: group for group in (collective.Strict, collective.Wrong, collective.Hanging)}
@@ -43,8 +43,7 @@ class TunedBackend(CpuBackend):
         return torch.__version__ >= "2.11"  # Before that, the CPU's kernel wants aligned storage.
 
     def attention_kernel(self, dtype, head_width):
-        kernels.install_flash_attention()
-        return flash_attention
+        return plain_attention
 
     def tune_layers(self, model):
         pass
