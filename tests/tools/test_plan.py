@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from backends.cpu import CpuBackend
+from backends.cuda import CudaBackend
 from backends.xpu import XpuBackend
 from devkit.commands import main
 from devkit.config.settings import Settings
@@ -145,13 +146,29 @@ def test_the_plan_says_when_it_counts_unfused_attention(capsys):
     assert "count unfused attention" in output
 
 
-@pytest.mark.parametrize(("family", "has_written_plan"), [("mistral", True), ("starcoder2", False)])
-def test_a_window_counts_as_a_mask_only_without_a_plan(monkeypatch, family, has_written_plan):
+@pytest.mark.parametrize("family", ["mistral", "starcoder2"])
+def test_a_window_counts_as_a_mask_only_in_the_fallback(monkeypatch, family):
     config = AutoConfig.for_model(family, num_hidden_layers=2, sliding_window=64)
     monkeypatch.setattr(torch, "__version__", "2.13.0+xpu")
     profile = profile_of(config, XpuBackend(), torch.bfloat16)
     assert profile.unfused_attention(Settings()) is None
-    assert (profile.with_own_attention().unfused_attention(Settings()) is None) == has_written_plan
+    assert profile.with_own_attention().unfused_attention(Settings()) is not None
+
+
+def test_a_plan_takes_what_a_backend_can_answer_without_its_device():
+    def saved(backend):
+        config = AutoConfig.for_model("llama", num_hidden_layers=1, num_key_value_heads=4)
+        return profile_of(config, backend, torch.bfloat16).activations(Settings(), 1).saved
+
+    assert saved(XpuBackend()) > saved(CudaBackend())  # Its attention needs the KV heads repeated.
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"), [("bamba", {"z_loss_coefficient": 0.01}), ("inkling_text", {"unpadded_vocab_size": 200058})]
+)
+def test_a_model_that_will_keep_its_own_head_has_all_its_logits_counted(family, changes):
+    plain, changed = (AutoConfig.for_model(family, num_hidden_layers=2, **fields) for fields in ({}, changes))
+    assert profile_of(plain, CpuBackend()).has_plain_head and not profile_of(changed, CpuBackend()).has_plain_head
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,7 +12,8 @@ from backends.base import Backend
 from devkit.config.settings import Settings, first_given
 from devkit.lm.attention.interface import choose_kernel
 from devkit.lm.plans.derive import choose_plan, needs_plan
-from devkit.lm.plans.plan import Plan
+from devkit.lm.plans.plan import Plan, find_plan
+from devkit.lm.verify.head_probe import keeps_own_head
 from devkit.models.config import facts
 from devkit.models.config.moe import find_experts
 from devkit.models.config.size import flops_per_token, shallow_copy
@@ -42,6 +44,8 @@ class ModelProfile:
         model = template_of(replace(spec, config=shallow))
         self.vocabulary, self.width = model.get_input_embeddings().weight.shape
         self.has_plain_head = type(model.get_output_embeddings()) is torch.nn.Linear
+        if self.has_plain_head and find_plan(spec.config) is None:
+            self.has_plain_head = not keeps_own_head(spec, seq_len)
         self.flops_per_token = flops_per_token(model, seq_len) * depth
         # The rows that a token sends to the experts, on average over the blocks.
         moe_share = len(find_experts(model)) / max(len(find_blocks(model)), 1)
@@ -52,13 +56,16 @@ class ModelProfile:
         self._has_dropout = any(facts.number(spec.config, name) for name in ("attention_dropout", "attn_pdrop"))
         self._derives_plan = backend.is_accelerator
         self._plans: dict[tuple[bool, bool], Plan | None] = {}
-        if hasattr(backend, "device"):
+        # A plan is made with no device at hand. Where a backend cannot answer without one, it is taken to be recent.
+        is_fused = backend.is_accelerator and dtype != torch.float32
+        self._has_kernel = self._groups_heads = self._takes_caps_and_sinks = is_fused
+        unanswered = () if hasattr(backend, "device") else (AttributeError,)
+        with suppress(*unanswered):
+            self._groups_heads = backend.attends_grouped_heads(dtype)
+        with suppress(*unanswered):
             kernel = choose_kernel(backend, dtype, spec.config)
-            self._has_kernel, self._groups_heads = kernel is not None, backend.attends_grouped_heads(dtype)
+            self._has_kernel = kernel is not None
             self._takes_caps_and_sinks = getattr(kernel, "takes_caps_and_sinks", False)
-        else:  # A plan is made with no device at hand, for a recent one.
-            is_fused = backend.is_accelerator and dtype != torch.float32
-            self._has_kernel = self._groups_heads = self._takes_caps_and_sinks = is_fused
         self._trace = functools.cache(
             functools.partial(trace_blocks, replace(spec, config=shallow), settings, seq_len=seq_len)
         )
@@ -74,9 +81,9 @@ class ModelProfile:
         return 2 if self.dtype == torch.bfloat16 else FP32
 
     def with_own_attention(self) -> "ModelProfile":
-        """The profile where no plan is derived unless the layout needs one, as under a recipe's transform."""
+        """The profile with no attention kernel, and no derived plan unless the layout needs one."""
         profile = copy.copy(self)
-        profile._derives_plan = False
+        profile._derives_plan = profile._has_kernel = profile._takes_caps_and_sinks = False
         return profile
 
     def is_compiled(self, settings: Settings) -> bool:

@@ -123,7 +123,7 @@ def _build(spec: ModelSpec, settings: Settings, route: Route) -> PreTrainedModel
             if not list(layer.children()):
                 layer.register_forward_hook(functools.partial(_add_adapter, settings.lora_rank or 0))
     if route.plan is not None:
-        kernel = _Kernel(route.takes_caps_and_sinks) if route.has_kernel else None
+        kernel = _Kernel(route.takes_caps_and_sinks, route.groups_heads) if route.has_kernel else None
         context = AttentionContext(backend=CpuBackend(), groups_heads=route.groups_heads, kernel=kernel)
         use_shared_attention(model, context)
     replace_forward(find_experts(model), ExpertContext())
@@ -140,8 +140,11 @@ class _Kernel:
     """Stands for a backend's attention kernel, which saves the same tensors with or without a window or a cap."""
 
     takes_caps_and_sinks: bool
+    groups_heads: bool
 
-    def __call__(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> torch.Tensor:
+    def __call__(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any) -> Any:
+        if not (self.groups_heads or options["window"] or "sinks" in options):
+            return None  # SDPA takes plain calls, with the KV heads repeated.
         output = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
         return output if options.get("sinks") is None else output * options["sinks"].view(-1, 1, 1)
 
