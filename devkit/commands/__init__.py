@@ -15,6 +15,8 @@ from devkit.core.messages import say
 COMMANDS = {
     "pretrain": ("devkit.recipes.pretrain", "train a language model"),
     "finetune": ("devkit.recipes.finetune", "tune a pretrained model on conversations, in full or with LoRA"),
+    "dpo": ("devkit.recipes.dpo", "align a model on preference pairs"),
+    "distill": ("devkit.recipes.distill", "train a student on a teacher's probabilities"),
     "fp8": ("devkit.recipes.fp8", "train in FP8, and find out whether it pays"),
     "parallel3d": ("devkit.recipes.parallel3d", "train over a data x tensor x context x pipeline mesh"),
     "tokenizer": ("devkit.commands.tokenizer", "train a tokenizer on the data"),

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from devkit.config.flags import Parser, add_flags, as_flags, given_settings
 from devkit.config.options import MOST_RANKS
-from devkit.config.settings import Settings
+from devkit.config.settings import ModelOptions, Settings
 from devkit.config.values import checked
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
@@ -24,6 +24,7 @@ _AS_FOR_TRAINING = (*_MODEL_SETTINGS, "optimizer", "fp8", "compile", "seq_len")
 def _parse(argv: Sequence[str] | None) -> Namespace:
     parser = Parser("devkit plan", description="List a model's layouts by memory and traffic. It needs no accelerator.")
     parser.add_argument("--model", required=True, metavar="PRESET|HUB_ID|FOLDER")
+    parser.add_argument("--teacher", metavar="PRESET|HUB_ID|FOLDER", help="count its memory too, as for devkit distill")
     parser.add_argument("--ranks", type=int, required=True, metavar="N", help="devices in the whole job")
     parser.add_argument("--memory", required=True, metavar="SIZE", help="of one device, such as 80GiB")
     parser.add_argument(
@@ -70,6 +71,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise Refusal("--quantize is for the weights that LoRA freezes. Add --lora-rank 16.")
     backend, config = load_backend(flags.backend), resolve_config(settings)
     spec = ModelSpec(config, None, None, settings.trust_remote_code, 0, max_positions(config))
+    if flags.teacher:
+        taught_by = resolve_config(ModelOptions(model=flags.teacher, trust_remote_code=settings.trust_remote_code))
+        spec = replace(spec, teacher=replace(spec, config=taught_by, source=flags.teacher))
     seq_len = choose_seq_len(settings, spec.max_positions, {})
     settings = replace(settings, seq_len=seq_len, pretrained=bool(settings.lora_rank))
     if flags.model in PRESETS:
@@ -101,6 +105,6 @@ def main(argv: Sequence[str] | None = None) -> int:
                     say(f"Or, to tune it, add {added}, which fits in {best.memory.peak / _GIB:.1f} GiB a rank.")
         return 1
     shape = {"seq_len": seq_len, "batch_size": settings.batch_size, "precision": flags.precision}
-    model_flags = as_flags(given | {"pretrained": settings.pretrained or None} | shape)
+    model_flags = as_flags(given | {"pretrained": settings.pretrained or None, "teacher": flags.teacher} | shape)
     say(f"Best: {model_flags} {options[0].flags} --deferred-init")
     return 0

@@ -20,6 +20,7 @@ _DESCRIPTION = (
 @dataclass(frozen=True, kw_only=True)
 class _Flags(Settings):
     show: int = setting(0, "print the first N examples, with the trained tokens marked", group="prepare", least=0)
+    pairs: bool = setting(False, "read the data as preference pairs, as devkit dpo does", group="prepare")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -35,9 +36,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     settings = follow_adapter(settings)
     spec = resolve_model(settings, raw_tokens=is_tokenised(settings))
-    fit = ConversationChoices(spec, chooses_seq_len=settings.seq_len is None)
+    fit = ConversationChoices(spec, chooses_seq_len=settings.seq_len is None, pairs=settings.pairs)
     settings = replace(settings, seq_len=choose_seq_len(settings, spec.max_positions, {}))
-    corpus = load_corpus(settings, spec, check_all=True, fit=fit)
+    corpus = load_corpus(settings, spec, check_all=True, fit=fit, pairs=settings.pairs)
     if settings.show:
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
         say("\n".join([*show_examples(corpus, spec.tokenizer, settings.show, colour), ""]), styled=True)

@@ -129,11 +129,12 @@ class Settings(LoopOptions, DataOptions, ModelOptions, PrepareOptions, Optimizer
 
     # What the automatic choices start from. A subclass may change them for its job.
     usual_batch_size: ClassVar[int] = 12
+    usual_lr_factor: ClassVar[float] = 1.0
     least_warmup_steps: ClassVar[int] = 100  # With fewer the loss spikes, and where a run ends up is left to rounding.
 
     batch_size: int | None = _optimisation(
         None,
-        "sequences per step over all ranks (default: 12, or 4 in finetune, rounded up to suit them)",
+        "sequences per step over all ranks (default: 12, 4 in finetune and 8 in dpo, rounded up to suit them)",
         least=1,
         most=MOST_ROWS,
         at_resume="fixed",

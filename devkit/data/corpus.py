@@ -149,17 +149,19 @@ def load_corpus(
     fit: FitToConversations | None = None,
     stored: Mapping[str, Any] | None = None,
     trunk: Split | None = None,
+    pairs: bool = False,
 ) -> Corpus:
     """The rows of a run, with all their files open. Every rank calls this, and one of them tokenises.
 
     `check_all` reads even a large file of tokens to its end. `fit` is called unless all the data is packed text.
     `stored` is a run's record of its data, or `new_history`. A branch keeps the split of its `trunk`.
+    With `pairs`, each row of the data is a preference pair.
     """
     stored = new_history(settings) if stored is None else stored
     history = {"revisions": stored["revisions"]} if stored.get("revisions") else {}
     is_older = "fingerprint" in stored and stored.get("rules", 1) < RULES
     may_tolerate = bool(is_older or stored.get("tolerated"))
-    loader = StreamLoader(settings, spec, check_all, history.get("revisions", {}), may_tolerate)
+    loader = StreamLoader(settings, spec, check_all, history.get("revisions", {}), may_tolerate, pairs)
     sources, common = select(settings, settings.out)
     # Validation files first: if there are too many files to hold open, it is they that are read after a long pause.
     held_out = [loader.load(splits.validation) if splits.validation else None for splits in sources]
@@ -167,15 +169,17 @@ def load_corpus(
     streams = [loader.load(splits.train) for splits in sources]
     if loader.tolerated:
         history["tolerated"] = True
+    if pairs:
+        history["pairs"] = True
     if trunk:
         history["keeps_trunks_split"] = True
     has_conversations, asked = any(stream.answers is not None for stream in streams), settings
     if fit and (has_conversations or not settings.packing):
-        settings = fit(settings, longest_row([*streams, *held_out, for_all]))
+        settings = fit(settings, longest_row([*streams, *held_out, for_all]) * (2 if pairs else 1))
     if not has_conversations and (settings.chat_template or settings.train_on != "answers"):
         say("note: The data has no conversations, so every token is trained on, and no chat template is applied.")
     # In a data mix the other sources fill a batch.
-    shape = RowShape.of(settings, least_rows=1 if settings.mix else settings.batch_size or 1)
+    shape = RowShape.of(settings, least_rows=1 if settings.mix else settings.batch_size or 1, pairs=pairs)
     divisions = [divide(*pair, shape, settings.val_fraction) for pair in zip(streams, held_out, strict=True)]
     divisions, for_all = separate(divisions, for_all, trunk, holds_out=settings.val_fraction != 0)
     parts = [source_rows(each, shape, settings.val_fraction) for each in divisions]

@@ -11,6 +11,7 @@ from devkit.config.settings import DataOptions
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.data.sampling.conversation_rows import Answers, Conversations
+from devkit.data.sampling.pair_rows import Pairs
 from devkit.data.sampling.rows import Rows
 from devkit.data.sources.notes import count
 from devkit.data.store.stream import Stream
@@ -34,12 +35,15 @@ class RowShape:
     packs_conversations: bool  # only where they cannot see each other
     train_on: str
     least_rows: int = 1  # of packed conversations to train on
+    pairs: bool = False
+    document_attention: bool = False
 
     @classmethod
-    def of(cls, options: DataOptions, least_rows: int = 1) -> "RowShape":
+    def of(cls, options: DataOptions, least_rows: int = 1, pairs: bool = False) -> "RowShape":
         if options.seq_len is None:
             raise ValueError("seq_len is not filled in.")
-        return cls(options.seq_len, options.packing and options.document_attention, options.train_on, least_rows)
+        packs = options.packing and options.document_attention
+        return cls(options.seq_len, packs, options.train_on, least_rows, pairs, options.document_attention)
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,10 @@ def source_rows(division: Division, shape: RowShape, val_fraction: float | None)
 
 def conversation_rows(stream: Stream, shape: RowShape, start: int, stop: int, least_rows: int = 1) -> Conversations:
     assert stream.bounds is not None and stream.answers is not None
+    if shape.pairs:
+        options = {"packed": shape.packs_conversations, "document_attention": shape.document_attention}
+        spans = stream.bounds[start : stop + 1], Answers(stream.answers)
+        return Pairs(stream.tokens, shape.seq_len, *spans, **options, least_rows=least_rows)
     every_token = np.concatenate([[0], stream.repeats, [len(stream.tokens)]])  # each once
     answers, bounds = Answers(stream.answers if shape.train_on == "answers" else every_token), stream.bounds
     return Conversations(
@@ -116,6 +124,8 @@ def _conversations_to_train_on(stream: Stream, asked: float | None) -> int:
 
 
 def _require_answers(rows: Conversations, name: str) -> Conversations:
+    if isinstance(rows, Pairs):
+        return _require_pairs(rows, name)
     longer = f"The longest has {int(np.diff(rows.bounds).max()):,} tokens: raise --seq-len."
     if not len(rows) and rows.lost_to_cut:
         raise Refusal(f"{name} has no answer that begins within --seq-len {rows.seq_len}. {longer}")
@@ -128,6 +138,15 @@ def _require_answers(rows: Conversations, name: str) -> Conversations:
         )
     if unanswered := rows.unanswered - rows.lost_to_cut:
         say(f"{name}: left out {count(unanswered, 'conversation')} with no answer to train on.")
+    return rows
+
+
+def _require_pairs(rows: Pairs, name: str) -> Pairs:
+    longer = f"A row holds both answers, each after the prompt, and the longest pair needs {rows.longest:,} tokens."
+    if not len(rows):
+        raise Refusal(f"{name} has no pair that fits --seq-len {rows.seq_len}. {longer} Raise it.")
+    if rows.too_long:
+        say(f"warning: {name}: left out {count(rows.too_long, 'pair')} beyond --seq-len {rows.seq_len}. {longer}")
     return rows
 
 
@@ -177,6 +196,13 @@ def _text_to_train_on(stream: Stream, asked: float | None, seq_len: int) -> int:
 
 def _summary(stream: Stream, train: Rows, validation: Rows | None) -> str:
     validates = f"{f'{len(validation):,}' if validation else 'none'} for validation"
+    if isinstance(train, Pairs):
+        held_out = validation.pair_counts.sum() if isinstance(validation, Pairs) else 0
+        return (
+            f"{stream.name}: {count(int(train.pair_counts.sum()), 'pair')} in {count(len(train), 'row')} of "
+            f"{train.seq_len} for training, and {held_out:,} for validation; {train.padding:.1%} of the positions "
+            "are padding"
+        )
     if isinstance(train, Conversations):
         return (
             f"{stream.name}: {count(stream.length - len(stream.repeats) // 2, 'conversation')}, {len(stream.tokens):,} "

@@ -11,6 +11,7 @@ from devkit.data.corpus import Corpus
 from devkit.data.formats.conversation import IGNORE
 from devkit.data.sampling.conversation_rows import Conversations
 from devkit.data.sampling.mix import DataMix
+from devkit.data.sampling.pair_rows import Pairs
 from devkit.data.sampling.rows import Rows
 from devkit.data.sources.notes import count
 
@@ -26,7 +27,7 @@ def show_examples(
     train = corpus.train
     sources = zip(corpus.weights, train.sources, strict=True) if isinstance(train, DataMix) else [("", train)]
     for name, rows in sources:
-        for title, ids, is_trained in itertools.islice(_examples(rows.sample), number):
+        for title, ids, is_trained in itertools.islice(_examples(rows.sample), number * (1 + isinstance(rows, Pairs))):
             counts = f"{count(len(ids), 'token')}, {int(is_trained.sum()):,} trained"
             yield printable(f"\n--- {name}{', ' if name else ''}{title}: {counts} ---")
             yield _marked(ids.tolist(), is_trained, tokenizer, marks)
@@ -44,7 +45,12 @@ def _examples(rows: Rows) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
         is_trained = rows.answers.mask(start, end)
         is_trained[0] = False
         cut = f", cut from {stop - start:,} tokens" if end < stop else ""
-        yield f"conversation {index}{cut}", rows.tokens[start:end], is_trained
+        side = f"pair {(index + 1) // 2}, {'chosen' if index % 2 else 'rejected'}"
+        yield (
+            side + cut if isinstance(rows, Pairs) else f"conversation {index}{cut}",
+            rows.tokens[start:end],
+            is_trained,
+        )
 
 
 def _marked(

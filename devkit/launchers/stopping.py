@@ -98,6 +98,8 @@ class Stopper:
 
     def inherited_reason(self) -> str | None:
         """What stopped an earlier loop, and holds for this one too. All ranks call it together, before any step."""
+        if self._reason:  # It has already interrupted something before the first step.
+            return self._reason
         earlier = self._job.earlier_stop
         is_out_of_time = self._job.placement.rank == 0 and self._deadline < earlier.deadline + 1
         has_more_time = earlier.reason == TIME_LIMIT and not is_out_of_time

@@ -20,6 +20,7 @@ class ConversationChoices:
     spec: ModelSpec
     chooses_seq_len: bool
     earlier: Mapping[str, Any] = field(default_factory=dict)
+    pairs: bool = False  # Even a row of one pair has two conversations.
 
     def __call__(self, settings: Settings, longest: int) -> Settings:
         assert settings.seq_len is not None
@@ -31,16 +32,20 @@ class ConversationChoices:
                 fitting = min(fitting, self.spec.max_positions // ranks * ranks)
             if fitting > settings.seq_len or (fitting and not settings.packing):  # Short ones share the usual row.
                 settings = replace(settings, seq_len=fitting)
-        if not settings.packing or settings.document_attention:
+        if not (settings.packing or self.pairs) or settings.document_attention:
             return settings
+        spec = self.spec
         if self.earlier.get("document_attention", True):
-            problem = documents_problem(self.spec.config, self.spec.trust_remote_code, settings.seq_len)
+            problem = documents_problem(spec.config, spec.trust_remote_code, settings.seq_len)
+            if problem is None and spec.teacher is not None:
+                spec = spec.teacher
+                problem = documents_problem(spec.config, spec.trust_remote_code, settings.seq_len)
         else:
             problem = "the run began without document attention"
         if problem is None:
             return replace(settings, document_attention=True)
         say(
-            f"note: {self.spec.config.model_type} cannot keep packed conversations from seeing each other "
-            f"({problem.rstrip('.')}), so each has a padded row of its own."
+            f"note: {spec.config.model_type} cannot keep packed conversations from seeing each other "
+            f"({problem.rstrip('.')}), so each {'pair ' * self.pairs}has a padded row of its own."
         )
         return settings

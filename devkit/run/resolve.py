@@ -7,6 +7,7 @@ from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.data.contents import Split
 from devkit.data.corpus import Corpus, is_tokenised, load_corpus, new_history
+from devkit.data.own_dataset import own_corpus
 from devkit.data.sampling.mix import mean_targets
 from devkit.lm.build.constraints import check_quantisation
 from devkit.loop.checkpoint.manifest import Checkpoint
@@ -19,6 +20,9 @@ from devkit.run import record
 from devkit.run.batch_shape import choose_shape
 from devkit.run.conversations import ConversationChoices
 from devkit.run.memory.preflight import require_room
+from devkit.run.objectives.objective import Objective
+from devkit.run.objectives.preferences import check_halved_rows
+from devkit.run.objectives.teacher import check_teacher_layout, with_teacher
 from devkit.run.schedule import Origin, choose_schedule
 from devkit.run.trunk import trunk_split
 from devkit.runtime.runtime import Runtime
@@ -33,15 +37,19 @@ class ResolvedRun:
     trunk: Split | None  # the split that a branch keeps
 
 
-def resolve_run(rt: Runtime, asked: Settings, folder: RunFolder, *, trains_all: bool) -> ResolvedRun:
+def resolve_run(
+    rt: Runtime, asked: Settings, folder: RunFolder, objective: Objective, *, trains_all: bool
+) -> ResolvedRun:
     """The run with every choice made. What can be refused without the data is refused before that is tokenised."""
     checkpoint, earlier = folder.checkpoint, folder.start.settings
     if asked.new_data and checkpoint is None:
         raise Refusal("--new-data changes the data of a branch, but this is a new run. Add --resume CHECKPOINT.")
     takes_new_data = asked.new_data and folder.is_new_branch
-    spec, asked = _resolve_model(rt, asked, checkpoint)
+    spec, asked = _resolve_model(rt, asked, folder, objective)
     shaped = choose_shape(asked, spec, rt.world_size, earlier, rt=rt)
     check_quantisation(shaped, rt.world_size)
+    if spec.teacher is not None:
+        check_teacher_layout(spec.teacher, shaped, rt.world_size)
     if checkpoint:
         record.require_same_model(checkpoint, shaped, spec, takes_new_data)
     # The command of a finished run may be run again on a smaller machine.
@@ -50,15 +58,20 @@ def resolve_run(rt: Runtime, asked: Settings, folder: RunFolder, *, trains_all: 
         require_room(rt, spec, shaped, trains_all=trains_all)
 
     chooses_seq_len = asked.seq_len is None and (takes_new_data or not earlier)
-    fit = ConversationChoices(spec, chooses_seq_len, {} if takes_new_data else earlier)
-    corpus, trunk = _load_data(rt, shaped, spec, fit, checkpoint, takes_new_data)
+    fit = ConversationChoices(spec, chooses_seq_len, {} if takes_new_data else earlier, objective.pairs)
+    if objective.dataset is None:
+        corpus, trunk = _load_data(rt, shaped, spec, fit, checkpoint, takes_new_data)
+    else:
+        corpus, trunk = own_corpus(rt, objective.dataset, objective.val_dataset, shaped, spec, fit), None
     spec, rows, assumed_length = replace(spec, stop_ids=corpus.stop_ids), corpus.train, shaped.seq_len
-    if corpus.conversations or not asked.packing:
+    if corpus.conversations or not asked.packing or objective.dataset is not None:
         # Their rows may have another length, and packed conversations need document attention.
         for_rows = replace(asked, seq_len=rows.seq_len, document_attention=asked.document_attention or rows.is_packed)
         shaped = choose_shape(for_rows, spec, rt.world_size, earlier, rt=rt)
         if needs_room and rows.seq_len != assumed_length:
             require_room(rt, spec, shaped, trains_all=trains_all)
+    if objective.pairs and not shaped.document_attention:
+        check_halved_rows(shaped, spec.config.model_type)
     if asked.lora_rank:
         spec = choose_token_rows(rt, spec, corpus.token_ids)
 
@@ -72,16 +85,22 @@ def resolve_run(rt: Runtime, asked: Settings, folder: RunFolder, *, trains_all: 
     return ResolvedRun(settings, spec, corpus, origin, trunk)
 
 
-def _resolve_model(rt: Runtime, asked: Settings, checkpoint: Checkpoint | None) -> tuple[ModelSpec, Settings]:
+def _resolve_model(rt: Runtime, asked: Settings, folder: RunFolder, objective: Objective) -> tuple[ModelSpec, Settings]:
     """The model's description, and the settings with what an adapter given as --model decides."""
-    if checkpoint:
+    if checkpoint := folder.checkpoint:
         record.require_language_model(checkpoint)
+        objective.check_start(checkpoint, folder.is_new_branch)
     stored = checkpoint.manifest["model"] if checkpoint else None
     with rt.suspend_watchdog():  # Importing peft takes a while.
         asked = follow_adapter(asked)
-    spec = resolve_model_once(rt, asked, raw_tokens=is_tokenised(asked), earlier=stored)
+    spec = resolve_model_once(
+        rt, asked, raw_tokens=objective.dataset is not None or is_tokenised(asked), earlier=stored
+    )
     with rt.suspend_watchdog():
         spec, asked = load_adapter(spec, asked, stored)
+    if objective.teacher:
+        stored_teacher = None if folder.is_new_branch else (stored or {}).get("teacher")
+        spec = with_teacher(rt, spec, asked, objective.teacher, stored_teacher)
     for note in spec.notes:
         say(note)
     return spec, asked
@@ -95,7 +114,7 @@ def _load_data(
         if stored is None or is_new:  # One rank asks the Hub, so that all read the same commit.
             stored = rt.broadcast(new_history(shaped, stored) if rt.rank == 0 else None)
         trunk = trunk_split(start, shaped, spec, is_new) if start else None
-        return load_corpus(shaped, spec, fit=fit, stored=stored, trunk=trunk), trunk
+        return load_corpus(shaped, spec, fit=fit, stored=stored, trunk=trunk, pairs=fit.pairs), trunk
 
 
 def _with_schedule(

@@ -1,6 +1,6 @@
 """A language-model job: a `Loop`, with the model's description, its data, its validation and its export."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
@@ -13,6 +13,8 @@ from devkit.core.messages import say
 from devkit.core.urls import shown
 from devkit.data.batches import Batch, Feed
 from devkit.data.contents import SPLIT_FILE, pack_splits
+from devkit.data.own_dataset import Dataset
+from devkit.data.sampling.rows import Rows
 from devkit.loop.checkpoint.folder import MODEL
 from devkit.loop.loop import Loop
 from devkit.loop.run_folder import RunFolder
@@ -23,6 +25,10 @@ from devkit.run.batch_shape import describe_choices
 from devkit.run.export.hf import export_run, model_files, run_export_is_whole
 from devkit.run.inference.sample import print_sample
 from devkit.run.naming import folder_of_job
+from devkit.run.objectives.objective import Objective
+from devkit.run.objectives.preferences import PairLoss, Preferences
+from devkit.run.objectives.reference import Reference, reference_key
+from devkit.run.objectives.teacher import build_teacher
 from devkit.run.resolve import resolve_run
 from devkit.run.schedule import describe_jump
 from devkit.runtime.runtime import Runtime
@@ -37,9 +43,26 @@ _LOOP_SETTINGS = """steps save_every save_minutes keep keep_best log_every eval_
 class Run:
     """All of a recipe but its loop: data, resuming, logging, validation, saving and stopping. Every rank enters it."""
 
-    def __init__(self, rt: Runtime, settings: Settings, *, trains_all: bool = False) -> None:
+    def __init__(
+        self,
+        rt: Runtime,
+        settings: Settings,
+        *,
+        trains_all: bool = False,
+        pairs: bool = False,
+        teacher: str | None = None,
+        dataset: Dataset | None = None,
+        val_dataset: Dataset | None = None,
+    ) -> None:
         """`trains_all` promises that every weight gets the usual optimizer state, so that a model too large for that
-        can be refused before it is built. Without it that is only a warning."""
+        can be refused before it is built. Without it that is only a warning.
+
+        `pairs` reads the data as preference pairs, for `preferences`. `teacher` names the model of `prepare_teacher`.
+        `dataset` and `val_dataset` hold rows of token ids, in place of --data.
+        """
+        self._objective = Objective(pairs=pairs, teacher=teacher, dataset=dataset, val_dataset=val_dataset)
+        self._objective.check_settings(settings)
+        self._preferences: Preferences | None = None
         self._trains_all = trains_all
         self.finished = False  # whether the folder's run was already complete, so that there is nothing to train
         self._rt, place = rt, folder_of_job(settings, rt.job)
@@ -59,16 +82,19 @@ class Run:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             folder = stack.enter_context(self._folder)
-            run = resolve_run(self._rt, self.settings, folder, trains_all=self._trains_all)
+            run = resolve_run(self._rt, self.settings, folder, self._objective, trains_all=self._trains_all)
             self.settings, self.spec, self._corpus, self._origin = run.settings, run.spec, run.corpus, run.origin
             with self._rt.suspend_watchdog():
                 self._files = model_files(self.spec) if self._rt.is_main else {}
                 if self._rt.is_main:
                     self._files[SPLIT_FILE] = pack_splits(own=run.corpus.split(), trunk=run.trunk)
-            self._validations = {f"val_loss/{name}": rows for name, rows in run.corpus.validations.items()}
+            self._feed = Feed(self._rt, self.settings, self._corpus.end_of_text, self.spec.tokenizer)
+            self._validations = {f"/{name}": rows for name, rows in run.corpus.validations.items()}  # by their suffix
             if run.corpus.validation is not None:
-                self._validations["val_loss"] = run.corpus.validation
-            names = list(dict.fromkeys([*self._validations, "val_loss"])) if self._validations else []
+                self._validations[""] = run.corpus.validation
+            names = (
+                [f"val_loss{suffix}" for suffix in dict.fromkeys([*self._validations, ""])] if self._validations else []
+            )
             if self.settings.keep_best not in (None, *names):
                 raise unknown_metric(str(self.settings.keep_best), names)
             steps, validates = Schedule.of(run.settings).steps, bool(self._validations)
@@ -91,12 +117,40 @@ class Run:
         if was_running:
             self._show_model()
 
+    def prepare_teacher(self) -> "LanguageModel":
+        """The teacher, frozen and laid out as the model will be. Give it to `prepare_model`."""
+        if self.spec.teacher is None:
+            raise Refusal("This run has no teacher. Name one, as in Run(rt, settings, teacher=FOLDER).")
+        return build_teacher(self._rt, self.spec.teacher, self.settings)
+
+    def preferences(self, model: "LanguageModel", loss: PairLoss) -> Preferences:
+        """What trains and validates the model on `loss(log_probs, reference)`, a function of whole pairs' scores.
+
+        The reference is the model as it is now. So call this before `batches` loads a checkpoint into it.
+        """
+        if not self._objective.pairs or self.status != "starting":
+            raise Refusal("Call run.preferences in a Run with pairs=True, before the loop over its batches.")
+        train, feed, origin = self._corpus.train, self._feed, self._origin
+        needed = {train: feed.training_rows(train, self._folder.step + 1, origin.step, origin.rows_done)}
+        needed |= {rows: feed.validation_rows(rows) for rows in self._validations.values()}
+        key = reference_key(self.settings, self._rt.precision, self.spec, self._corpus, model.details)
+        reference = Reference(self._rt, list(needed), self.folder, key)
+        self._preferences = Preferences(self._rt, model, self.settings, loss, reference, train)
+        self._preferences.score_reference(feed, needed, self._folder.stopper)
+        return self._preferences
+
     def batches(
-        self, model: "LanguageModel", optimizer: Any, state: Mapping[str, Any] | None = None
+        self,
+        model: "LanguageModel",
+        optimizer: Any,
+        state: Mapping[str, Any] | None = None,
+        *,
+        validate: Callable[[Iterator[Batch]], Mapping[str, Any]] | None = None,
     ) -> Iterator[Batch]:
         """Load the checkpoint, and yield the batches that follow it. Call `report` once for each.
 
         `optimizer` may be a list of optimizers. `state` is whatever else checkpoints should hold, as for a `Loop`.
+        `validate(batches)` replaces the cross-entropy in validation. It returns numbers by name, with "loss".
         """
         if self.finished:
             return
@@ -104,7 +158,9 @@ class Run:
             raise RuntimeError("A run has one loop over its batches. To train again, enter another Run.")
         if taken := {"model", "optimizer"}.intersection(state or ()):
             raise Refusal(f"The run's state has its own {taken.pop()!r}. Give yours another name.")
-        self._model, self._feed = model, Feed(self._rt, self.settings, self._corpus.end_of_text, self.spec.tokenizer)
+        if self._objective.pairs and self._preferences is None:
+            raise Refusal("With pairs=True, call run.preferences first. Both answers would be learned as they are.")
+        self._model, self._own_validation = model, validate
         self._loop = self._stack.enter_context(self._make_loop(model, optimizer, state or {}))
         self._describe()
         for batch in self._loop.batches(self._training_batches):
@@ -173,16 +229,24 @@ class Run:
     def _training_batches(self, first_step: int) -> Iterator[Batch]:
         return self._feed.training(self._corpus.train, first_step, self._origin.step, self._origin.rows_done)
 
-    def _validate(self) -> dict[str, float]:
-        """The validation losses. Without --val-data, a data mix's is the mean of its sources', by their weights."""
-        losses = {
-            name: self._model.validation_loss(self._loop.interruptible(self._feed.validation(rows)))
-            for name, rows in self._validations.items()
-        }
-        if "val_loss" not in losses:
-            weights = {f"val_loss/{name}": self._corpus.weights[name] for name in self._corpus.validations}
-            losses["val_loss"] = sum(weight * losses[name] for name, weight in weights.items()) / sum(weights.values())
-        return losses
+    def _validate(self) -> dict[str, Any]:
+        """The validation's numbers. Without --val-data, a data mix's are the weighted means of its sources'."""
+        found = {suffix: self._measure(rows) for suffix, rows in self._validations.items()}
+        if "" not in found:
+            weights = {suffix: self._corpus.weights[suffix[1:]] for suffix in found}
+            found[""] = {
+                name: sum(weight * found[suffix][name] for suffix, weight in weights.items()) / sum(weights.values())
+                for name in next(iter(found.values()))
+            }
+        return {f"val_{name}{suffix}": value for suffix, numbers in found.items() for name, value in numbers.items()}
+
+    def _measure(self, rows: Rows) -> Mapping[str, Any]:
+        batches = self._loop.interruptible(self._feed.validation(rows))
+        if self._own_validation is not None:
+            return self._own_validation(batches)
+        if self._preferences is not None:
+            return self._preferences.validate(rows, batches)
+        return {"loss": self._model.validation_loss(batches)}
 
     def _export(self) -> None:
         if self._rt.is_main:

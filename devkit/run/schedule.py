@@ -49,7 +49,7 @@ def choose_schedule(
     usual_lr = 0.25 / max(width, 64) / (10 if settings.pretrained else 1)
     if settings.lora_rank:  # Adapters start from nothing, and need about ten times the rate of full tuning.
         usual_lr = max(10 * usual_lr, 2e-4)
-    lr = first_given(settings.lr, earlier.get("lr"), float(f"{usual_lr:.2g}"))
+    lr = first_given(settings.lr, earlier.get("lr"), float(f"{usual_lr * settings.usual_lr_factor:.2g}"))
     min_lr = first_given(settings.min_lr, earlier.get("min_lr") if lr == earlier.get("lr") else None, lr / 10)
     least = settings.least_warmup_steps
     kept_warmup = _kept_warmup(earlier, steps, extends_from, least)

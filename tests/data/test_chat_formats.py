@@ -191,7 +191,7 @@ def test_every_column_of_a_conversation_is_read_or_named(tmp_path):
     assert "'prompt' is left out of conversations that are read from 'messages'" in "".join(said)
     in_strings = write(tmp_path, "a.csv", _AS_NUMPY.replace("messages", "dialogue"))
     assert "[[} {<|im_end|>]]" in shown(in_strings, text_column="dialogue")[0]
-    with pytest.raises(Refusal, match="'chosen', 'rejected'"):
+    with pytest.raises(Refusal, match=r"preference data.*devkit dpo"):
         chats(write(tmp_path, "b.jsonl", _PREFERENCE))
     with pytest.raises(Refusal, match="holds single messages"):
         chats(write(tmp_path, "c.jsonl", lines([turns("a", "b")] * 2)))

@@ -14,12 +14,12 @@ END = 256
 _bytes_tokenizer = functools.cache(bytes_tokenizer)
 
 
-def corpus(data, tokenizer=None, vocab_size=257, said=None, stored=None, trunk=None, **settings):
+def corpus(data, tokenizer=None, vocab_size=257, said=None, stored=None, pairs=False, trunk=None, **settings):
     names = tuple(map(str, data)) if isinstance(data, list | tuple) else data and str(data)
     settings = Settings(**{"data": names, "seq_len": 1, "val_fraction": 0, **settings})
     spec = ModelSpec(None, tokenizer or _bytes_tokenizer(), None, False, vocab_size, None)
     with collected() as lines:
-        found = load_corpus(settings, spec, stored=stored, trunk=trunk)
+        found = load_corpus(settings, spec, stored=stored, pairs=pairs, trunk=trunk)
     if said is not None:
         said += lines
     return found

@@ -36,7 +36,7 @@ from devkit.data.formats.messages import (
 )
 
 Record = dict[str, Any]
-Shape = Literal["labels", "messages", "pair", "alpaca"]
+Shape = Literal["labels", "messages", "pair", "alpaca", "preference"]
 
 _LISTS = ("messages", "conversations", "conversation")
 _LABELS = ("labels", "completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
@@ -44,10 +44,10 @@ _COMPLETIONS, _OUTPUTS, _INPUTS = ("completion", "response"), ("output", "respon
 _SYSTEMS, _TOOLS = ("system", "system_prompt"), ("tools", "functions")
 _BESIDE = (*_SYSTEMS, *_TOOLS, "chat_template_kwargs")
 _TEXTS = (*_LISTS, *_COMPLETIONS, *_OUTPUTS, *_INPUTS, "prompt", "instruction", "history")
-_VOTES, _PREFERENCES = ("label", "kto_tag"), ("chosen", "rejected")
+_VOTES, SIDES = ("label", "kto_tag"), ("chosen", "rejected")
 _ABOUT_THE_ROW = (*_VOTES, *MEDIA, *MARKS)  # They count whichever column has the messages.
-KNOWN = {*_TEXTS, *_BESIDE, *_LABELS, *_PREFERENCES, *_ABOUT_THE_ROW, IDS, MASK}
-_OPENING_ROLES = ("system", "developer", "user")
+KNOWN = {*_TEXTS, *_BESIDE, *_LABELS, *SIDES, *_ABOUT_THE_ROW, IDS, MASK}
+OPENING_ROLES = ("system", "developer", "user")
 
 
 def _plain(name: str) -> str:
@@ -69,7 +69,7 @@ def shape_of(names: Iterable[str]) -> Shape | None:
         return "alpaca"
     if "prompt" in found and _first(found, _COMPLETIONS):
         return "pair"
-    return None
+    return "preference" if found.issuperset(SIDES) and "text" not in found else None
 
 
 def useful_columns(names: Sequence[str], wanted: str | None) -> list[str]:
@@ -111,7 +111,7 @@ def is_conversation(record: Any, wanted: str | None) -> bool:
     if wanted is not None:
         cell = cells.get("messages")
         return "completion" in cells or (
-            first_role(cell) in (*_OPENING_ROLES, "assistant") if isinstance(cell, str) else _are_messages(cell)
+            first_role(cell) in (*OPENING_ROLES, "assistant") if isinstance(cell, str) else _are_messages(cell)
         )
     shape = _shape_of_row(cells)
     if shape == "labels":  # A classifier's data has one label for each row.
@@ -148,7 +148,7 @@ def holds_conversations(
 
 
 def read_row(record: Any, wanted: str | None, place: str, reading: Reading) -> Conversation | Labelled | None:
-    """The row's conversation. None for an empty row, and for a header that comes again, as in joined CSV files."""
+    """The row's conversation. None for an empty row."""
     if reading not in TOLERANT.values():
         return _read_row(record, wanted, place, is_tolerant=False)
     try:
@@ -160,8 +160,7 @@ def read_row(record: Any, wanted: str | None, place: str, reading: Reading) -> C
 
 def _read_row(record: Any, wanted: str | None, place: str, is_tolerant: bool) -> Conversation | Labelled | None:
     cells = _cells(record, wanted)
-    values = record.values() if isinstance(record, dict) else [record]
-    if all(map(_is_blank, values)) or (isinstance(record, dict) and all(_is_name(*each) for each in record.items())):
+    if is_empty_row(record):
         return None
     shape = _shape_of_row(cells)
     if shape is None:
@@ -203,16 +202,28 @@ def _refuse_unwanted(cells: Record, place: str) -> None:
 def _refuse_other_meanings(cells: Record, place: str) -> None:
     """Refuses a row that is not a conversation to imitate as it stands."""
     for name, cell in cells.items():
-        if name in _PREFERENCES and not _is_blank(cell):
+        if name in SIDES and not _is_blank(cell):
             raise Refusal(
                 f"{place} has {name!r}, so it is preference data, which supervised training cannot learn from as it "
-                "is. To train on the preferred answers alone, name their column, as in --text-column chosen."
+                "is. Use `devkit dpo`, or name the preferred answers' column alone, as in --text-column chosen."
             )
         if name in MEDIA and not _is_blank(cell) and cell != "[]":
             raise Refusal(
                 f"{place} has {name!r}, and only text can be trained on. Remove such rows, or remove {name!r} if it "
                 "means something else."
             )
+
+
+def is_empty_row(record: Any) -> bool:
+    """Whether it is blank, or a header that comes again, as in joined CSV files."""
+    if not isinstance(record, dict):
+        return _is_blank(record)
+    return all(map(_is_blank, record.values())) or all(_is_name(*each) for each in record.items())
+
+
+def filled_cells(record: Any) -> Record:
+    """The cells that are not blank, by their columns' names in lower case."""
+    return {name: cell for name, cell in _cells(record, None).items() if not _is_blank(cell)}
 
 
 def _is_name(name: str, cell: Any) -> bool:
@@ -232,7 +243,7 @@ class _Row:
 
     def pair(self) -> Conversation | None:
         """Answers inside the prompt are context, and are not trained on."""
-        prompt, _, is_plain_prompt = self._side(("prompt",), _OPENING_ROLES, "user")
+        prompt, _, is_plain_prompt = self._side(("prompt",), OPENING_ROLES, "user")
         if is_plain_prompt and (context := self._text(*_INPUTS)) not in prompt[0]["content"]:
             prompt[0]["content"] += "\n\n" + context  # as in Alpaca's format
             self._is_revised = True

@@ -16,7 +16,8 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # as templates 
 PARTS = "devkit_parts"  # of an answer that is trained on in part: [text, whether it is trained on] for each
 # Which is read of a table that has both a column 'text' and conversations. It is part of the token cache's keys.
 # A tolerant reading is for a run that release 0.2 began on rows that are refused today.
-Reading = Literal["text first", "conversations first", "text first, tolerant", "conversations first, tolerant"]
+# "pairs" reads each row as a preference pair.
+Reading = Literal["pairs", "text first", "conversations first", "text first, tolerant", "conversations first, tolerant"]
 TOLERANT: dict[Reading, Reading] = {
     "text first": "text first, tolerant",
     "conversations first": "conversations first, tolerant",

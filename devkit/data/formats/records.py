@@ -23,6 +23,7 @@ from devkit.data.formats.columns import (
 from devkit.data.formats.conversation import TOLERANT
 from devkit.data.formats.files import DataFile
 from devkit.data.formats.json_scanner import Number, Record
+from devkit.data.formats.pairs import read_pair
 
 SAMPLE = 1000  # the records whose keys are the file's columns
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -34,11 +35,11 @@ def read_records(records: Iterator[Record], file: DataFile, wanted: str | None) 
     sample = list(itertools.islice(records, SAMPLE))
     rows, records = [record for _, record in sample], itertools.chain(sample, records)
     names = list(dict.fromkeys(key for row in rows if isinstance(row, dict) for key in row))
-    if holds_conversations(rows, names, wanted, file.reading, file.name):
+    if file.reading == "pairs" or holds_conversations(rows, names, wanted, file.reading, file.name):
         shares_lines = len(sample) > 1 and sample[0][0] == sample[1][0]
         for number, (line, record) in enumerate(records, 1):
             place = f"{file.name}, {f'record {number}' if shares_lines else f'line {line}'}"
-            yield read_row(record, wanted, place, file.reading)
+            yield read_pair(record, place) if file.reading == "pairs" else read_row(record, wanted, place, file.reading)
         return
     if wanted is None and {"role", "content"} <= set(names) and not matching_columns(names, None):
         raise Refusal(f'{file.name} holds single messages. Write each conversation as {{"messages": [...]}}.')

@@ -52,11 +52,15 @@ class Conversations(Rows):
         self._available = int(available.sum())
         kept = np.flatnonzero(targets)
         lengths = answers.position_of(through[kept]) - starts[kept]
-        row_of = _arrange(lengths, seq_len, least_rows) if packed and len(kept) else np.arange(len(kept))
+        row_of = arrange(lengths, seq_len, least_rows) if packed and len(kept) else np.arange(len(kept))
+        self._place(starts[kept], lengths, targets[kept], row_of)
+
+    def _place(self, starts: np.ndarray, lengths: np.ndarray, targets: np.ndarray, row_of: np.ndarray) -> None:
+        """Put the conversations that begin at `starts`, with so many inputs and targets, in these rows."""
         order = np.argsort(row_of, kind="stable")
-        self._starts, self._lengths = starts[kept][order], lengths[order]
+        self._starts, self._lengths = starts[order], lengths[order]
         self._firsts = np.append(0, np.cumsum(np.bincount(row_of)))  # each row's place in those two
-        self._targets = np.diff(np.append(0, np.cumsum(targets[kept][order]))[self._firsts])
+        self._targets = np.diff(np.append(0, np.cumsum(targets[order]))[self._firsts])
 
     def __len__(self) -> int:
         return len(self._targets)
@@ -104,7 +108,7 @@ class Conversations(Rows):
                 at += length
 
 
-def _arrange(lengths: np.ndarray, seq_len: int, least_rows: int) -> np.ndarray:
+def arrange(lengths: np.ndarray, seq_len: int, least_rows: int) -> np.ndarray:
     """The row of each conversation. With fewer than `least_rows`, a batch would hold some rows twice."""
     row_of = pack(lengths, seq_len)
     if row_of.max() + 1 >= least_rows:

@@ -122,10 +122,19 @@ class StreamLoader:
     check_all: bool = False  # whether even a large file of tokens is read to its end
     revisions: Mapping[str, str | None] | None = None  # the commit of each Hub dataset. By default, the newest.
     may_tolerate: bool = False  # whether the run began before rows were refused for what is beside their messages
+    pairs: bool = False  # whether each row is a preference pair, and so two documents
     tolerated: set[str] = field(default_factory=set)  # the sources that had such rows
 
     def load(self, selections: Sequence[Selection]) -> Stream:
-        return join([self._raw(each) if each.location.kind == "tokens" else self._cached(each) for each in selections])
+        stream = join(
+            [self._raw(each) if each.location.kind == "tokens" else self._cached(each) for each in selections]
+        )
+        if self.pairs and stream.answers is None:
+            raise Refusal(
+                f"{stream.name} holds no preference pairs. Give JSON, CSV or Parquet rows with 'prompt', 'chosen' and "
+                "'rejected'."
+            )
+        return stream
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -150,6 +159,7 @@ class StreamLoader:
     def _cached(self, selection: Selection) -> Stream:
         name = selection.location.name
         reading: Reading = "conversations first" if self.chats.has_template else "text first"
+        reading = "pairs" if self.pairs else reading
         revision = (newest_revisions([name]) if self.revisions is None else self.revisions).get(name)
         try:
             return self._read(selection, reading, revision)
@@ -228,7 +238,7 @@ class StreamLoader:
             )
         if any(each.has_rendered_chats for each in manifests):
             say(f"{name} holds rendered conversations. Each is one document, and all its tokens are trained on.")
-        if repeats := sum(each.repeats for each in manifests):
+        if not self.pairs and (repeats := sum(each.repeats for each in manifests)):
             say(
                 f"{name}: the chat template rewrites earlier turns. To train on them as they were generated takes "
                 f"{count(repeats, 'more document')}."

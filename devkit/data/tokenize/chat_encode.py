@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ from tokenizers import Encoding
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.data.formats.columns import Document
-from devkit.data.formats.conversation import Conversation, Labelled, edges_of, left_out, text_and_conversations
+from devkit.data.formats.conversation import Conversation, Labelled, bad_row, edges_of, left_out, text_and_conversations
+from devkit.data.formats.pairs import Pair
 from devkit.data.tokenize.chat_documents import ChatDocument, ChatRenderer
 from devkit.data.tokenize.chat_template import ChatTemplate
 from devkit.data.tokenize.chat_tokens import ChatTokenizer, Span
@@ -27,6 +29,7 @@ class _Rendered(NamedTuple):
     documents: list[ChatDocument]
     is_plain: bool  # Release 0.2 gave such a conversation the same tokens.
     hash: int
+    pair_at: str | None = None  # the file and line, if the documents are the two sides of a preference pair
 
 
 class ChatEncoder:
@@ -74,6 +77,8 @@ class ChatEncoder:
             raise text_and_conversations(name)
         if self._tokenizer is None:
             raise Refusal(f"{chat.place} is a conversation, among rows of token ids. Give a --tokenizer to render it.")
+        if isinstance(chat, Pair):
+            return self._render_pair(chat)
         if self.has_template or not chat.is_plain_pair:
             try:
                 documents, is_plain = self._renderer.documents(chat)
@@ -94,9 +99,40 @@ class ChatEncoder:
         answers = [(len(prompt), len(text))] if chat.answers else []
         return _Rendered([ChatDocument(text, answers, [])], bool(answers) and not chat.is_revised, _hash_of(chat))
 
+    def _render_pair(self, pair: Pair) -> _Rendered:
+        sides = (pair, pair.rejected)
+        texts = ["".join(message["content"] for message in side.messages) for side in sides]
+        is_plain = pair.is_plain_pair and pair.rejected.is_plain_pair
+        is_rendered = is_plain and self.has_template and self.recogniser and all(map(self.recogniser.wrote, texts))
+        if is_rendered or pair.is_text or (is_plain and not self.has_template):
+            documents = [self._without_template(side, reads_tokens=bool(is_rendered)) for side in sides]
+        elif len(documents := [each for side in sides for each in self._renderer.documents(side)[0]]) > 2:
+            raise bad_row(pair.place, "an answer has several turns, and the chat template rewrites the earlier ones")
+        # In order, so that a pair with its sides swapped counts as a copy.
+        both = xxhash.xxh3_64_intdigest(np.array(sorted(map(_hash_of, sides)), "<u8").tobytes())
+        return _Rendered(documents, True, both, pair.place)
+
+    def _without_template(self, side: Conversation, *, reads_tokens: bool) -> ChatDocument:
+        """One side of a pair of strings, with no template. It ends with one end-of-text token, or its own ending."""
+        *start, end = self._tokenizer.convert_ids_to_tokens([*self._encoder.start, int(self._encoder.ending[0])])
+        question, answer = side.messages
+        ending = answer["content"].rstrip()
+        if ending.endswith(end):
+            answer = answer | {"content": ending.removesuffix(end)}
+        elif reads_tokens and self._tokens.final_id(ending) is not None:
+            answer, end = answer | {"content": ending}, ""
+        side = replace(side, messages=[question, answer])
+        prompt, text = (each["content"] for each in (side if reads_tokens else self._tokens.protect(side)).messages)
+        bos = self.template.bos if reads_tokens else "".join(start)
+        prompt = prompt if prompt.startswith(bos) else bos + prompt
+        return ChatDocument(prompt + text + end, [(len(prompt), len(prompt + text + end))], [])
+
     def _encode_batch(self, rows: list[_Rendered | Labelled | None]) -> TokenChunk:
         rendered = [row for row in rows if isinstance(row, _Rendered)]
-        cuts = [[self._shared_start(each, row.documents[-1]) for each in row.documents] for row in rendered]
+        cuts = [
+            [0 if row.pair_at else self._shared_start(each, row.documents[-1]) for each in row.documents]
+            for row in rendered
+        ]
         texts = [
             document.text[cut:]
             for row, own in zip(rendered, cuts, strict=True)
@@ -112,10 +148,11 @@ class ChatEncoder:
             else:
                 encoded = list(self._joined(row.documents, next(cuts_of_rows), encodings))
                 hashes += [row.hash] * len(encoded)
+                if row.pair_at is not None:
+                    _align_answers(encoded, row.pair_at, has_marks=any(each.untrained for each in row.documents))
             for number, (ids, edges) in enumerate(encoded):
                 if number:  # It goes on with the conversation of the document before, and repeats that one's start.
-                    size = min(len(ids), len(parts[-1]))
-                    repeats += [length, length + int(np.append(ids[:size] != parts[-1][:size], True).argmax())]
+                    repeats += [length, length + _shared_length(ids, parts[-1])]
                 parts.append(ids)
                 answers += [length + edge for edge in edges]
                 length += len(ids)
@@ -170,6 +207,23 @@ class ChatEncoder:
         for span in document.untrained:
             is_trained[slice(*in_tokens(span))] = False
         return ids, edges_of(is_trained)
+
+
+def _shared_length(one: np.ndarray, other: np.ndarray) -> int:
+    size = min(len(one), len(other))
+    return int(np.append(one[:size] != other[:size], True).argmax())
+
+
+def _align_answers(sides: list[tuple[np.ndarray, list[int]]], place: str, *, has_marks: bool) -> None:
+    """Have a pair's answers begin at the same token: one of them may have merged with the end of the prompt."""
+    (chosen, _), (rejected, _) = sides
+    if np.array_equal(chosen, rejected):
+        raise bad_row(place, "'chosen' and 'rejected' have the same tokens")
+    if not (shared := _shared_length(chosen, rejected)) or any(edges[:1] == edges[-1:] for _, edges in sides):
+        raise bad_row(place, "the prompt or an answer has no token of its own")
+    first = min(shared, *(edges[0] for _, edges in sides))
+    for _, edges in () if has_marks else sides:
+        edges[0] = first
 
 
 def _hash_of(chat: Conversation) -> int:

@@ -68,7 +68,8 @@ class ModelSpec:
     def record(self) -> dict[str, Any]:
         """What a run stores, and hands to `resolve_model` at a resume."""
         towers = {"towers": self.base_record} if self.source and leaves_towers_out(self.config) else {}
-        return {"revision": self.revision, "weights_digest": self.weights_digest} | towers
+        teacher = {"teacher": self.teacher.record} if self.teacher else {}
+        return {"revision": self.revision, "weights_digest": self.weights_digest} | towers | teacher
 
 
 def resolve_config(settings: ModelOptions) -> PreTrainedConfig:

@@ -16,6 +16,7 @@ from devkit.data.corpus import find_end_of_text, is_tokenised, load_corpus, long
 from devkit.data.holdout import RowShape, all_rows
 from devkit.data.leak_check import extent
 from devkit.data.sampling.conversation_rows import Conversations
+from devkit.data.sampling.pair_rows import Pairs
 from devkit.data.sampling.rows import Documents, Rows, Windows
 from devkit.data.sources.splits import validation_part
 from devkit.data.store.stream import StreamLoader
@@ -131,7 +132,8 @@ def _held_out(settings: Settings, spec: ModelSpec, run: Mapping[str, Any], trunk
     # The run's own rows, since they decide whether its data was enough to hold any out, and are in its fingerprint.
     stored = run.get("settings", {})
     as_trained = {name: stored[name] for name in ("seq_len", "document_attention") if name in stored}
-    corpus = load_corpus(replace(settings, **as_trained), spec, stored=run.get("data"), trunk=trunk)
+    pairs = run.get("data", {}).get("pairs", False)
+    corpus = load_corpus(replace(settings, **as_trained), spec, stored=run.get("data"), trunk=trunk, pairs=pairs)
     if run and not corpus.may_be_reread(run["data"]):
         if corpus.fingerprint != run["data"]["fingerprint"]:
             raise Refusal("The run's data has changed, so what it held out is not known any more. Give --data.")
@@ -142,7 +144,7 @@ def _held_out(settings: Settings, spec: ModelSpec, run: Mapping[str, Any], trunk
     sets = corpus.validations | ({} if corpus.validation is None else {"validation": corpus.validation})
     if not sets:
         raise Refusal("The run has no validation data. Give --data.")
-    return sets
+    return {name: rows.chosen() if isinstance(rows, Pairs) else rows for name, rows in sets.items()}
 
 
 def _count_bytes(rt: Runtime, tokenizer: Any, rows: AllWindows | Conversations) -> int:

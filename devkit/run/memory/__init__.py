@@ -1,4 +1,4 @@
 """Estimating a run's memory, and refusing one that cannot fit.
 
-May import the lower layers.
+May import `objectives` and the lower layers.
 """

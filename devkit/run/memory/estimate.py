@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from devkit.config.layout import Layout
 from devkit.config.settings import BatchShape, Settings
 from devkit.lm.parallel.pipeline_schedule import PipelineSchedule, choose_schedule
+from devkit.models.config import facts
 from devkit.run.memory.model_profile import ModelProfile
 from devkit.run.memory.state import FP32, Weights
 
@@ -37,7 +38,7 @@ class _StageMemory:
         if schedule is not None:
             blocks, self._blocks_in_flight = len(schedule.blocks_of(index)), schedule.blocks_in_flight(index)
             self._stages_a_rank = schedule.stages_a_rank
-        self.stage = model.state.stage(layout, index, blocks)
+        self.stage, self._index = model.state.stage(layout, index, blocks), index
         self._model, self._settings, self._layout = model, settings, layout
         shape = BatchShape.of(settings)
         self._rows, self._tokens = shape.micro_batch_size, shape.micro_batch_size * shape.seq_len // layout.cp
@@ -51,11 +52,14 @@ class _StageMemory:
         return max(self.moments()) + _WORKSPACES * (self._model.backend.device_type != "cpu")
 
     def moments(self) -> list[float]:
-        """The bytes in the loss, in the last and the first block's backward pass, at its end, and in the update."""
+        """The bytes in the loss, in the last and the first block's backward pass, at its end, in the update, and in
+        any teacher's pass."""
         model, stage, layout = self._model, self.stage, self._layout
         activations = model.activations(self._settings, layout.shards)
         saved, residual = self._rows * activations.saved, self._rows * activations.residual
         held, gradients = self._held_and_gradients()
+        of_teacher, in_teachers_pass = self._teacher()
+        held += of_teacher
         pass_blocks = stage.blocks / self._stages_a_rank
         if layout.pp > 1:  # each pass's output, and what has arrived for the next passes from either side
             held += residual * (self._blocks_in_flight / pass_blocks + 2)
@@ -68,6 +72,7 @@ class _StageMemory:
             held + gradients + others + saved + in_block + self._head_gradient(),
             held + gradients + others + self._end_of_backward() + residual,
             held + gradients + self._optimizer(),
+            held + in_teachers_pass,
         ]
 
     def _held_and_gradients(self) -> tuple[float, float]:
@@ -91,6 +96,24 @@ class _StageMemory:
         if self._adds_in_place and model.compute_bytes == FP32:  # Layers with one input are joined in a copy.
             held += stage.blocks * FP32 * (block.trained - unsplit_experts.trained) * 2 / 3
         return held, gradients
+
+    def _teacher(self) -> tuple[float, float]:
+        """What a teacher holds through a step, and what its forward pass adds: one block's activations and weights."""
+        teacher, layout, low = self._model.state.teacher, self._layout, self._model.compute_bytes
+        if teacher is None:
+            return 0, 0
+        stage = teacher.stage(layout, self._index)
+        held = stage.sharded.nbytes
+        if self._is_last:  # its hidden states for the whole step, and a copy of a head that is sharded or cast
+            is_copied = layout.shards > 1 or teacher.head.nbytes > low * teacher.head.count
+            held += low * (
+                self._tokens * self._micro_batches * teacher.width + is_copied * teacher.head.count / layout.tp
+            )
+        # A token's outputs in a block are about as many as the weights that it meets there, over the width.
+        routed = facts.experts_per_token(teacher.config) / max(teacher.expert_count, 1)
+        outputs = (teacher.block + teacher.experts * routed).count / teacher.width / layout.tp
+        gathered = stage.outside + (stage.block + stage.experts) * (2 if layout.pp == 1 else stage.blocks)
+        return held, low * self._tokens * outputs + gathered.nbytes_as(self._model.gathered_bytes) * (layout.shards > 1)
 
     def _cast(self, weights: Weights) -> float:
         """The copy of fp32 weights in a 16-bit compute format. Frozen weights may be stored in it already."""

@@ -40,11 +40,13 @@ def require_room(rt: Runtime, spec: ModelSpec, settings: Settings, *, trains_all
     # transformers maps fp32 files instead of reading them, and the system can drop those pages.
     is_mapped = settings.pretrained and getattr(spec.config, "dtype", None) in (None, torch.float32)
     built = 0 if is_mapped and not (settings.lora_rank and rt.dtype == torch.bfloat16) else model.whole.nbytes
+    built = max(built, model.teacher.whole.nbytes) if model.teacher else built
     if not (problem := _shortage(room, model, built, settings, ranks)):
         return
     advice = _advise(room, model, built, settings, ranks, _smaller_ways(rt, room, spec, settings))
     if trains_all or _shortage(room, model, built, settings, ranks, weights_only=True):
-        raise Refusal(f"This model has {model.parameters:,} parameters, and cannot fit: {problem}. {advice}")
+        teacher = f" beside its teacher's {model.teacher.parameters:,}" if model.teacher else ""
+        raise Refusal(f"This model has {model.parameters:,} parameters{teacher}, and cannot fit: {problem}. {advice}")
     say(f"warning: Unless this recipe trains only some weights, it will run out of memory: {problem}. {advice}")
 
 
@@ -88,6 +90,8 @@ def _shortage(
     layout = Layout.of(settings, ranks)
     stages = [model.stage(layout, index).sharded for index in range(layout.pp)]
     each = sum(weights.nbytes if weights_only else weights.state_bytes for weights in stages) / layout.pp
+    if model.teacher:
+        each += sum(model.teacher.stage(layout, index).sharded.nbytes for index in range(layout.pp)) / layout.pp
     if room.device and each * room.ranks_on_device > room.device + room.swap * room.is_host:
         where = "this host" if room.is_host else "the device"
         need = _need(each, room.ranks_on_device, where)

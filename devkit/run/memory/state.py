@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
+from transformers import PreTrainedConfig
 
 from devkit.config.layout import ExpertRanks, Layout
 from devkit.config.settings import Settings
@@ -18,6 +19,7 @@ from devkit.models.weights.build import template_of
 from devkit.models.weights.frozen import downcast_frozen_weights
 from devkit.models.weights.nf4 import BYTES_A_WEIGHT, quantised_weights
 from devkit.optim.optimizer import OPTIMIZERS
+from devkit.run.objectives.teacher import teacher_settings
 from devkit.runtime.blocks import find_blocks
 
 FP32 = 4
@@ -84,6 +86,9 @@ class ModelState:
     largest_matrix: int  # that is trained in a block
     largest_packed: int  # matrix or stack of experts
     expert_count: int  # the largest number that divides each layer's
+    config: PreTrainedConfig
+    width: int
+    teacher: "ModelState | None"
 
     @property
     def whole(self) -> Weights:
@@ -120,14 +125,14 @@ def frozen_variants(settings: Settings) -> Iterator[tuple[str, Settings]]:
         yield " ".join([*flags, "--quantize nf4"]), replace(settings, quantize="nf4")
 
 
-def measure_state(spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> ModelState:
+def measure_state(spec: ModelSpec, settings: Settings, dtype: torch.dtype, *, frozen: bool = False) -> ModelState:
     """The state under these settings' optimizer and adapters, counted on the meta device."""
     config, depth = shallow_copy(spec.config)
     model = template_of(replace(spec, config=config))
     adapted = choose_matrices(model, settings).values() if settings.lora_rank else ()
     rebuild_layers(model)
     packed = set(map(model.get_parameter, quantised_weights(model))) if settings.quantize else set()
-    if settings.lora_rank:
+    if settings.lora_rank or frozen:
         if dtype == torch.bfloat16:
             downcast_frozen_weights(model, spec)
         for weight in set(model.parameters()) - (vocabulary_weights(model) if spec.trains_whole_vocabulary else set()):
@@ -151,6 +156,9 @@ def measure_state(spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> Mo
         widths = sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in adapted if len(shape) == dimensions)
         return Weights(1, FP32, 1, matrix_moments) * ((settings.lora_rank or 0) * widths * share)
 
+    teacher = None
+    if spec.teacher is not None:
+        teacher = measure_state(spec.teacher, teacher_settings(settings, str(spec.teacher.source)), dtype, frozen=True)
     return ModelState(
         parameters=round(size(inside).count * depth + size(set(model.parameters()) - inside).count),
         blocks=round(len(blocks) * depth),
@@ -164,4 +172,7 @@ def measure_state(spec: ModelSpec, settings: Settings, dtype: torch.dtype) -> Mo
         largest_matrix=max((weight.numel() for weight in inside if weight.requires_grad), default=0),
         largest_packed=max((weight.numel() for weight in packed), default=0),
         expert_count=math.gcd(*(stack.num_experts for stack in stacks)),
+        config=spec.config,
+        width=model.get_input_embeddings().weight.size(1),
+        teacher=teacher,
     )

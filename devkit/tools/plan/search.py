@@ -14,6 +14,7 @@ from devkit.run.batch_shape import MEMORY_SHARE, MICRO_BATCH_TOKENS, MOST_MICRO_
 from devkit.run.memory.estimate import Memory, estimate_memory
 from devkit.run.memory.model_profile import ModelProfile
 from devkit.run.memory.state import FP32
+from devkit.run.objectives.teacher import teacher_settings
 from devkit.runtime.fp8 import FP8_MULTIPLE
 
 # A recent GPU cluster, in FLOP and bytes a second. Only their ratios matter, and only for the order of the list.
@@ -71,6 +72,10 @@ def _layouts(model: ModelProfile, settings: Settings, ranks: int) -> Iterator[Se
     for cut in candidate_layouts(replace(settings, ep=model.state.expert_count or 1), ranks):
         assert cut.dp
         if model.state.expert_count % cut.ep or model_problem(cut, model.config) or batch_problem(cut, cut.dp):
+            continue
+        if (teacher := model.state.teacher) and model_problem(
+            teacher_settings(cut, "", teacher.config), teacher.config
+        ):
             continue
         yield cut
         if cut.dp * cut.cp > 1:
