@@ -13,17 +13,17 @@ from importlib import metadata
 from importlib.util import find_spec
 from statistics import median
 
-import finetune
-from finetune_task import FINETUNING
 from measure import Result, add_machine_flags, machine, matmul_rates, run_devkit, run_peer, spread
 from peer_loops import PEERS
+from tuning import dpo, finetune
+from tuning.finetune_task import FINETUNING
 from workloads import WORKLOADS, Task
 
 from devkit.config.flags import Parser
 from devkit.core.errors import Failure, Refusal
 from devkit.runtime.launch import reported_errors
 
-ALL_WORKLOADS = WORKLOADS | FINETUNING
+ALL_WORKLOADS = WORKLOADS | FINETUNING | dpo.DPO
 CONTENDERS = ("devkit", *PEERS)
 LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2, "fp16": 5e-2}
 
@@ -39,7 +39,7 @@ def parse_flags() -> Namespace:
     parser.add_argument("--steps", type=int, help="timed steps a run (default: few, to suit a slow CPU)")
     parser.add_argument("--devkit-flags", default="", metavar="TEXT", help="such as --devkit-flags='--compile'")
     flags = parser.parse_args()
-    needed = [("Fine-tuning", library) for library in ("trl", "peft") if FINETUNING.keys() & flags.workload]
+    needed = [("Fine-tuning", library) for library in ("trl", "peft") if set(flags.workload) - WORKLOADS.keys()]
     if WORKLOADS.keys() & flags.workload:
         needed += [(name, PEERS[name][1]) for name in flags.contenders or PEERS if name in PEERS]
     for name, library in needed:
@@ -135,8 +135,9 @@ def main() -> int:
         for name in flags.workload:
             work = ALL_WORKLOADS[name]
             work = replace(work, rounds=flags.rounds or work.rounds, timed=flags.steps or work.timed)
-            if name in FINETUNING:
-                sound &= finetune.compare(name, replace(task, workload=work), shlex.split(flags.devkit_flags))
+            if name not in WORKLOADS:
+                beside_trl = finetune.compare if name in FINETUNING else dpo.compare
+                sound &= beside_trl(name, replace(task, workload=work), shlex.split(flags.devkit_flags))
             else:
                 sound &= compare(name, replace(task, workload=work), flags)
     return 0 if sound else 1

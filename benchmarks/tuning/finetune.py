@@ -12,8 +12,8 @@ from statistics import mean, median
 from typing import Any
 
 import torch
-from finetune_task import devkit_flags, trl_trainer, write_conversations
 from measure import RECIPE, on_ranks, spread, take_device
+from tuning.finetune_task import devkit_flags, trl_trainer, write_conversations
 from workloads import Task
 
 from devkit.core.errors import Failure
