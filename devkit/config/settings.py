@@ -77,6 +77,7 @@ class DataOptions(Options):
     mix: tuple[MixSource, ...] = _data(
         (), "several sources, each with its share of the tokens", metavar="SOURCE=WEIGHT", parse=parse_mix
     )
+    stream: bool = _data(False, "read and tokenise the data during training, a block at a time", at_resume="fixed")
     data_config: str | None = _data(None, "the configuration of a Hub dataset", metavar="NAME")
     split: str | None = _data(None, "the split to train on, such as 'train[:1%]'", metavar="SPLIT")
     text_column: str | None = _data(None, "the column that holds the text", metavar="NAME")

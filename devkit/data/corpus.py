@@ -23,7 +23,7 @@ from devkit.data.holdout import RowShape, SourceRows, all_rows, divide, source_r
 from devkit.data.leak_check import extent, holds_all, separate, sources_of, split_of
 from devkit.data.sampling.conversation_rows import Conversations
 from devkit.data.sampling.mix import DataMix
-from devkit.data.sampling.rows import Rows
+from devkit.data.sampling.rows import ENDLESS, Rows
 from devkit.data.sources.hf_dataset import newest_revisions
 from devkit.data.sources.names import is_about_the_data, is_metadata, was_misjudged
 from devkit.data.sources.notes import note_mixed_kinds
@@ -53,11 +53,17 @@ class Corpus:
     is_revised: bool = False  # whether release 0.2 may have made other rows of the same data
     split: Callable[[], Split] = field(default=lambda: split_of((), None))  # works out what is on each side
     documents: tuple[int | None, ...] = ()  # of each source, before any were left out
+    template_ids: tuple[int, ...] = ()  # under --stream, tokens that later conversations may have
 
     @property
     def conversations(self) -> list[Conversations]:
         """The training sources that are conversations."""
-        return [rows for rows in sources_of([self.train]) if isinstance(rows, Conversations)]
+        return [rows.sample for rows in sources_of([self.train]) if isinstance(rows.sample, Conversations)]
+
+    @property
+    def streamed(self) -> list[Rows]:
+        """The training sources of which only a block has been read."""
+        return [rows for rows in sources_of([self.train]) if len(rows) == ENDLESS]
 
     @property
     def held_out(self) -> list[Rows]:
@@ -89,8 +95,8 @@ class Corpus:
 
     def token_ids(self) -> np.ndarray:
         """The ids that the training data holds, in order. It reads all the training tokens, on this rank alone."""
-        found = np.empty(0, np.int64)
-        for tokens, start, stop in map(extent, sources_of([self.train])):
+        found = np.array(self.template_ids, np.int64)
+        for tokens, start, stop in (extent(rows.sample) for rows in sources_of([self.train])):
             for at in range(start, stop, _BLOCK):
                 found = np.union1d(
                     found, np.flatnonzero(np.bincount(tokens[at : min(stop, at + _BLOCK)].astype(np.int64)))
@@ -116,7 +122,7 @@ class Corpus:
         for (name, weight), share, rows in zip(
             self.weights.items(), self.train.row_shares, self.train.sources, strict=True
         ):
-            epochs = float(steps * batch_size * share / len(rows))
+            epochs = 0 if len(rows) == ENDLESS else float(steps * batch_size * share / len(rows))
             passes = f", {epochs:,.2f} epochs" if epochs >= 0.1 else f", {epochs:.2g} epochs"
             lines.append(printable(f"{name}: {100 * weight:.4g}% of the tokens{passes if epochs else ''}"))
         return lines
@@ -173,37 +179,53 @@ def load_corpus(
         history["pairs"] = True
     if trunk:
         history["keeps_trunks_split"] = True
-    has_conversations, asked = any(stream.answers is not None for stream in streams), settings
-    if fit and (has_conversations or not settings.packing):
-        settings = fit(settings, longest_row([*streams, *held_out, for_all]) * (2 if pairs else 1))
-    if not has_conversations and (settings.chat_template or settings.train_on != "answers"):
-        say("note: The data has no conversations, so every token is trained on, and no chat template is applied.")
-    # In a data mix the other sources fill a batch.
-    shape = RowShape.of(settings, least_rows=1 if settings.mix else settings.batch_size or 1, pairs=pairs)
+    shape = fit_rows(settings, fit, streams, [*held_out, for_all], pairs)
     divisions = [divide(*pair, shape, settings.val_fraction) for pair in zip(streams, held_out, strict=True)]
     divisions, for_all = separate(divisions, for_all, trunk, holds_out=settings.val_fraction != 0)
     parts = [source_rows(each, shape, settings.val_fraction) for each in divisions]
     for splits, part in zip(sources, parts, strict=True):
         if part.validation is not None and not splits.validation:
             note_mixed_kinds([each.location for each in splits.train], splits.train[-1].split or "train")
-    if settings.mix:
-        corpus = _mixed(settings.mix, parts, all_rows(for_all, shape) if for_all else None)
-    else:
-        corpus = Corpus(parts[0].train, parts[0].validation, parts[0].fingerprint, parts[0].summary)
-    stop_ids = loader.chats.template.stop_ids if has_conversations and loader.chats.has_template else ()
-    separates_text = corpus.has_text and (asked.document_attention or corpus.train.is_packed)
-    end = find_end_of_text(spec, is_needed=separates_text)
+    corpus = assemble(settings, loader, parts, all_rows(for_all, shape) if for_all else None)
     is_revised = any(each.stream.is_revised for each in divisions) or any(map(_was_selected_otherwise, sources))
     documents = tuple(each.documents and each.documents - len(each.repeats) // 2 for each in streams)
-    corpus = replace(corpus, summary=printable(corpus.summary), end_of_text=end, stop_ids=stop_ids)
     corpus = replace(corpus, split=partial(split_of, divisions, for_all), documents=documents)
     return replace(corpus, history=history, is_revised=is_revised or bool(loader.tolerated))
+
+
+def fit_rows(
+    settings: Settings,
+    fit: FitToConversations | None,
+    train: Sequence[Stream],
+    held_out: Sequence[Stream | None],
+    pairs: bool = False,
+) -> RowShape:
+    has_conversations = any(stream.answers is not None for stream in train)
+    if fit and (has_conversations or not settings.packing):
+        settings = fit(settings, longest_row([*train, *held_out]) * (2 if pairs else 1))
+    if not has_conversations and (settings.chat_template or settings.train_on != "answers"):
+        say("note: The data has no conversations, so every token is trained on, and no chat template is applied.")
+    # In a data mix the other sources fill a batch.
+    return RowShape.of(settings, least_rows=1 if settings.mix else settings.batch_size or 1, pairs=pairs)
+
+
+def assemble(settings: Settings, loader: StreamLoader, parts: Sequence[SourceRows], for_all: Rows | None) -> Corpus:
+    """The corpus of these sources. `for_all` is a data mix's --val-data."""
+    if settings.mix:
+        corpus = _mixed(settings.mix, parts, for_all)
+    else:
+        corpus = Corpus(parts[0].train, parts[0].validation, parts[0].fingerprint, parts[0].summary)
+    stop_ids = loader.chats.template.stop_ids if corpus.conversations and loader.chats.has_template else ()
+    separates_text = corpus.has_text and (settings.document_attention or corpus.train.is_packed)
+    end = find_end_of_text(loader.spec, is_needed=separates_text)
+    return replace(corpus, summary=printable(corpus.summary), end_of_text=end, stop_ids=stop_ids)
 
 
 def new_history(settings: DataOptions, trunk: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The `stored` of a new run, or of a branch with new data, given its trunk's record of its data."""
     revisions = (trunk or {}).get("revisions", {})
-    return {"revisions": revisions | newest_revisions(name for name in names_in(settings) if name not in revisions)}
+    revisions = revisions | newest_revisions(name for name in names_in(settings) if name not in revisions)
+    return {"revisions": revisions, "bookmarks": (trunk or {}).get("bookmarks", {})}
 
 
 def names_in(settings: DataOptions) -> list[str]:

@@ -21,7 +21,7 @@ from devkit.models.config.spec import ModelSpec
 from devkit.run.export.hf import CONFIG_FILE
 from devkit.run.schedule import Origin
 
-_SHAPES_BATCHES = ("seq_len", "batch_size", "packing")  # --new-data frees them.
+_SHAPES_BATCHES = ("seq_len", "batch_size", "packing", "stream")  # --new-data frees them.
 _NOT_ARCHITECTURE = {"_name_or_path", "architectures", "auto_map", "dtype", "transformers_version", "use_cache"}
 _CORRECTED_SINCE_0_1 = {"output_router_logits", "bos_token_id", "eos_token_id", "pad_token_id"}
 _SAMPLED_OTHERWISE = {"quantization_config", "vision_config", "audio_config"}  # by release 0.1

@@ -1,6 +1,7 @@
 """From what was asked for to what will run: the model's description, the data, and every automatic choice."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from devkit.config.settings import BatchShape, Settings
 from devkit.core.errors import Refusal
@@ -9,8 +10,9 @@ from devkit.data.contents import Split
 from devkit.data.corpus import Corpus, is_tokenised, load_corpus, new_history
 from devkit.data.own_dataset import own_corpus
 from devkit.data.sampling.mix import mean_targets
+from devkit.data.streaming.corpus import require_known_lengths, require_unseen_validation, stream_corpus
+from devkit.data.streaming.rows import on_main
 from devkit.lm.build.constraints import check_quantisation
-from devkit.loop.checkpoint.manifest import Checkpoint
 from devkit.loop.run_folder import RunFolder
 from devkit.models.config.spec import ModelSpec
 from devkit.models.weights.hub_broadcast import resolve_model_once
@@ -60,7 +62,8 @@ def resolve_run(
     chooses_seq_len = asked.seq_len is None and (takes_new_data or not earlier)
     fit = ConversationChoices(spec, chooses_seq_len, {} if takes_new_data else earlier, objective.pairs)
     if objective.dataset is None:
-        corpus, trunk = _load_data(rt, shaped, spec, fit, checkpoint, takes_new_data)
+        corpus, trunk = _load_data(rt, shaped, spec, fit, folder, takes_new_data)
+        require_known_lengths(corpus, asked, chooses_seq_len)
     else:
         corpus, trunk = own_corpus(rt, objective.dataset, objective.val_dataset, shaped, spec, fit), None
     spec, rows, assumed_length = replace(spec, stop_ids=corpus.stop_ids), corpus.train, shaped.seq_len
@@ -72,7 +75,8 @@ def resolve_run(
             require_room(rt, spec, shaped, trains_all=trains_all)
     if objective.pairs and not shaped.document_attention:
         check_halved_rows(shaped, spec.config.model_type)
-    if asked.lora_rank:
+    # A resume of a streamed run has another block at hand, and must not choose again by that.
+    if asked.lora_rank and not (corpus.streamed and checkpoint and not takes_new_data):
         spec = choose_token_rows(rt, spec, corpus.token_ids)
 
     origin = Origin()
@@ -93,9 +97,8 @@ def _resolve_model(rt: Runtime, asked: Settings, folder: RunFolder, objective: O
     stored = checkpoint.manifest["model"] if checkpoint else None
     with rt.suspend_watchdog():  # Importing peft takes a while.
         asked = follow_adapter(asked)
-    spec = resolve_model_once(
-        rt, asked, raw_tokens=objective.dataset is not None or is_tokenised(asked), earlier=stored
-    )
+    raw_tokens = objective.dataset is not None or on_main(rt, partial(is_tokenised, asked))
+    spec = resolve_model_once(rt, asked, raw_tokens=raw_tokens, earlier=stored)
     with rt.suspend_watchdog():
         spec, asked = load_adapter(spec, asked, stored)
     if objective.teacher:
@@ -107,13 +110,20 @@ def _resolve_model(rt: Runtime, asked: Settings, folder: RunFolder, objective: O
 
 
 def _load_data(
-    rt: Runtime, shaped: Settings, spec: ModelSpec, fit: ConversationChoices, start: Checkpoint | None, is_new: bool
+    rt: Runtime, shaped: Settings, spec: ModelSpec, fit: ConversationChoices, folder: RunFolder, is_new: bool
 ) -> tuple[Corpus, Split | None]:
+    start = folder.checkpoint
     with rt.suspend_watchdog():
         stored = start.manifest["data"] if start else None
         if stored is None or is_new:  # One rank asks the Hub, so that all read the same commit.
             stored = rt.broadcast(new_history(shaped, stored) if rt.rank == 0 else None)
         trunk = trunk_split(start, shaped, spec, is_new) if start else None
+        if shaped.stream:
+            return stream_corpus(
+                rt, shaped, spec, folder.stopper.has_to_stop, fit=fit, stored=stored, trunk=trunk
+            ), trunk
+        if trunk and is_new:
+            require_unseen_validation(shaped, trunk)
         return load_corpus(shaped, spec, fit=fit, stored=stored, trunk=trunk, pairs=fit.pairs), trunk
 
 

@@ -178,6 +178,9 @@ class Run:
             raise RuntimeError("Call run.report once for each batch of run.batches.")
         if taken := {"tokens", "batch_checksum", "val_loss"}.intersection(extra):
             raise ValueError(f"devkit logs {', '.join(sorted(taken))} itself. Give your own number another name.")
+        if batch.bookmarks:  # A new dict, since a save that is under way holds the old one.
+            stored = self._folder.run_status.record
+            stored["data"] = stored["data"] | {"bookmarks": batch.bookmarks}
         numbers = self._model.metrics | extra
         self._loop.report(
             loss=loss, grad_norm=grad_norm, lr=lr, tokens=batch.tokens, batch_checksum=batch.checksum, **numbers

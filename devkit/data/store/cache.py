@@ -45,18 +45,22 @@ def cached_tokens(source: DocumentSource, encoder: Encoder, chats: ChatEncoder) 
             folder.mkdir(parents=True, exist_ok=True)
         with _sole_writer(lock, search.is_complete):
             if not search.is_complete():
-                _erase_drafts(drafts, lock.stem)
+                erase_drafts(drafts, lock.stem)
             with _progress(source) as report:
                 while shard := search.missing:
                     folder = _build(shard, search, durable.partial_path(drafts / lock.stem), report)
                     if not search.is_complete() and search.missing is shard:
                         raise OSError(f"{folder} does not read back as it was written")
     except OSError as error:
-        raise Refusal(
-            f"The token cache {root} cannot be written: {durable.explain(error)}. "
-            "Set DEVKIT_CACHE to a writable folder with enough space."
-        ) from error
+        raise unwritable(root, error) from error
     return search.entries
+
+
+def unwritable(root: Path, error: OSError) -> Refusal:
+    return Refusal(
+        f"The token cache {root} cannot be written: {durable.explain(error)}. "
+        "Set DEVKIT_CACHE to a writable folder with enough space."
+    )
 
 
 class _Search:
@@ -128,12 +132,12 @@ def _sole_writer(lock: Path, is_done: Callable[[], bool]) -> Iterator[None]:
         record.unlink(missing_ok=True)
 
 
-def _erase_drafts(drafts: Path, source_key: str) -> None:
+def erase_drafts(drafts: Path, source_key: str | None = None) -> None:
     """What a killed writer left: of this source at once, and of others once no live writer can own it."""
     for draft in drafts.glob(durable.PARTIAL + "*"):
         with suppress(FileNotFoundError):
             written = max(path.stat().st_mtime for path in (draft, *draft.iterdir()))
-            if source_key in draft.name or time.time() - written > _ABANDONED_AFTER:
+            if (source_key and source_key in draft.name) or time.time() - written > _ABANDONED_AFTER:
                 durable.erase(draft)
 
 

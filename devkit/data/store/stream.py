@@ -137,12 +137,12 @@ class StreamLoader:
         return stream
 
     @cached_property
-    def _encoder(self) -> Encoder:
+    def encoder(self) -> Encoder:
         return Encoder(self.spec.tokenizer, self.options.special_tokens)
 
     @cached_property
     def chats(self) -> ChatEncoder:
-        return ChatEncoder(self._encoder)
+        return ChatEncoder(self.encoder)
 
     def _raw(self, selection: Selection) -> Stream:
         name, split = selection.location.name, selection.split or ""
@@ -173,7 +173,7 @@ class StreamLoader:
         name = selection.location.name
         for _ in range(_ATTEMPTS):
             source = selection.source(self.options.encoding, reading, revision)
-            entries = cached_tokens(source, self._encoder, self.chats)
+            entries = cached_tokens(source, self.encoder, self.chats)
             try:
                 return self.open(name, entries)
             except (Failure, OSError) as error:  # Another process may have found the damage, and removed the entry.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,10 @@ from devkit.data.holdout import RowShape, all_rows
 from devkit.data.leak_check import extent
 from devkit.data.sampling.conversation_rows import Conversations
 from devkit.data.sampling.pair_rows import Pairs
-from devkit.data.sampling.rows import Documents, Rows, Windows
+from devkit.data.sampling.rows import AllWindows, Documents, Rows, Windows
 from devkit.data.sources.splits import validation_part
 from devkit.data.store.stream import StreamLoader
+from devkit.data.streaming.corpus import stream_corpus
 from devkit.lm.build.prepare import prepare_model
 from devkit.models.config.spec import ModelSpec
 from devkit.models.weights.hub_broadcast import resolve_model_once
@@ -29,17 +31,6 @@ from devkit.runtime.runtime import Runtime
 
 LONGEST_DEFAULT_WINDOW = 2048
 _DECODED_AT_ONCE, _CONTEXT = 2**16, 8
-
-
-class AllWindows(Windows):
-    """Training's windows, and then a shorter one for the tokens that are left."""
-
-    def __len__(self) -> int:
-        return max(0, math.ceil((self.stop - self.start - 1) / self.seq_len))
-
-    def _spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        starts = self.start + indices * self.seq_len
-        return starts, np.minimum(self.stop - 1 - starts, self.seq_len)
 
 
 @dataclass(frozen=True)
@@ -74,7 +65,7 @@ def evaluate(
         if run is None:
             sets = _given_data(settings, spec, asked.seq_len is None)
         else:
-            sets = _held_out(settings, spec, run, trunk)
+            sets = _held_out(rt, settings, spec, run, trunk)
     chats = [rows for rows in sets.values() if isinstance(rows, Conversations)]
     if chats:
         is_packed = asked.document_attention or any(rows.is_packed for rows in chats)
@@ -128,12 +119,15 @@ def _given_data(settings: Settings, spec: ModelSpec, chooses_seq_len: bool) -> d
     return {stream.name: all_rows(stream, RowShape.of(settings))}
 
 
-def _held_out(settings: Settings, spec: ModelSpec, run: Mapping[str, Any], trunk: Split | None) -> dict[str, Rows]:
+def _held_out(
+    rt: Runtime, settings: Settings, spec: ModelSpec, run: Mapping[str, Any], trunk: Split | None
+) -> dict[str, Rows]:
     # The run's own rows, since they decide whether its data was enough to hold any out, and are in its fingerprint.
     stored = run.get("settings", {})
     as_trained = {name: stored[name] for name in ("seq_len", "document_attention") if name in stored}
     pairs = run.get("data", {}).get("pairs", False)
-    corpus = load_corpus(replace(settings, **as_trained), spec, stored=run.get("data"), trunk=trunk, pairs=pairs)
+    load = partial(stream_corpus, rt) if settings.stream else partial(load_corpus, pairs=pairs)
+    corpus = load(replace(settings, **as_trained), spec, stored=run.get("data"), trunk=trunk)
     if run and not corpus.may_be_reread(run["data"]):
         if corpus.fingerprint != run["data"]["fingerprint"]:
             raise Refusal("The run's data has changed, so what it held out is not known any more. Give --data.")

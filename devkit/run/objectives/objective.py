@@ -23,6 +23,9 @@ class Objective:
             raise Refusal("pairs=True reads --data, and not a dataset of your own. Write the pairs to a JSON file.")
         if self.dataset is not None and (settings.data or settings.mix or settings.val_data or settings.val_fraction):
             raise Refusal("This recipe brings its own dataset. Drop --data, --mix, --val-data and --val-fraction.")
+        if settings.stream and (self.pairs or self.dataset is not None):
+            cause = "scores all its pairs before the first step" if self.pairs else "brings its own dataset"
+            raise Refusal(f"This recipe {cause}. Drop --stream.")
         lacks_data = self.dataset is None and not (settings.data or settings.mix)
         if (self.pairs or self.teacher is not None) and (
             lacks_data or (settings.model == "tiny" and settings.pretrained)
