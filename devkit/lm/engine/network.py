@@ -1,10 +1,11 @@
 """A transformers model as the module that FSDP or a pipeline stage wraps."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -65,16 +66,8 @@ def leave_with(hidden: torch.Tensor, *args: Any, **kwargs: Any) -> None:
     raise Reached(hidden)
 
 
-@contextmanager
-def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).get("forward")
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
-        if own is not None:
-            vars(module)["forward"] = own
+def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[object]:
+    return mock.patch.object(module, "forward", forward)
 
 
 class Network(nn.Module):

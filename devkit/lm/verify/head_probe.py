@@ -13,6 +13,7 @@ from devkit.core.errors import Refusal
 from devkit.core.seeds import host_generators_kept
 from devkit.core.shards import local
 from devkit.lm.engine.network import MicroBatch, Network, forward_replaced
+from devkit.lm.loss.base import scaled_and_capped
 from devkit.lm.loss.chunked import summed_loss
 from devkit.lm.private import module_hook_count
 from devkit.lm.verify.tiny_config import Target
@@ -85,7 +86,7 @@ def _plant_logits(
         return HeadReport(obstacle="its loss has terms beyond cross-entropy", adds_loss_terms=True), head_inputs[0]
     scale = logits[0, -1, 0].item() / _SMALL
     cap = logits[1, -1, 0].item() if logits[1, -1, 0] < scale * _HUGE / 2 else None
-    expected = planted * scale if cap is None else torch.tanh(planted * scale / cap) * cap
+    expected = scaled_and_capped(planted, scale, cap)
     if output.logits.requires_grad or not torch.allclose(logits, expected, rtol=1e-5, atol=1e-6):
         return HeadReport(obstacle="it changes its logits by more than a scale and a cap"), head_inputs[0]
     return HeadReport(scale=scale, cap=cap), head_inputs[0]
