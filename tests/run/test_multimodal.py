@@ -1,6 +1,7 @@
 """`devkit finetune` with its defaults on models with towers, and what transformers and peft make of its exports."""
 
 import copy
+import importlib.util
 import json
 import shutil
 import traceback
@@ -30,13 +31,71 @@ FIELDS = {
     "gemma4": {"vision_config": {}, "audio_config": {}},
     "gemma4_unified": {"vision_config": {}, "audio_config": {}},
 }
+_TEXT = {"vocab_size": 264, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "pad_token_id": 0}
+_TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2}
+_TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 32}
+_LAYERS = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+_VQ = {"codebook_size": 4, "base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 2}
+_EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+_KINDS = ["sliding_attention", "full_attention"]
+# The families that do not shrink by the rules below.
+SMALL = {
+    "apertus1p5": {
+        "text_config": _TEXT | {"vocab_size": 272, "output_vocab_size": 264},
+        "vision_config": _VQ | {"embed_dim": 32, "latent_channels": 32},
+        "audio_config": {"codebook_size": 4},
+        **{"image_token_id": 262, "audio_token_id": 263, "image_token_offset": 264, "audio_token_offset": 268},
+    },
+    "cohere_compass": {
+        "text_config": _TEXT | {"layer_types": _KINDS, "rope_parameters": {kind: dict(_ROPE) for kind in _KINDS}},
+        "vision_config": _TOWER,
+    },
+    "dots3_note": {
+        "text_config": _TEXT
+        | _EXPERTS
+        | {"n_routed_experts": 4, "shared_experts_intermediate_size": 16, "num_key_value_heads": 4, "index_n_heads": 2},
+        "vision_config": _LAYERS
+        | _EXPERTS
+        | {"pyramid_num_routed": [-1, 4], "adapter_in_dim": 32, "adapter_out_dim": 32},
+        "audio_config": _LAYERS | {"downsample_hidden_size": 8, "adapter_input_size": 32, "adapter_out_dim": 32},
+    },
+    "emu3": {
+        "text_config": _TEXT,
+        "vq_config": _VQ | {"hidden_size": 32, "attn_resolutions": []},
+        "vocabulary_map": {"<image>": 262, "<|extra_200|>": 263},
+    },
+    "gemma3n": {
+        "text_config": _TEXT
+        | {"num_hidden_layers": 4, "layer_types": _KINDS * 2, "num_kv_shared_layers": 2, "head_dim": 8}
+        | {"vocab_size": 280, "vocab_size_per_layer_input": 264, "hidden_size_per_layer_input": 8, "laurel_rank": 8},
+        "vision_config": {"architecture": "mobilenetv4_conv_small_035", "vocab_size": 8, "vocab_offset": 264},
+        "audio_config": {"hidden_size": 32, "conf_num_hidden_layers": 2, "vocab_size": 8, "vocab_offset": 272},
+    },
+    "inkling_mm_model": {
+        "text_config": _TEXT
+        | _EXPERTS
+        | {"n_routed_experts": 4, "head_dim": 8, "swa_head_dim": 8, "local_layer_ids": [0]}
+        | {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "logits_mup_width_multiplier": 1.0},
+        "vision_config": {"n_layers": 2, "patch_size": 4, "hidden_size": 32},
+    },
+    "perception_lm": {
+        "text_config": _TEXT,
+        "vision_config": {"architecture": "test_vit", "model_args": {"embed_dim": 64, "depth": 2}},
+    },
+    "qwen4_exp": {
+        "text_config": _TEXT
+        | _EXPERTS
+        | {"num_hidden_layers": 4, "head_dim": 8, "rope_parameters": _ROPE, "hc_lowrank": 8, "num_experts": 4}
+        | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+        | {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_compress_ratio": 2}
+        | {"indexer_budget": 1024, "shared_expert_intermediate_size": 16},
+        "vision_config": _TOWER,
+    },
+}
 NO_SMALL_COPY = {
-    *("fast_vlm", "gemma3n", "perception_lm"),  # Their towers need timm.
-    *("blip-2", "instructblip", "instructblipvideo"),  # They run only with an image.
-    "shieldgemma2",  # transformers does not reload what it saves.
-    # Their default configs do not build, or do not shrink by the rules below.
-    *("apertus1p5", "cohere_compass", "dots3_note", "emu3", "inkling_mm_model", "nemotron_h_omni", "ovis2_5"),
-    "qwen4_exp",
+    *(() if importlib.util.find_spec("timm") else ("fast_vlm", "gemma3n", "perception_lm")),  # for their towers
+    "shieldgemma2",  # It is a classifier of images.
 }
 
 
@@ -62,6 +121,8 @@ def _resize(fields, widths, is_tower=False):
 
 
 def _narrow_config(family):
+    if family in SMALL:
+        return AutoConfig.for_model(family, **copy.deepcopy(SMALL[family]))
     config = families.small_config(family, **FIELDS.get(family, {}))
     _resize(fields := config.to_dict(), {})
     return type(config).from_dict(fields)
@@ -96,7 +157,8 @@ def logits(model):
 
 
 def save_base(model, folder):
-    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):  # as if it had never learned the token
+    head = model.get_output_embeddings() or model.language_model.get_output_embeddings()
+    for layer in (model.get_input_embeddings(), head):  # as if it had never learned the token
         layer.weight.data[END_OF_TURN] = layer.weight.data[258]
     model.save_pretrained(folder)
     chat_tokenizer().save_pretrained(folder)
@@ -147,6 +209,11 @@ def test_a_tower_that_training_leaves_out_reaches_both_exports_if_the_base_is_th
     assert harness.run_ranks(_without_its_base, 1, tmp_path, precision="fp32") == [
         ["Qwen3_5TextConfig", "Qwen3_5Config"]
     ]
+
+
+def test_a_model_that_runs_only_with_an_image_is_refused():
+    with pytest.raises(devkit.Refusal, match="only with an image"):
+        change_config(AutoConfig.for_model("blip-2"), devkit.Settings(model="blip-2"))
 
 
 def trainable_families():

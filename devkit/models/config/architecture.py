@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import inspect
 import os
 from functools import partial
 
@@ -88,6 +89,10 @@ def repository(settings: ModelOptions) -> str | None:
 
 def auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM | AutoModelForImageTextToText]:
     """The class that builds the model. Some families have a language model only inside one that also takes images."""
+    if config.model_type == "emu3" and config.vocabulary_map:  # Its causal class finds none of a whole model's weights.
+        return AutoModelForImageTextToText
+    if config.model_type == "nemotron_h_omni":  # transformers does not say where its head is.
+        _WITH_IMAGES[type(config)].get_output_embeddings = lambda model: model.language_model.get_output_embeddings()
     is_inside = type(config) in _WITH_IMAGES and type(text_config(config)) in _CAUSAL
     return AutoModelForImageTextToText if is_inside and not _is_causal(config) else AutoModelForCausalLM
 
@@ -115,6 +120,12 @@ def _require_causal(config: PreTrainedConfig, name: str) -> None:
         raise Refusal(
             f"--model {name} is a {kind} model, not a causal language model. Choose a decoder, such as Llama, or "
             "give your own class to AutoModelForCausalLM.register."
+        )
+    images = inspect.signature(found.forward).parameters.get("pixel_values") if (found := model_class(config)) else None
+    if images and images.default is images.empty:
+        raise Refusal(
+            f"--model {name} is a {kind} model, which runs only with an image, and only text can be trained on. "
+            "Give the language model that it was built from."
         )
     # transformers gives such an encoder a causal head, but lets it see the tokens that it is to predict.
     if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
