@@ -10,7 +10,7 @@ ON_NULL_GPU := PYTHON=$(PYTHON) bash tests/stacks/cuda/run.sh python -m pytest \
 	tests/stacks tests/backends/test_hardware.py tests/lm/test_attention.py
 ON_ONECCL := PYTHON=$(PYTHON) bash tests/stacks/oneccl/run.sh $(BIN)/python -m pytest tests/stacks/oneccl
 
-.PHONY: run test test-stacks test-slow test-cluster test-versions lint bench bench-gpu
+.PHONY: run test test-stacks test-slow test-cluster test-versions lint bench bench-gpu bench-stacks
 
 run: $(VENV)/has-fp8
 	$(BIN)/devkit pretrain $(ARGS)
@@ -43,6 +43,11 @@ bench: $(VENV)/has-bench
 
 bench-gpu: $(VENV)/has-bench-gpu
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
+
+bench-stacks:
+	PYTHON=$(PYTHON) bash tests/stacks/cuda/run.sh python -m pip install --quiet --disable-pip-version-check \
+		$(shell grep '^torchtitan==' constraints.txt)
+	PYTHONPATH=$(CURDIR)/benchmarks bash tests/stacks/cuda/run.sh python -m benchmarks.stacks.table $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

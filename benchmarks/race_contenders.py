@@ -185,7 +185,7 @@ def run_torchtitan(entry: Entry, folder: Path, measure: Measure) -> None:
     backend, work = _take_device(entry), entry.workload
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
     dist.init_process_group(backend.choose_collective("auto"), store=dist.HashStore(), rank=0, world_size=1)
-    register_train_spec("race", _titan_spec(entry))
+    register_train_spec("race", titan_spec(entry))
     options = {
         "model.name": "race",
         "model.flavor": "race",
@@ -194,6 +194,7 @@ def run_torchtitan(entry: Entry, folder: Path, measure: Measure) -> None:
         "training.local-batch-size": entry.micro_rows,
         "training.global-batch-size": work.rows,
         "activation-checkpoint.mode": "none",
+        "debug.seed": 0,
         "optimizer.lr": LR,
         "lr-scheduler.warmup-steps": 1,
     }
@@ -217,7 +218,7 @@ def run_torchtitan(entry: Entry, folder: Path, measure: Measure) -> None:
     measure(backend, step)
 
 
-def _titan_spec(entry: Entry) -> Any:
+def titan_spec(entry: Entry) -> Any:
     from torchtitan.models import llama3
 
     config = entry.workload.config

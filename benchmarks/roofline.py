@@ -197,7 +197,7 @@ def report(step: Step, gpu: Device, top: int) -> None:
         f"{settings.micro_batch_size} rows, on the {gpu.name}. The times are estimates."
     )
     parts = _grouped(step.kernels, lambda kernel: f"{kernel.part}: {kernel.kind}")
-    _table("FeatureRun", dict(sorted(parts.items())) | {"the step": step.kernels}, gpu)
+    _table("Part", dict(sorted(parts.items())) | {"the step": step.kernels}, gpu)
     others = (kernel for kernel in step.kernels if kernel.kind == "other")
     by_name = _grouped(others, lambda kernel: f"{kernel.part}: {kernel.name}")
     largest = sorted(by_name.items(), key=lambda group: -sum(kernel.bytes for kernel in group[1]))

@@ -97,7 +97,7 @@ class Counter(TorchDispatchMode):
             result = None if not schema.returns else written[0] if len(schema.returns) == 1 else tuple(written)
         else:
             written = result = _result_of(operator, args, kwargs)
-        kernel = _count(name.removesuffix("_"), given, changed, written)
+        kernel = count_operator(name.removesuffix("_"), given, changed, written)
         touched = [value for value in (*given.values(), result) if isinstance(value, torch.Tensor)]
         is_lookup = name.removesuffix("_") in _GATHERS | _SCATTERS
         if self._part == "passes" and not is_lookup and any(tensor.shape == self._head_shape for tensor in touched):
@@ -113,7 +113,7 @@ def _result_of(operator: Any, args: tuple, kwargs: dict) -> Any:
     return tree_map_only(torch.Tensor, unwritten, operator(*args, **kwargs))
 
 
-def _count(name: str, given: dict[str, Any], changed: list[str], written: Any) -> Kernel:
+def count_operator(name: str, given: dict[str, Any], changed: list[str], written: Any) -> Kernel:
     read = {key: value for key, value in given.items() if key != "out"}
     if (name in _OVERWRITE and changed) or name in _READ_NOTHING:
         del read["self"]
@@ -123,6 +123,8 @@ def _count(name: str, given: dict[str, Any], changed: list[str], written: Any) -
         left, right = tensors[1:3] if "add" in name else tensors[:2]
         kind = "fp8 matmul" if name == "_scaled_mm" else "matmul"
         return Kernel(name, kind, moved, 2 * left.numel() * right.size(-1))
+    if name == "_grouped_mm":
+        return Kernel(name, "matmul", moved, 2 * given["self"].numel() * given["mat2"].size(-1))
     if "attention" in name:
         return Kernel(name, "attention", moved, _attention_flops(name, given))
     if name in _GATHERS:  # Of the table, only what is fetched is read.

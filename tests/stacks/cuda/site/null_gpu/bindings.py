@@ -23,6 +23,8 @@ holds_numbers = _bind("holds_numbers", c_bool, c_void_p)
 launch = _bind("launch", c_uint, c_void_p, c_char_p, c_uint, c_uint, c_uint)
 record = _bind("record", None, c_void_p, Work)
 set_inside_operator = _bind("set_inside_operator", c_bool, c_bool)
+start_trace, stop_trace = _bind("start_trace", None), _bind("stop_trace", c_char_p)
+trace = _bind("trace", None, c_char_p, c_void_p, c_char_p)
 _listen_for_waits = _bind("listen_for_waits", None, _Listener)
 _read_counts = _bind("read_counts", None, _Reader)
 

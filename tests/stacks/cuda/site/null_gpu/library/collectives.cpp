@@ -63,6 +63,13 @@ struct Call {
         return {(char*)side.buffer, side.peer == NONE ? 0 : bytes() * (side.has_part_for_each ? comm->size : 1), writes};
     }
 
+    // What passes over this rank's link in one direction, with the algorithms that send least.
+    size_t link_bytes(Side side) const {
+        if (side.peer == NONE || (name == POINT_TO_POINT && side.peer == comm->rank)) return 0;
+        if (name == "all_reduce") return 2 * bytes() * (comm->size - 1) / comm->size;
+        return out.has_part_for_each || in.has_part_for_each ? bytes() * (comm->size - 1) : bytes();
+    }
+
     void send() const {
         size_t carried = allocation_at(out.buffer).holds_numbers ? bytes() : 0;
         for (int peer = 0; peer < comm->size; peer++)
@@ -85,6 +92,13 @@ struct Call {
 thread_local int group_depth;
 thread_local std::vector<Call> group;
 
+void trace_group(const std::vector<Call>& calls) {
+    size_t sent = 0, received = 0;
+    for (auto& call : calls) sent += call.link_bytes(call.out), received += call.link_bytes(call.in);
+    auto& first = calls.front();
+    trace("collective", resolve(first.stream), first.name + " " + address(first.comm) + " " + std::to_string(std::max(sent, received)));
+}
+
 ncclResult_t submit(Call call) {
     if (call.op && !FORMATS[call.type].combine) return fail(cudaErrorNotSupported, "no " + call.description()), ncclInvalidArgument;
     ncclGroupStart();
@@ -100,6 +114,7 @@ ncclResult_t ncclGroupStart() { return group_depth++, ncclSuccess; }
 ncclResult_t ncclGroupEnd() {
     if (--group_depth) return ncclSuccess;
     auto calls = std::exchange(group, {});
+    if (!calls.empty()) trace_group(calls);
     for (auto& call : calls)
         if (enqueue(call.stream, "collective " + call.name, {call.access(call.out, false)}, [=] { call.send(); }))
             return ncclUnhandledCudaError;
@@ -145,7 +160,8 @@ ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, WHE
     return submit({POINT_TO_POINT, {nullptr, NONE}, {to, peer}, count, type, comm, stream});
 }
 
-ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t*, void*, ncclDataType_t, ncclScalarResidence_t, ncclComm_t) {
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void*, ncclDataType_t, ncclScalarResidence_t, ncclComm_t) {
+    if (is_alone()) return *op = ncclSum, ncclSuccess;  // Its sums are made up anyway.
     return fail(cudaErrorNotSupported, "PREMUL_SUM is not modelled"), ncclInvalidArgument;
 }
 }

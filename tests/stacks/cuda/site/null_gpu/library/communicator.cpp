@@ -20,12 +20,14 @@ string next_path(const string& comm, std::map<string, long>& messages, int from,
 }  // namespace
 
 void ncclComm::send(int peer, const string& call, std::string_view data) {
+    if (is_alone()) return void(echoes[{peer, call}] = data);
     string path = next_path(name, sent, rank, peer, call);
     std::ofstream(path + ".part") << call << '\n' << data;
     rename((path + ".part").c_str(), path.c_str());
 }
 
 std::optional<string> ncclComm::receive(int peer, const string& call) {
+    if (is_alone()) return echoes.contains({peer, call}) ? std::optional(echoes[{peer, call}]) : std::nullopt;
     string path = next_path(name, received, peer, rank, call), peers_call;
     for (int pause = 50; access(path.c_str(), F_OK); pause = std::min(2 * pause, 4000)) {
         if (error) return {};
@@ -67,7 +69,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int r
     *comm = new ncclComm{id.internal, rank, size};
     const char* host = getenv("NCCL_HOSTID");
     string gpu = to_string(device_id(current_device())) + " of " + (host ? host : "this host");
-    if (std::ranges::count((*comm)->all_gather("init", gpu), gpu) == 1) return ncclSuccess;
+    if (is_alone() || std::ranges::count((*comm)->all_gather("init", gpu), gpu) == 1) return ncclSuccess;
     fail(cudaErrorInvalidDevice, "Duplicate GPU detected: several ranks are on GPU " + gpu);
     return ncclInvalidUsage;
 }

@@ -66,6 +66,10 @@ cudaError_t enqueue(cudaStream_t stream, const std::string& what, const std::vec
 // Whether this thread is inside an operator whose results Python computes, and whose accesses Python declares.
 extern thread_local bool inside_operator;
 
+// trace.cpp
+std::string address(const void* pointer);
+void trace(const char* kind, const void* subject, const std::string& details = "");
+
 // races.cpp
 cudaError_t check_races(cudaStream_t stream, const std::string& what, const std::vector<Access>& accesses);
 

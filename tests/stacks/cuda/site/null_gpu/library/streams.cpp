@@ -56,6 +56,7 @@ cudaError_t enqueue(cudaStream_t stream, const std::string& what, const std::vec
             return cudaSuccess;
         }
         count(what);
+        trace("work", stream, what);
     }
     if (work) work();  // It may wait for another rank, or for Python's lock.
     return cudaSuccess;
@@ -83,6 +84,7 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     LOCKED;
     *event = {resolve(stream)->clock, resolve(stream)->capture};
+    trace("record", resolve(stream), address(event));
     return cudaSuccess;
 }
 
@@ -90,6 +92,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
     LOCKED;
     if (flags != cudaEventWaitExternal) RETURN_IF_FAILED(join_capture(resolve(stream), event));
     merge(resolve(stream)->clock, event->clock);
+    trace("wait", resolve(stream), address(event));
     return cudaSuccess;
 }
 
@@ -102,16 +105,19 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     note_wait("for a stream");
+    trace("host", resolve(stream));
     return wait_for(resolve(stream), "a wait for a stream");
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     note_wait("for an event");
+    trace("host", event);
     return wait_for(event, "a wait for an event");
 }
 
 cudaError_t cudaDeviceSynchronize() {
     note_wait("for the device");
+    trace("host", nullptr);
     LOCKED;
     RETURN_IF_FAILED(refuse_in_capture("a wait for the device"));
     host_has_seen(shared<Streams>().enqueued);
