@@ -53,15 +53,15 @@ def as_ours(model, tensors):
     return ours
 
 
-def in_4_bits(folder, **options):
+def in_4_bits(folder):
     """The saved model on bitsandbytes' own layers. It has none for experts, which only go through its rounding."""
     import bitsandbytes
 
-    config = BitsAndBytesConfig(**{"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"} | options)
-    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager", "device_map": "cpu"}
     model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, dtype=torch.float32, **eager)
     layers = [layer for layer in model.modules() if isinstance(layer, bitsandbytes.nn.Linear4bit)]
-    assert layers or options
+    assert layers
     for layer in layers:
         layer.support_avx512bf16_for_cpu = False  # Its kernel for inference rounds to bf16.
     for stack in (weight for weight in model.parameters() if weight.dim() == 3):

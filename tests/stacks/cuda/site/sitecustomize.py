@@ -12,6 +12,7 @@ PARTS = {
     "torch._inductor.runtime.triton_heuristics": "triton_kernels",
     "triton.runtime.jit": "handwritten_kernels",
     "backends.cuda": "forking",
+    "bitsandbytes.backends.cuda.ops": "nf4",
 }
 
 

@@ -14,7 +14,7 @@ from null_gpu.execution import on_host
 _LAUNCHES_NOTHING = re.compile(r"empty|resize|set_|record_stream|is_(pinned|set_to)|_local_scalar|_fused_sdp_choice")
 # The host reads a count from the device in the middle of these, which the real operator would find missing.
 _READS_A_COUNT = re.compile(r"nonzero$|_?unique|bincount|equal$|repeat_interleave")
-_libraries = []
+_libraries = {}
 
 
 def install(torch):
@@ -24,15 +24,21 @@ def install(torch):
 
 
 def _wrap_operators():
-    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    for name in {*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), "aten::copy_"}:
+        packet, _, overload = name.removeprefix("aten::").partition(".")
+        if not name.startswith("aten::") or _LAUNCHES_NOTHING.match(packet):
+            continue
+        operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+        if not operator.is_view and torch.Tag.inplace_view not in operator.tags:
+            wrap(operator)
+
+
+def wrap(operator):
+    if operator.namespace not in _libraries:
+        _libraries[operator.namespace] = torch.library.Library(operator.namespace, "IMPL")
     with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
-        for name in {*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), "aten::copy_"}:
-            packet, _, overload = name.removeprefix("aten::").partition(".")
-            if not name.startswith("aten::") or _LAUNCHES_NOTHING.match(packet):
-                continue
-            operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            if not operator.is_view and torch.Tag.inplace_view not in operator.tags:
-                library.impl(operator, _Kernel(operator).run, "CUDA", with_keyset=True, allow_override=True)
+        kernel = _Kernel(operator).run
+        _libraries[operator.namespace].impl(operator, kernel, "CUDA", with_keyset=True, allow_override=True)
 
 
 def _tensors(values):
