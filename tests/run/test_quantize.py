@@ -2,12 +2,14 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import devkit
+from devkit import commands
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.lm.build.constraints import check_quantisation
@@ -17,6 +19,7 @@ from devkit.loop.report.metrics import read_metrics
 from devkit.models.config.spec import resolve_model
 from devkit.models.weights import nf4
 from devkit.models.weights.build import whole_model
+from devkit.run.memory.state import measure_state
 from tests.support import harness, layouts, model_kit
 from tests.support import lora_kit as kit
 
@@ -52,7 +55,7 @@ def test_any_part_of_a_matrix_has_the_values_that_bitsandbytes_gives_the_whole(m
 
 def _saved_and_held(rt, folder):
     settings = Settings(model=str(folder), pretrained=True, lora_rank=2, quantize="nf4", lora_targets=("q_proj",))
-    settings = Settings(**vars(settings) | {"seq_len": layouts.SEQ_LEN, "batch_size": 4, "micro_batch_size": 1})
+    settings = replace(settings, seq_len=layouts.SEQ_LEN, batch_size=4, micro_batch_size=1)
     model, saved = devkit.prepare_model(rt, resolve_model(settings), settings), []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
         model.module(layouts.TOKENS[:1, :7])
@@ -127,6 +130,20 @@ def test_a_run_resumes_under_each_axis_and_eval_scores_the_model_that_was_traine
     assert json.loads(scored.stdout)["loss"] == pytest.approx(loss, abs=0.05)  # It also scores the last, short window.
     words = [*layouts.command(tmp_path, case, start), *kit.LORA, "--steps", 8]
     assert "--quantize" in harness.run_cli(["pretrain", *words], cwd=tmp_path).output
+
+
+def test_the_plan_counts_it_and_offers_it_where_nothing_fits(capsys):
+    words = "plan --model llama3-8b --ranks 1 --memory 12GiB --seq-len 2048 --batch-size 1"
+    assert commands.main(words.split()) == 1
+    offers = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Or")]
+    assert len(offers) == 1 and "add --lora-rank 16 --quantize nf4, which fits" in offers[0]
+    settings = Settings(model="llama3-8b", pretrained=True, lora_rank=16, quantize="nf4")
+    spec = resolve_model(Settings(model="llama3-8b"), raw_tokens=True)
+    matrices = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
+    sizes = [
+        measure_state(spec, replace(settings, quantize=each), torch.bfloat16).whole.nbytes for each in (None, "nf4")
+    ]
+    assert sizes[0] - sizes[1] == pytest.approx(matrices * (16 - 4.5) / 8)
 
 
 def test_what_cannot_be_quantised_is_refused(tmp_path, monkeypatch):

@@ -92,12 +92,13 @@ def test_a_run_starts_from_pefts_adapter_and_peft_loads_what_it_leaves(tmp_path,
 
 
 @pytest.mark.slow
-def test_a_run_goes_on_from_its_own_export_in_4_bits_and_with_new_tokens(tmp_path):
-    model_kit.save("llama", tmp_path / "llama")
+@pytest.mark.parametrize("family", ["llama", "qwen3_5", "gemma3"])
+def test_a_run_goes_on_from_its_own_export_in_4_bits_and_with_new_tokens(tmp_path, family):
+    model_kit.save(family, tmp_path / "base")
     tokenizer = model_kit.bytes_tokenizer()
     tokenizer.add_tokens(["ab"])
     tokenizer.save_pretrained(tmp_path / "tokenizer")
-    first = [*_command(tmp_path, "llama", "first", "llama"), *kit.LORA, "--quantize", "nf4"]
+    first = [*_command(tmp_path, "llama", "first", "base"), *kit.LORA, "--quantize", "nf4"]
     second = _command(tmp_path, "llama", "second", "first/adapter")
     losses = harness.run_ranks(_train_all, 1, [[*first, "--tokenizer", str(tmp_path / "tokenizer")], second])[0]
     assert losses[1] == pytest.approx(kit.read_metrics(tmp_path / "first")[-1]["val_loss"], abs=1e-5)

@@ -132,9 +132,10 @@ def _read_config(folder: Path) -> Any:
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise _unreadable(folder, error) from None
     variants = [name for name in _VARIANTS.split() if getattr(config, name, None)]
-    variants += ["bias"] * (config.bias != "none") + ["init_lora_weights"] * (
-        config.init_lora_weights not in _KEEP_THE_BASE
-    )
+    if config.bias != "none":
+        variants.append("bias")
+    if config.init_lora_weights not in _KEEP_THE_BASE:
+        variants.append("init_lora_weights")
     if variants:
         raise _cannot_continue(folder, f"it has {variants[0]}={getattr(config, variants[0])}")
     return config
@@ -160,17 +161,12 @@ def _read(folder: Path, spec: ModelSpec, settings: Settings) -> SavedAdapter:
     for name in sorted(stored):
         digest.update(name.encode() + stored[name].float().numpy().tobytes())
     if leaves_towers_out(spec.config):  # An export has each weight under its name in the class with towers too.
-        copies = {
-            renamed
-            for name, renamed in zip(stored, map(WithTowers(spec.config).rename, stored), strict=True)
-            if renamed != name
-        }
+        rename = WithTowers(spec.config).rename
+        copies = {rename(name) for name in stored if rename(name) != name}
         stored = {name: each for name, each in stored.items() if name not in copies}
-    factors = {name: each for name, each in stored.items() if ".lora_" in name}
+    factors = {name: stored.pop(name) for name in list(stored) if ".lora_" in name}
     layers = _load_layers(folder, config, template_of(spec), factors)
-    tables, rows = _vocabulary(
-        folder, config, template, {name: stored[name] for name in stored.keys() - factors.keys()}
-    )
+    tables, rows = _vocabulary(folder, config, template, stored)
 
     # rsLoRA is another scale, which another alpha gives too.
     alphas = {name: layer.scaling[PEFT_NAME] * layer.r[PEFT_NAME] for name, layer in layers.items()}
@@ -246,9 +242,8 @@ def _vocabulary(
     if first.weight is last.weight:
         of_embedding, of_head = tables.get(f"{embedding}.weight"), tables.pop(f"{head}.weight", None)
         if of_embedding is None or of_head is None:  # peft trains a copy of each layer in `modules_to_save`.
-            is_tied = of_head is None and (
-                not config.modules_to_save or of_embedding is None or config.ensure_weight_tying
-            )
+            is_copy = of_embedding is not None and config.modules_to_save and not config.ensure_weight_tying
+            is_tied = of_head is None and not is_copy
         else:
             is_tied = torch.equal(of_embedding, of_head)
         if not is_tied:
