@@ -20,6 +20,7 @@ from devkit.models.config.spec import resolve_model
 from devkit.models.weights import nf4
 from devkit.models.weights.build import whole_model
 from devkit.run.memory.state import measure_state
+from tests.run.test_preflight import check  # noqa: F401
 from tests.support import harness, layouts, model_kit
 from tests.support import lora_kit as kit
 
@@ -144,6 +145,15 @@ def test_the_plan_counts_it_and_offers_it_where_nothing_fits(capsys):
         measure_state(spec, replace(settings, quantize=each), torch.bfloat16).whole.nbytes for each in (None, "nf4")
     ]
     assert sizes[0] - sizes[1] == pytest.approx(matrices * (16 - 4.5) / 8)
+
+
+def test_the_refusal_offers_lora_and_4_bits_where_they_fit(check):  # noqa: F811
+    one_gpu = {"gpus": 1, "pretrained": True}
+    assert "Use --lora-rank 16 --deferred-init, --lora-rank 16 --quantize nf4, a smaller" in check(gpu=8, **one_gpu)
+    assert "Use --lora-rank 16 --quantize nf4, a smaller" in check(gpu=3, **one_gpu)
+    assert "Use --quantize nf4, a smaller" in check(gpu=3, lora_rank=16, **one_gpu)
+    assert check(gpu=3, host=3, lora_rank=16, quantize="nf4", **one_gpu) == ""
+    assert "lora" not in check(gpu=1, **one_gpu) + check(gpus=1, gpu=8)
 
 
 def test_what_cannot_be_quantised_is_refused(tmp_path, monkeypatch):
