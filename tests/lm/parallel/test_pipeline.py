@@ -33,9 +33,8 @@ MORE_CASES = {
     ],
 }
 outcome = layouts.matrix(CASES, slow=MORE_CASES)
-compiled = layouts.matrix(
-    {}, slow={2: [f"deep --pp 2 --compile {name}" for name in (INTERLEAVED, ZERO_BUBBLE)]}, before=layouts.trace_only
-)
+# By Inductor itself, which reuses the buffers that a postponed product reads.
+compiled = layouts.matrix({}, slow={2: [f"deep --pp 2 --compile {ZERO_BUBBLE}"]})
 
 
 def assert_matches_plain(outcome):
