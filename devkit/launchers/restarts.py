@@ -2,8 +2,10 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from devkit.core.errors import Failure
@@ -14,6 +16,7 @@ from devkit.launchers.rank import Request
 from devkit.launchers.spawn import spawn_ranks
 
 _FAILURES_OF_A_BAD_DEVICE = 2
+_REPEATED = "note: the job has failed twice at the same step, so it is not restarted again."
 
 
 def spawn_with_restarts(request: Request, ranks: int, start_method: str, preload: Sequence[str]) -> object:
@@ -27,6 +30,8 @@ def spawn_with_restarts(request: Request, ranks: int, start_method: str, preload
             continue
         outcome.show()
         if not _is_worth_retrying(outcome, earlier, request.restarts):
+            if _repeats(outcome, earlier):
+                say(_REPEATED, stderr=True)
             raise outcome.as_error()
         earlier.append(outcome)
         say(f"note: restart {len(earlier)} of {request.restarts}, from the newest checkpoint.", stderr=True)
@@ -39,25 +44,37 @@ def spawn_with_restarts(request: Request, ranks: int, start_method: str, preload
     return outcome
 
 
-def requeue_after(reason: ExitReason, restarts: int) -> None:
-    """Put the Slurm job back in the queue. Every surviving rank calls it, and the first to leave a record does it."""
+def requeuer(restarts: int) -> Callable[[ExitReason], None]:
+    """What each surviving rank of a Slurm job calls after a failure. The records are read now, before any can go."""
+    return partial(_requeue_after, [ExitReason(**json.loads(path.read_text())) for path in _records()], restarts)
+
+
+def _requeue_after(earlier: Sequence[ExitReason], restarts: int, reason: ExitReason) -> None:
+    """The first rank to leave a record puts the job back in the queue. A job that will not come back leaves none."""
+    if not _is_worth_retrying(reason, earlier, restarts):
+        if forget_failures() and _repeats(reason, earlier):
+            say(_REPEATED, stderr=True)
+        return
     try:
         with Path(f"{_prefix()}{slurm.restart_count():04}").open("x") as record:
             json.dump(vars(reason), record)
+        say(f"note: restart {len(earlier) + 1} of {restarts}: Slurm job {slurm.job_id()} is requeued.", stderr=True)
+        slurm.requeue()
     except FileExistsError:
-        return
-    earlier = [ExitReason(**json.loads(path.read_text())) for path in _records()[:-1]]
-    try:
-        if _is_worth_retrying(reason, earlier, restarts):
-            say(f"note: restart {len(earlier) + 1} of {restarts}: Slurm job {slurm.job_id()} is requeued.", stderr=True)
-            slurm.requeue()
+        pass
     except Failure as error:
+        forget_failures()
         say(f"note: the job must be submitted again. {error}", stderr=True)
 
 
-def forget_failures() -> None:
+def forget_failures() -> bool:
+    """Remove the job's records. Returns whether this process removed any."""
+    has_removed = False
     for path in _records():
-        path.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            path.unlink()
+            has_removed = True
+    return has_removed
 
 
 def _prefix() -> str:
@@ -70,9 +87,11 @@ def _records() -> list[Path]:
 
 
 def _is_worth_retrying(reason: ExitReason, earlier: Sequence[ExitReason], restarts: int) -> bool:
-    if reason.status != 1 or len(earlier) >= restarts:
+    return reason.status == 1 and len(earlier) < restarts and not _repeats(reason, earlier)
+
+
+def _repeats(reason: ExitReason, earlier: Sequence[ExitReason]) -> bool:
+    """Whether it is the last failure again, at the same step, and no hardware is to blame for either."""
+    if reason.status != 1 or not earlier:
         return False
-    if earlier and not (reason.is_hardware or earlier[-1].is_hardware) and reason.step == earlier[-1].step:
-        say("note: the job has failed twice at the same step, so it is not restarted again.", stderr=True)
-        return False
-    return True
+    return not (reason.is_hardware or earlier[-1].is_hardware) and reason.step == earlier[-1].step

@@ -24,7 +24,7 @@ from devkit.launchers.job import EarlierStop
 from devkit.launchers.placement import find_placement, torchrun_agent
 from devkit.launchers.rank import Request, check_device_count, check_may_share, run_rank
 from devkit.launchers.rendezvous import meet
-from devkit.launchers.restarts import forget_failures, requeue_after, spawn_with_restarts
+from devkit.launchers.restarts import forget_failures, requeuer, spawn_with_restarts
 from devkit.launchers.store import StoreLost, raise_file_limit, require_files_for_store
 from devkit.launchers.watch.watchdog import Watchdog
 from devkit.runtime.runtime import Runtime
@@ -81,7 +81,7 @@ def launch(
             spawn = spawn or 1  # Some process has to outlive the failure.
         elif restarts:
             _check_may_requeue(placement)
-            request = replace(request, after_failure=partial(requeue_after, restarts=restarts))
+            request = replace(request, after_failure=requeuer(restarts))
         if spawn is not None:
             _check_may_spawn(spawn, placement)
         if spawn is not None and (spawn > 1 or restarts):

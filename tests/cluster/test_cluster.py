@@ -28,9 +28,9 @@ def recipe(out, *flags):
     return [RECIPE, *kit.command(out, *kit.DROPOUT, *flags)[1:]]
 
 
-def agent(port, *flags):
+def agent(port, *flags, hosts=2):
     meeting = ("--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{port}", "--local-addr", "127.0.0.1")
-    return [*harness.TORCHRUN, "--nnodes", 2, *meeting, *flags]
+    return [*harness.TORCHRUN, "--nnodes", hosts, *meeting, *flags]
 
 
 @pytest.fixture
@@ -149,6 +149,30 @@ def test_two_torchrun_agents_recover_from_a_killed_worker(tmp_path, port):
     kit.assert_identical(out, tmp_path / "whole", step=600)
 
 
+def test_an_elastic_job_that_loses_a_host_goes_on_in_its_default_folder(tmp_path, port):
+    flags = ("--steps", 24, "--save-every", 1, "--eval-every", 0, "--keep", 1)
+    kit.train(tmp_path / "whole", *flags)
+    words = kit.command(tmp_path / "whole", *flags)[1:]
+    del words[(index := words.index("--out")) : index + 2]
+    (tmp_path / "slow.py").write_text(_SLOW_RECIPE)
+
+    def start(is_host):
+        patience = f"is_host={is_host},last_call_timeout=8,keep_alive_interval=1"
+        options = ("--nproc-per-node", 1, "--max-restarts", 3, "--rdzv-conf", patience)
+        return harness.start_command([*agent(port, *options, hosts="1:2"), "slow.py", *words], cwd=tmp_path)
+
+    stays, leaves = start(1), start(0)
+    stays.wait_until(lambda: list(tmp_path.glob("runs/*/checkpoints/step-*")))
+    (out,) = (tmp_path / "runs").iterdir()
+    assert kit.run_json(out)["world_size"] == 2
+    leaves.kill()
+    result = stays.wait()
+    assert result.returncode == 0 and "Resuming from" in result.stdout, result.output
+    assert list((tmp_path / "runs").iterdir()) == [out] and kit.run_json(out)["world_size"] == 1
+    for ours, theirs in zip(kit.numbers(out), kit.numbers(tmp_path / "whole"), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4)
+
+
 def slurm(*command):
     return subprocess.run([str(word) for word in command], capture_output=True, text=True, timeout=60).stdout.strip()
 
@@ -187,6 +211,28 @@ def test_a_job_that_meets_its_time_limit_requeues_and_ends_with_the_same_weights
     log = run_batch_job(tmp_path, command, "--nodes", 2, "--time", 1, "--requeue")
     assert "Stopped by the time limit" in log and "Resuming from" in log, log
     kit.assert_identical(tmp_path / "run", tmp_path / "whole", step=70)
+
+
+_DYING_RECIPE = """
+import os, signal, devkit
+from devkit.recipes.pretrain import main
+report = devkit.Run.report
+def dying(run, **values):
+    if run._batch.step == 5 and os.environ["SLURM_PROCID"] == "1" and "SLURM_RESTART_COUNT" not in os.environ:
+        os.kill(os.getpid(), signal.SIGKILL)
+    report(run, **values)
+devkit.Run.report = dying
+main()
+"""
+
+
+def test_a_job_whose_rank_is_killed_requeues_and_ends_with_the_same_weights(tmp_path):
+    kit.train(tmp_path / "whole", *kit.DROPOUT, "--spawn", 2)
+    command = ["srun", sys.executable, "-c", _DYING_RECIPE, *recipe(tmp_path / "run", "--restarts", 1)[1:]]
+    log = run_batch_job(tmp_path, command, "--nodes", 2, "--requeue")
+    assert "restart 1 of 1" in log and "Resuming from" in log, log
+    kit.assert_identical(tmp_path / "run", tmp_path / "whole")
+    assert not list(tmp_path.glob(".devkit-restarts*"))
 
 
 def test_the_example_job_script_runs_once_its_gpus_are_taken_out(tmp_path):

@@ -106,15 +106,16 @@ def test_under_slurm_a_failure_requeues_until_it_repeats(tmp_path):
     env |= {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_TASKS_PER_NODE": 2, "SLURM_NODEID": 0}
     env |= {"SLURM_STEP_NODELIST": "localhost", "SLURM_JOB_END_TIME": 2**32}
 
-    def attempt(count, before):
-        command = kit.command(tmp_path / "run", *FLAGS, "--restarts", 5)
+    def attempt(count, before, *flags):
+        command = kit.command(tmp_path / "run", *FLAGS, "--restarts", 5, *flags)
         places = [{"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "SLURM_RESTART_COUNT": count} for rank in (0, 1)]
         jobs = [harness.start_cli(command, env=env | place, cwd=tmp_path, before=before) for place in places]
-        return [job.wait().returncode for job in jobs], (tmp_path / "calls").read_text()
+        statuses = [job.wait().returncode for job in jobs]
+        return statuses, (tmp_path / "calls").read_text(), len(list(tmp_path.glob(".devkit-restarts*")))
 
-    assert attempt(0, partial(_fail, _raise, 3, 1, None)) == ([1, 1], "requeue 7\n")
-    assert attempt(1, partial(_fail, _raise, 3, 1, None)) == ([1, 1], "requeue 7\n")
-    assert attempt(2, None) == ([0, 0], "requeue 7\n") and not list(tmp_path.glob(".devkit-restarts*"))
+    assert attempt(0, partial(_fail, _raise, 3, 1, None)) == ([1, 1], "requeue 7\n", 1)
+    assert attempt(1, partial(_fail, _raise, 3, 1, None)) == ([1, 1], "requeue 7\n", 0)
+    assert attempt(0, None, "--resume", "never") == ([2, 2], "requeue 7\n", 0)
 
 
 @pytest.mark.parametrize(
