@@ -23,7 +23,7 @@ AXES = (
     "gpt2 --dp-mode fsdp --deferred-init",
     "llama --dp-mode hsdp --dp-shard 2",
     "mistral --cp 2",
-    "llama --pp 2",
+    "deep --pp 2 --pp-schedule interleaved",
     "balanced-mixtral --ep 2",
 )
 PAIRS = (
