@@ -22,6 +22,7 @@ MICRO_BATCH_TOKENS = 8192  # on a CPU, and on a device whose memory is not known
 MOST_MICRO_BATCH_TOKENS = 2**16  # Matrix multiplies are long past gaining from more.
 _PASS_TOKENS = {True: 256, False: 32}  # what a pass costs beside its tokens, on an accelerator and on a CPU
 MEMORY_SHARE = 0.8  # The estimate leaves out fragmentation, and the driver's and the collectives' memory.
+_FULLEST_SHARE = 0.9  # for a fallback, and for a size that a resume would rather keep
 
 
 def choose_seq_len(settings: Settings, max_positions: int | None, earlier: Mapping[str, Any]) -> int:
@@ -150,7 +151,9 @@ def _memory_test(
     def fits(candidate: Settings, barely: bool) -> bool:
         usual = estimate_memory(model, candidate, layout).peak
         worst = estimate_memory(fallback, replace(candidate, compile=bool(settings.compile)), layout).peak
-        return all(rt.gather(usual <= memory if barely else usual <= MEMORY_SHARE * memory and worst <= memory))
+        return all(
+            rt.gather(max(usual, worst) <= _FULLEST_SHARE * memory and (barely or usual <= MEMORY_SHARE * memory))
+        )
 
     try:
         fits(replace(settings, micro_batch_size=1), False)

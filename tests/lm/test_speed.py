@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import devkit
 from backends.cpu import CpuBackend
+from devkit.config.layout import Layout
 from devkit.config.policy import as_stored
 from devkit.core.messages import collected
 from devkit.lm.amp import grad_buckets, linear
@@ -20,6 +21,8 @@ from devkit.lm.attention import interface
 from devkit.lm.verify import kernel_parity
 from devkit.models.config.spec import ModelSpec, resolve_model
 from devkit.run.batch_shape import choose_shape
+from devkit.run.memory.estimate import estimate_memory
+from devkit.run.memory.model_profile import ModelProfile
 from tests.support import harness, layouts, plain
 from tests.support.layouts import TOKENS, prepared, small_batch
 from tests.support.simulated.plug_in import TunedBackend, simulated_backends  # noqa: F401
@@ -323,6 +326,9 @@ def _choose_micro_batches(rt):
     assert chosen(None).micro_batch_size == 4
     resumed = chosen(80, as_stored(small))
     assert (resumed.micro_batch_size, resumed.compile, resumed.graphs) == (small.micro_batch_size, None, None)
+    # The stored size would fill this device, which leaves nothing for what the estimate omits.
+    peak = estimate_memory(ModelProfile(spec, large, rt.backend, rt.dtype, 2048), large, Layout.of(large, 2)).peak
+    assert chosen(1.05 * peak / 2**30, as_stored(large)).micro_batch_size < large.micro_batch_size
     released = {name: value for name, value in as_stored(small).items() if name != "graphs"} | {"compile": False}
     assert (chosen(80, released).compile, chosen(80, released).graphs) == (False, False)
     assert chosen(80, released, compile=True).compile
