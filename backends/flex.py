@@ -79,7 +79,7 @@ def _attend(
     return (output * torch.sigmoid(logsumexp - sinks.float().view(-1, 1)).unsqueeze(-1)).to(output.dtype)
 
 
-def _flex_attention(*tensors: torch.Tensor, **options: Any) -> Any:
+def _flex_attention(*tensors: Any, **options: Any) -> Any:
     if torch.compiler.is_compiling():
         return flex.flex_attention(*tensors, **options)
     # Past its limit of shapes the compiler runs this eagerly, and torch traces `score_mod`'s gradient on the spot.

@@ -160,7 +160,7 @@ class Settings(LoopOptions, DataOptions, ModelOptions, PrepareOptions, Optimizer
     )
     against: Literal["bf16", "fp32"] | None = _speed(None, "also train without FP8, and compare the two")
     graphs: bool | None = _speed(None, "record a micro-batch and replay it (default: where launches dominate)")
-    pp_schedule: Literal["auto", "1f1b", "interleaved", "zero-bubble"] = _layout(
+    pp_schedule: Literal["auto", "1f1b", "1f1b-even", "interleaved", "zero-bubble"] = _layout(
         "auto", "the order of a pipeline's passes; auto takes the faster of 1f1b and interleaved"
     )
     loss_parallel: bool = _layout(True, "keep the logits sharded under --tp")

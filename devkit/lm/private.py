@@ -57,5 +57,5 @@ def set_attention_implementation(config: PretrainedConfig, name: str) -> str:
 
 def replace_call(module: nn.Module, call: Callable[..., Any]) -> Callable[[], object]:
     """Have `call` stand in for the module's forward pass and its hooks. Returns the function that undoes that."""
-    vars(module)["_call_impl"] = call
-    return lambda: vars(module).pop("_call_impl")
+    before, vars(module)["_compiled_call_impl"] = module._compiled_call_impl, call  # Nothing goes before it.
+    return lambda: vars(module).update(_compiled_call_impl=before)

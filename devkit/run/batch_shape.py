@@ -9,7 +9,7 @@ from devkit.config.layout import Layout, LayoutRefusal, divisors
 from devkit.config.settings import Settings, first_given
 from devkit.core.errors import Refusal
 from devkit.lm.build.constraints import check_layout
-from devkit.lm.parallel.pipeline_schedule import choose_schedule
+from devkit.lm.parallel.pipeline_schedule import AUTOMATIC, choose_schedule
 from devkit.runtime.fp8 import FP8_MULTIPLE
 from devkit.runtime.runtime import Runtime
 
@@ -63,17 +63,12 @@ def choose_shape(
 
 
 def _keep_speed_settings(settings: Settings, earlier: Mapping[str, Any]) -> Settings:
-    """The settings with each fast path off that the stored run had off, or that did not exist then.
-
-    A pipeline keeps its schedule.
-    """
+    """The settings with each fast path off that the stored run had off, or that did not exist then."""
     kept: dict[str, Any] = {
         name: False
         for name in ("compile", "graphs")
         if earlier and getattr(settings, name) is None and earlier.get(name, False) is False
     }
-    if settings.pp_schedule == "auto" and earlier.get("pp") == settings.pp > 1:
-        kept["pp_schedule"] = earlier.get("pp_schedule", "1f1b")
     return replace(settings, **kept)
 
 
@@ -91,15 +86,17 @@ def _choose_micro_batch(
         return fastest_first(settings, spec.config, layout.dp, allowed, is_accelerator)
 
     without_estimate, wanted = up_to(MICRO_BATCH_TOKENS)[0], up_to(MOST_MICRO_BATCH_TOKENS)
-    # Dropout masks and rounding follow the micro-batch, so it changes in mid-run only if it must.
+    # Dropout masks and rounding follow the micro-batch and the stages, so they change in mid-run only if they must.
     stored = None
     if earlier.get("micro_batch_size") in sizes and _has_same_layout(settings, earlier):
-        stored = fastest_first(settings, spec.config, layout.dp, [earlier["micro_batch_size"]], is_accelerator)[0]
+        stored = replace(settings, micro_batch_size=earlier["micro_batch_size"])
+        if layout.pp > 1 and settings.pp_schedule == "auto":
+            stored = replace(stored, pp_schedule=earlier.get("pp_schedule", "1f1b-even"))
     if rt is None or not is_accelerator:
         return stored if stored and layout.pp > 1 else without_estimate
     if len(sizes) == len(wanted) == 1 or not all(rt.gather(rt.backend.total_memory())):
         return stored or without_estimate
-    smallest = min(wanted, key=lambda each: (each.micro_batch_size, each.pp_schedule != "1f1b"))
+    smallest = min(wanted, key=lambda each: (each.micro_batch_size, each.pp_schedule != AUTOMATIC[-1]))
     if (fits := _memory_test(rt, settings, spec, layout, settings.seq_len)) is None:
         return stored or smallest
     if stored and fits(stored, True):
@@ -113,12 +110,11 @@ def fastest_first(
     """The settings with each of these micro-batches, and each schedule that they leave open."""
     if settings.pp == 1:
         return [replace(settings, micro_batch_size=size) for size in sorted(sizes, reverse=True)]
-    timed = {}
+    timed: dict[tuple[int, Any], float] = {}
     for size in sizes:
         # Small micro-batches multiply less well, but with large ones a pipeline idles as it fills and drains.
         overhead = 1 + _PASS_TOKENS[is_accelerator] * settings.cp / (size * (settings.seq_len or 1))
-        # 1F1B holds the fewest activations, so it may fit where the fastest does not.
-        for name in (settings.pp_schedule, "1f1b")[: 1 + (settings.pp_schedule == "auto")]:
+        for name in AUTOMATIC if settings.pp_schedule == "auto" else (settings.pp_schedule,):
             candidate = replace(settings, micro_batch_size=size, pp_schedule=name)
             schedule = choose_schedule(candidate, config, dp)
             timed[size, schedule.name] = schedule.step_time() * overhead

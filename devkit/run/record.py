@@ -79,7 +79,7 @@ def describe_finished(checkpoint: Checkpoint, settings: Settings, folder: Path) 
 def _changed(start: Checkpoint, settings: Settings) -> dict[str, str]:
     # A setting that the checkpoint's release lacked has a default that behaves as that release did.
     stored = start.manifest["settings"]
-    before = Settings(pp_schedule="1f1b" if stored.get("pp", 1) > 1 else "auto")
+    before = Settings(pp_schedule="1f1b-even" if stored.get("pp", 1) > 1 else "auto")
     return changed_settings(as_stored(before) | stored, as_stored(settings), type(settings))
 
 

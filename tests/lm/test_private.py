@@ -52,8 +52,11 @@ def test_the_attention_function_is_chosen_through_the_config():
         model(torch.zeros(1, 2, dtype=torch.long))
 
 
-def test_a_replaced_call_skips_the_modules_hooks():
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_replaced_call_skips_the_modules_hooks(is_compiled):
     module = torch.nn.Identity()
+    if is_compiled:
+        module.compile(backend="eager")
     module.register_forward_hook(lambda module, args, output: output + 1)
     undo = private.replace_call(module, lambda value: -value)
     assert module(2) == -2

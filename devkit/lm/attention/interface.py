@@ -152,11 +152,11 @@ def _attend_by_positions(
     Later queries see more keys. For equal work, each rank swaps the second half of its own with the opposite rank's.
     """
     (kept, own_keys), (swapped, their_keys) = balanced_shapes(query.size(2), context)
-    both = _exchange(torch.cat([key, value] * context.cp_size, 1), context, cut=1, join=2)
+    key, value = _exchange(torch.cat([key, value] * context.cp_size, 1), context, cut=1, join=2).chunk(2, 1)
     own, theirs = query.split([kept, swapped], 2)
     if kept:
-        own = _attend(own, *both[:, :, :own_keys].chunk(2, 1), context, dict(options))
-    theirs = _attend(_swap(theirs, context), *both[:, :, :their_keys].chunk(2, 1), context, options)
+        own = _attend(own, key[:, :, :own_keys], value[:, :, :own_keys], context, dict(options))
+    theirs = _attend(_swap(theirs, context), key[:, :, :their_keys], value[:, :, :their_keys], context, options)
     return torch.cat([own, _swap(theirs, context)], 2)
 
 

@@ -106,7 +106,7 @@ def _mix_precision(
     is_sharded = meshes.fsdp is not None
     postpones = meshes.pp is not None and settings.pp_schedule == "zero-bubble"
     if postpones and (is_sharded or settings.fp8 != "off" or settings.lora_rank):
-        say("note: zero-bubble postpones no gradient under FSDP, FP8 or LoRA, so --pp-schedule auto is likely faster.")
+        say("note: zero-bubble postpones no gradient under FSDP, FP8 or LoRA, so interleaved is likely faster.")
     if is_sharded and rt.dtype != torch.float16:
         return None  # FSDP casts as it gathers, and upcasts the gradients as it copies them to be summed.
     if rt.dtype == torch.float32 and not (rt.backend.is_accelerator or postpones):

@@ -35,7 +35,7 @@ from devkit.lm.moe.balance import find_load_balancing
 from devkit.lm.moe.expert_parallel import count_experts, lay_out_experts
 from devkit.lm.nf4.layers import pack_weights, with_packed_weights
 from devkit.lm.parallel.meshes import Meshes, create_meshes
-from devkit.lm.parallel.pipeline_schedule import choose_schedule
+from devkit.lm.parallel.pipeline_schedule import PipelineSchedule, choose_schedule
 from devkit.lm.plans.derive import choose_plan
 from devkit.lm.plans.plan import Plan, check_plan, rebuild_layers
 from devkit.lm.verify.plan_parity import check_plan_parity
@@ -76,7 +76,9 @@ def prepare_model(
         settings = replace(settings, deferred_init=True)
     if layout.pp > 1 and (obstacle := rt.backend.pipeline_obstacle(rt.job.collective)):
         raise Refusal(f"--pp {layout.pp} cannot run here: {obstacle.rstrip('.')}. Use --dp-mode fsdp or --tp instead.")
-    lay_out = functools.partial(_lay_out, meshes=create_meshes(rt, layout))
+    # One for both, so that the tiny model of a plan's check is cut where the run's is.
+    schedule = choose_schedule(settings, spec.config, layout.dp) if layout.pp > 1 else None
+    lay_out = functools.partial(_lay_out, meshes=create_meshes(rt, layout), schedule=schedule)
     # A transform may change whatever a plan names, so it is not given one that the run can do without.
     plan = choose_plan(spec.config, settings, for_speed=rt.backend.is_accelerator and transform is None)
     if plan is not None and not check_plan_parity(rt, spec, settings, plan, functools.partial(lay_out, plan=plan)):
@@ -90,6 +92,7 @@ def _lay_out(
     settings: Settings,
     *,
     meshes: Meshes,
+    schedule: PipelineSchedule | None,
     plan: Plan | None,
     loss: RowLoss | None = None,
     transform: Transform | None = None,
@@ -115,9 +118,8 @@ def _lay_out(
         if settings.fp8 != "off":
             details["fp8"] = _convert_to_fp8(rt, model, meshes, plan, settings.fp8)
         balance, expert_count = find_load_balancing(rt, model, spec, settings, meshes), count_experts(model, layout)
-        schedule = None
-        if plan is not None and meshes.pp is not None:  # A transform may have changed the number of blocks.
-            schedule = choose_schedule(settings, spec.config, layout.dp, blocks=len(plan.blocks_of(model)))
+        if plan is not None and schedule is not None:
+            schedule = schedule.with_blocks(len(plan.blocks_of(model)))
         stages = keep_own_stages(rt, model, meshes, plan, balance, schedule)
         experts = lay_out_experts(rt, model, meshes, expert_count, settings.sequence_parallel)
         network = Network(

@@ -68,9 +68,11 @@ class Pipeline:
                 if receiver is None:
                     results.append(result.detach())
             else:
-                if action.micro_batch == len(micro_batches) - 1:
-                    self._expect_last_pass(action.stage)
                 inputs, result = passes.pop(key)
+                if action.micro_batch == len(micro_batches) - 1:
+                    # A rank's earlier stages end later, but one that is all frozen has no backward pass.
+                    earlier = [passes[stage, key[1]][1] for stage in range(self._rank, action.stage, schedule.ranks)]
+                    self._expect_last_pass(action.stage, ends_step=not any(each.requires_grad for each in earlier))
                 result, passes[key] = self._backward(inputs, result, received)
             if receiver is not None:
                 messages.send(result.detach(), self._peers[receiver])
@@ -84,14 +86,13 @@ class Pipeline:
                 (self._network.objective(output) if gradient is None else output).backward(gradient)
         return None if inputs.grad is None else inputs.grad.contiguous(), make_postponed
 
-    def _expect_last_pass(self, stage: int) -> None:
-        """Have FSDP sum the stage's gradients as this pass ends them. A rank's first stage is the last to end."""
-        is_last = stage == self._rank
-        for outer in [self._network] if is_last else self._network.stages[stage].blocks:
+    def _expect_last_pass(self, stage: int, *, ends_step: bool) -> None:
+        """Have FSDP sum the stage's gradients as this pass ends them, and with `ends_step` wait for all its sums."""
+        for outer in [self._network] if ends_step else self._network.stages[stage].blocks:
             for module in outer.modules():
                 if isinstance(module, FSDPModule):
                     module.set_requires_gradient_sync(True, recurse=False)
-        if is_last and isinstance(self._network, FSDPModule):
+        if ends_step and isinstance(self._network, FSDPModule):
             self._network.set_is_last_backward(True)
 
     @torch.no_grad()

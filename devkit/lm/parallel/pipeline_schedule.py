@@ -7,16 +7,20 @@ in units of one block's forward pass.
 import functools
 import itertools
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from transformers import PretrainedConfig
 
 from devkit.config.settings import BatchShape, Settings
+from devkit.core.errors import Refusal
 from devkit.lm.plans.derive import survey
 from devkit.models.config.size import head_cost
 
-_STAGES_A_RANK = {"1f1b": (1,), "interleaved": (2, 3, 4), "zero-bubble": (1, 2, 3, 4)}
+_STAGES_A_RANK = {"1f1b": (1,), "1f1b-even": (1,), "interleaved": (2, 3, 4), "zero-bubble": (1, 2, 3, 4)}
+# What a run with "auto" may take, the likely fastest first. Each holds fewer activations than the one before.
+AUTOMATIC: tuple[Any, ...] = ("auto", "1f1b", "1f1b-even")
 _SEND_TIME = 0.25  # an 8B model's hidden states, between nodes
 _PASS_TIME = 0.03  # what a pass costs beside its blocks
 _cached_head_cost = functools.lru_cache(maxsize=1)(head_cost)  # `devkit plan` asks for each of many layouts.
@@ -45,6 +49,9 @@ class PipelineSchedule:
     @functools.cached_property
     def stages(self) -> list[range]:
         """Each stage's blocks. The ranks get equal work, the head's included, and then share it among their stages."""
+        if self.name == "1f1b-even":
+            each, spare = divmod(self.blocks, self.ranks)
+            return _ranges(each + (rank < spare) for rank in range(self.ranks))
         counts = [1] * (self.stages_a_rank * self.ranks)
         costs = [*counts[:-1], 1 + self.head_cost]
         later_first = range(len(counts))[::-1]  # They hold fewer activations, so they get the spare blocks.
@@ -52,7 +59,13 @@ class PipelineSchedule:
             stage = min(later_first, key=lambda at: (sum(costs[at % self.ranks :: self.ranks]), costs[at]))
             counts[stage] += 1
             costs[stage] += 1
-        return list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(counts)])))
+        return _ranges(counts)
+
+    def with_blocks(self, blocks: int) -> "PipelineSchedule":
+        """The schedule for a model that a transform has given another number of blocks."""
+        if blocks < self.ranks:
+            raise Refusal(f"--pp {self.ranks} needs a layer for each stage, but the model has {blocks}. Lower --pp.")
+        return replace(self, blocks=blocks, stages_a_rank=min(self.stages_a_rank, blocks // self.ranks))
 
     def stages_of(self, rank: int) -> range:
         return range(rank, len(self.stages), self.ranks)
@@ -80,8 +93,7 @@ class PipelineSchedule:
         """The rank's actions: some forward passes to fill the pipeline, and then one backward pass after each."""
         own, count = self.stages_of(rank), max(1, self.micro_batches // self.ranks)
         # A round of micro-batches goes through one stage before the rank turns to its next.
-        bounds = [-(-self.micro_batches * index // count) for index in range(count + 1)]
-        rounds = list(itertools.starmap(range, itertools.pairwise(bounds)))
+        rounds = _ranges(len(range(index, self.micro_batches, count)) for index in range(count))
         forward = [Action("forward", stage, index) for each in rounds for stage in own for index in each]
         if not self.trains:
             return forward
@@ -115,6 +127,10 @@ class PipelineSchedule:
         return replace(self, micro_batches=min(self.micro_batches, 4 * self.ranks + self.micro_batches % self.ranks))
 
 
+def _ranges(lengths: Iterable[int]) -> list[range]:
+    return list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(lengths)])))
+
+
 @functools.lru_cache(maxsize=256)
 def timeline(schedule: PipelineSchedule) -> dict[Action, float]:
     """All ranks' actions with the time at which each would end, in that order."""
@@ -131,9 +147,9 @@ def timeline(schedule: PipelineSchedule) -> dict[Action, float]:
     return dict(sorted(ends.items(), key=lambda item: item[1]))
 
 
-def choose_schedule(settings: Settings, config: PretrainedConfig, dp: int, blocks: int = 0) -> PipelineSchedule:
+def choose_schedule(settings: Settings, config: PretrainedConfig, dp: int) -> PipelineSchedule:
     """The fastest schedule that --pp-schedule allows, for filled-in settings."""
-    shape, blocks = BatchShape.of(settings), blocks or config.get_text_config(decoder=True).num_hidden_layers
+    shape, blocks = BatchShape.of(settings), config.get_text_config(decoder=True).num_hidden_layers
     cost = _cached_head_cost(survey(config, settings.trust_remote_code).model, shape.seq_len)
     return fastest_schedule(
         settings.pp_schedule, settings.pp, blocks, cost, shape.batch_size // dp // shape.micro_batch_size

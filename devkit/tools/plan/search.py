@@ -3,13 +3,13 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from devkit.config.flags import as_flags
 from devkit.config.layout import Layout, candidate_layouts, divisors
 from devkit.config.settings import BatchShape, Settings
 from devkit.lm.build.constraints import batch_problem, model_problem
-from devkit.lm.parallel.pipeline_schedule import choose_schedule
+from devkit.lm.parallel.pipeline_schedule import AUTOMATIC, choose_schedule
 from devkit.run.batch_shape import MEMORY_SHARE, MICRO_BATCH_TOKENS, MOST_MICRO_BATCH_TOKENS
 from devkit.run.memory.estimate import Memory, estimate_memory
 from devkit.run.memory.model_profile import ModelProfile
@@ -89,7 +89,7 @@ def _variants(model: ModelProfile, settings: Settings, most_tokens: int) -> Iter
     sizes = [size for size in reversed(divisors(rows)) if size <= largest and rows // size >= settings.pp]
     if settings.fp8 != "off":
         sizes = [size for size in sizes if size * model.seq_len // settings.cp % FP8_MULTIPLE == 0]
-    schedules: tuple[Any, ...] = ("auto", "1f1b")[: settings.pp]  # The second holds fewer activations.
+    schedules = AUTOMATIC if settings.pp > 1 else AUTOMATIC[:1]
     for size, by_position, recompute, schedule in itertools.product(
         sizes, (False, True)[: settings.tp], _RECOMPUTED, schedules
     ):

@@ -1,9 +1,11 @@
 """Pipeline schedules: their orders, their stages' balance, and their numbers against the plain loop."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 import devkit
 from devkit.lm.amp import linear
@@ -81,6 +83,31 @@ def test_zero_bubble_postpones_the_gradient_of_every_matrix_in_a_block():
         assert set(postponed) == {1}
 
 
+def _ends_of_backward(rt):
+    def freeze(model):
+        for module in (model.model.embed_tokens, *model.model.layers[:2]):
+            module.requires_grad_(False)
+
+    model = layouts.prepared(rt, "deep", transform=freeze, pp=2, dp_mode="fsdp", pp_schedule="interleaved")
+    first = model._runner.network.stages[rt.rank // 2].blocks
+    with mock.patch.object(FSDPParamGroup, "finalize_backward", autospec=True) as finalize:
+        model.forward_backward(layouts.small_batch(rt, dp=2))
+    return any(weight.requires_grad for block in first for weight in block.parameters()), finalize.called
+
+
+@pytest.mark.slow
+def test_fsdp_waits_for_its_sums_where_a_first_stage_is_frozen():
+    results = harness.run_ranks(_ends_of_backward, 4)
+    assert results[0] == (False, True) and all(has_waited for _, has_waited in results)
+
+
+def test_a_transform_may_remove_blocks():
+    schedule = fastest_schedule("interleaved", 2, 8, 0.1, 8)
+    assert schedule.with_blocks(3).stages == [range(2), range(2, 3)]
+    with pytest.raises(devkit.Refusal, match="needs a layer for each stage"):
+        schedule.with_blocks(1)
+
+
 @pytest.mark.parametrize(("name", "stages"), [("1f1b", 1), ("interleaved", 2), ("interleaved", 3), ("zero-bubble", 2)])
 def test_every_pass_runs_once_and_after_its_source(name, stages):
     for ranks, count, trains in itertools.product((2, 3, 4), range(1, 14), (True, False)):
@@ -120,9 +147,10 @@ def test_the_automatic_micro_batch_counts_the_idle_time():
     assert _chosen(pp=4, ranks=4).micro_batch_size < _chosen(pp=1).micro_batch_size
 
 
-def test_a_run_of_release_0_2_keeps_1f1b_and_its_micro_batch():
+def test_a_run_of_release_0_2_keeps_its_stages_and_its_micro_batch():
     chosen = _chosen({"pp": 2, "micro_batch_size": 8})
-    assert (chosen.pp_schedule, chosen.micro_batch_size) == ("1f1b", 8)
+    assert (chosen.pp_schedule, chosen.micro_batch_size) == ("1f1b-even", 8)
+    assert list(map(len, fastest_schedule("1f1b-even", 4, 18, 4.3, 8).stages)) == [5, 5, 4, 4]
     assert _chosen(micro_batch_size=8).pp_schedule == "interleaved"
 
 

@@ -26,7 +26,8 @@ AXES = {
         "gpt2 --tp 2 --sequence-parallel",
         "mistral --cp 2",
         "three-heads --cp 2",
-        "llama --pp 2",
+        "deep --pp 2 --pp-schedule interleaved",
+        "llama --pp 2 --pp-schedule zero-bubble",
     ],
     4: ["llama --dp-mode hsdp --dp-shard 2", "llama --tp 2 --pp 2", "llama --cp 2 --dp-mode fsdp"],
 }
