@@ -40,7 +40,11 @@ def sources_of(sets: Iterable[Rows]) -> list[Rows]:
 def holds_all(sets: Iterable[Rows], marks: Sequence[str]) -> bool:
     """Whether these rows have the tokens that release 0.2 stored these marks of, at least."""
     own = (mark for tokens, *span in map(extent, sources_of(sets)) for mark in marks_of(tokens.spans_of(*span)))
-    return set(marks) <= {mark.rpartition(" ")[0] for mark in own}
+
+    def contents(marks: Iterable[str]) -> set[tuple[int, str]]:
+        return {(int(stop) - int(start), sample) for _, start, stop, sample, *_ in map(str.split, marks)}
+
+    return contents(marks) <= contents(own)
 
 
 def split_of(divisions: Sequence[Division], common: Stream | None) -> Split:
@@ -112,7 +116,9 @@ def _as_in_trunk(division: Division, trunk: Split, holds_out: bool) -> Division:
             "be found. Put the trunk's data back until the branch has saved, and give the new data another name."
         )
     is_end = edges[:-1] >= cut
-    is_training = ~was_held & (~is_end | is_in_place)
+    # Where nothing has moved, copies of training data in the end stay as unused as they were, so the rows are the same.
+    has_moved = (was_trained & ~is_in_place & ~is_end).any()
+    is_training = ~was_held & (~is_end | (was_trained if has_moved else is_in_place))
     is_validation = (is_end | was_held) & ~was_trained & (holds_out and division.held_out is None)
     if (is_training == is_end).any() or (is_validation != is_end).any():
         say(f"{stream.name}: the branch keeps its trunk's split between training and validation.")

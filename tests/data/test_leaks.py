@@ -98,6 +98,8 @@ def test_a_branch_finds_the_split_in_data_that_is_renamed_shifted_and_grown(tmp_
     trains, validates, _ = numbered(tmp_path, "b", numbers, kind, trunk=trunk.split(), **options)
     assert not trains & held_out and not validates & trained and not trains & validates
     assert len(validates & held_out) > len(held_out) / 2 and len(trains) > size
+    if kind == "chats":
+        assert trains >= trained - {5}
     # A branch of a branch that never had the first data.
     other = numbered(tmp_path, "c", range(5000, 5100), trunk=trunk.split())[2].split().joined(trunk.split())
     assert not numbered(tmp_path, "d", numbers, kind, trunk=other, val_fraction=0)[0] & held_out
@@ -136,9 +138,11 @@ def test_single_rows_of_the_validation_data_are_not_trained_on(tmp_path, kind, o
 
 @pytest.mark.parametrize("kind", ["rows", "chats"])
 def test_the_held_out_end_loses_its_copies_of_training_rows(tmp_path, kind):
-    trains, validates, _ = numbered(tmp_path, "a", [*range(100, 197), 111, 112, 199], kind)
+    trains, validates, found = numbered(tmp_path, "a", [*range(100, 197), 111, 112, 199], kind)
     assert trains >= set(range(100, 189)) and 199 in validates and not trains & validates
     assert not numbered(tmp_path, "b", [1, 2] * 50, kind)[1]
+    branch = numbered(tmp_path, "a", [*range(100, 197), 111, 112, 199], kind, trunk=found.split())[2]
+    assert (branch.fingerprint, branch.validation_fingerprint) == (found.fingerprint, found.validation_fingerprint)
 
 
 def test_a_passage_that_validates_is_cut_out_of_a_long_text_but_a_common_opening_is_not(tmp_path):
