@@ -67,7 +67,7 @@ def _check_commands(backend: Backend, parts: Sequence[str]) -> Iterator[tuple[st
 
 
 def run_checks(commands: dict[str, list[str]], deadline: float) -> dict[str, tuple[str, str]]:
-    """The verdict and the output of each `python -m COMMAND`. They run side by side, since they need little memory."""
+    """The outcome and the output of each `python -m COMMAND`. They run side by side, since they need little memory."""
     started, results = {}, {}
     with ExitStack() as stack:
         for name, command in commands.items():
@@ -152,7 +152,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     lines += [f"{time.strftime('%Y-%m-%d')}, {backend.name}, {', '.join(map(_version, _PACKAGES))}.", ""]
     if flags.toy or flags.no_compile:
         lines += ["A trial of the benchmark itself (--toy or --no-compile). Its speeds mean nothing.", ""]
-    lines += [f"- {name}: {verdict}." for name, (verdict, _) in checks.items()]
+    lines += [f"- {name}: {outcome}." for name, (outcome, _) in checks.items()]
     lines += [f"- It took {time.monotonic() - began:.0f} s.", ""]
     if standings:
         lines += [*_race_section(standings), ""]
@@ -162,11 +162,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     durable.write_text(flags.report, "\n".join(lines))
     print(f"The whole report is in {flags.report}.")
     ours = [standing for entry, standing in standings.items() if entry.contender == "devkit"]
-    verdicts = [*(verdict for verdict, _ in checks.values()), *(standing.problem or "" for standing in ours)]
+    outcomes = [*(outcome for outcome, _ in checks.values()), *(standing.problem or "" for standing in ours)]
     measured_nothing = ours and not any(standing.laps for standing in ours)
-    if measured_nothing or any(verdict.startswith("failed") for verdict in verdicts):
+    if measured_nothing or any(outcome.startswith("failed") for outcome in outcomes):
         return 1
-    if any(verdict.startswith("out of time") for verdict in verdicts):  # A hang near the deadline looks the same.
+    if any(outcome.startswith("out of time") for outcome in outcomes):  # A hang near the deadline looks the same.
         print("Not all of devkit's checks and entries were reached. Give more --minutes.")
         return _INCOMPLETE
     return 0

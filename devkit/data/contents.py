@@ -49,7 +49,7 @@ class Contents:
 
     @classmethod
     def of(cls, parts: Iterable[Part], most: int | None = None) -> "Contents":
-        """With what the parts have only some tokens of. Of more than `most` hashes, the smallest are kept."""
+        """The hashes of all that the parts hold, whole or in part. Of more than `most`, the smallest are kept."""
         parts = list(parts)
         hashes, is_sample = _smallest((each for part in parts for each in hashes_of(part, whole_only=False)), most)
         return cls(hashes, tuple(mark for part in parts for mark in marks_of(part.spans())), is_sample)

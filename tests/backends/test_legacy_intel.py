@@ -32,7 +32,7 @@ outcome = layouts.matrix(
 )
 
 
-def test_it_matches_the_plain_loop(outcome):
+def test_the_legacy_stack_matches_the_plain_loop(outcome):
     layouts.assert_matches_plain(outcome)
 
 

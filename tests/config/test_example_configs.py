@@ -46,7 +46,7 @@ SLOW = ("llama3.2-1b-fp8", "llama3-8b-slurm", "smollm2-tinystories-3d")  # two t
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in JOBS]
 )
-def test_it_is_valid_at_full_size_and_runs_reduced(tmp_path, name):
+def test_an_example_config_is_valid_at_full_size_and_runs_reduced(tmp_path, name):
     recipe, ranks, flags = JOBS[name]
     settings = devkit.parse_settings(["--config", str(FOLDER / f"{name}.toml")])
     config = resolve_config(settings)

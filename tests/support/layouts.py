@@ -49,7 +49,7 @@ _DEEPSEEK = {
     **{"num_experts_per_tok": 2, "n_group": 2, "topk_group": 1},
 }
 # Their load is balanced: by a loss, by a bias, or by both.
-MIXTURES = {
+MOE_FAMILIES = {
     "balanced-mixtral": ("mixtral", {**_SPARSE, "num_local_experts": 4}),
     "deep-mixtral": ("mixtral", {**_SPARSE, "num_local_experts": 4, "num_hidden_layers": 4}),
     "qwen3_moe": ("qwen3_moe", {**_SPARSE, "num_experts": 6, "moe_intermediate_size": 16, "tie_word_embeddings": True}),
@@ -59,7 +59,7 @@ MIXTURES = {
     "gpt_oss": ("gpt_oss", {**_SPARSE, "num_local_experts": 4, "intermediate_size": 16, "sliding_window": 5}),
 }
 FAMILIES = {
-    **MIXTURES,
+    **MOE_FAMILIES,
     "llama": ("llama", {**_GROUPED, "tie_word_embeddings": True}),
     "mistral": ("mistral", {**_GROUPED, "sliding_window": 5}),
     "qwen2": ("qwen2", {**_GROUPED, "use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}),
@@ -180,7 +180,7 @@ def reference(family, packing=True, extras=(), z_loss=0.0):
     objective = {
         "loss": lambda logits, targets: base(logits, targets) + z_loss * logits.logsumexp(1).square(),
         "counts": _counts if "masked" in extras else None,
-        "balances": family in MIXTURES,
+        "balances": family in MOE_FAMILIES,
     }
     return plain.train(model, batches, _rows(VALIDATION, packing), lr=LR, clip_norm=CLIP_NORM, **objective)
 

@@ -98,7 +98,7 @@ def reference(family, targets=(), has_rows=False, is_quantised=False):
     rows, steps = layouts._rows(layouts.TRAINING, True), range(1, layouts.STEPS + 1)
     batches = [[rows[index] for index in step_indices(0, len(rows), layouts.BATCH, step)] for step in steps]
     validation = layouts._rows(layouts.VALIDATION, True)
-    options = {"lr": layouts.LR, "clip_norm": layouts.CLIP_NORM, "balances": family in layouts.MIXTURES}
+    options = {"lr": layouts.LR, "clip_norm": layouts.CLIP_NORM, "balances": family in layouts.MOE_FAMILIES}
     history = plain.train(model, batches, validation, **options)
     history.gradients = [as_ours(model, step) for step in history.gradients]
     return history

@@ -33,7 +33,7 @@ def base(tmp_path_factory):
         (("--seed", 1), 1, ["Initial weights: DIFFERENT", "Batches: DIFFERENT at step 1"]),
     ],
 )
-def test_it_tells_rounding_from_a_change(base, tmp_path, flags, status, said):
+def test_compare_tells_rounding_from_a_change(base, tmp_path, flags, status, said):
     kit.train(tmp_path / "run", *LONGER, *flags)
     result = harness.run_cli(["compare", base, tmp_path / "run", "--plot", tmp_path / "both.png"])
     assert result.returncode == status, result.output

@@ -82,7 +82,7 @@ class _Index:
                 self._by_place[place].append(each)
 
     def near(self, selection: Selection) -> list[Selection]:
-        """Those that may share data with it."""
+        """The selections that may share data with this one."""
         found = {id(each): each for place in selection.places for each in self._by_place.get(place, ())}
         return list(found.values())
 

@@ -227,7 +227,7 @@ def _align_answers(sides: list[tuple[np.ndarray, list[int]]], place: str, *, has
 
 
 def _hash_of(chat: Conversation) -> int:
-    """Of what is said, whatever the row's format and the template. Checkpoints store it, so it must never change."""
+    """A hash of what is said, in any format and template. Checkpoints store it, so it must never change."""
     said = []
     for message in chat.messages:
         said += [message["role"], message["content"].strip()]

@@ -58,7 +58,7 @@ def _weight_gradient(
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:
-    """With zeros after each dimension but the first, if the kernel could not read it otherwise."""
+    """The tensor, padded with zeros in each dimension but the first if the kernel needs that."""
     unit = _KERNEL_ALIGNMENT // tensor.itemsize
     padding = [count for width in reversed(tensor.shape[1:]) for count in (0, -width % unit)]
     return F.pad(tensor, padding) if any(padding) else tensor

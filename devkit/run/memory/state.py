@@ -51,7 +51,7 @@ class Weights:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stage:
+class StageWeights:
     """One rank's weights in a pipeline stage, after tensor and expert parallelism and before FSDP."""
 
     blocks: float
@@ -94,7 +94,7 @@ class ModelState:
     def whole(self) -> Weights:
         return self.stage(Layout(), 0).dense
 
-    def stage(self, layout: Layout, index: int, blocks: float | None = None) -> Stage:
+    def stage(self, layout: Layout, index: int, blocks: float | None = None) -> StageWeights:
         """The weights on the pipeline's rank `index`, which has an equal share of the blocks unless told."""
         outside = self.outside
         if index > 0:
@@ -105,7 +105,7 @@ class ModelState:
         if self.expert_count and layout.ep * layout.tp > 1:
             ranks = layout.expert_ranks(self.expert_count)
             block, experts = self.block, self.experts * (1 / ranks.ep_size)
-        return Stage(
+        return StageWeights(
             blocks=blocks or self.blocks / layout.pp,
             block=block * (1 / layout.tp) + self.adapters,
             experts=experts,

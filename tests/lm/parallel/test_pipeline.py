@@ -40,7 +40,7 @@ compiled = layouts.matrix({}, slow={2: [f"deep --pp 2 --compile {ZERO_BUBBLE}"]}
 
 
 def assert_matches_plain(outcome):
-    (test_moe if outcome.family in layouts.MIXTURES else layouts).assert_matches_plain(outcome)
+    (test_moe if outcome.family in layouts.MOE_FAMILIES else layouts).assert_matches_plain(outcome)
 
 
 def test_each_schedule_matches_the_plain_loop(outcome):

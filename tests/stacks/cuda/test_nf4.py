@@ -9,7 +9,7 @@ from tests.support import lora_kit
 LLAMA_70B = "hidden_size=8192 intermediate_size=28672 num_attention_heads=64 num_hidden_layers=80"
 
 
-def test_it_matches_peft_on_bitsandbytes_layers(tmp_path):
+def test_nf4_matches_peft_on_bitsandbytes_layers(tmp_path):
     cases = ["llama --graphs", "qwen2 --tp 2", "mixtral --lora-targets all-linear experts --dp-mode fsdp"]
     cases = [f"{case} --quantize nf4 --no-compile" for case in cases]
     for outcome in lora_kit.train_cases(tmp_path, 2, cases, "cuda", env=NO_PTXAS).values():

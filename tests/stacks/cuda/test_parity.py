@@ -34,7 +34,7 @@ AXES = {
 COMPILED = {2: ["llama", "gpt2 --pp 2 --activation-checkpointing"], 4: ["llama --tp 2 --cp 2 --dp-mode fsdp"]}
 layout = _matrix(_eager(AXES), slow=_eager(test_parity_data.CASES, test_parity_model.CASES))
 compiled = _matrix({}, slow=COMPILED)
-mixture = _matrix(_eager({2: ["qwen3_moe --ep 2", "deepseek_v3+lopsided --ep 2"]}), slow=_eager(test_moe.CASES))
+moe = _matrix(_eager({2: ["qwen3_moe --ep 2", "deepseek_v3+lopsided --ep 2"]}), slow=_eager(test_moe.CASES))
 muon = _matrix(_eager({2: [f"llama {MUON}", f"qwen3 {MUON} --dp-mode fsdp"]}))
 
 
@@ -49,8 +49,8 @@ def test_compiled_blocks_match_the_plain_loop(compiled):
     assert compiled.run_json["model"]["speed"]["compile"]
 
 
-def test_experts_match_the_plain_loop(mixture):
-    test_moe.assert_matches_plain(mixture)
+def test_experts_match_the_plain_loop(moe):
+    test_moe.assert_matches_plain(moe)
 
 
 def test_muon_matches_the_plain_loop(muon):

@@ -36,7 +36,7 @@ def computes_everything():
 def counts(*, detailed=False):
     """What this process has asked of the device so far: launch, copy, collective, wait, fault and so on.
 
-    Subtract two for a stretch of work. `detailed` counts each kernel, collective and fault by its name.
+    Subtract two for a span of work. `detailed` counts each kernel, collective and fault by its name.
     """
     found = Counter()
 
