@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from backends.registry import load_backend
     from devkit.models.config.presets import PRESETS
     from devkit.models.config.spec import ModelSpec, max_positions, resolve_config
-    from devkit.models.weights.saved_adapter import follow_adapter
+    from devkit.models.weights.saved_adapter import follow_adapter, load_adapter
     from devkit.run.batch_shape import MEMORY_SHARE, choose_seq_len
     from devkit.run.memory.model_profile import ModelProfile
     from devkit.run.memory.state import frozen_variants
@@ -71,6 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise Refusal("--quantize is for the weights that LoRA freezes. Add --lora-rank 16.")
     backend, config = load_backend(flags.backend), resolve_config(settings)
     spec = ModelSpec(config, None, None, settings.trust_remote_code, 0, max_positions(config))
+    spec, settings = load_adapter(spec, settings, None)
     if flags.teacher:
         taught_by = resolve_config(ModelOptions(model=flags.teacher, trust_remote_code=settings.trust_remote_code))
         spec = replace(spec, teacher=replace(spec, config=taught_by, source=flags.teacher))

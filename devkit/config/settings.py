@@ -1,5 +1,6 @@
 """Every setting of a language model's run. Each field is a flag and a key of the --config file."""
 
+import os
 import re
 from dataclasses import dataclass
 from decimal import Decimal
@@ -63,7 +64,8 @@ class ModelOptions(Options):
         super().__post_init__()
         for name in ("model", "tokenizer"):
             refuse_urls(flag_name(name), getattr(self, name))
-        if self.lora_rank is None and (self.lora_alpha is not None or self.lora_targets):
+        brings_rank = self.adapter or os.path.isfile(os.path.expanduser(f"{self.model}/adapter_config.json"))
+        if self.lora_rank is None and not brings_rank and (self.lora_alpha is not None or self.lora_targets):
             raise Refusal("--lora-alpha and --lora-targets describe adapters, but LoRA is off. Add --lora-rank 16.")
         if self.lora_alpha == 0:
             raise Refusal("--lora-alpha is 0, so the adapters would do nothing. Give a number above 0.")

@@ -21,6 +21,7 @@ from devkit.models.weights.token_rows import choose_token_rows
 from devkit.run import record
 from devkit.run.batch_shape import choose_shape
 from devkit.run.conversations import ConversationChoices
+from devkit.run.lost_adapter import is_adapter_lost, settings_from, spec_from
 from devkit.run.memory.preflight import require_room
 from devkit.run.objectives.objective import Objective
 from devkit.run.objectives.preferences import check_halved_rows
@@ -96,11 +97,13 @@ def _resolve_model(rt: Runtime, asked: Settings, folder: RunFolder, objective: O
         objective.check_start(checkpoint, folder.is_new_branch)
     stored = checkpoint.manifest["model"] if checkpoint else None
     with rt.suspend_watchdog():  # Importing peft takes a while.
-        asked = follow_adapter(asked)
+        # The reference of a run on pairs is the adapter itself.
+        lost = checkpoint if checkpoint and not objective.pairs and is_adapter_lost(rt, asked, checkpoint) else None
+        asked = settings_from(lost, asked) if lost else follow_adapter(asked)
     raw_tokens = objective.dataset is not None or on_main(rt, partial(is_tokenised, asked))
     spec = resolve_model_once(rt, asked, raw_tokens=raw_tokens, earlier=stored)
     with rt.suspend_watchdog():
-        spec, asked = load_adapter(spec, asked, stored)
+        spec, asked = (spec_from(lost, spec), asked) if lost else load_adapter(spec, asked, stored)
     if objective.teacher:
         stored_teacher = None if folder.is_new_branch else (stored or {}).get("teacher")
         spec = with_teacher(rt, spec, asked, objective.teacher, stored_teacher)

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import shutil
 
 import pytest
 import torch
@@ -103,8 +104,15 @@ def test_a_run_goes_on_from_its_own_export_in_4_bits_and_with_new_tokens(tmp_pat
     losses = harness.run_ranks(_train_all, 1, [[*first, "--tokenizer", str(tmp_path / "tokenizer")], second])[0]
     assert losses[1] == pytest.approx(kit.read_metrics(tmp_path / "first")[-1]["val_loss"], abs=1e-5)
     assert json.loads((tmp_path / "second/run.json").read_text())["settings"]["quantize"] == "nf4"
-    assert harness.run_cli(["pretrain", *second, "--steps", 4]).returncode == 0
-    refused = harness.run_cli(["pretrain", *second, "--steps", 5, "--model", tmp_path / "second/adapter"])
+    moved = Settings(model=str(tmp_path / "base"), adapter=str(tmp_path / "first/adapter"))
+    assert follow_adapter(moved).quantize == "nf4"
+    shutil.copytree(tmp_path / "second", tmp_path / "kept")
+    assert harness.run_cli(["pretrain", *second, "--steps", 5, "--out", tmp_path / "kept"]).returncode == 0
+    shutil.rmtree(tmp_path / "first")
+    resumed = harness.run_cli(["pretrain", *second, "--steps", 5])
+    assert resumed.returncode == 0 and "has changed or gone" in resumed.output, resumed.output
+    assert kit.read_metrics(tmp_path / "second")[-1]["loss"] == kit.read_metrics(tmp_path / "kept")[-1]["loss"]
+    refused = harness.run_cli(["pretrain", *second, "--steps", 6, "--model", tmp_path / "second/adapter"])
     assert refused.returncode == 2 and "began from another adapter" in refused.output
 
 
@@ -121,8 +129,8 @@ def test_a_run_goes_on_from_its_own_export_in_4_bits_and_with_new_tokens(tmp_pat
         ({"modules_to_save": ["lm_head"]}, {}, {}, "which the model ties"),
         ({"modules_to_save": ["norm"]}, {}, {}, "norm.weight whole"),
         ({}, {}, {"lora_rank": 4}, "its rank is 3"),
-        ({}, {}, {"lora_rank": 3, "lora_alpha": 1.0}, "its alpha is 8"),
-        ({}, {}, {"lora_rank": 3, "lora_targets": ("q_proj",)}, "names other layers"),
+        ({}, {}, {"lora_alpha": 1.0}, "its alpha is 8"),
+        ({}, {}, {"lora_targets": ("q_proj",)}, "names other layers"),
     ],
 )
 def test_an_adapter_that_would_not_go_on_as_it_is_is_refused(tmp_path, fields, edits, flags, message):

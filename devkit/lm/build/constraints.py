@@ -135,7 +135,7 @@ def check_quantisation(settings: Settings, world_size: int, *, trains: bool = Tr
     if not settings.pretrained or (trains and not settings.lora_rank):
         lacking = ["--pretrained"] * (not settings.pretrained) + ["--lora-rank 16"] * (not settings.lora_rank)
         raise Refusal(f"--quantize is for pretrained weights that LoRA freezes. Add {' '.join(lacking)}, or drop it.")
-    if Layout.of(settings, world_size).shards > 1 and torch.__version__ < (2, 12):
+    if Layout.of(settings, world_size).shards > 1 and torch.__version__ < "2.12":
         raise Refusal(
             f"--quantize stores bytes, which FSDP shards from torch 2.12 on, and this is {torch.__version__}. Upgrade "
             "torch, or use --dp-mode ddp, with --tp or --pp to save memory."

@@ -111,7 +111,7 @@ class Lora:
         for offsets in itertools.chain.from_iterable(groups):
             local(offsets).zero_()
         saved = self._spec.saved_adapter
-        for name, first in saved.first_values(self._spec) if saved else self._fresh_factors():
+        for name, first in saved.first_values(self._spec) if saved and saved.weights else self._fresh_factors():
             if name in tensors:
                 local(tensors[name]).copy_(first[local_region(tensors[name])])
         if self._spec.starts_training_tokens:

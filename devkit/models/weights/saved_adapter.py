@@ -4,9 +4,9 @@ import json
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import xxhash
@@ -34,6 +34,8 @@ from devkit.models.weights.init import Weights
 from devkit.models.weights.token_rows import vocabulary_tables
 from devkit.models.weights.towers import WithTowers
 
+S = TypeVar("S", bound=Settings)
+
 ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 _ROWS = "token_adapter.trainable_tokens_delta"  # Despite the name, they replace the base model's rows.
 # With these an adapter does more than add scale * B @ A to the base model's weights.
@@ -46,9 +48,10 @@ _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # Others, such 
 class SavedAdapter:
     adapters: Adapters
     digest: str
-    had_dropout: bool
-    weights: Mapping[str, torch.Tensor]  # A and B, and any whole embedding and head, under the names that a run trains
-    rows: Mapping[str, Mapping[int, torch.Tensor]]  # single tokens', by the layer and the token
+    had_dropout: bool = False
+    # A and B, and any whole embedding and head, under the names that a run trains.
+    weights: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    rows: Mapping[str, Mapping[int, torch.Tensor]] = field(default_factory=dict)  # by the layer and the token
 
     def first_values(self, spec: ModelSpec) -> Weights:
         """The whole of each weight that the adapter sets. The run may train more tokens than the adapter did."""
@@ -65,7 +68,7 @@ class SavedAdapter:
                 yield f"{layer}.token_rows.{number}", torch.stack(offsets)
 
 
-def follow_adapter(settings: Settings) -> Settings:
+def follow_adapter(settings: S) -> S:
     """The settings with all that an adapter says before its model is known. One in --model moves to --adapter."""
     folder = Path(settings.adapter or settings.model).expanduser()
     if not settings.adapter and ((folder / "config.json").is_file() or not (folder / ADAPTER_CONFIG).is_file()):
@@ -76,13 +79,12 @@ def follow_adapter(settings: Settings) -> Settings:
         if not base or (base.startswith(("/", ".")) and not Path(base).is_dir()):
             where = f"its base model is not in {base}" if base else "it names no base model"
             raise Refusal(f"{folder} is a LoRA adapter, and {where}. Give --model BASE --adapter {folder}.")
-        settings = replace(
-            settings, model=base, adapter=settings.model, quantize=settings.quantize or _trained_on(folder)
-        )
+        settings = replace(settings, model=base, adapter=settings.model)
     if settings.lora_rank not in (None, config.r):
         raise _disagreement(folder, f"--lora-rank is {settings.lora_rank}, and its rank is {config.r}")
     tokenizer = settings.tokenizer or (settings.adapter if (folder / "tokenizer_config.json").is_file() else None)
-    return replace(settings, pretrained=True, lora_rank=config.r, tokenizer=tokenizer)
+    quantize = settings.quantize or _trained_on(folder)
+    return replace(settings, pretrained=True, lora_rank=config.r, tokenizer=tokenizer, quantize=quantize)
 
 
 def load_adapter(spec: ModelSpec, settings: Settings, earlier: Mapping[str, Any] | None) -> tuple[ModelSpec, Settings]:
@@ -149,8 +151,8 @@ def _trained_on(folder: Path) -> Any:
         return None
 
 
-def _read(folder: Path, spec: ModelSpec, settings: Settings) -> SavedAdapter:
-    config, template = _read_config(folder), template_of(spec)
+def read_weights(folder: Path) -> tuple[dict[str, torch.Tensor], str]:
+    """The adapter's tensors, and their digest."""
     if not any((folder / name).is_file() for name in (ADAPTER_WEIGHTS, "adapter_model.bin")):
         raise Refusal(f"The adapter in {folder} has no {ADAPTER_WEIGHTS}. Give a folder that peft saved.")
     try:
@@ -160,6 +162,12 @@ def _read(folder: Path, spec: ModelSpec, settings: Settings) -> SavedAdapter:
     stored, digest = {name.removeprefix(PEFT_PREFIX): each for name, each in stored.items()}, xxhash.xxh3_128()
     for name in sorted(stored):
         digest.update(name.encode() + stored[name].float().numpy().tobytes())
+    return stored, digest.hexdigest()
+
+
+def _read(folder: Path, spec: ModelSpec, settings: Settings) -> SavedAdapter:
+    config, template = _read_config(folder), template_of(spec)
+    stored, digest = read_weights(folder)
     if leaves_towers_out(spec.config):  # An export has each weight under its name in the class with towers too.
         rename = WithTowers(spec.config).rename
         copies = {rename(name) for name in stored if rename(name) != name}
@@ -183,7 +191,7 @@ def _read(folder: Path, spec: ModelSpec, settings: Settings) -> SavedAdapter:
     for name, layer in layers.items():
         tables |= zip(adapters.factor_names(name), factors_of(layer), strict=True)
     return SavedAdapter(
-        adapters=adapters, digest=digest.hexdigest(), had_dropout=bool(config.lora_dropout), weights=tables, rows=rows
+        adapters=adapters, digest=digest, had_dropout=bool(config.lora_dropout), weights=tables, rows=rows
     )
 
 
