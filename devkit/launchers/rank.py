@@ -75,15 +75,24 @@ def run_rank(request: Request, placement: Placement, channel: Channel | None) ->
                     raise
                 result = None
             if channel:
-                with job.cpu_collectives.suspend_watchdog():
-                    result = results.pack(result) if placement.rank == 0 else None
-                if placement.launcher != "spawn":
-                    result = results.unpack(job.cpu_collectives.broadcast(result))
+                result = _wait_for_result(job, channel, result)
             watchdog.finish()
             job.cpu_collectives.close()
         except BaseException as error:
             watchdog.fail(error)
     return result
+
+
+def _wait_for_result(job: Job, channel: Channel, own: object) -> object:
+    """Wait until every rank has succeeded. A result travels only if there is one, and a rank that needs it."""
+    hosts, is_spawned = job.cpu_collectives, job.placement.launcher == "spawn"
+    with hosts.suspend_watchdog():
+        packed = results.pack(own) if job.placement.rank == 0 else None
+        if packed and not is_spawned:
+            channel.count("results", 1)
+    if is_spawned:
+        return packed
+    return results.unpack(hosts.broadcast(packed)) if channel.count("results") else None
 
 
 def check_device_count(backend: Backend, ranks: int) -> None:

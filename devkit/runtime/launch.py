@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
-from numbers import Integral, Real
 from typing import Any
 
 import psutil
@@ -15,7 +14,7 @@ import torch.distributed as dist
 
 from backends.base import Placement
 from backends.registry import select_backend
-from devkit.config.options import LARGEST_SEED, MOST_SECONDS, MOST_SPAWNED, LaunchOptions
+from devkit.config.options import LaunchOptions
 from devkit.config.values import checked
 from devkit.core.errors import Failure, Refusal, option
 from devkit.launchers import slurm
@@ -31,7 +30,6 @@ from devkit.runtime.runtime import Runtime
 
 _AGREE_SECONDS = 15.0  # how long a rank with an early error looks for the others before it speaks for itself
 _LONGEST_TIMEOUT = 2e6  # 23 days. Sockets and collectives count milliseconds in 31 bits.
-_MOST_THREADS = 4096
 _earlier_stop = EarlierStop()  # of all this process's launches: a signal ends a sweep, and not only its trial
 
 
@@ -60,20 +58,20 @@ def launch(
     If the caller does not catch that, the script exits with status 2 or 1.
     """
     with reported_errors():
-        _check_numbers(spawn=spawn, threads=threads, timeout=timeout, seed=seed)
-        timeout = min(float(timeout), _LONGEST_TIMEOUT)
+        asked = checked(LaunchOptions, spawn=spawn, restarts=restarts, threads=threads, timeout=timeout, seed=seed)
+        spawn, restarts, timeout = asked.spawn, asked.restarts, min(asked.timeout, _LONGEST_TIMEOUT)
         placement = find_placement()
         request = Request(
             main=main,
             args=args,
-            make_runtime=partial(Runtime, precision=precision, seed=seed),
+            make_runtime=partial(Runtime, precision=precision, seed=asked.seed),
             backend=backend,
             collective=collective,
-            threads=threads,
+            threads=asked.threads,
             timeout=timeout,
             deterministic=deterministic,
             share_device=share_device,
-            restarts=checked(LaunchOptions, restarts=restarts).restarts,
+            restarts=restarts,
             started_at=time.monotonic() if is_interactive() else _command_started_at(),
             earlier_stop=EarlierStop() if is_interactive() else _earlier_stop,
         )
@@ -126,16 +124,6 @@ def reported_errors() -> Iterator[None]:
         reason = ExitReason(2 if isinstance(error, Refusal) else 1, str(error))
         reason.show()
         raise reason.as_error() from None
-
-
-def _check_numbers(spawn: int | None, threads: int | None, timeout: float, seed: int) -> None:
-    for name, count, most in (("spawn", spawn, MOST_SPAWNED), ("threads", threads, _MOST_THREADS)):
-        if count is not None and not (isinstance(count, int) and 1 <= count <= most):
-            raise Refusal(f"{option(name)} is {count!r}. Give a whole number from 1 to {most:,}.")
-    if not (isinstance(timeout, Real) and 0 < timeout <= MOST_SECONDS):
-        raise Refusal(f"{option('timeout')} is {timeout!r}. Give seconds above 0, and at most {MOST_SECONDS:,}.")
-    if not (isinstance(seed, Integral) and -(2**63) <= seed <= LARGEST_SEED):  # torch takes negative seeds too.
-        raise Refusal(f"{option('seed')} is {seed!r}. Give a whole number from 0 to {LARGEST_SEED:,}.")
 
 
 def _check_may_requeue(placement: Placement) -> None:

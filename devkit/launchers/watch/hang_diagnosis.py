@@ -18,10 +18,20 @@ def diagnose_silence(heartbeats: Mapping[int, Heartbeat]) -> ExitReason:
 def diagnose_stall(heartbeats: Mapping[int, Heartbeat], waiting: Iterable[int], world_size: int) -> ExitReason | None:
     """None where the ranks are merely slow together."""
     if_slow = f"If it is only slow, raise {option('timeout')}."
+    waiting, most = list(waiting), max((heartbeat.batch_norms for heartbeat in heartbeats.values()), default=0)
+    ahead = sorted(rank for rank, heartbeat in heartbeats.items() if heartbeat.batch_norms == most)
+    alone = ""
+    if len(ahead) < len(heartbeats) and set(ahead) & set(waiting):
+        alone = (
+            f"Only {name_ranks(ahead)} ran a batch norm in training mode, which needs every rank: call model.eval() "
+            "before fewer run the model. "
+        )
     if ranks := find_stragglers(heartbeats, waiting):
         where = heartbeats[ranks[0]].whereabouts
-        cause = f"{name_ranks(ranks)} kept the others waiting {where}. {if_slow}"
+        cause = f"{name_ranks(ranks)} kept the others waiting {where}. {alone}{if_slow}"
         return ExitReason(1, cause, rank=ranks[0], is_hardware=True)
+    if alone:  # The others wait too, in another collective.
+        return ExitReason(1, f"the ranks wait for each other. {alone.strip()}")
     if len(heartbeats) == world_size and all(heartbeat.is_stuck for heartbeat in heartbeats.values()):
         earliest = min(heartbeats.values(), key=lambda heartbeat: heartbeat.step or 0)
         return ExitReason(

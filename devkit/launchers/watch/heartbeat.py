@@ -28,6 +28,7 @@ class Heartbeat:
     step: int | None = None
     is_waiting: bool = False  # whether it has been in one place, with no new collective, for almost the timeout
     is_stuck: bool = False  # and has run no Python either, where nothing else would end the wait
+    batch_norms: int = 0  # how often it has asked for the other ranks' batch statistics
 
     @classmethod
     def read(cls, channel: Channel, rank: int) -> "Heartbeat | None":

@@ -58,7 +58,7 @@ class Watchdog:
         self.step: int | None = None  # the one under way, where the loop tells
         self.last_step: int | None = None  # under way when the last loop ended
         self.after_failure: Callable[[ExitReason], None] = lambda reason: None  # once it has been shown
-        self.cpu_calls = 0
+        self.cpu_calls = self.batch_norms = 0
         self.collective_times_out = True  # If not, any wait of all ranks may be one that nothing else will end.
         self._has_parent = placement.launcher == "spawn"
         self._interval = min(timeout / 20, max(0.25, placement.world_size / 512))
@@ -94,11 +94,9 @@ class Watchdog:
             self._vigilance -= 1
 
     def finish(self) -> None:
-        """Wait until every rank has succeeded."""
+        """Stop watching, once every rank has succeeded."""
         if not self.channel or not self.channel_to_main:
             return
-        with self.suspended():
-            self.channel_to_main.wait_for_all("finished")
         self._closed.set()
         for thread in self._threads:
             thread.join()
@@ -164,7 +162,7 @@ class Watchdog:
             is_still = standstill.unchanged_for(heartbeat.instructions_of(self._main_thread)) > self._limit
             may_be_collective = not self.collective_times_out or is_in_collective
             is_stuck = is_waiting and is_still and may_be_collective
-            own = Heartbeat(self._beats, process, place, collectives, self.step, is_waiting, is_stuck)
+            own = Heartbeat(self._beats, process, place, collectives, self.step, is_waiting, is_stuck, self.batch_norms)
             channel.write(f"heartbeat/{rank}", asdict(own))
             if is_waiting:
                 channel.count("complaints", 1)
