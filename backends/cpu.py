@@ -21,7 +21,7 @@ from backends.shared_memory import SharedSum
 # x86 and Arm. Without them torch converts each number in software, ten times slower than fp32.
 _BF16_INSTRUCTIONS = ("amx_bf16", "avx512_bf16", "bf16")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_CACHED_VALUES = 2**17
+_ROW = 1024  # values that a norm may add in sequence
 
 
 def _system_field(file: str, *keys: str) -> str:
@@ -66,11 +66,14 @@ def _linear(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
     return route(inputs, layer.weight, layer.bias)
 
 
-def _sum_of_squares(values: torch.Tensor) -> torch.Tensor:
-    """The sum of squares, in chunks: torch's CPU norm adds in sequence, and loses digits over millions of values."""
-    if len(values) <= _CACHED_VALUES:
-        return values.square().sum()
-    return torch.stack([part.square().sum() for part in values.split(_CACHED_VALUES)]).sum()
+def _shortened(values: torch.Tensor) -> torch.Tensor:
+    """A few values with the same norm: torch's CPU norm adds in sequence, and loses digits over millions."""
+    while (size := values.numel()) > _ROW:
+        rest = values.reshape(-1)[size - size % _ROW :] if size % _ROW else None
+        rows = values if rest is None else values.reshape(-1)[: -len(rest)]
+        norms = torch.linalg.vector_norm(rows.reshape(-1, _ROW), dim=1)
+        values = norms if rest is None else torch.cat([norms, torch.linalg.vector_norm(rest).view(1)])
+    return values
 
 
 class CpuBackend(Backend):
@@ -146,7 +149,7 @@ class CpuBackend(Backend):
                 vars(layer).setdefault("forward", functools.partial(_linear, layer))
 
     def squared_norms(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        return torch.stack([_sum_of_squares(tensor.reshape(-1)) for tensor in tensors])
+        return super().squared_norms([_shortened(tensor) for tensor in tensors])
 
     def synchronize(self) -> None:
         pass

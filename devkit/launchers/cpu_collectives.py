@@ -1,5 +1,6 @@
 """Agreement among ranks on the CPU, whatever the device, at a cost on each rank that does not grow with the job."""
 
+import functools
 import hmac
 import itertools
 import pickle
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from devkit.core.errors import Failure
+from devkit.launchers import host_star
 from devkit.launchers.exit_reason import ExitReason
 from devkit.launchers.gloo_tree import Tree
 from devkit.launchers.watch.watchdog import Watchdog
@@ -67,6 +69,8 @@ class CpuCollectives:
             other.close()
         if self._tree:
             self._tree.close()
+        if star := vars(self).get("_star"):
+            star.close()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank. A run of ranks with equal values costs the others no more than one."""
@@ -128,6 +132,13 @@ class CpuCollectives:
         largest, negated_least = self.start_maximum([digest, -digest])()
         return largest == -negated_least
 
+    def maximum(self, numbers: list[int]) -> list[int]:
+        """Each number's maximum over the ranks, for a caller that can do nothing until it knows."""
+        if not self._star:
+            return self.start_maximum(numbers)()
+        self._count_call()
+        return self._star.maximum(numbers)
+
     def start_maximum(self, numbers: list[int]) -> Callable[[], list[int]]:
         """Start finding each number's maximum over the ranks. The function that is returned waits for them."""
         result = self.postpone_maximum(numbers)
@@ -166,6 +177,12 @@ class CpuCollectives:
         It has a few seconds, and cannot use collectives.
         """
         self.watchdog.abort_callbacks.append(callback)
+
+    @functools.cached_property
+    def _star(self) -> host_star.Star | None:
+        if not self._tree or self._world_size > host_star.MOST_RANKS:
+            return None
+        return host_star.connect(self._rank, self._world_size, self.watchdog.timeout, self.broadcast, self.any)
 
     def _send_postponed(self) -> None:
         if not self._tree:
