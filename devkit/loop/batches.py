@@ -8,6 +8,7 @@ from typing import Any
 
 from devkit.core.errors import Failure, Refusal
 from devkit.loop.shared_errors import SharedErrors
+from devkit.runtime.batch.handed_out import HandedOut
 from devkit.runtime.batch.loader import DistributedLoader, LocalBatch
 
 
@@ -19,23 +20,23 @@ class BatchSource:
     follows_from_step: bool = True  # If so, reading a batch early changes nothing.
 
 
-def as_source(given: Any, is_in_state: bool) -> BatchSource:
+def as_source(given: Any, is_in_state: bool, handed_out: HandedOut) -> BatchSource:
     if given is None:
-        return BatchSource(lambda done: map(LocalBatch, itertools.count(done + 1)))
+        return BatchSource(lambda done: map(LocalBatch.of, itertools.count(done + 1)))
     if isinstance(given, DistributedLoader):
         per_epoch = None
         with suppress(TypeError):  # A stream or a sampler may have no length.
             _require_some(per_epoch := len(given))
         return BatchSource(given.parts_from, per_epoch, given.describe())
     if is_in_state and isinstance(given, Iterable):
-        return BatchSource(lambda done: map(LocalBatch, _over_and_over(given)), follows_from_step=False)
+        return BatchSource(lambda done: map(LocalBatch.of, _over_and_over(given)), follows_from_step=False)
     if isinstance(given, Sequence):
         _require_some(count := len(given))
         return BatchSource(
-            lambda done: (LocalBatch(given[n % count], epoch=n // count) for n in itertools.count(done)), count
+            lambda done: (LocalBatch.of(given[n % count], epoch=n // count) for n in itertools.count(done)), count
         )
     if callable(given):
-        return BatchSource(lambda done: _from_function(given, done + 1))
+        return BatchSource(lambda done: _from_function(given, done + 1, handed_out))
     raise Refusal(
         f"loop.batches cannot find its place again in a {type(given).__name__} after a resume. Give it "
         "rt.loader(dataset, ...), a function from the first step to its batches, or an iterable that has a "
@@ -48,9 +49,17 @@ def _require_some(batches: int) -> None:
         raise Refusal("The data does not fill one batch. Give more, a smaller batch_size, or drop_last=False.")
 
 
-def _from_function(function: Callable[[int], Iterable[Any]], first_step: int) -> Iterator[LocalBatch]:
+def _from_function(
+    function: Callable[[int], Iterable[Any]], first_step: int, handed_out: HandedOut
+) -> Iterator[LocalBatch]:
     for data in function(first_step):
-        yield LocalBatch(data)
+        if handed_out.has_uneven_batch:
+            raise Refusal(
+                "The function that loop.batches was given reads rt.loader a step ahead, so a batch of which the ranks "
+                "have unequal shares cannot be weighted. Give loop.batches the loader itself, or give the loader "
+                "drop_last=True and a batch_size that the number of ranks divides."
+            )
+        yield LocalBatch.of(data)
 
 
 def _over_and_over(batches: Iterable[Any]) -> Iterator[Any]:

@@ -2,9 +2,8 @@
 
 import json
 import math
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
@@ -13,25 +12,22 @@ import torch
 
 from devkit.config.options import LoopOptions
 from devkit.config.values import checked
-from devkit.core.errors import Failure, Refusal
+from devkit.core.errors import Refusal
 from devkit.core.messages import say
-from devkit.core.shards import whole
 from devkit.core.urls import shown
 from devkit.loop.batches import BatchSource, as_source, read_together
 from devkit.loop.checkpoint.entries import StateEntries
 from devkit.loop.checkpoint.state import TrainingState
 from devkit.loop.description import check_same_batches, describe_job, describe_models, describe_start
-from devkit.loop.optimizer_hooks import OptimizerHooks
-from devkit.loop.report.numbers import check_numbers
-from devkit.loop.report.reporter import Reporter, StepReport, Workload, check_settings
-from devkit.loop.report.stragglers import Stragglers
+from devkit.loop.report.reporter import Reporter, Workload, check_settings
 from devkit.loop.requests import Request, Requests
 from devkit.loop.run_folder import RunFolder
 from devkit.loop.saves import Saves, unknown_metric
-from devkit.loop.shared_errors import SharedError, SharedErrors
+from devkit.loop.shared_errors import SharedErrors
+from devkit.loop.step_body import StepBody
 from devkit.loop.step_end import StepEnd
 from devkit.loop.validation import Validate, Validation
-from devkit.runtime.batch.loader import LocalBatch
+from devkit.runtime.batch.loader import DistributedLoader
 from devkit.runtime.runtime import Runtime
 from devkit.runtime.spikes import SpikeDetector
 
@@ -107,12 +103,10 @@ class Loop:
         self._workload = Workload(loss_is_share=loss_is_share, flops_per_token=flops_per_token)
         self._errors, self._requests = SharedErrors(rt), Requests(rt.job.cpu_collectives)
         self._spikes = None if on_spike == "ignore" else SpikeDetector(rt.device, skips=on_spike == "skip")
-        self._step_end: StepEnd | None = None
+        self._step_end: StepEnd
+        self._body: StepBody | None = None
         self._validation: Validation | None = None
-        self._part: LocalBatch | None = None  # handed out, and not yet reported
-        self._waited, self._stragglers = 0.0, Stragglers(rt)
         self.folder = folder.path
-        self.epoch = 0  # of the batch at hand, counted from 0
 
     def __enter__(self) -> Self:
         """Lock the folder, and load its checkpoint into `state`."""
@@ -141,7 +135,12 @@ class Loop:
     @property
     def step(self) -> int:
         """The step of the batch at hand, counted from 1. Outside the loop, the number of steps that are done."""
-        return self._folder.step + (self._part is not None)
+        return self._body.step if self._body else self._folder.step
+
+    @property
+    def epoch(self) -> int:
+        """That of the batch at hand, counted from 0."""
+        return self._body.epoch if self._body else 0
 
     @property
     def status(self) -> str:
@@ -161,7 +160,7 @@ class Loop:
         """
         if self.status != "starting":
             raise RuntimeError("A loop runs once over its batches, through all epochs. To train again, enter another.")
-        stream = as_source(source, self._entries.holds(source))
+        stream = as_source(source, self._entries.holds(source), self._rt.data_group.handed_out)
         steps = self._resolve_steps(stream)
         folder, validates = self._folder, self._validate is not None
         if folder.has_reached(steps) and not (validates and folder.owes_validation()):
@@ -169,24 +168,13 @@ class Loop:
             fix = f"Give {'more' if self.step >= steps else 'another number of'} steps to extend it"
             say(f"The run in {shown(self.folder)} is already finished, at step {self.step}. {fix}.")
             return
-        step_end = self._begin(steps)
-        if not step_end.is_over:
+        if isinstance(source, DistributedLoader) and folder.checkpoint:  # The first batch may already be too short.
+            source.habit.sums |= folder.checkpoint.manifest.get("sums_batches", False)
+        body = self._begin(steps)
+        if not self._step_end.is_over:
             with closing(read_together(stream, self.step, steps, self._errors, self._rt.world_size)) as parts:
-                asked_at = time.perf_counter()
-                self._stragglers.ask_for_batch()
-                for part in parts:
-                    self._part, self.epoch, self._waited = part, part.epoch, time.perf_counter() - asked_at
-                    self._hooks.begin_step(self.step)
-                    self._stragglers.begin_step()
-                    with self._rt.record_step(self._spikes) as self._step_record, part.in_use():
-                        self._step_record.on_backward = lambda: self._stragglers.mark("backward")
-                        yield part.data
-                    self._end_body(step_end)
-                    if step_end.is_over:
-                        break
-                    asked_at = time.perf_counter()
-                    self._stragglers.ask_for_batch()
-        step_end.end()
+                yield from body.hand_out(parts, self._spikes, self._options.log_every)
+        self._step_end.end()
 
     def report(
         self,
@@ -200,38 +188,15 @@ class Loop:
     ) -> None:
         """Note this step's numbers, without waiting for the device. Each is this rank's mean, and is logged as the
         whole batch's. `tokens` counts over all ranks. The norm and the rate default to those of this step's update."""
-        part = self._part
-        if part is None or self._step_end is None:
+        if self._body is None or self._body.part is None:
             raise RuntimeError("Call report once for each batch of `batches`.")
-        check_numbers({"loss": loss, **extra})
-        self._hooks.check_new_groups()
-        updates, losses = self._step_record.updates, [] if self._workload.loss_is_share else self._step_record.losses
-        spikes = [update.is_spike for update in updates if update.is_spike is not None]
-        counts = {"tokens": tokens, "samples": part.samples}
-        if batch_checksum is None and part.checksum is not None:
-            batch_checksum = part.checksum if self._rt.is_main else 0
-        report = StepReport(
-            step=self.step,
-            loss=whole(torch.as_tensor(loss)),
-            losses=losses,
-            weight=part.weight,
-            grad_norm=_norm_to_log(grad_norm, [update.grad_norm for update in updates]),
-            is_spike=torch.stack(spikes).any() if spikes[1:] else next(iter(spikes), None),
-            lr=self._hooks.lr if lr is None else lr,
-            counts={unit: int(count) for unit, count in counts.items() if count is not None},
-            checksum=batch_checksum,
-            waited=self._waited,
-            extra=extra,
-        )
-        self._step_end.record(report)
-        self._part = None
+        is_share = self._workload.loss_is_share
+        self._body.report(loss, grad_norm, lr, tokens, batch_checksum, extra, loss_is_share=is_share)
 
     def end_step(self) -> None:
         """Save, validate and log if they are due. That happens by itself at the end of the loop's body."""
-        if self._step_end is not None and self._part is None:
-            self._hooks.end_step()
-            self._stragglers.mark("end")
-            self._step_end.end_step(self._hooks.is_accumulating)
+        if self._body:
+            self._body.end_step()
 
     def save(self) -> None:
         """Save at the end of this step. Like `finish` and `stop`, it may be called in the loop's body or in `validate`,
@@ -257,19 +222,6 @@ class Loop:
         """Print a line from rank 0, above the progress bar."""
         say(text)
 
-    def _end_body(self, step_end: StepEnd) -> None:
-        if self._part is not None:
-            raise RuntimeError(f"Step {self.step} was not reported. Call report once for each batch.")
-        self._hooks.end_step()
-        self._stragglers.mark("end")
-        if refusal := self._hooks.refusal:
-            # Later steps are saved first. After the first two, the mended program does better to start anew.
-            step_end.is_between_steps &= self.step > 2
-            raise refusal
-        step_end.end_body(self._hooks.is_accumulating)
-        if self.step % self._options.log_every == 0:
-            self._stragglers.check()
-
     def _request(self, request: Request) -> None:
         if self.status != "running":
             raise RuntimeError(f"Call {request} inside the loop over `batches`. A loop that has ended has been saved.")
@@ -288,7 +240,7 @@ class Loop:
         assert self._options.steps is not None
         return self._options.steps
 
-    def _begin(self, steps: int) -> StepEnd:
+    def _begin(self, steps: int) -> StepBody:
         rt, folder, options = self._rt, self._folder, self._options
         own = {name: getattr(options, name) for name in _OPTIONS.split()} | {"seed": rt.seed}
         settings = json.loads(json.dumps(own | self._config | {"steps": steps}))
@@ -311,43 +263,6 @@ class Loop:
             rt, folder, options, saves, reporter, self._errors, self._requests, self._validation, self._on_finish
         )
         self._step_end = self._stack.enter_context(step_end)
-        self._stack.push(self._leave)
-        self._hooks = self._stack.enter_context(OptimizerHooks(self._entries, self._stragglers.after_update))
-        for model in self._entries.models.values():
-            if isinstance(model, torch.nn.Module) and hasattr(model, "reshard"):  # before FSDP gathers its weights
-                hook = model.register_forward_pre_hook(lambda *_: self._stragglers.mark("forward"), prepend=True)
-                self._stack.enter_context(hook)
+        self._body = self._stack.enter_context(StepBody(rt, folder, self._entries, step_end, self._errors))
         step_end.begin(may_hold_older_state=folder.may_hold_older_state(bool(self._entries.others)))
-        return step_end
-
-    def _leave(self, error_type: type[BaseException] | None, error: BaseException | None, *_: object) -> None:
-        step_end = self._step_end
-        if step_end is None or self.status != "running":
-            return
-        if error is None:  # The loop was left by `break`.
-            try:
-                self._hooks.end_step()
-                part, self._part = self._part, None
-                if part is None:
-                    return step_end.leave(self._hooks.is_accumulating)
-                has_updated = self._hooks.has_stepped or bool(self._step_record.updates)
-                return step_end.leave_inside_step(has_updated, {"samples": part.samples} if part.samples else {})
-            except SharedError as shared:
-                error = shared
-        if isinstance(error, SharedError):
-            raise error.kind(f"{error} {step_end.rescue()}") from error.__cause__
-        # An error of the user's own, after a step's report.
-        is_sound = step_end.is_between_steps and not self._hooks.is_accumulating
-        if is_sound and isinstance(error, Exception) and self._errors.is_on_all_ranks(f"{self.folder}/{self.step}"):
-            with suppress(Failure):
-                say(step_end.rescue())
-
-
-def _norm_to_log(given: torch.Tensor | float | None, of_updates: Sequence[torch.Tensor]) -> torch.Tensor | None:
-    """The norm to log. It is not finite if that of any update is not, so that no skipped update goes unnoticed."""
-    if len(of_updates) == 1 and (given is None or given is of_updates[0]):
-        return of_updates[0]
-    total = torch.stack(list(of_updates)).norm() if of_updates else None
-    if given is None:
-        return total
-    return torch.as_tensor(given) if total is None else total * 0 + given
+        return self._body

@@ -28,6 +28,7 @@ class OptimizerHooks:
         self._group_count = self._count_groups()
         self._stepped: list[Optimizer] = []  # in this step
         self._steps_with_some_left = 0  # in a row, after which some optimizer had gradients and had not stepped
+        self._has_some_left = False  # at the end of the last step
         self.refusal: Refusal | None = None  # for an optimizer whose work no checkpoint would hold
         self._step: int | None = None  # while the loop's body runs
         self._outsiders = weakref.WeakKeyDictionary[Optimizer, int]()  # the step in which each first stepped
@@ -41,12 +42,12 @@ class OptimizerHooks:
         self._hook.remove()
 
     def begin_step(self, step: int) -> None:
-        self._steps_with_some_left = self._steps_with_some_left + 1 if self._has_unused_gradients() else 0
+        self._steps_with_some_left = self._steps_with_some_left + 1 if self._has_some_left else 0
         self._step, self._stepped, self._lr = step, [], None
 
     def end_step(self) -> None:
         """What steps from now on, as a probe inside a validation may, is no part of the training."""
-        self._step = None
+        self._step, self._has_some_left = None, self._has_unused_gradients()
 
     def check_new_groups(self) -> None:
         if self._group_count != (count := self._count_groups()):
@@ -64,7 +65,7 @@ class OptimizerHooks:
     def is_accumulating(self) -> bool:
         """Whether this step has left gradients for a later update. No checkpoint holds those."""
         has_waited_enough = self.has_stepped and self._steps_with_some_left >= _LONGEST_WAIT_FOR_ALL
-        return not has_waited_enough and self._has_unused_gradients()
+        return not has_waited_enough and (self._has_some_left if self._step is None else self._has_unused_gradients())
 
     @property
     def has_stepped(self) -> bool:

@@ -11,7 +11,7 @@ from devkit.core.errors import Refusal
 from devkit.core.seeds import host_generators_kept, random_state_kept
 from devkit.launchers.stopping import Stopper
 from devkit.loop.checkpoint.entries import StateEntries
-from devkit.loop.report.numbers import RankReport, as_numbers, check_numbers, mean_over_ranks
+from devkit.loop.report.numbers import RankReport, agree, as_numbers, check_numbers, mean_over_ranks, values_of
 from devkit.loop.report.reporter import OWN_FIELDS
 from devkit.loop.shared_errors import SharedError, SharedErrors
 from devkit.runtime.runtime import Runtime
@@ -36,10 +36,9 @@ class Validation:
         """The results by name, or None if the job was told to stop. All ranks call it together."""
         if self._stopper.should_interrupt():
             return None
-        group = self._rt.data_group
-        samples_before = group.samples_read
+        handed_out = self._rt.data_group.handed_out
         try:
-            with self._apart_from_training(), group.working_on(None):
+            with self._apart_from_training(), handed_out.validating() as passes:
                 results = _named(self._validate())
         except Interrupted:
             return None
@@ -48,12 +47,17 @@ class Validation:
         except Exception as error:
             self._errors.join_next_vote(error)
         self._errors.vote()
-        own = RankReport(results, group.samples_read - samples_before)
+        passes = [each for each in passes if not each.is_reduced] or passes
+        own = RankReport(results, sum(split.rows for each in passes for split in each.splits))
         reports = self._rt.job.cpu_collectives.gather_to_main(own) or []
         if not any(report.weight for report in reports):  # It used no loader.
             reports = [RankReport(report.numbers) for report in reports]
         names = dict.fromkeys(name for report in reports for name in report.numbers)
-        return self._rt.broadcast({name: mean_over_ranks(name, reports) for name in names})
+        unequal = [name for name in names if not agree(values_of(name, reports))]
+        means, unequal = self._rt.broadcast(({name: mean_over_ranks(name, reports) for name in names}, unequal))
+        if unequal and (problem := handed_out.problem_of_passes(passes)):
+            raise Refusal(f"validate returned another {unequal[0]} on each rank. {problem}")
+        return means
 
     def interruptible(self, batches: Iterable[T]) -> Iterator[T]:
         remaining, end = iter(batches), object()

@@ -37,6 +37,7 @@ class Replicas:
         if len(self._frozen[model]) == len(self._models[model]):
             return model
         replicated = DistributedDataParallel(model, **{"gradient_as_bucket_view": True, **ddp_options})
+        vars(replicated)["logger"] = _UntimedLogger(replicated.logger)
         replicated.register_forward_pre_hook(_ForwardHook(self))
         self._wrappers.add(replicated)
         return replicated
@@ -84,6 +85,19 @@ class Replicas:
         if has_own_sum and not is_sparse and replicated.process_group is dist.group.WORLD:
             with suppress(RuntimeError):  # There can be one hook only, and the user's comes first.
                 replicated.register_comm_hook(self._backend, _average_bucket)
+
+
+class _UntimedLogger:
+    """DDP's logger, but for its timings. Reading those waits for the device, in ten steps and every hundredth."""
+
+    def __init__(self, logger: object) -> None:
+        self._logger = logger
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._logger, name)
+
+    def set_runtime_stats_and_log(self) -> None:
+        pass
 
 
 class _ForwardHook:

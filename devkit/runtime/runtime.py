@@ -30,6 +30,7 @@ from devkit.runtime.batch.backward import BackwardPass, Losses, as_number, look_
 from devkit.runtime.batch.gather import gather_rows
 from devkit.runtime.batch.group import DataGroup
 from devkit.runtime.batch.loader import DistributedLoader
+from devkit.runtime.batch.pooling import Pool
 from devkit.runtime.precision import DTYPES, LossScaler
 from devkit.runtime.replicas import Replicas
 from devkit.runtime.spikes import SpikeDetector
@@ -59,6 +60,7 @@ class Runtime:
         self._record: StepRecord | None = None
         host_seed = derive_seed(seed, "host")  # Not the seed itself, so that a program's own seeding can be told apart.
         self.data_group = DataGroup(job, host_seed)
+        self._pool = Pool(self.data_group)
         self._last_losses = deque[Losses](maxlen=256)  # of the backward passes of the latest update
         self._has_stepped = False
         self._tensor_parallel_steps = 0
@@ -189,8 +191,10 @@ class Runtime:
             raise Refusal("rt.backward needs a single number that has a gradient. Reduce the loss, outside no_grad.")
         self._begin_backward()
         scale = self.scaler.scale if self.scaler else 1.0
-        backward = BackwardPass(self.data_group, scale, is_accumulating=self.replicas.is_accumulating)
+        backward = BackwardPass(self.data_group, self._pool, scale, is_accumulating=self.replicas.is_accumulating)
         losses = backward.run(whole(loss), _checked_count(count), is_sum=reduction == "sum")
+        if self.device.type == "cpu":  # Elsewhere that would wait for the device.
+            self.check_losses()
         if self._has_stepped:
             self._last_losses.clear()
         self._has_stepped = False
@@ -198,6 +202,10 @@ class Runtime:
             self._last_losses.append(losses)
         if self._record:
             self._record.losses.append(losses)
+
+    def check_losses(self) -> None:
+        """Refuse the backward passes so far if they depend on the number of ranks. It waits for the device."""
+        self._pool.check()
 
     def step(
         self, optimizer: Optimizers, *, clip_norm: float | None = None, check_finite: bool | None = None
@@ -208,6 +216,9 @@ class Runtime:
         Gradients that are not finite never reach the weights. Unless they are an ordinary fp16 overflow they end the
         job: at once, or in a `Loop` at its next log line. `check_finite=False` leaves them to show in the norm.
         """
+        if self._record is None:  # A Loop checks before it logs or saves.
+            self.check_losses()
+        self._pool.note_update()
         weights, self._has_stepped = parameters_of(optimizer), True
         self.replicas.average_what_ddp_missed(weights)
         if is_tensor_parallel := self.data_group.tp > 1:
@@ -251,12 +262,11 @@ class Runtime:
             self._record = outer
 
     def sum(self, value: torch.Tensor | float) -> torch.Tensor:
-        """The total over the data-parallel ranks. In a loop over `loader`, a rank with a filler row adds nothing."""
+        """The total over the data-parallel ranks. One that may include a loader's filler row is refused."""
         group, dtype = self.data_group, torch.float32 if isinstance(value, float) else None
+        group.handed_out.check_sum()
         total = whole(torch.as_tensor(value, dtype=dtype)).detach().as_subclass(torch.Tensor)
-        total = total.to(self.device).clone(memory_format=torch.contiguous_format)
-        is_filler = group.split and group.split.has_filler and not group.last_pass
-        return group.sum_(total.zero_() if is_filler else total)
+        return group.sum_(total.to(self.device).clone(memory_format=torch.contiguous_format))
 
     def mean(self, value: torch.Tensor | float, *, count: torch.Tensor | float | None = None) -> torch.Tensor:
         """The mean over the data-parallel ranks, each weighted by `count`, or by its part of a loader's batch or pass.
@@ -274,9 +284,13 @@ class Runtime:
             table = [torch.stack([as_number(part, self.device) for part in mean]) for mean in reversed(means)]
             counted = look_up(number, torch.stack(table)) if table else number * torch.nan
             readings.append((number, counted if share else weight))
-            readings.append((stand_in(number, passes), as_number(passes[-1].weight if passes else 1, self.device)))
+            readings.append((stand_in(number, passes), as_number(1, self.device)))
         rows = [torch.cat([(each.reshape(-1) * by.view(1)).where(by != 0, 0), by.view(1)]) for each, by in readings]
         result, *better = (row[:-1] / cross_entropy.nonzero(row[-1]) for row in group.sum_(torch.stack(rows)))
+        problem = group.handed_out.problem_of_mean(has_count=count is not None)
+        if problem and all(each.isnan() for each in better):
+            raise Refusal(problem)
+        group.handed_out.note_reduction()
         for each in better:
             result = result.where(each.isnan(), each)
         return result.view(values.shape)
@@ -315,8 +329,7 @@ class Runtime:
         self.note_backward()
         self.replicas.note_backward()
         self.data_group.begin_training()
-        self.data_group.backward_passes += 1
-        self.data_group.last_pass = []
+        self.data_group.handed_out.note_backward()
 
 
 def _checked_count(count: T) -> T:

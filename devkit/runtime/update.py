@@ -45,8 +45,9 @@ def declare_copies(parameter: torch.Tensor, copies: int) -> None:
     _declared_copies[parameter] = copies
 
 
-def count_copies(parameter: torch.Tensor) -> int:
-    return _declared_copies.get(parameter) or dist.get_world_size() // shard_count(parameter)
+def count_copies(parameter: torch.Tensor, ranks: int | None = None) -> int:
+    declared = _declared_copies.get(parameter) if _declared_copies else None
+    return declared or (ranks or dist.get_world_size()) // shard_count(parameter)
 
 
 @functools.lru_cache(maxsize=8)
@@ -59,11 +60,12 @@ def _shares(copies: tuple[int, ...], device: torch.device) -> torch.Tensor:
 def gradient_norm(backend: Backend, parameters: Sequence[torch.Tensor]) -> torch.Tensor:
     """The norm over every rank's gradients, each counted once. All ranks get the same value."""
     trained = [parameter for parameter in parameters if parameter.grad is not None]
-    copies = tuple(count_copies(parameter) for parameter in trained)
+    ranks = dist.get_world_size()
+    copies = tuple(count_copies(parameter, ranks) for parameter in trained)
     if not trained:
         raise RuntimeError("No parameter has a gradient. Call backward before step.")
     squares = backend.squared_norms([local(weight.grad) for weight in trained if weight.grad is not None])
-    if set(copies) == {dist.get_world_size()}:
+    if set(copies) == {ranks}:
         return squares.sum().sqrt()
     total = (squares * _shares(copies, backend.device)).sum().reshape(1)
     dist.all_reduce(total)
@@ -83,8 +85,9 @@ def apply_update(optimizers: Sequence[Optimizer], divisor: torch.Tensor | None, 
             finally:
                 del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
         elif accepted:
-            gradients = [local(weight.grad) for weight in parameters_of(optimizer) if weight.grad is not None]
-            if divisor is not None and gradients:
+            weights = parameters_of(optimizer) if divisor is not None and divisor != 1 else []
+            if gradients := [local(weight.grad) for weight in weights if weight.grad is not None]:
+                assert divisor is not None
                 private.foreach_div_(gradients, divisor)
             optimizer.step()
     for optimizer in optimizers:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import devkit
+from tests.loop import test_frozen as frozen
 from tests.loop.test_loop import series
 from tests.support import harness
 
@@ -69,6 +70,70 @@ def test_any_sizes_masks_ranks_and_stops_give_the_run_of_one_process(tmp_path):
             optimizer.zero_grad()
         assert series(tmp_path / str(case), "loss") == pytest.approx(losses, rel=1e-5), case
         torch.testing.assert_close(weights[case], dict(model.state_dict()), rtol=1e-4, atol=1e-5)
+
+
+def _gan():
+    torch.manual_seed(0)
+    generator = nn.Sequential(nn.ConvTranspose2d(2, 3, 2), nn.BatchNorm2d(3), nn.ReLU(), nn.ConvTranspose2d(3, 1, 3))
+    critic = nn.Sequential(nn.Conv2d(1, 3, 3), nn.BatchNorm2d(3), nn.LeakyReLU(), nn.Conv2d(3, 1, 2))
+    return [generator, critic], TensorDataset(torch.randn(9, 2, 1, 1), torch.randn(9, 1, 4, 4))
+
+
+def _gan_step(models, optimizers, batch, backward, step):
+    (generator, critic), (noise, real) = models, batch
+    fake = generator(noise)
+    backward(F.softplus(-critic(real)).mean())
+    backward(F.softplus(critic(fake.detach())).mean())
+    step(optimizers[1])
+    backward(loss := F.softplus(-critic(fake)).mean())
+    step(optimizers[0])
+    optimizers[1].zero_grad()
+    return loss
+
+
+def _gan_until_a_break(rt, folder, dp_mode):
+    nets, dataset = _gan()
+    models, best = [rt.prepare(net, dp_mode=dp_mode) for net in nets], {"step": 0}
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in models]
+    state = {"models": models, "optimizers": optimizers, "best": best}
+
+    def validate():
+        best["step"] = loop.step
+        return 1 / loop.step
+
+    with devkit.Loop(rt, folder, state=state, steps=9, log_every=1, validate=validate, eval_every=2) as loop:
+        for batch in loop.batches(rt.loader(dataset, 4, shuffle=False)):
+            loop.report(loss=_gan_step(models, optimizers, batch, rt.backward, rt.step))
+            if loop.step >= 4:
+                break
+    return loop.finished, loop.step, best["step"], [rt.full_state_dict(model) for model in models]
+
+
+def _launch_each_twice(rt, folder):
+    found = {}
+    for mode in ("ddp", "fsdp"):
+        found["gan", mode] = [_gan_until_a_break(rt, folder / f"gan-{mode}", mode) for _ in range(2)]
+        found["peft", mode] = frozen._twice(rt, folder / f"peft-{mode}", build=frozen.peft_net, width=512, dp_mode=mode)
+    return found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_a_gan_that_breaks_off_and_an_adapter_end_as_in_one_process(tmp_path, ranks):
+    pytest.importorskip("peft")
+    models, dataset = _gan()
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in models]
+    losses = [
+        _gan_step(models, optimizers, batch, torch.Tensor.backward, lambda each: (each.step(), each.zero_grad())).item()
+        for batch in (2 * list(DataLoader(dataset, 4)))[:4]
+    ]
+    expected = (True, 4, 4, [dict(model.state_dict()) for model in models])
+    found = harness.run_ranks(_launch_each_twice, ranks, tmp_path, precision="fp32", threads=1)[-1]
+    for mode in ("ddp", "fsdp"):
+        torch.testing.assert_close(found["gan", mode], [expected] * 2, rtol=1e-4, atol=1e-5)
+        assert series(tmp_path / f"gan-{mode}", "loss") == pytest.approx(losses, rel=1e-5)
+        frozen.assert_plain(found["peft", mode], 4, frozen.peft_net(512))
+        assert frozen.size(tmp_path / f"peft-{mode}") < 1.5 * 4 * 512**2
 
 
 def _example(name, *flags):

@@ -90,6 +90,20 @@ def test_statistics_gradients_and_averages_are_the_whole_batchs(ranks):
         torch.testing.assert_close(found["penalty"], [each.grad for each in model.parameters()], rtol=1e-4, atol=1e-6)
 
 
+def _run_on_one_rank(rt):
+    net, dataset = _problem()
+    rt.prepare(net)
+    if rt.is_main:
+        net(dataset.tensors[0])
+    rt.barrier()
+
+
+@pytest.mark.slow
+def test_batch_norm_on_one_rank_is_named():
+    with pytest.raises(harness.RanksFailed, match=r"Only rank 0 ran a batch norm in training mode.*model\.eval"):
+        harness.run_ranks(_run_on_one_rank, 2, launch_timeout=8)
+
+
 def _run_compiled(rt):
     return _run(rt, "ddp", compile=True)
 

@@ -106,6 +106,100 @@ def _count(rt, folder, dp_mode):
     return passes, trained, rt.gather_rows(labels)
 
 
+def _gradients(model):
+    return [getattr(weight.grad, "full_tensor", weight.grad.clone)() for weight in model.parameters()]
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = _classifier()[0]
+
+    def forward(self, inputs, targets):
+        logits = self.layer(inputs.view(len(inputs), -1))
+        return F.cross_entropy(logits, targets) + logits.square().mean()
+
+
+def _running_totals(rt, folder, dp_mode):
+    """Every second batch has one row, and the second launch begins with one."""
+    model, dataset = rt.prepare(Classifier(), dp_mode=dp_mode), data.TensorDataset(*_classifier()[1:])
+    totals, found = {"seen": 0}, []
+    for steps in (1, 4):
+        with devkit.Loop(rt, folder, state={"totals": totals}, steps=steps) as loop:
+            for inputs, targets in loop.batches(rt.loader(dataset, 8, shuffle=False)):
+                rt.backward(loss := model(inputs, targets))
+                totals["seen"] += len(inputs)
+                found.append((int(rt.sum(totals["seen"])), rt.mean(loss), _gradients(model)))
+                model.zero_grad()
+                loop.report(loss=loss)
+    return found
+
+
+def _two_loaders(rt, model, loss):
+    """Their batches have 7 and 6 rows, of which the ranks have other shares."""
+    _, inputs, targets = _classifier()
+    first, second = (rt.loader(data.TensorDataset(inputs[:n].flatten(1), targets[:n]), n) for n in (7, 6))
+    for (x, y), (other_x, other_y) in zip(first, second, strict=True):
+        logits, other_logits = model(torch.cat([x, other_x])).split([len(x), len(other_x)])
+        rt.backward(loss(logits, y) + F.cross_entropy(other_logits, other_y))
+    return _gradients(model)
+
+
+def _ambiguous(rt, folder):
+    """The message for each program whose numbers could be of other rows than devkit weighs by."""
+    weight, numbers = torch.ones((), requires_grad=True), torch.arange(13.0)
+
+    def train(batches):
+        for batch in batches:
+            rt.backward((weight * batch).mean())
+
+    def local_mean(size):
+        return torch.cat(list(rt.loader(numbers[:size], 6))).mean()
+
+    def in_a_loop(name, source=None, **options):
+        with devkit.Loop(rt, folder / name, state={}, steps=2, **options) as loop:
+            for _ in loop.batches(source):
+                loop.report(loss=0.0)
+
+    def total_of_training():
+        seen = 0
+        for batch in rt.loader(numbers, 6):
+            train([batch])
+            seen += len(batch)
+        with torch.no_grad():
+            local_mean(12)
+        return rt.sum(seen)
+
+    def total_of_validation():
+        train(rt.loader(numbers, 6))
+        return validate()
+
+    @torch.no_grad()
+    def validate():
+        return rt.sum(sum(map(len, rt.loader(numbers, 6))))
+
+    programs = {
+        "total of training": total_of_training,
+        "total of validation": total_of_validation,
+        "two loaders": lambda: _two_loaders(rt, nn.Linear(4, 3), lambda logits, _: logits.mean()),
+        "cycle": lambda: train(itertools.islice(itertools.cycle(rt.loader(numbers[:11], 6)), 4)),
+        "list": lambda: train(list(rt.loader(numbers[:11], 6))),
+        "even cycle": lambda: train(itertools.islice(itertools.cycle(rt.loader(numbers[:12], 6)), 4)),
+        "read ahead": lambda: in_a_loop("ahead", lambda step: rt.loader(numbers[:11], 6)),
+        "means of two passes": lambda: [rt.mean(each) for each in (local_mean(11), local_mean(12))],
+        "a mean after each pass": lambda: [rt.mean(local_mean(size)).item() for size in (11, 12)],
+        "two validations": lambda: in_a_loop("two", validate=lambda: {"a": local_mean(11), "b": local_mean(12)}),
+    }
+    found = {}
+    for name, program in programs.items():
+        rt = devkit.Runtime(rt.job, precision="fp32")
+        try:
+            found[name] = program()
+        except devkit.Refusal as refusal:
+            found[name] = str(refusal)
+    return found
+
+
 def _split_late(rt):
     torch.manual_seed(3)
     rt.prepare(nn.Linear(1, 1))
@@ -167,7 +261,10 @@ def _run_all(rt, folder):
     found["split"] = _split_late(rt := devkit.Runtime(rt.job, precision="fp32"))
     found |= {name: _read_in_every_way(rt, folder / name, build) for name, build in LOADERS.items()}
     _refusals(rt)
-    return found | {mode: _count(rt, folder / mode, mode) for mode in ("ddp", "fsdp")}
+    found |= {mode: _count(rt, folder / mode, mode) for mode in ("ddp", "fsdp")}
+    found["totals"] = [_running_totals(rt, folder / f"totals-{mode}", mode) for mode in ("ddp", "fsdp")]
+    found["two loaders"] = _two_loaders(rt, rt.prepare(_classifier()[0]), F.cross_entropy)
+    return found | {"ambiguous": _ambiguous(rt, folder)}
 
 
 @pytest.fixture(scope="module")
@@ -207,6 +304,41 @@ def test_no_sample_counts_twice(runs, dp_mode):
         torch.testing.assert_close(found[dp_mode], ([one_pass] * 2, 9, targets.tolist()))
     for folder, _ in runs.values():
         assert series(folder / dp_mode, "val_loss") == pytest.approx([F.mse_loss(logits, F.one_hot(targets)).item()])
+
+
+def test_a_running_total_counts_each_sample_once_across_a_resume(runs):
+    model, (_, inputs, targets), expected = Classifier(), _classifier(), []
+    for seen, rows in zip((8, 9, 17, 18), [slice(8), slice(8, 9)] * 2, strict=True):
+        (loss := model(inputs[rows], targets[rows])).backward()
+        expected.append((seen, loss.detach(), _gradients(model)))
+        model.zero_grad()
+    for found in _every_rank(runs):
+        torch.testing.assert_close(found["totals"], [expected] * 2)
+
+
+def test_cross_entropies_of_two_loaders_are_each_their_whole_batchs(runs):
+    model, inputs, targets = _classifier()
+    sum(F.cross_entropy(model(inputs[:size].flatten(1)), targets[:size]) for size in (7, 6)).backward()
+    for found in _every_rank(runs):
+        torch.testing.assert_close(found["two loaders"], _gradients(model))
+
+
+def test_a_number_that_may_be_of_other_rows_is_refused(runs):
+    causes = {
+        "total of training": "filler row",
+        "two loaders": "two loaders",
+        "cycle": "itertools.cycle",
+        "list": "itertools.cycle",
+        "read ahead": "a step ahead",
+        "means of two passes": "Several passes",
+        "two validations": "Several passes",
+    }
+    for ranks, (_, results) in runs.items():
+        for found in (each["ambiguous"] for each in results):
+            refused = {name: each for name, each in found.items() if isinstance(each, str)}
+            assert refused.keys() == (causes.keys() if ranks > 1 else set())
+            assert all(causes[name] in message for name, message in refused.items()), refused
+            assert found["total of validation"] == 13 and found["a mean after each pass"] == pytest.approx([5, 5.5])
 
 
 def test_a_split_after_prepare_is_that_of_one_process(runs):

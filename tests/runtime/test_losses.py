@@ -48,6 +48,21 @@ def _two_terms(logits, targets):
     return _ce(logits, targets, label_smoothing=0.1) / 2 + logits.square().mean()
 
 
+def _each(logits, targets):
+    return F.cross_entropy(logits.mT, targets, reduction="none")
+
+
+def _focal(logits, targets):
+    each = _each(logits, targets)[targets >= 0]
+    return ((1 - (-each).exp()) ** 2 * each).mean() + logits.square().mean()
+
+
+def _with_learned_weights(logits, targets, bias):
+    """As where each task's uncertainty is learned."""
+    first, second = _ce(logits, targets), _ce(2 * logits, targets % 3, weight=WEIGHTS + 1)
+    return (-bias[0]).exp() * (first + logits.square().mean()) + second / bias[1].exp() + bias.sum()
+
+
 LOSSES = {
     "ignored targets": _ce,
     "class weights": lambda z, y: _ce(z, y, weight=WEIGHTS),
@@ -64,6 +79,19 @@ LOSSES = {
         sum(F.cross_entropy(a / 2, b, WEIGHTS + 1) for a, b in zip(z, y % 3, strict=True)) / len(y)
     ),
     "a sum over its count": lambda z, y: _ce(z, y, reduction="sum") / (y >= 0).sum(),
+    "a sum over a clamped count": lambda z, y: _ce(z, y, reduction="sum") / (y >= 0).sum().clamp(min=1) + z.mean(),
+    "a sum over the samples": lambda z, y: _ce(z, y, reduction="sum") / len(y),
+    "unreduced, over a mask": lambda z, y: (_each(z, y) * (y > 0)).sum() / (y > 0).sum().clamp(min=1),
+    "unreduced, over all positions": lambda z, y: _each(z, y).mean(),
+    "unreduced, sample by sample": lambda z, y: (_each(z, y).sum(1) / (y >= 0).sum(1).clamp(min=1)).mean(),
+    "unreduced, position by position": lambda z, y: _each(z, y).mean(0).sum(),
+    "unreduced, divided first": lambda z, y: (_each(z, y % 3) * (y % 3 + 1) / (y % 3 + 1.0).mean()).mean() / 2,
+    "focal": _focal,
+    "copies of the targets": lambda z, y: sum(_ce(scale * z[:, 1:], y[:, 1:] % 3, weight=WEIGHTS) for scale in (1, 2)),
+    "time first": lambda z, y: sum(
+        F.cross_entropy(a, b, WEIGHTS + 1) for a, b in zip(z.unbind(1), y.T.contiguous() % 3, strict=True)
+    ),
+    "learned weights": _with_learned_weights,
     "of shape (1,)": lambda z, y: torch.zeros(1) + (torch.ones(2) * _ce(z, y)).sum(),
     "as many positions as rows": lambda z, y: sum(
         _ce(z.mT.permute(2, 0, 1)[t, None], (y % 3)[:, t], weight=WEIGHTS + 1) for t in range(4)
@@ -75,8 +103,21 @@ LOSSES = {
 }
 
 
-def _loss(name, logits, targets):
-    result = LOSSES[name](logits, targets)
+class _WithBias(nn.Sequential):
+    """Also returns some weights, for a loss to learn."""
+
+    def forward(self, inputs):
+        return super().forward(inputs), self[-1].bias * 1
+
+
+def _net(name):
+    net, inputs, targets = _problem()
+    return _WithBias(*net) if name == "learned weights" else net, inputs, targets
+
+
+def _loss(name, outputs, targets):
+    logits, *others = outputs if isinstance(outputs, tuple) else [outputs]
+    result = LOSSES[name](logits, targets, *others)
     return result if isinstance(result, tuple) else (result, {})
 
 
@@ -85,7 +126,7 @@ def _gradients(model):
 
 
 def _run_case(rt, folder, name, dp_mode):
-    net, inputs, targets = _problem()
+    net, inputs, targets = _net(name)
     model, found = rt.prepare(net, dp_mode=dp_mode), []
     with devkit.Loop(rt, folder / f"{name}-{dp_mode}", state={}, steps=3, log_every=1) as loop:
         for rows, wanted in loop.batches(rt.loader(TensorDataset(inputs, targets), BATCH, shuffle=False)):
@@ -111,14 +152,81 @@ def _in_micro_batches(rt):
     return _gradients(model)
 
 
-def _in_summed_micro_batches(rt):
+def _in_summed_micro_batches(rt, dp_mode):
     net, inputs, targets = _problem()
-    model = rt.prepare(net)
-    for rows, wanted in rt.loader(TensorDataset(inputs[:BATCH], targets[:BATCH]), BATCH):
+    model, found = rt.prepare(net, dp_mode=dp_mode), []
+    for rows, wanted in rt.loader(TensorDataset(inputs[:13], targets[:13]), 12, shuffle=False):
         count = rt.sum((wanted >= 0).sum())
         for micro in zip(rows.chunk(2), wanted.chunk(2), strict=True):
             rt.backward(_ce(model(micro[0]), micro[1], reduction="sum") / count, reduction="sum")
+        found.append(_gradients(model))
+        model.zero_grad()
+    return found
+
+
+def _mean_of_each_sample(logits, targets):
+    return sum(F.cross_entropy(a, b, WEIGHTS + 1) for a, b in zip(logits, targets % 3, strict=True)) / len(targets)
+
+
+def _samples_of_a_short_batch(rt):
+    """In the last batch each rank has one sample at most, which alone would look like a whole part."""
+    net, inputs, targets = _problem()
+    model = rt.prepare(net)
+    for rows, wanted in rt.loader(TensorDataset(inputs[:9], targets[:9]), BATCH, shuffle=False):
+        model.zero_grad()
+        rt.backward(_mean_of_each_sample(model(rows), wanted))
     return _gradients(model)
+
+
+def _micro_batches(z, y, **options):
+    return [(_ce(a, b) / 2, options) for a, b in zip(z.chunk(2), y.chunk(2), strict=True)]
+
+
+def _compiled(function):
+    return torch.compile(function, backend="aot_eager", fullgraph=True)
+
+
+REFUSED = {
+    "micro-batches": ("micro-batches of unequal weight", _micro_batches),
+    "counted micro-batches": (
+        "micro-batches of unequal weight",
+        lambda z, y: [(loss, {"count": (y >= 0).sum()}) for loss, _ in _micro_batches(z, y)],
+    ),
+    "samples of a list": (
+        "several cross-entropies",
+        lambda z, y: sum(F.cross_entropy(a[b >= 0], b[b >= 0]) for a, b in zip(z, y, strict=True)) / len(y),
+    ),
+    "a mean over padding": (
+        "mean over padding",
+        lambda z, y: _each(z[:, : (length := (y >= 0).sum(1).max() + 1)], y[:, :length]).mean(),
+    ),
+    "unreduced and compiled": ("compiled code", lambda z, y: _compiled(_each)(z, y).sum() / (y >= 0).sum()),
+    "a learned weight of compiled code": ("compiled code", lambda z, y: _compiled(_ce)(z, y) * z.mean().exp()),
+    "a learned divisor": ("learned divisor", lambda z, y: _each(z, y).sum() / z.sigmoid().sum()),
+    "a sum": ('reduction="sum"', lambda z, y: _ce(z, y, reduction="sum")),
+    "not linear": ("not linear", lambda z, y: _ce(z, y).log()),
+    "over 0": (
+        "by 0",
+        lambda z, y: _ce(z, y.where(y[:, -1:] >= 0, -100), reduction="sum") / (y[:, -1] >= 0).sum() + z.mean(),
+    ),
+}
+
+
+def _refusals(rt):
+    """The first rank's rows are short."""
+    found, (_, inputs, _) = {}, _problem()
+    targets = torch.ones(12, 6, dtype=torch.long)
+    targets[:: rt.world_size, 3:] = -100
+    for name, (_, compute) in REFUSED.items():
+        model = _problem()[0]
+        try:
+            for rows, wanted in rt.loader(TensorDataset(inputs[:12], targets), 12, shuffle=False):
+                passes = compute(model(rows).detach().requires_grad_(), wanted)
+                for loss, options in passes if isinstance(passes, list) else [(passes, {})]:
+                    rt.backward(loss, **options)
+        except devkit.Refusal as refusal:
+            found[name] = str(refusal)
+    return found
 
 
 def _t5():
@@ -156,7 +264,8 @@ def _run_all(rt, folder):
     modes = ("ddp", "fsdp")[: rt.world_size]
     found = {(name, mode): _run_case(rt, folder, name, mode) for name in LOSSES for mode in modes}
     found["t5"] = [_run_t5(rt, find_unused_parameters=True), _run_t5(rt, dp_mode="fsdp")]
-    return found | {"micro-batches": _in_micro_batches(rt), "summed": _in_summed_micro_batches(rt)}
+    found |= {"micro-batches": _in_micro_batches(rt), "short": _samples_of_a_short_batch(rt)}
+    return found | {"summed": [_in_summed_micro_batches(rt, mode) for mode in modes], "refused": _refusals(rt)}
 
 
 @pytest.fixture(scope="module", params=[1, 2, 3])
@@ -167,7 +276,7 @@ def runs(request, tmp_path_factory):
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_gradients_and_logged_loss_are_the_whole_batchs(runs, name):
-    (folder, ranks), (model, inputs, targets), expected = runs, _problem(), []
+    (folder, ranks), (model, inputs, targets), expected = runs, _net(name), []
     for rows, wanted in zip(inputs.split(BATCH), targets.split(BATCH), strict=True):
         (loss := _loss("other terms" if name == "compiled" else name, model(rows), wanted)[0]).backward()
         expected.append((loss.detach(), _gradients(model)))
@@ -188,10 +297,26 @@ def test_ranks_may_accumulate_unequally_many_micro_batches(runs):
 
 
 def test_summed_micro_batches_give_the_mean_over_all_targets(runs):
-    model, inputs, targets = _problem()
-    _ce(model(inputs[:BATCH]), targets[:BATCH]).backward()
+    (model, inputs, targets), expected = _problem(), []
+    for rows in (slice(12), slice(12, 13)):
+        _ce(model(inputs[rows]), targets[rows]).backward()
+        expected.append(_gradients(model))
+        model.zero_grad()
     for found in runs[1]:
-        torch.testing.assert_close(found["summed"], _gradients(model), rtol=1e-5, atol=1e-6)
+        torch.testing.assert_close(found["summed"], [expected] * len(found["summed"]), rtol=1e-5, atol=1e-6)
+
+
+def test_a_mean_of_each_samples_own_stays_one_in_a_short_batch(runs):
+    model, inputs, targets = _problem()
+    _mean_of_each_sample(model(inputs[BATCH:9]), targets[BATCH:9]).backward()
+    for found in runs[1]:
+        torch.testing.assert_close(found["short"], _gradients(model), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_loss_that_would_depend_on_the_ranks_is_refused_on_several(runs, name):
+    for found in runs[1]:
+        assert REFUSED[name][0] in found["refused"].get(name, "") if runs[1][1:] else not found["refused"]
 
 
 def test_t5_trains_validates_and_generates_as_in_one_process(runs):

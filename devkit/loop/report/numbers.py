@@ -57,9 +57,9 @@ def mean_over_ranks(name: str, reports: Sequence[RankReport]) -> float:
     """The mean, weighted by each rank's part of the batch. A number that all ranks agree on keeps every digit."""
     values = values_of(name, reports)
     weights = [report.weight for report in reports if name in report.numbers]
-    exact = [report.stand_ins.get(name, math.nan) for report in reports if name in report.numbers]
-    if not any(weight and math.isnan(value) for weight, value in zip(weights, exact, strict=True)) and any(weights):
-        values = exact
+    exact = [report.stand_ins.get(name, math.nan) for report in reports]
+    if not any(map(math.isnan, exact)) and any(weights):
+        return exact[0] if agree(exact) else sum(exact) / len(exact)
     if agree(values) or not any(weights):
         return values[0]
     return sum(weight * value for weight, value in zip(weights, values, strict=True) if weight) / sum(weights)

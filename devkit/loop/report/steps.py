@@ -71,10 +71,11 @@ class StepBuffer:
     def read(self) -> list[Step]:
         """Empty the buffer. All ranks call it together, and get the same steps."""
         device, reports = self._rt.device, self._reports
+        self._rt.check_losses()
         weights = torch.tensor([report.weight for report in reports], dtype=torch.float32).to(device)
-        losses = [(as_number(report.loss, device), report.losses) for report in reports]
-        readings = torch.stack([torch.stack([loss, stand_in(loss, passes)]) for loss, passes in losses], 1)
-        sums = (readings * weights).where(weights > 0, 0)
+        losses = torch.stack([as_number(report.loss, device) for report in reports])
+        exact = torch.stack([stand_in(loss, report.losses) for loss, report in zip(losses, reports, strict=True)])
+        sums = torch.stack([(losses * weights).where(weights > 0, 0), exact / self._rt.world_size])
         if self._rt.world_size > 1:
             dist.all_reduce(sums)
         totals = sums[0].where(sums[1].isnan(), sums[1])

@@ -1,4 +1,4 @@
-"""torch's cross-entropy and NLL, made to remember what they divided by, and found again in a loss's graph.
+"""torch's cross-entropy and NLL, made to remember their sums and what they divided by.
 
 Ignored targets and class weights give each rank another denominator. The autograd node of the plain case keeps it, but
 label smoothing and compiled code do not, and a rank's 0 / 0 would spoil the terms that are added to it. So the two
@@ -6,63 +6,30 @@ operators are wrapped. The wrappers make no collective, and their gradients are 
 """
 
 import functools
-import graphlib
-import inspect
-import itertools
-import os
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from types import CodeType
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import Node, get_gradient_edge
 
 from devkit.core import private
 from devkit.core.shards import is_dtensor, whole
+from devkit.runtime.batch.stack import call_stack
+from devkit.runtime.batch.terms import Cover, Term
 
 _NONE, _MEAN = 0, 1  # ATen's numbers for a reduction
-_LIBRARY_FILES = (os.path.dirname(torch.__file__) + os.sep, __file__)
-
-Frame = tuple[int, CodeType, int]  # its id, its function and its line
+_SUMS = ("sum", "nansum", "dot", "inner", "matmul", "__matmul__", "einsum")
+_DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")
 
 recent_means = deque[tuple[torch.Tensor, torch.Tensor]](maxlen=8)  # each with its count, for `Runtime.mean`
-
-
-@dataclass(eq=False)
-class Term:
-    """One call's sum over this rank's targets."""
-
-    # Set during `Runtime.backward`, which then gives each sum its gradient.
-    reweigh: ClassVar[Callable[["Term", torch.Tensor], torch.Tensor] | None] = None
-
-    total: torch.Tensor
-    count: torch.Tensor | None  # None if the caller asked for the sum, and divides it itself
-    stack: Sequence[Frame] = ()  # of the call
-    one_row_of: int = 0  # If its targets lie in one row of a larger tensor, that tensor's rows.
-    number: int = field(default_factory=itertools.count().__next__)
-
-    def site(self, running: Sequence[Frame]) -> str:
-        """The lines that led to the call, from the first function that is still running. Ranks match terms by it."""
-        alive, lines = {frame[:2] for frame in running}, []
-        for identity, code, line in self.stack:
-            lines.append(f"{code.co_qualname}:{line}")
-            if (identity, code) in alive:
-                break
-        return " ".join(lines)
-
-    def on_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
-        return Term.reweigh(self, gradient) if Term.reweigh else gradient
 
 
 @functools.cache
 def install() -> None:
     private.wrap_loss_operators(_remembering)
     # The compiler's cache cannot see the wrappers, and would hand out graphs that were made without them.
-    torch.compiler.config.cache_key_tag += "devkit-cross-entropy"
+    torch.compiler.config.cache_key_tag += "devkit-cross-entropy-terms"
 
 
 def _remembering(operator: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -74,24 +41,16 @@ def _remembering(operator: Callable[..., torch.Tensor]) -> Callable[..., torch.T
         ignore_index: int = -100,
         *smoothing: float,
     ) -> torch.Tensor:
-        if reduction == _NONE or not dist.is_initialized() or private.is_in_func_transform():
+        if not dist.is_initialized() or private.is_in_func_transform():
             return operator(logits, target, weight, reduction, ignore_index, *smoothing)
         each = operator(logits, target, weight, _NONE, ignore_index, *smoothing)
-        total = whole(each).sum(dtype=torch.promote_types(each.dtype, torch.float32))
-        count = _count(whole(target), weight, ignore_index, each.numel()) if reduction == _MEAN else None
-        is_compiled = torch.compiler.is_compiling() or type(total) is not torch.Tensor
-        if is_compiled:
-            total = _CompiledTerm.apply(total, count)
-        elif total.grad_fn:
-            term = Term(total.detach().clone(), count, call_stack(), _one_row_of(target))
-            _metadata(total.grad_fn)[Term] = term
-            total.register_hook(term.on_gradient)
-        result = (total if count is None else total / nonzero(count)).to(each.dtype)
-        if count is not None and not is_compiled:
-            recent_means.append((result.detach().clone(), count))
-        if is_dtensor(each):  # as under torch's loss_parallel
-            result = type(each).from_local(result, each.device_mesh)
-        return result
+        if reduction != _NONE:
+            result = _reduced(whole(each), target, _count(target, weight, ignore_index, each), reduction == _MEAN)
+        elif each.requires_grad and each.dim() and each.numel() and dist.get_world_size() > 1:
+            result = _followed(each, target, _count(target, None, ignore_index, each))
+        else:
+            return each
+        return type(each).from_local(result, each.device_mesh) if is_dtensor(each) else result  # under loss_parallel
 
     return loss
 
@@ -101,96 +60,122 @@ def nonzero(count: torch.Tensor) -> torch.Tensor:
     return count + (count == 0)
 
 
-def _count(target: torch.Tensor, weight: torch.Tensor | None, ignore_index: int, rows: int) -> torch.Tensor:
+def _count(target: torch.Tensor, weight: torch.Tensor | None, ignore_index: int, each: torch.Tensor) -> torch.Tensor:
+    target = whole(target)
     if target.is_floating_point():  # For probabilities torch divides by the rows, whatever the weights.
-        return target.new_full((), rows, dtype=torch.float32)
+        return target.new_full((), each.numel(), dtype=torch.float32)
     counted = target.long() != ignore_index
     terms = counted if weight is None else whole(weight).detach()[target.long() * counted] * counted
     return terms.sum(dtype=torch.float32 if weight is None else torch.promote_types(weight.dtype, torch.float32))
 
 
-def call_stack() -> list[Frame]:
-    """The frames outside torch, innermost first."""
-    frame, stack = inspect.currentframe(), []
-    while frame := frame and frame.f_back:
-        if not frame.f_code.co_filename.startswith(_LIBRARY_FILES):
-            stack.append((id(frame), frame.f_code, frame.f_lineno))
-    return stack
+def _total(values: torch.Tensor) -> torch.Tensor:
+    return values.sum(dtype=torch.promote_types(values.dtype, torch.float32))
 
 
-def _one_row_of(target: torch.Tensor) -> int:
-    base = private.view_base(target)
-    if base is None or not base.dim():
-        return 0
-    extent = sum((size - 1) * stride for size, stride in zip(target.shape, target.stride(), strict=True))
-    return len(base) if extent < base.stride(0) else 0
+def _is_opaque(tensor: torch.Tensor) -> bool:
+    return torch.compiler.is_compiling() or type(tensor) is not torch.Tensor
+
+
+def _reduced(each: torch.Tensor, target: torch.Tensor, count: torch.Tensor, is_mean: bool) -> torch.Tensor:
+    total = _total(each)
+    if is_opaque := _is_opaque(total):
+        total = _OpaqueTerm.apply(total, count, is_mean)
+    elif total.grad_fn:
+        Term(total.detach().clone(), count, is_mean, call_stack(), Cover.of(target)).attach(total)
+    result = (total / nonzero(count) if is_mean else total).to(each.dtype)
+    if is_mean and not is_opaque:
+        recent_means.append((result.detach().clone(), count))
+    return result
+
+
+def _followed(each: torch.Tensor, target: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+    if _is_opaque(each):
+        return _OpaqueTerm.apply(whole(each), count, True)
+    return Unreduced.of(each, _Origin(each.numel(), count, Cover.of(target)))
+
+
+class _Origin(NamedTuple):
+    """The call that unreduced losses came from."""
+
+    size: int
+    targets: torch.Tensor  # that are not ignored
+    cover: Cover
+    divisor: Any = None  # a single number that they have been divided by, which may be their count
+
+
+class Unreduced(torch.Tensor):
+    """The losses of `reduction="none"`, and what is made of them target by target. Their sum or mean is a term."""
+
+    origin: _Origin
+
+    @classmethod
+    def of(cls, values: torch.Tensor, origin: _Origin) -> "Unreduced":
+        followed = values if isinstance(values, cls) else values.as_subclass(cls)
+        followed.origin = origin
+        return followed
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        result, name = torch.Tensor.__torch_function__(func, (), args, kwargs), getattr(func, "__name__", "")
+        if name == "__get__" or torch.compiler.is_compiling() or type(result) not in (torch.Tensor, cls):
+            return result
+        given = [each for arg in args for each in (arg if isinstance(arg, list | tuple) else [arg])]
+        source = next((each for each in given if isinstance(each, cls)), None)
+        if source is None or not result.requires_grad:
+            return result
+        origin = source.origin
+        if not result.dim():
+            return source._term(name, result) if name in (*_SUMS, "mean") else result
+        if name in _DIVISIONS and args[1:] and source is args[0] and not getattr(args[1], "ndim", 0):
+            origin = origin._replace(divisor=args[1] if origin.divisor is None else origin.divisor * args[1])
+        argument = args[1] if args[1:] else (kwargs or {}).get("dim")
+        is_of_targets = _keeps_targets(name, argument, is_smaller=result.numel() < source.numel())
+        return cls.of(result, origin) if is_of_targets else result
+
+    def _term(self, name: str, result: torch.Tensor) -> torch.Tensor:
+        origin, is_mean = self.origin, name == "mean"
+        total = _total(self.as_subclass(torch.Tensor) if is_mean else result)
+        # Ignored targets may be padding, of which the whole batch has more than its parts.
+        hides_count = is_mean and self.numel() == origin.size and origin.targets < origin.size
+        divisor = max(self.numel(), 1) if is_mean else None
+        if origin.divisor is not None:  # It is moved behind the sum, where `Runtime.backward` looks for it.
+            total, divisor, is_mean = total * origin.divisor, origin.divisor * (divisor or 1), False
+        # A mask may have left a sum no target.
+        count = origin.targets.new_full((), self.numel()) if is_mean else origin.targets * (total != 0)
+        Term(total.detach().clone(), count, is_mean, call_stack(), origin.cover, hides_count).attach(total)
+        return (total if divisor is None else total / divisor).to(result.dtype)
+
+
+def _keeps_targets(name: str, argument: object, *, is_smaller: bool) -> bool:
+    """Whether an operator's result still has all samples' targets: mapped, picked from, or summed sample by sample."""
+    if name == "__getitem__":
+        return not isinstance(argument[0] if isinstance(argument, tuple) and argument else argument, int)
+    if name in (*_SUMS, "mean"):
+        return name == "sum" and argument in (1, -1)
+    return name == "masked_select" or not is_smaller
 
 
 @torch.library.custom_op("devkit::term_gradient", mutates_args=())
-def _term_gradient(gradient: torch.Tensor, total: torch.Tensor, count: torch.Tensor | None) -> torch.Tensor:
-    return Term(total.clone(), count if count is None else count.clone()).on_gradient(gradient).clone()
+def _term_gradient(gradient: torch.Tensor, total: torch.Tensor, count: torch.Tensor, is_mean: bool) -> torch.Tensor:
+    term = Term(total.clone(), count.clone(), is_mean, hides_count=bool(total.dim()))
+    return term.on_gradient(gradient).clone(memory_format=torch.contiguous_format)
 
 
-_term_gradient.register_fake(lambda gradient, total, count: torch.empty_like(gradient))
+_term_gradient.register_fake(lambda gradient, total, count, is_mean: gradient.new_empty(gradient.shape))
 
 
-class _CompiledTerm(torch.autograd.Function):
+class _OpaqueTerm(torch.autograd.Function):
     """A compiled graph has no hooks, but it calls an operator that it cannot see into."""
 
     @staticmethod
-    def forward(ctx: Any, total: torch.Tensor, count: torch.Tensor | None) -> torch.Tensor:
+    def forward(ctx: Any, total: torch.Tensor, count: torch.Tensor, is_mean: bool) -> torch.Tensor:
         ctx.save_for_backward(total, count)
+        ctx.is_mean = is_mean
         return total.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _term_gradient(gradient, *ctx.saved_tensors), None
-
-
-def _metadata(node: Any) -> dict[object, Any]:
-    return node.metadata  # an attribute, which torch's types declare as a method
-
-
-def _edge(node: Node | None, index: int) -> tuple[Node, int] | None:
-    """An edge along which the gradient is a number or a vector, as it is near the loss."""
-    if node and private.is_ddp_identity(node):
-        node, index = node.next_functions[index] if index < len(node.next_functions) else (None, 0)
-    return (node, index) if node and len(private.output_shapes(node)[index]) <= 1 else None
-
-
-def top_nodes(loss: torch.Tensor) -> dict[Node, list[tuple[Node, int] | None]]:
-    """The nodes that put a loss together from its terms, each with the edges that lead on."""
-    edges: dict[Node, list[tuple[Node, int] | None]] = {}
-    waiting = [_edge(*get_gradient_edge(loss)[:2])]
-    while waiting:
-        if (edge := waiting.pop()) and (node := edge[0]) not in edges:
-            edges[node] = [] if Term in _metadata(node) else [_edge(*each) for each in node.next_functions]
-            waiting += edges[node]
-    return edges
-
-
-@torch.no_grad()
-def find_terms(loss: torch.Tensor) -> dict[Term, torch.Tensor]:
-    """The loss's terms in the order of their calls, each with the loss's derivative by its sum.
-
-    Nodes are called one by one, since autograd's engine would also run the hooks of DDP and FSDP. A term behind a
-    function written in Python is left out.
-    """
-    edges, leading = top_nodes(loss), dict[Node, None]()
-    children = {node: [edge[0] for edge in onward if edge] for node, onward in edges.items()}
-    for node in graphlib.TopologicalSorter(children).static_order():
-        if Term in _metadata(node) or any(child in leading for child in children[node]):
-            leading[node] = None
-    found, gradients = {}, {_edge(*get_gradient_edge(loss)[:2]): torch.ones_like(loss)}
-    for node in reversed(leading):
-        given = [gradients.get((node, index)) for index in range(len(private.output_shapes(node)))]
-        if isinstance(node, BackwardCFunction) or all(gradient is None for gradient in given):
-            continue
-        if Term in _metadata(node):
-            found[_metadata(node)[Term]] = gradients[node, 0]
-            continue
-        for edge, gradient in zip(edges[node], private.call_node(node, given), strict=True):
-            if edge and gradient is not None:  # The engine, and not the node, undoes broadcasting.
-                gradient = gradient.sum_to_size(private.output_shapes(edge[0])[edge[1]])
-                gradients[edge] = gradients[edge] + gradient if edge in gradients else gradient
-    return dict(sorted(found.items(), key=lambda item: item[0].number))
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _term_gradient(gradient, *ctx.saved_tensors, ctx.is_mean), None, None

@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 from devkit.core.errors import Refusal
 from devkit.core.shards import whole
-from devkit.runtime.batch.group import DataGroup, Split
+from devkit.runtime.batch.group import DataGroup
+from devkit.runtime.batch.handed_out import Split
 
 
 def gather_rows(group: DataGroup, rows: Any, pad: float | None) -> Any:
@@ -25,8 +26,9 @@ def gather_rows(group: DataGroup, rows: Any, pad: float | None) -> Any:
     if not (isinstance(rows, list) or (isinstance(rows, torch.Tensor) and rows.dim())):
         raise Refusal("rt.gather_rows takes a tensor, an array or a list of rows, or a dict or tuple of those.")
     splits: Sequence[Split] = group.last_pass or ([group.split] if group.split else [])
-    if not group.last_pass and group.split and group.split.so_far and len(rows) == _length(group.split.so_far):
-        splits = group.split.so_far
+    if not group.last_pass and group.split and (so_far := group.split.of.splits) and len(rows) == _length(so_far):
+        splits = so_far
+    group.handed_out.note_reduction()
     if (len(splits) == 1 and splits[0].has_filler) or len(rows) == _length(splits):
         rows = _without_fillers(rows, splits)
     if isinstance(rows, list):

@@ -1,9 +1,6 @@
 """The ranks that share each batch, and the batch that they are working on."""
 
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
@@ -12,21 +9,10 @@ from torch import nn
 
 from devkit.core.seeds import branch_python_and_numpy
 from devkit.launchers.job import Job
+from devkit.runtime.batch.handed_out import HandedOut, Split
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
-
-
-@dataclass(frozen=True, eq=False)
-class Split:
-    """How one batch is cut: of R ranks, rank r has rows r, r + R, and so on."""
-
-    size: int
-    rows: int  # this rank's
-    weight: float  # those rows against an even share
-    has_filler: bool  # Whether a rank without rows was given a copy of the first. Otherwise its part is empty.
-    checksum: int | None = None  # of the whole batch's indices
-    so_far: Sequence["Split"] = ()  # the batches of its pass, up to the one at hand
 
 
 class DataGroup:
@@ -38,9 +24,7 @@ class DataGroup:
         self.job = job
         self._shared_seed: int | None = seed  # of Python and NumPy, until training begins
         self.models = weakref.WeakSet[nn.Module]()  # the prepared ones
-        self.backward_passes = self.samples_read = 0
-        self.last_pass: list[Split] = []  # of a loader, until the next batch or backward pass
-        self._open: list[Split | None] = []  # innermost last
+        self.handed_out = HandedOut(job.placement.world_size)
         self.use_mesh(None)
         DataGroup.active = self
 
@@ -49,24 +33,20 @@ class DataGroup:
         self.mesh, self.tp = mesh, mesh["tp"].size() if mesh else 1
         self.process_group = mesh["dp"].get_group() if mesh else None
         self.rank, self.size = self.job.placement.rank // self.tp, self.job.placement.world_size // self.tp
+        self.handed_out.ranks = self.size
 
     @property
     def split(self) -> Split | None:
-        """That of the loader's batch at hand."""
-        return self._open[-1] if self._open else None
+        return self.handed_out.split
 
     @property
     def weight(self) -> float:
         return self.split.weight if self.split else 1.0
 
-    @contextmanager
-    def working_on(self, split: Split | None) -> Iterator[None]:
-        self._open.append(split)
-        self.last_pass = []
-        try:
-            yield
-        finally:
-            self._open.remove(split)
+    @property
+    def last_pass(self) -> list[Split]:
+        """The batches of the pass over a loader that has just ended."""
+        return self.handed_out.last_pass.splits if self.handed_out.last_pass else []
 
     def begin_training(self) -> None:
         """From here on Python and NumPy draw noise or batches, which must differ between the ranks."""

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -17,7 +17,8 @@ from devkit.core.private import map_leaves
 from devkit.core.seeds import derive_seed, host_generators_kept
 from devkit.runtime.batch import same_data
 from devkit.runtime.batch.empty import accepting_empty_parts, mark_empty
-from devkit.runtime.batch.group import DataGroup, Split
+from devkit.runtime.batch.group import DataGroup
+from devkit.runtime.batch.handed_out import Habit, Pass, Split
 from devkit.runtime.batch.reading import Collator, IndexedReader, Probe, Read, StreamReader, in_batches, seeded
 
 T = TypeVar("T")
@@ -28,12 +29,17 @@ _PROBES, _PROBES_IN_MEMORY = 8, 256  # how many samples the ranks compare
 class LocalBatch:
     """A rank's part of a batch, with what is known of the whole."""
 
-    data: Any
-    in_use: Callable[[], AbstractContextManager[None]] = nullcontext  # Inside it, the Runtime weighs by this part.
+    in_use: Callable[[], AbstractContextManager[Any]]  # Gives its data. Inside it, the Runtime weighs by this part.
     weight: float = 1.0
     epoch: int = 0
     samples: int | None = None
     checksum: int | None = None
+    habit: Habit | None = None
+
+    @classmethod
+    def of(cls, data: object, epoch: int = 0) -> "LocalBatch":
+        """One that no loader has cut."""
+        return cls(partial(nullcontext, data), epoch=epoch)
 
 
 class DistributedLoader:
@@ -56,6 +62,7 @@ class DistributedLoader:
         self.epoch = 0  # set it to continue a run
         # The current part's size against an even share. Times a mean loss, it makes uneven parts add up rightly.
         self.weight = 1.0
+        self.habit = Habit()
         self._dataset, self._group, self._seed, self._options = dataset, group, seed, options
         self._is_stream = isinstance(dataset, IterableDataset)
         self._sampler = sampler if batch_sampler is None else batch_sampler
@@ -77,21 +84,20 @@ class DistributedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         epoch, self.epoch = self.epoch, self.epoch + 1
-        group, splits, passes_before = self._group, list[Split](), self._group.backward_passes
+        this_pass, is_whole = Pass(self.habit), False
         try:
             for read in self._read_epoch(epoch):
-                # A backward pass needs a row on every rank. Without one, a row would be counted twice.
-                trains = torch.is_grad_enabled() and (not splits or group.backward_passes > passes_before)
-                is_empty = read.empty is not None and not trains
-                splits.append(split := self._split(read, has_filler=not is_empty, so_far=splits))
+                trains = torch.is_grad_enabled() and (not this_pass.splits or this_pass.has_trained)
                 if trains:
-                    group.begin_training()
-                self.weight = split.weight
-                group.samples_read += split.rows
-                with group.working_on(split), accepting_empty_parts(group.models if is_empty else ()):
-                    yield self._to_device(read.empty if is_empty else read.data, is_empty)
+                    self._group.begin_training()
+                with self._use(read, this_pass, trains=trains) as data:
+                    assert self._group.split
+                    this_pass.splits.append(self._group.split)
+                    this_pass.watch(data)
+                    yield data
+            is_whole = True
         finally:
-            group.last_pass = splits
+            self._group.handed_out.end_pass(this_pass, is_whole)
 
     def describe(self) -> dict[str, Any]:
         """All that decides which samples a batch has."""
@@ -106,16 +112,16 @@ class DistributedLoader:
         for each in self._orderers():
             if isinstance(generator := getattr(each, "generator", None), torch.Generator):
                 generator.manual_seed(generator.initial_seed())
+        endless = Pass(self.habit)
         for epoch in itertools.count(first_epoch):
             read = None
             for read in self._read_epoch(epoch, skip):
                 if not read.size:
                     skip -= 1
                     continue
-                split = self._split(read, has_filler=True)
                 checksum = None if self._is_stream else read.checksum
-                data = self._to_device(read.data)
-                yield LocalBatch(data, partial(self._use, split), split.weight, epoch, read.size, checksum)
+                use = partial(self._use, read, endless, trains=True)
+                yield LocalBatch(use, self._share(read)[1], epoch, read.size, checksum, self.habit)
             if read is None:
                 return
 
@@ -202,14 +208,20 @@ class DistributedLoader:
         options["num_workers"] = min(options.get("num_workers", 0), most_workers)
         return DataLoader(reader, batch_size=None, sampler=jobs, collate_fn=_as_it_is, **options)
 
-    def _split(self, read: Read, has_filler: bool, so_far: Sequence[Split] = ()) -> Split:
+    def _share(self, read: Read) -> tuple[int, float]:
+        """This rank's rows, and their weight."""
         rows = len(range(self._group.rank, read.size, self._group.size))
-        weight = rows * self._group.size / read.size
-        return Split(read.size, rows, weight, has_filler and not rows, read.checksum, so_far)
+        return rows, rows * self._group.size / read.size
 
-    def _use(self, split: Split) -> AbstractContextManager[None]:
-        self.weight = split.weight
-        return self._group.working_on(split)
+    @contextmanager
+    def _use(self, read: Read, of: Pass, *, trains: bool) -> Iterator[Any]:
+        group, (rows, self.weight) = self._group, self._share(read)
+        # A filler row takes any code through the same steps as the other ranks, but a total would include it.
+        is_filled = read.size < group.size and (read.empty is None or (trains and not self.habit.sums))
+        is_empty = not rows and not is_filled
+        split = Split(read.size, rows, self.weight, is_filled, read.checksum, of)
+        with group.handed_out.working_on(split), accepting_empty_parts(group.models) if is_empty else nullcontext():
+            yield self._to_device(read.empty if is_empty else read.data, is_empty)
 
     def _to_device(self, data: T, is_empty: bool = False) -> T:
         def move(leaf: object) -> object:

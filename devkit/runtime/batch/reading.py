@@ -28,7 +28,7 @@ class Read(NamedTuple):
 
     size: int = 0
     data: Any = None  # this rank's rows, or if it has none, the batch's first as a filler
-    empty: Any = None  # for a rank without rows, the same structure with none, if it can be made
+    empty: Any = None  # if any rank has no rows, the same structure with none, where it can be made
     checksum: int | None = None  # what tells this batch from others
 
 
@@ -55,7 +55,7 @@ class Collator:
                     f"collate_fn draws random numbers, so each rank takes its rows out of the whole batch, but {error} "
                     "has no row for each sample. Draw them in the dataset's __getitem__ instead."
                 ) from None
-        if not rows:
+        if size < self.ranks:
             with suppress(_NoRows):
                 empty = _take_rows(self.collate([fetch(0), fetch(0)]), 2, data, 1, slice(0))
         return Read(size, data, empty, checksum)

@@ -1,0 +1,259 @@
+"""Puts the ranks' terms together: the k-th call at a place in the program with the other ranks' k-th call there.
+
+If on rank r a term is `a_r * sum_r / count_r`, then the whole batch's is `mean(a) * sum(sums) / sum(counts)`. Where it
+is in doubt that one process would compute that, the term is accepted only while pooling changes nothing.
+"""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from enum import Enum, IntEnum, auto
+from typing import NamedTuple
+
+import torch
+
+from devkit.core.errors import Refusal
+from devkit.runtime.batch.cross_entropy import nonzero
+from devkit.runtime.batch.group import DataGroup
+from devkit.runtime.batch.handed_out import Split
+from devkit.runtime.batch.terms import Cover
+
+Key = tuple[str, int]  # a call site, and which of its calls
+
+
+class Doubt(IntEnum):
+    NONE = 0
+    HIDDEN_COUNT = auto()
+    REPEATED_CALLS = auto()
+    MICRO_BATCHES = auto()
+    # From here on, they are refused even if the ranks' counts are alike.
+    CLAMPED = auto()
+    DIVIDED_BY_ZERO = auto()
+    UNDIVIDED = auto()
+    NOT_LINEAR = auto()
+
+
+_COUNT = "Give rt.backward count=, the number that this rank's loss is a mean over"
+_SUMMED = 'rt.backward(summed_loss / rt.sum(count), reduction="sum")'
+_REFUSALS = {
+    Doubt.HIDDEN_COUNT: (
+        "The ranks' cross-entropies have unequal denominators, and rt.backward cannot see the whole batch's: the "
+        f"loss is a mean over padding, or is put together in compiled code or with a "
+        f"learned divisor. Write it as a sum over its count, outside compiled code. Or: {_COUNT}."
+    ),
+    Doubt.REPEATED_CALLS: (
+        "A loop computes several cross-entropies, whose denominators differ between the ranks, and rt.backward "
+        "cannot tell whether each is of the whole batch. For a mean of each sample's own, give it count=len(x). "
+        "Otherwise compute them in one call, or write each call out."
+    ),
+    Doubt.MICRO_BATCHES: (
+        "This batch is cut into micro-batches of unequal weight, so its gradient would depend on the number of ranks. "
+        f"Call {_SUMMED} for each, where count is that of the targets in all this rank's micro-batches. For a mean "
+        "over the samples, `loss * len(micro) / len(x)` with count=len(x) does too."
+    ),
+    Doubt.CLAMPED: (
+        "A rank with one sample and no target divides a summed cross-entropy by 1, which may be its samples or a "
+        f"clamped count. {_COUNT}."
+    ),
+    Doubt.DIVIDED_BY_ZERO: (
+        "A rank with no target divides a summed cross-entropy by 0, which spoils the loss's other terms. Divide by "
+        "count.clamp(min=1)."
+    ),
+    Doubt.UNDIVIDED: (
+        'The loss is a sum of cross-entropies that nothing divides. Give rt.backward reduction="sum", or divide the '
+        "sum by its count."
+    ),
+    Doubt.NOT_LINEAR: (
+        "The loss is not linear in its cross-entropy, so it would depend on the number of ranks. Apply the function "
+        "to each target's loss (reduction=\"none\") before the mean. If the loss is one sample's, give count=1."
+    ),
+}
+
+
+class Row(NamedTuple):
+    """A rank's numbers for one term. Read from the ranks' table, each is a matrix of ranks by terms."""
+
+    weight: torch.Tensor  # of its samples
+    count_: torch.Tensor
+    coefficient: torch.Tensor
+    doubt: torch.Tensor
+    # Of a sum that the caller divides: whether it is over nothing and divided by 1, and what the divisor is not.
+    is_one_for_none: torch.Tensor
+    is_not_samples: torch.Tensor
+    is_not_targets: torch.Tensor
+
+
+class Pooled(NamedTuple):
+    """The whole batch's numbers for one term."""
+
+    gradient: torch.Tensor  # of each rank's sum
+    per_count: torch.Tensor  # that, for a coefficient of 1
+    count_: torch.Tensor
+
+
+class Calls(NamedTuple):
+    """What a rank's calls at one site may be."""
+
+    number: int = 1
+    may_be_samples: bool = False
+    are_samples: bool = False  # Their targets are the rows of one tensor.
+    may_be_whole: bool = True  # each of this rank's whole part
+    are_whole: bool = False
+
+    @classmethod
+    def of(cls, covers: Sequence[Cover], split: Split | None) -> "Calls":
+        number, samples = len(covers), split.rows if split else covers[0].of_rows
+        # A row of a tensor whose second dimension is the batch's is of the whole batch too.
+        are_whole = all(each.rows == samples or (each.rows == 1 and each.length == samples) for each in covers)
+        are_copies = all(not each.is_view and each.size == covers[0].size for each in covers)
+        are_columns = samples > 1 and all(each.is_view and each.rows == samples for each in covers)
+        may_be_samples = number == samples and not are_columns
+        are_samples = may_be_samples and all(each.rows == 1 and each.of_rows == number for each in covers)
+        may_be_whole = are_whole or (are_copies and not covers[0].size % max(samples, 1))
+        return cls(number, may_be_samples, are_samples, may_be_whole, are_whole)
+
+
+class _Reading(Enum):
+    WHOLE = auto()
+    SAMPLES = auto()  # The loss is then a mean over the samples, and needs no pooling.
+
+
+class _Offer(NamedTuple):
+    calls: Mapping[str, Calls]
+    weight: float
+
+
+class Pool:
+    """A Runtime's exchanges of terms. Every rank's comes to the same conclusions."""
+
+    def __init__(self, group: DataGroup) -> None:
+        self._group = group
+        # What each site was last seen to be. A short batch, with a single call, does not show that.
+        self._readings: dict[str, _Reading | Doubt] = {}
+        self._batch: Split | None = None
+        self._changed: dict[str, torch.Tensor | None] = {}  # by pooling, in this batch's passes since the last update
+        self._doubt: torch.Tensor | None = None  # the gravest that has mattered, still on the device
+
+    def check(self) -> None:
+        """Refuse the passes so far if they depend on the ranks. It waits for the device."""
+        doubt, self._doubt = self._doubt, None
+        if doubt is not None and (found := Doubt(int(doubt))):
+            raise Refusal(_REFUSALS[found])
+
+    def note_update(self) -> None:
+        self._changed = {}
+
+    def exchange(
+        self, calls: Mapping[str, Calls], rows: Mapping[Key, torch.Tensor], *, is_accumulating: bool
+    ) -> dict[Key, Pooled]:
+        """The terms whose gradients may change. Under DDP's `no_sync`, ranks may make unequally many passes."""
+        pooled, others_accumulate = self._round(_Offer(calls, self._group.weight), rows, is_accumulating)
+        while others_accumulate and not is_accumulating:
+            _, others_accumulate = self._round(None, {}, False)
+        return pooled
+
+    def exchange_one(self, site: str, row: torch.Tensor) -> Pooled:
+        """A term that shows only during the backward pass, as in compiled code. Every rank must have it."""
+        return self._pool({(site, 0): row}, {site: self._read(site, [Calls()])}, {site: 1.0}, [(site, 0)])[site, 0]
+
+    def doubt_if_changed(self, sites: Sequence[str], doubt: Doubt) -> None:
+        for site in sites:
+            if (changed := self._changed.get(site)) is not None:
+                self._note(changed * int(doubt))
+
+    def _round(
+        self, own: _Offer | None, rows: Mapping[Key, torch.Tensor], is_accumulating: bool
+    ) -> tuple[dict[Key, Pooled], bool]:
+        """Also whether any rank is accumulating. The hosts compare their calls, so none waits for its device."""
+        group, hosts = self._group, self._group.job.cpu_collectives
+        if group.split is None or group.split is not self._batch:
+            self._batch, self._changed = group.split, {}
+        values = [row.tolist() for row in rows.values()] if group.job.backend.device.type == "cpu" else None
+        compared = (own and own.calls, values, group.split and group.split.checksum)
+        digests = [zlib.crc32(repr(each).encode()) for each in compared]
+        any_accumulates, *bounds = hosts.maximum([int(is_accumulating), *digests, *(-each for each in digests)])
+        same_calls, same_values, same_batch = (bounds[index] == -bounds[index + 3] for index in range(3))
+        if not same_batch:
+            raise Refusal(
+                "The ranks are at different batches of rt.loader. Each pass over it is the next epoch, so begin one on "
+                "every rank or on none, even to look at a single batch."
+            )
+        offers = [offer for offer in ([own] if same_calls else hosts.gather(own)) if offer]
+        readings = {
+            site: self._read(site, [offer.calls[site] for offer in offers if site in offer.calls])
+            for site in sorted({site for offer in offers for site in offer.calls})
+        }
+        keys = [
+            (site, call)
+            for site, reading in readings.items()
+            if reading is not _Reading.SAMPLES
+            for call in range(max(offer.calls[site].number for offer in offers if site in offer.calls))
+        ]
+        # Equal rows, as without ignored targets, need no second round.
+        are_equal = same_calls and same_values and values is not None
+        if not keys or (are_equal and all(Row(*row).count_ and not Row(*row).doubt for row in values or ())):
+            return {}, bool(any_accumulates)
+        boosts = {site: _boost(site, offers) if each is _Reading.WHOLE else 1.0 for site, each in readings.items()}
+        return self._pool(rows, readings, boosts, keys), bool(any_accumulates)
+
+    def _read(self, site: str, calls: Sequence[Calls]) -> _Reading | Doubt:
+        """What the ranks' calls at a site are."""
+        _, may_be_samples, are_samples, may_be_whole, are_whole = map(all, zip(*calls, strict=True))
+        reading = self._readings.get(site)
+        if site in self._changed and not are_whole:
+            reading = Doubt.MICRO_BATCHES
+            self.doubt_if_changed([site], reading)
+        elif max(each.number for each in calls) > 1:
+            if may_be_samples and may_be_whole:
+                reading = reading or Doubt.REPEATED_CALLS
+            elif are_samples:
+                reading = _Reading.SAMPLES
+            else:
+                reading = _Reading.WHOLE if may_be_whole else Doubt.REPEATED_CALLS
+        self._changed.setdefault(site, None)
+        if reading:
+            self._readings[site] = reading
+        return reading or _Reading.WHOLE
+
+    def _pool(
+        self,
+        rows: Mapping[Key, torch.Tensor],
+        readings: Mapping[str, _Reading | Doubt],
+        boosts: Mapping[str, float],
+        keys: Sequence[Key],
+    ) -> dict[Key, Pooled]:
+        group = self._group
+        table = torch.zeros(group.size, len(keys), len(Row._fields), device=group.job.backend.device)
+        for index, key in enumerate(keys):
+            if key in rows:
+                table[group.rank, index] = rows[key]
+        ranks = Row(*group.sum_(table).unbind(2))
+        # A divisor of 1 for no target is a clamped count, unless every rank divides by its samples.
+        is_clamped = ranks.is_one_for_none * ranks.is_not_samples.amax(0)
+        is_either = ranks.is_one_for_none.any(0) & (ranks.weight * (1 - ranks.is_one_for_none)).any(0)
+        is_either &= ~(ranks.is_not_samples + ranks.is_not_targets).any(0)
+        counts = ranks.count_ * (1 - is_clamped)
+        total, weighted = nonzero(counts.sum(0)), ranks.weight * ranks.coefficient
+        gradients, per_count = weighted.sum(0) / total, ranks.weight.sum(0) / total
+        changes = ((gradients * counts - weighted).abs() > 1e-5 * weighted.abs()).any(0)
+        doubts = torch.maximum(ranks.doubt.amax(0), is_either * int(Doubt.CLAMPED))
+        self._note((doubts * (changes | (doubts >= int(Doubt.CLAMPED)))).amax())
+        pooled = {}
+        for index, (site, call) in enumerate(keys):
+            earlier = self._changed[site]
+            self._changed[site] = changes[index] if earlier is None else earlier | changes[index]
+            if isinstance(reading := readings[site], Doubt):
+                self.doubt_if_changed([site], reading)
+            pooled[site, call] = Pooled(gradients[index] * boosts[site], per_count[index] * boosts[site], total[index])
+        return pooled
+
+    def _note(self, doubt: torch.Tensor) -> None:
+        self._doubt = doubt.float() if self._doubt is None else torch.maximum(self._doubt, doubt.float())
+
+
+def _boost(site: str, offers: Sequence[_Offer]) -> float:
+    """What makes up for the ranks that had nothing for a site, and skipped it."""
+    callers = [offer for offer in offers if site in offer.calls]
+    # A rank with a term that the callers lack took another branch, and has not skipped this one.
+    known = {each for offer in callers for each in offer.calls}
+    alike = [offer for offer in offers if offer.calls.keys() <= known]
+    return sum(offer.weight for offer in alike) / sum(offer.weight for offer in callers)
