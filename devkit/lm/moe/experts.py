@@ -54,6 +54,8 @@ def weights_cast(experts: Sequence[Any], dtype: torch.dtype) -> Iterator[None]:
         yield
     finally:
         for module in experts:
+            for cast in module.devkit_casts.values():  # Copies that a block was compiled with outlive this reference.
+                cast.untyped_storage().resize_(0)
             module.devkit_casts = {}
 
 
