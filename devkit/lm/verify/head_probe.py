@@ -44,15 +44,15 @@ def probe_head(network: Network, micro_batch: MicroBatch) -> HeadReport:
     return replace(report, reads_decoder=_is_same(network.hidden_states(micro_batch), outputs))
 
 
-def keeps_own_head(spec: ModelSpec, seq_len: int) -> bool:
-    """Whether a run will hold all its logits, as far as a tiny copy of the model tells before the real one is built."""
+def probe_tiny_head(spec: ModelSpec, seq_len: int) -> HeadReport:
+    """What a run will find, as far as a tiny copy of the model tells before the real one is built."""
     with host_generators_kept(), torch.enable_grad():
         try:
             tiny = TinyModel(spec.config, Target(seq_len=seq_len), torch.device("cpu"), False, spec.trust_remote_code)
         except NoTinyModel:
-            return False
+            return HeadReport()
         call = partial(tiny.model, input_ids=(tokens := tiny.first_probe.tokens), use_cache=False)
-        return _plant_logits(tiny.model, call, tokens)[0].obstacle is not None
+        return _plant_logits(tiny.model, call, tokens)[0]
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from devkit.run.memory.model_profile import ModelProfile
 from devkit.run.memory.state import FP32, Weights
 
 _WORKSPACES = 2**27  # that an accelerator's matrix multiplies take from the allocator, for each thread and stream
+_POOL_SLACK = 0.1  # of a graph's tensors, in the gaps between them
 _MUON_ROUND = 2**25  # the values that a rank orthogonalises at once, and then one matrix more
 
 
@@ -49,7 +50,10 @@ class _StageMemory:
         self._adds_in_place = layout.shards == 1 and model.casts_weights(layout.shards)
 
     def peak(self) -> float:
-        return max(self.moments()) + _WORKSPACES * (self._model.backend.device_type != "cpu")
+        peak = max(self.moments())
+        if self._settings.graphs:  # A graph keeps its pool whole, and a validation's loss comes on top.
+            peak += _POOL_SLACK * (peak - self._held_and_gradients()[0]) + self._loss(0)
+        return peak + _WORKSPACES * (self._model.backend.device_type != "cpu")
 
     def moments(self) -> list[float]:
         """The bytes in the loss, in the last and the first block's backward pass, at its end, in the update, and in
@@ -164,7 +168,8 @@ class _StageMemory:
         if self._layout.shards > 1 and self._layout.pp == 1:  # FSDP has yet to free the last block's gather buffer.
             held += self._sharded_block().nbytes_as(model.gathered_bytes)
         if not model.has_plain_head:  # The model makes all the logits, and autograd keeps fp32 copies.
-            return held + self._tokens * vocabulary * (low + 3 * FP32)
+            copies = 6 if model.head.adds_loss_terms else 3  # Its own loss runs too, and a cross-entropy to subtract.
+            return held + self._tokens * vocabulary * (low + copies * FP32)
         is_fused = backend.compiles_by_default and model.is_compiled(self._settings)
         most = backend.chunk_logits * (2 * FP32 // low if is_fused else 1)
         logits = self._tokens * vocabulary / math.ceil(self._tokens * vocabulary / most)
@@ -174,6 +179,8 @@ class _StageMemory:
             working = FP32 * logits
         else:  # the logits in both formats, and the product for the head's gradient
             working = (FP32 + low * (low < FP32)) * logits + low * self._head.trained * (not self._adds_in_place)
+        if model.head.cap is not None and not is_fused:  # the cap's derivative
+            working += FP32 * logits
         return held + max(working, self._head_gradient())
 
     def _optimizer(self) -> float:

@@ -13,7 +13,7 @@ from devkit.config.settings import Settings, first_given
 from devkit.lm.attention.interface import choose_kernel
 from devkit.lm.plans.derive import choose_plan, needs_plan
 from devkit.lm.plans.plan import Plan, find_plan
-from devkit.lm.verify.head_probe import keeps_own_head
+from devkit.lm.verify.head_probe import HeadReport, probe_tiny_head
 from devkit.models.config import facts
 from devkit.models.config.moe import find_experts
 from devkit.models.config.size import flops_per_token, shallow_copy
@@ -43,9 +43,8 @@ class ModelProfile:
         shallow, depth = shallow_copy(spec.config)
         model = template_of(replace(spec, config=shallow))
         self.vocabulary, self.width = model.get_input_embeddings().weight.shape
-        self.has_plain_head = type(model.get_output_embeddings()) is torch.nn.Linear
-        if self.has_plain_head and find_plan(spec.config) is None:
-            self.has_plain_head = not keeps_own_head(spec, seq_len)
+        self.head = HeadReport() if find_plan(spec.config) else probe_tiny_head(spec, seq_len)
+        self.has_plain_head = type(model.get_output_embeddings()) is torch.nn.Linear and self.head.obstacle is None
         self.flops_per_token = flops_per_token(model, seq_len) * depth
         # The rows that a token sends to the experts, on average over the blocks.
         moe_share = len(find_experts(model)) / max(len(find_blocks(model)), 1)

@@ -18,6 +18,7 @@ from devkit.run.memory.state import FP32, ModelState, frozen_variants, measure_s
 from devkit.runtime.runtime import Runtime
 
 _STATE_SHARE = 0.7  # of the memory, in a layout that is advised. Activations need the rest.
+_DRIVER_SHARE = 0.05  # of a device's memory. So much may be in use on a device that has no other user.
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,12 @@ def require_room(rt: Runtime, spec: ModelSpec, settings: Settings, *, trains_all
 
 
 def memory_for_training(rt: Runtime, model: ModelState, settings: Settings) -> float:
-    """A rank's share of its device's bytes. It is of the total, not of what is free, so that a command repeats."""
+    """A rank's share of its device's bytes: of the total, so that a command repeats, unless others fill the device."""
     room = _find_capacity(rt)
-    memory = (room.device or 0) / room.ranks_on_device
+    memory: float = room.device or 0
+    if not (room.is_host or room.is_integrated) and (free := rt.backend.free_memory()) is not None:
+        memory = min(memory, free + _DRIVER_SHARE * memory)
+    memory /= room.ranks_on_device
     if room.is_integrated:
         memory = min(memory, room.host / room.ranks_on_host - _checkpoint_bytes(model, settings) / rt.world_size)
     return max(memory, 1)

@@ -36,8 +36,15 @@ GIB = 2**30
 MOST_UNDER, MOST_OVER = 0.03, 0.10
 ENVIRONMENT = {"NULL_GPU_NO_NUMBERS": 1, "NULL_GPU_NO_PTXAS": 1}
 _COMMON = "--deferred-init --steps 2 --lr 1e-3 --min-lr 1e-3 --warmup-steps 0"
-# gemma-2-2b and gpt-oss-20b, as far as transformers' defaults are not theirs.
-_FAMILIES = {"gemma2": {}, "gpt_oss": {"num_local_experts": 32}}
+# Changes to transformers' default configs, which make the first two gemma-2-2b and gpt-oss-20b.
+_FAMILIES = {
+    "gemma2": {},
+    "gpt_oss": {"num_local_experts": 32},
+    "phi3": {},
+    "olmo2": {},
+    "mixtral": {},
+    "bamba": {"z_loss_coefficient": 1e-4, "attn_layer_indices": [0, 1]},  # That term makes it keep its own head.
+}
 
 
 def _row(model, seq_len, micro_batch_size, flags="", *, layers=None, ranks=1, batch_size=None):
@@ -75,6 +82,19 @@ ROWS = {
     "fsdp-lora": _row("llama3-8b", 2048, 2, f"{_FSDP} {_LORA} --no-compile", layers=4, ranks=2),
     "fsdp-moe": _row("qwen3-30b-a3b", 2048, 1, f"{_FSDP} --no-compile", layers=3, ranks=2),
     "hsdp": _row("llama3-8b", 512, 1, "--dp-mode hsdp --dp-shard 2 --no-compile", layers=3, ranks=4),
+    "phi3": _row("phi3", 4096, 6, layers=6),
+    "olmo2": _row("olmo2", 2048, 12, "--activation-checkpointing selective --no-compile", layers=5),
+    "mixtral": _row("mixtral", 4096, 4, "--no-compile", layers=2),
+    "gpt-oss-compiled": _row("gpt_oss", 4096, 4, layers=2),
+    "own-head": _row("bamba", 2048, 4, "--no-compile", layers=2),
+    "pp4": _row("llama3-8b", 2048, 1, "--pp 4 --no-compile", layers=16, ranks=4, batch_size=8),
+    "graphs": _row("gpt2-124m", 1024, 8, "--graphs --no-compile"),
+    "graphs-compiled": _row("llama3.2-1b", 1024, 4, "--graphs", layers=6),
+    "capped": _row("gemma2", 4096, 4, "--no-compile", layers=4),
+    "sequence-parallel": _row("llama3-8b", 4096, 4, "--tp 2 --sequence-parallel --no-compile", layers=3, ranks=2),
+    "cp-fsdp": _row(
+        "smollm2-1.7b", 8192, 4, f"--cp 2 {_FSDP} --activation-checkpointing --no-compile", layers=6, ranks=2
+    ),
 }
 
 

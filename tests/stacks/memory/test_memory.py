@@ -1,7 +1,11 @@
 """The plan's estimate and the automatic micro-batch, against torch's real CUDA allocator."""
 
 import pytest
+import torch
 
+import devkit
+from devkit.run.batch_shape import choose_shape
+from tests.stacks.cuda.kit import in_a_rank
 from tests.stacks.memory import table
 
 QUICK = ("llama", "eager", "muon-moe")
@@ -34,3 +38,14 @@ def test_the_automatic_micro_batch_fits_and_uses_the_device(gpu, layers, flags):
     """The null GPU has the card's memory, so a micro-batch that is too large raises."""
     peaks = table.measure(1, f"{flags} --model-set num_hidden_layers={layers} --batch-size 32", NULL_GPU=gpu)
     assert 1 < peaks.micro_batch_size < 32, peaks
+
+
+@in_a_rank(env=table.ENVIRONMENT)
+def test_the_automatic_micro_batch_shrinks_only_on_a_gpu_that_something_else_fills(rt):
+    def chosen_beside(gibibytes):
+        held = torch.empty(gibibytes * table.GIB, dtype=torch.uint8, device=rt.device)
+        return choose_shape(settings, table._spec(settings), 1, {}, rt=rt).micro_batch_size, held
+
+    settings = devkit.Settings(model="llama3.2-1b", seq_len=2048, batch_size=32)
+    alone, beside_the_driver, beside_a_job = (chosen_beside(gibibytes)[0] for gibibytes in (0, 2, 40))
+    assert alone == beside_the_driver > beside_a_job
