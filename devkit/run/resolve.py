@@ -100,7 +100,7 @@ def _resolve_model(rt: Runtime, asked: Settings, folder: RunFolder, objective: O
         # The reference of a run on pairs is the adapter itself.
         lost = checkpoint if checkpoint and not objective.pairs and is_adapter_lost(rt, asked, checkpoint) else None
         asked = settings_from(lost, asked) if lost else follow_adapter(asked)
-    raw_tokens = objective.dataset is not None or on_main(rt, partial(is_tokenised, asked))
+    raw_tokens = objective.dataset is not None or on_main(rt, partial(is_tokenised, asked), bool(checkpoint))
     spec = resolve_model_once(rt, asked, raw_tokens=raw_tokens, earlier=stored)
     with rt.suspend_watchdog():
         spec, asked = (spec_from(lost, spec), asked) if lost else load_adapter(spec, asked, stored)

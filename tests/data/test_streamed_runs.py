@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import load_file
 
 from devkit.commands import main
-from devkit.core import lease
+from devkit.core import bucket, lease
 from devkit.data import batches
 from devkit.data.streaming import blocks, held_out, rows, shards
 from devkit.loop.bucket.fetch import fetched
@@ -113,9 +113,7 @@ def test_a_slow_read_is_no_timeout_and_a_signal_does_not_wait_for_it(tmp_path):
     job.wait_until(lambda: flag.exists() and "step 1/12" in " ".join(job.stdout.split()))
     time.sleep(3)
     os.kill(job.pid, signal.SIGTERM)
-    job.wait_until(lambda: kit.saved_steps(tmp_path / "run"), 60)
-    flag.unlink()
-    assert "still waiting to read" in job.wait().stderr
+    assert "still waiting to read" in job.wait(60).stderr and kit.saved_steps(tmp_path / "run")
     train(tmp_path / "run", data, *flags)
     kit.assert_identical(tmp_path / "run", tmp_path / "slow", step=12)
 
@@ -148,6 +146,44 @@ def _dawdle(rank):
     """So that checkpoints arrive while training goes on."""
     report = Run.report
     Run.report = lambda run, **values: (time.sleep(0.5), report(run, **values))
+
+
+@pytest.mark.slow
+def test_a_finished_job_does_not_wait_for_the_block_that_is_being_read_ahead(tmp_path):
+    data, script = write(tmp_path, "a.jsonl", jsonl(stories(300))), tmp_path / "train.py"
+    script.write_text(
+        "import threading, time\n"
+        "from devkit.data.streaming import shards\n"
+        "from devkit.recipes.pretrain import main\n"
+        "shards.SHARD, documents = 256, shards.Shards.documents\n"
+        "def stuck(*args):\n"
+        "    time.sleep(999 * (threading.current_thread() is not threading.main_thread()))\n"
+        "    return documents(*args)\n"
+        "shards.Shards.documents = stuck\n"
+        "main()\n"
+    )
+    words = kit.command(tmp_path / "run", *FLAGS, "--steps", 1, data=data)[1:]
+    assert harness.run_command([sys.executable, script, *words], timeout=120).returncode == 0
+
+
+def _impatient(rank):
+    bucket.PATIENCE = 0.2
+
+
+@pytest.mark.slow
+def test_restarts_outlast_an_outage_of_the_datas_bucket_that_spans_one_of_them(tmp_path):
+    data = write(tmp_path, "data/a.jsonl", jsonl(stories(300))).parent
+    train(tmp_path / "whole", data)
+    with s3.serving() as server:
+        s3.upload(data, url := s3.new_url())
+        train(tmp_path / "run", url, before=[kit.stop_at(3)])
+        server.fault = lambda *_: "error"
+        command = kit.command(tmp_path / "run", *FLAGS, "--restarts", 1, data=url)
+        job = harness.start_cli(command, before=partial(_before, [_impatient]))
+        job.wait_for_output("restart 1 of 1")
+        server.fault = None
+        assert job.wait().returncode == 0, job.stderr
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 
 def _blank_machine(disk, rank):
@@ -197,7 +233,11 @@ def test_a_hub_dataset_is_streamed_by_ranges_and_gives_the_run_of_its_files(tmp_
     with hub.serving(files, tmp_path / "home") as server:
         command = kit.command(tmp_path / "run", *flags, "--val-data", hub.NAME, "--spawn", 2, data=hub.NAME)
         result = harness.run_command([sys.executable, "-m", "devkit", *command], env=server.env, cwd=harness.ROOT)
-    assert result.returncode == 0, result.output
-    assert server.bytes_sent < 1.5 * sum(map(len, files.values()))  # once for both ranks, with what is read ahead
+        assert result.returncode == 0, result.output
+        assert server.bytes_sent < 1.5 * sum(map(len, files.values()))  # once for both ranks, with what is read ahead
+        branch = ("--resume", kit.checkpoint(tmp_path / "run", 2), "--new-data", "--no-stream", "--steps", 3)
+        command = kit.command(tmp_path / "branch", *FLAGS, *branch, data=hub.NAME)
+        result = harness.run_command([sys.executable, "-m", "devkit", *command], env=server.env, cwd=harness.ROOT)
+        assert "the trunk has streamed it" in result.stderr, result.output
     assert kit.run_json(tmp_path / "run")["data"]["revisions"] == {hub.NAME: hub.COMMIT}
     assert_same_run(tmp_path / "run", tmp_path / "whole")

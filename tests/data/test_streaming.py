@@ -5,7 +5,10 @@ import itertools
 import json
 import random
 import shutil
+import sys
+import threading
 from collections import Counter
+from concurrent.futures import wait
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -16,10 +19,11 @@ import pytest
 
 from devkit.config.mix import MixSource
 from devkit.config.settings import Settings
-from devkit.core.errors import Refusal
+from devkit.core.errors import Failure, Refusal
 from devkit.core.messages import collected
+from devkit.data.formats import registry
 from devkit.data.formats.conversation import IGNORE
-from devkit.data.streaming import blocks, held_out, shards
+from devkit.data.streaming import blocks, held_out, rows, shards
 from devkit.data.streaming.corpus import require_unseen_validation, stream_corpus
 from devkit.models.config.spec import ModelSpec
 from devkit.models.config.tokenizer import bytes_tokenizer
@@ -59,13 +63,13 @@ def as_read(texts):
     return [text.encode().decode("latin-1") for text in texts]
 
 
-def epochs(rows, count=1, seed=0):
+def epochs(train, count=1, seed=0):
     """For each epoch, the documents in each row if they are not packed, or else in each block, in order."""
     found, block, start = [[] for _ in range(count + 1)], {}, 0
     with collected():
         while not found[count] and start < 9999:
-            (index,) = rows.order(seed, start, 1)
-            (bookmark,), ((inputs,), (targets,)) = rows.bookmarks().values(), rows.read(np.array([index]))
+            (index,) = train.order(seed, start, 1)
+            (bookmark,), ((inputs,), (targets,)) = train.bookmarks().values(), train.read(np.array([index]))
             if start == bookmark["row"]:
                 found[bookmark["position"]["epoch"]].append(block := {})
             block[index], start = [int(inputs[0]), *targets[targets != IGNORE].tolist()], start + 1
@@ -77,8 +81,8 @@ def unpacked(epoch):
 
 
 def joined(block):
-    rows = [block[index] for index in sorted(block)]
-    return [rows[0][0], *(token for row in rows for token in row[1:])]
+    found = [block[index] for index in sorted(block)]
+    return [found[0][0], *(token for row in found for token in row[1:])]
 
 
 def write_files(folder, texts, draw):
@@ -172,13 +176,40 @@ def test_a_data_mix_gives_the_same_batches_across_any_resumes_and_after_a_move(t
     assert len(first.validations) >= 2 and "epochs" not in first.describe_mix(steps, size)[0]
 
 
+def test_sources_whose_files_have_one_name_and_size_keep_their_own_bookmarks(tmp_path):
+    for seed, name in enumerate("ab"):
+        write(tmp_path, f"{name}/train.bin", np.random.default_rng(seed).integers(4, 256, 9000).astype("<u2").tobytes())
+    mix = tuple(MixSource(str(tmp_path / name), 1) for name in "ab")
+    unbroken = _batches(first := streamed(None, mix=mix), 0, 0, 12, 8)
+    resumed = streamed(None, mix=mix, stored={"bookmarks": json.loads(unbroken[7][1])})
+    assert resumed.fingerprint == first.fingerprint and _batches(resumed, 0, 8, 12, 8) == unbroken[8:]
+
+
+def test_a_read_that_never_returns_is_a_failure(tmp_path, monkeypatch):
+    corpus, released = streamed(write(tmp_path, "a.jsonl", jsonl(stories(400)))), threading.Event()
+    monkeypatch.setattr(shards.Shards, "documents", lambda *_: released.wait() and iter(()))
+    monkeypatch.setattr(rows, "_WAIT_WHEN_STOPPING", 0.05)
+    monkeypatch.setattr(rows, "_LONGEST_WAIT", 0.1)
+    with pytest.raises(Failure, match="has not come"):
+        _batches(corpus, 0, 0, 99, 10)
+    released.set()
+
+
+def test_a_format_that_was_added_is_never_cut_as_text(tmp_path, monkeypatch):
+    monkeypatch.setitem(registry.FORMATS, ".srt", "srt")
+    reader = SimpleNamespace(read=lambda file, column: (line[3:-1] for line in file.lines()))
+    monkeypatch.setitem(sys.modules, "devkit.data.formats.srt", reader)
+    path = write(tmp_path, "a.srt", "".join(f"-->{text}\n" for text in stories(200)))
+    assert sorted(unpacked(epochs(streamed(path, packing=False).train)[0])) == sorted(as_read(stories(200)))
+
+
 def test_a_start_reads_a_few_shards_and_a_resume_none_behind_it(tmp_path, monkeypatch):
     path, opened, documents = write(tmp_path, "a.jsonl", jsonl(stories(2000))), [], shards.Shards.documents
     monkeypatch.setattr(shards.Shards, "documents", lambda self, shard: opened.append(shard) or documents(self, shard))
     corpus = streamed(path, packing=False)
     assert len(opened) <= 8 < path.stat().st_size // 512 // 10
     bookmarks = json.loads(_batches(corpus, 0, 0, 100, 10)[-1][1])
-    corpus.train._reader._thread.shutdown()
+    wait(corpus.train._reader._ahead)
     ((_, bookmark),), order = bookmarks.items(), list(opened)
     behind = set(order[: bookmark["position"]["opened"]]) - {shard for shard, _ in bookmark["position"]["unfinished"]}
     opened.clear()

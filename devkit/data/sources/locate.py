@@ -97,7 +97,7 @@ def _own_label(name: str) -> tuple[str, ...]:
     """The parts of a value that can name a split. A folder's name must end in it: wiki-val/ does, dev-docs/ not."""
     path = listing.path_of(name)
     if listing.is_pattern(name):
-        path = listing.base_of(path)
+        path = listing.base_of(path)  # type: ignore[type-var]
     if path.is_file():
         if is_source_code(path.name):
             return _split_folders(path, path.parent.parent)
@@ -221,8 +221,8 @@ def _kind_of(name: str, files: Sequence[DataPath]) -> Literal["files", "tokens"]
 
 def _split_folders(path: AnyPath, base: AnyPath) -> tuple[str, ...]:
     """The folders below `base` that give source code a split: only those beside one that is named train."""
-    folders = reversed(path.parents[: len(path.parts) - len(base.parts) - 1])
-    return tuple(each.name for each in folders if is_split(each.name) and each.with_name("train").is_dir())
+    folders: list[AnyPath] = [*path.parents[: len(path.parts) - len(base.parts) - 1]]
+    return tuple(each.name for each in folders[::-1] if is_split(each.name) and each.with_name("train").is_dir())
 
 
 def _by_split(base: AnyPath, files: Sequence[DataPath], label: tuple[str, ...]) -> dict[str, list[DataPath]]:

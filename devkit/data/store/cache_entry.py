@@ -144,6 +144,7 @@ class Entry:
     def open(self, in_full: bool) -> TokenFile:
         """The entry's tokens. `in_full` says that all will be read, so that the checksums are best read at once."""
         file = TokenFile(self.folder / "tokens.bin", np.dtype(self.manifest.dtype), name=self.name)
+        assert isinstance(file.status, os.stat_result)
         folder, inode = self.folder, file.status.st_ino
         file.on_change = lambda: _mark_damaged(folder, inode)
         if self.manifest.format > 1:

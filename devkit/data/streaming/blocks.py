@@ -5,7 +5,6 @@ Each epoch opens the shards in a shuffled order, and keeps some open at a time. 
 
 import itertools
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -15,12 +14,12 @@ from devkit.core.messages import collected, say
 from devkit.data.formats.columns import Document
 from devkit.data.sampling.sampler import shuffled
 from devkit.data.streaming import shards as sharding
+from devkit.data.streaming.background import in_background, stop_at_exit
 from devkit.data.streaming.shards import Shards, size_of
 
 OPEN_SHARDS = 16  # A block has about as many characters as they have bytes.
 _LEAST_SHARDS = 2  # the size of a block, in shards, if the files are small
 _ROW_COST = 32  # characters. Empty rows take memory too.
-_REQUESTS = 8  # shards that are read at once from a bucket. From a disk, threads would only slow training's down.
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,7 @@ class _OpenShard:
         taken: list[Document] = []
         with collected() as notes:
             for document in itertools.chain(self._ahead, self._documents):
+                stop_at_exit()
                 if size <= 0:
                     self._ahead = [document]
                     break
@@ -69,24 +69,28 @@ def read_blocks(
     if not count:
         raise Refusal(f"{shards.name} holds no text: its files are empty. Check --data and --split.")
     unfinished = [_OpenShard(shard, read, documents(shard)) for shard, read in position.unfinished]
-    with ThreadPoolExecutor(_REQUESTS if shards.is_remote else 1, "devkit-shards") as pool:
-        while True:
-            position = Position(seed, epoch, opened, tuple((each.shard, each.read) for each in unfinished))
-            taken: dict[int, list[Document]] = {}
-            size = 0
-            while size < _LEAST_SHARDS * sharding.SHARD and (unfinished or opened < count):
-                if more := min(width - len(unfinished), count - opened):
-                    order = shuffled(f"{seed}/shards", count, epoch * count + opened, more).tolist()
-                    unfinished += [_OpenShard(shard, 0, documents(shard)) for shard in order]
-                    opened += more
-                take = partial(_OpenShard.take, size=width * sharding.SHARD // len(unfinished))
-                for each, (found, notes) in zip(unfinished, pool.map(take, unfinished), strict=True):
-                    shards.require_unchanged(each.shard)
-                    taken.setdefault(each.shard, []).extend(found)
-                    size += sum(map(size_of, found)) + _ROW_COST * len(found)
-                    for note in notes:
-                        say(note)
-                unfinished = [each for each in unfinished if not each.has_ended]
-            if ends_epoch := opened == count and not unfinished:
-                epoch, opened = epoch + 1, 0
-            yield Block(position, [each for shard in sorted(taken) for each in taken.pop(shard)], ends_epoch)
+    while True:
+        position = Position(seed, epoch, opened, tuple((each.shard, each.read) for each in unfinished))
+        taken: dict[int, list[Document]] = {}
+        size = 0
+        while size < _LEAST_SHARDS * sharding.SHARD and (unfinished or opened < count):
+            if more := min(width - len(unfinished), count - opened):
+                order = shuffled(f"{seed}/shards", count, epoch * count + opened, more).tolist()
+                unfinished += [_OpenShard(shard, 0, documents(shard)) for shard in order]
+                opened += more
+            takes: list[Callable[[], tuple[list[Document], list[str]]]] = [
+                partial(each.take, width * sharding.SHARD // len(unfinished)) for each in unfinished
+            ]
+            if shards.is_remote:  # all at once. From a disk, more threads would only slow training's down.
+                takes = [in_background(take).result for take in takes]
+            for each, take in zip(unfinished, takes, strict=True):
+                found, notes = take()
+                shards.require_unchanged(each.shard)
+                taken.setdefault(each.shard, []).extend(found)
+                size += sum(map(size_of, found)) + _ROW_COST * len(found)
+                for note in notes:
+                    say(note)
+            unfinished = [each for each in unfinished if not each.has_ended]
+        if ends_epoch := opened == count and not unfinished:
+            epoch, opened = epoch + 1, 0
+        yield Block(position, [each for shard in sorted(taken) for each in taken.pop(shard)], ends_epoch)

@@ -18,6 +18,7 @@ from devkit.data.corpus import Corpus, FitToConversations, assemble, fit_rows, n
 from devkit.data.holdout import Division, RowShape, SourceRows, all_rows, source_rows
 from devkit.data.sampling.conversation_rows import Conversations
 from devkit.data.sampling.mix import seed_of_source
+from devkit.data.sources.hf_dataset import DatasetSource
 from devkit.data.sources.notes import count
 from devkit.data.sources.splits import Selection, select
 from devkit.data.store.cache import MOST_NOTES
@@ -30,6 +31,8 @@ from devkit.data.streaming.shards import Shards
 from devkit.data.streaming.source import Source, TokenBlock, Tokenised, tokenise
 from devkit.models.config.spec import ModelSpec
 from devkit.runtime.runtime import Runtime
+
+_STREAMED = "/streamed"  # among the names of the files that a run has streamed, where it is no file's
 
 
 class _Start(NamedTuple):
@@ -47,7 +50,8 @@ def stream_corpus(
     **options: Any,
 ) -> Corpus:
     """As `load_corpus`. All ranks call it together, and only rank 0 reads."""
-    corpus = on_main(rt, partial(open_corpus, settings, spec, **options))
+    has_trained = "fingerprint" in (options.get("stored") or {})
+    corpus = on_main(rt, partial(open_corpus, settings, spec, **options), has_trained)
     for rows in corpus.streamed:
         assert isinstance(rows, StreamedRows)
         rows.connect(rt, has_to_stop)
@@ -79,7 +83,7 @@ def open_corpus(
     starts = []
     for index, share in enumerate(shares_of(settings.mix) or [1.0]):
         width = max(2, round(share * ordering.OPEN_SHARDS))  # A data mix takes about the memory of one source.
-        source = Source(shards[index], gaps[index], width, loader, avoided)
+        source = Source(index, shards[index], gaps[index], width, loader, avoided)
         starts.append(_start(source, str(seed_of_source(settings.seed, index)), stored.get("bookmarks", {})))
     validations = [each and each.stream for each in (*held_out, for_all)]
     shape = fit_rows(settings, fit, [each.first.stream for each in starts], validations)
@@ -162,18 +166,21 @@ def _own_end(shards: Shards, loader: StreamLoader, trunk: Split | None) -> tuple
     if found is None:
         say(f"No validation: {shards.name} has too little to hold out. Set --val-fraction or --val-data.")
         return None, {}
-    _require_unseen(shards.name, _names(shards).hashes, trunk, found.contents)
+    _require_unseen(shards.name, _hashed(file.name for file in shards.files), trunk, found.contents)
     return found, gaps
 
 
 def require_unseen_validation(settings: Settings, trunk: Split) -> None:
     """For a branch without --stream. Its trunk may have streamed."""
+    if not np.isin(_hashed([_STREAMED]), trunk.trained.hashes).all():
+        return
     with collected():  # It is said when the data is read.
         sources, common = select(settings, settings.out)
     ends = [each for splits in sources if not splits.validation and settings.val_fraction != 0 for each in splits.train]
     for each in (*ends, *common, *(each for splits in sources for each in splits.validation)):
-        names = [file.name for file in each.files()] if each.location.kind != "hub" else []
-        _require_unseen(each.location.name, _hashed(names + [each.location.name] * (each in ends)), trunk)
+        source = each.source(settings.encoding, "text first")
+        files = source.files_to_stream() if isinstance(source, DatasetSource) else each.files()
+        _require_unseen(each.location.name, _hashed(file.name for file in files), trunk)
 
 
 def _require_unseen(name: str, names: np.ndarray, trunk: Split | None, validation: Contents | None = None) -> None:
@@ -189,8 +196,8 @@ def _require_unseen(name: str, names: np.ndarray, trunk: Split | None, validatio
 
 
 def _names(shards: Shards) -> Contents:
-    """What a run stores in place of the hashes of the documents that it streams."""
-    return Contents(_hashed([shards.name, *(file.name for file in shards.files)]))
+    """Hashes of the files' names, which a run stores in place of those of the documents that it streams."""
+    return Contents(_hashed([_STREAMED, *(file.name for file in shards.files)]))
 
 
 def _hashed(names: Iterable[str]) -> np.ndarray:

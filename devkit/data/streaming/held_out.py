@@ -23,7 +23,7 @@ class Gap(NamedTuple):
 
 
 def first_documents(shards: Shards) -> list[Document]:
-    """Of validation data that is named as such."""
+    """The documents of --val-data, or of files named for validation, up to the limit."""
     found, is_all = _up_to_limit(itertools.chain.from_iterable(map(shards.documents, range(len(shards)))))
     if not is_all:
         say(f"{shards.name}: under --stream, its first {sum(map(size_of, found)):,} characters or ids validate.")
@@ -43,7 +43,7 @@ def hold_out_end(shards: Shards, fraction: float | None) -> tuple[list[Document]
     characters_per_byte = max(size / max(1, size_in_bytes), 0 if is_all else 1)
     wanted = min(MOST_HELD_OUT, round(wanted_bytes * characters_per_byte))
     held: list[Document] = []
-    gaps = {}
+    gaps: dict[int, Gap] = {}
     for shard, documents in read.items():
         for index, document in reversed(list(enumerate(documents))):
             kept = max(0, size_of(document) - wanted)
@@ -76,7 +76,7 @@ def _sliced(document: Document, span: slice) -> Document:
 
 def _up_to_limit(documents: Iterable[Document]) -> tuple[list[Document], bool]:
     """The first documents, and whether they are all."""
-    found, size = [], 0
+    found, size = list[Document](), 0
     for document in documents:
         if size >= MOST_HELD_OUT:
             return found, False

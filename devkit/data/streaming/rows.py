@@ -4,8 +4,9 @@ import math
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from dataclasses import asdict
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -22,22 +23,29 @@ from devkit.data.sampling.sampler import shuffled
 from devkit.data.sources.notes import count
 from devkit.data.store.cache import MOST_NOTES
 from devkit.data.store.stream import Stream
+from devkit.data.streaming.background import in_background
 from devkit.data.streaming.blocks import Position
 from devkit.data.streaming.source import Source, TokenBlock
 from devkit.runtime.runtime import Runtime
 
 T = TypeVar("T")
-_WAIT_WHEN_STOPPING = 10.0  # seconds, after which a job that has to stop saves without the block that it waits for
+_LONGEST_WAIT = 3600  # seconds, after which a read counts as hung
+_WAIT_WHEN_STOPPING = 10  # seconds, after which a job that has to stop saves without the block that it waits for
 
 
-def on_main(rt: Runtime, work: Callable[[], T]) -> T:
-    """Rank 0's result or error, on every rank. They wait outside any collective, so `work` may take any time."""
-    result = problem = cause = None
+def on_main(rt: Runtime, work: Callable[[], T], has_trained: bool = False) -> T:
+    """Rank 0's result or error, on every rank. They wait outside any collective, so `work` may take any time.
+
+    Once a run `has_trained`, an outage is a failure, which --restarts tries again, and not a refusal.
+    """
+    result = cause = None
+    problem: Exception | None = None
     with rt.suspend_watchdog():
         try:
             result = work() if rt.is_main else None
         except (Refusal, Failure) as error:
-            problem = (Refusal if isinstance(error, Refusal) else Failure)(str(error))
+            is_outage = has_trained and isinstance(error, Unreachable) and "PermissionError" not in error.reason
+            problem = (Failure if is_outage or isinstance(error, Failure) else Refusal)(str(error))
         except Exception as error:
             problem, cause = RuntimeError(f"The data cannot be read: {summarise(error)}"), error
     result, problem = rt.broadcast((result, problem))
@@ -135,7 +143,7 @@ class StreamedRows(Concatenated):
             assert self._reader
             return self._reader.take(anew_from, self._has_to_stop)
 
-        block = on_main(self._rt, take)
+        block = on_main(self._rt, take, has_trained=True)
         if (block.stream.answers is not None) != self._has_conversations:
             raise text_and_conversations(self.name)
         return block
@@ -168,24 +176,31 @@ def rows_of(stream: Stream, shape: RowShape) -> Rows:
     return stream.rows(shape.seq_len, 0, stream.length)
 
 
+def _next_after(earlier: list[Future[TokenBlock]], blocks: Iterator[TokenBlock]) -> TokenBlock:
+    wait(earlier)
+    return next(blocks)
+
+
 class _Reader:
     def __init__(self, source: Source, blocks: Iterator[TokenBlock]) -> None:
         self._source, self._blocks = source, blocks
-        self._thread = ThreadPoolExecutor(1, "devkit-stream")
         self._ahead: deque[Future[TokenBlock]] = deque()
 
     def read_ahead(self, blocks: int) -> None:
         while len(self._ahead) < blocks:
-            self._ahead.append(self._thread.submit(next, self._blocks))
+            self._ahead.append(in_background(partial(_next_after, list(self._ahead)[-1:], self._blocks)))
 
     def take(self, anew_from: Position | None, has_to_stop: Callable[[], bool]) -> TokenBlock:
         if anew_from:
             self._blocks, self._ahead = self._source.blocks(anew_from), deque()
         self.read_ahead(1)
+        name, waited = self._source.shards.name, 0
         while not wait([self._ahead[0]], _WAIT_WHEN_STOPPING).done:
+            waited += _WAIT_WHEN_STOPPING
             if has_to_stop():
-                raise Failure(f"The job has to stop, and is still waiting to read {self._source.shards.name}.")
-        try:
-            return self._ahead.popleft().result()
-        except Unreachable as error:  # A refusal would not be restarted.
-            raise Failure(str(error)) from error
+                raise Failure(f"The job has to stop, and is still waiting to read {name}.")
+            if waited >= _LONGEST_WAIT:
+                raise Failure(f"The next block of {name} has not come in {waited:,} s. Check its disk or its server.")
+            if waited % 60 == 0:
+                say(f"note: training has waited {waited:,} s for the next block of {name}.")
+        return self._ahead.popleft().result()

@@ -145,7 +145,7 @@ class Shards:
 
 def _shard_size(file: DataPath) -> int:
     name, kind = file.name.lower(), format_of(file.name)
-    if file.members or uncompressed(name) != name or kind == "csv":
+    if file.members or uncompressed(name) != name or kind not in (None, "text", "json", "arrow", "tokens"):
         return max(1, file.size)
     if kind == "arrow":
         return SHARD * _PARQUET_FACTOR if name.endswith((".parquet", ".pq")) else max(1, file.size)

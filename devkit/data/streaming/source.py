@@ -42,6 +42,7 @@ class TokenBlock(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
+    index: int  # in a data mix, whose sources may have files of the same names and sizes
     shards: Shards
     gaps: dict[int, Gap]
     width: int  # open shards
@@ -75,7 +76,9 @@ class Source:
         options = self.loader.options
         files = [(file.name, file.size) for file in self.shards.files]
         reading = [options.encoding, options.special_tokens, options.token_dtype, options.packing]
-        return hashlib.sha256(repr([files, self.shards.column, reading, self.gaps, self.width]).encode()).hexdigest()
+        return hashlib.sha256(
+            repr([self.index, files, self.shards.column, reading, self.gaps, self.width]).encode()
+        ).hexdigest()
 
 
 def tokenise(
