@@ -142,9 +142,12 @@ def _require_answers(rows: Conversations, name: str) -> Conversations:
 
 
 def _require_pairs(rows: Pairs, name: str) -> Pairs:
-    longer = f"A row holds both answers, each after the prompt, and the longest pair needs {rows.longest:,} tokens."
+    longer = (
+        f"A row holds both answers, each after the prompt, and the longest pair needs {rows.longest:,} tokens. Raise "
+        "--seq-len, as far as the model's positions allow."
+    )
     if not len(rows):
-        raise Refusal(f"{name} has no pair that fits --seq-len {rows.seq_len}. {longer} Raise it.")
+        raise Refusal(f"{name} has no pair that fits --seq-len {rows.seq_len}. {longer}")
     if rows.too_long:
         say(f"warning: {name}: left out {count(rows.too_long, 'pair')} beyond --seq-len {rows.seq_len}. {longer}")
     return rows

@@ -11,6 +11,7 @@ import xxhash
 from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
+from devkit.data.contents import Contents, Split
 from devkit.data.corpus import Corpus, FitToConversations, find_end_of_text
 from devkit.data.formats.conversation import IGNORE
 from devkit.data.sampling.rows import Rows
@@ -34,10 +35,12 @@ class _Items(Rows):
         self._dataset, self.name, self._vocabulary = dataset, name, vocabulary
         self.lengths, self.targets = np.zeros((2, len(dataset)), np.int64)
         self.hashes, self.has_token = np.zeros(len(dataset), np.uint64), np.zeros(vocabulary, bool)
+        self.contents = np.zeros(len(dataset), np.uint64)  # hashes of the ids alone, by which a copy is known
         for index in range(len(dataset)):
             item = self._item(index)
             self.lengths[index], self.targets[index] = item.shape[1] - 1, (item[1, 1:] != IGNORE).sum()
             self.hashes[index], self.has_token[item[0]] = xxhash.xxh3_64_intdigest(item.tobytes()), True
+            self.contents[index] = xxhash.xxh3_64_intdigest(item[0].astype("<u4").data)
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -45,6 +48,15 @@ class _Items(Rows):
     @property
     def fingerprint(self) -> str:
         return xxhash.xxh3_128_hexdigest(self.hashes[self.targets > 0].tobytes())
+
+    def used(self) -> Contents:
+        return Contents(np.unique(self.contents[self.targets > 0]))
+
+    def leave_out(self, other: Contents, what: str) -> None:
+        """Take their targets from the copies of what is on the other side. They keep their rows, and so the indices."""
+        if (is_copy := other.has(self.contents) & (self.targets > 0)).any():
+            say(f"{self.name}: left out {count(int(is_copy.sum()), 'item')}, for copying {what}.")
+            self.targets[is_copy] = 0
 
     def coverage(self) -> tuple[int, int]:
         return int(self.targets.sum()), int(self.targets.sum())
@@ -110,16 +122,18 @@ def own_corpus(
     settings: Settings,
     spec: ModelSpec,
     fit: FitToConversations,
+    trunk: Split | None,
 ) -> Corpus:
-    """The rows of a recipe's own datasets. Every rank calls this, with the same ones."""
+    """The rows of a recipe's datasets, which are the same on every rank. A branch keeps its `trunk`'s split."""
     with rt.suspend_watchdog():
         train = _Items(dataset, "dataset", spec.vocab_size)
         validation = None if val_dataset is None else _Items(val_dataset, "val_dataset", spec.vocab_size)
     if len(set(rt.gather((train.fingerprint, validation.fingerprint if validation else None)))) > 1:
         raise Refusal("The ranks were given different datasets. Make the same one on each, with a fixed seed.")
-    if validation and (is_copy := np.isin(validation.hashes, train.hashes)).any():
-        say(f"val_dataset: not validated on, because they copy training data: {count(int(is_copy.sum()), 'item')}.")
-        validation.targets[is_copy] = 0
+    if trunk:
+        train.leave_out(trunk.held_out, "what the trunk held out")
+    if validation:
+        validation.leave_out(train.used().joined(trunk.trained) if trunk else train.used(), "training data")
     sets = [train] if validation is None else [train, validation]
     seq_len = fit(replace(settings, packing=False), max(int(rows.lengths.max(initial=0)) for rows in sets)).seq_len
     assert seq_len is not None
@@ -138,4 +152,5 @@ def own_corpus(
         f"{train.coverage()[0]:,} tokens are trained on"
     )
     end = find_end_of_text(spec, is_needed=settings.document_attention)
-    return _OwnCorpus(train, validation, train.fingerprint, summary, end_of_text=end)
+    split = Split(validation.used() if validation else Contents(), train.used())
+    return _OwnCorpus(train, validation, train.fingerprint, summary, end_of_text=end, split=lambda: split)

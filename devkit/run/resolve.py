@@ -66,7 +66,8 @@ def resolve_run(
         corpus, trunk = _load_data(rt, shaped, spec, fit, folder, takes_new_data)
         require_known_lengths(corpus, asked, chooses_seq_len)
     else:
-        corpus, trunk = own_corpus(rt, objective.dataset, objective.val_dataset, shaped, spec, fit), None
+        trunk = trunk_split(checkpoint, shaped, spec, takes_new_data) if checkpoint else None
+        corpus = own_corpus(rt, objective.dataset, objective.val_dataset, shaped, spec, fit, trunk)
     spec, rows, assumed_length = replace(spec, stop_ids=corpus.stop_ids), corpus.train, shaped.seq_len
     if corpus.conversations or not asked.packing or objective.dataset is not None:
         # Their rows may have another length, and packed conversations need document attention.

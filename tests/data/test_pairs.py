@@ -24,6 +24,7 @@ TEXTS = {"chosen": "Blue.", "rejected": "Green"}
 FORMS = {
     "explicit": {"prompt": HISTORY, "chosen": [BLUE], "rejected": [GREEN]},
     "answers as text": {"prompt": HISTORY, **TEXTS},
+    "prompt twice": {"prompt": HISTORY, "question": "Sky?", "messages": WHOLE["chosen"], **TEXTS},
     "implicit": WHOLE,
     "ultrafeedback": {"prompt": "Sky?", "messages": WHOLE["chosen"], "score_chosen": 8.5, **WHOLE},
     "sharegpt": {
@@ -92,6 +93,10 @@ def test_where_one_answer_merges_with_the_prompt_both_are_scored_from_that_token
         ({"prompt": "Sky?", "chosen": "Blue.", "rejected": "Blue."}, "are the same"),
         ({"prompt": "Sky?", "chosen": {"text": "Blue."}, "rejected": "Green"}, "'chosen' holds a dict"),
         ({"prompt": "", "chosen": "It is blue.", "rejected": "It is green."}, "has no 'prompt'"),
+        ({"problem": "What is 2 + 2?", "chosen": "It is 4", "rejected": "It is 5"}, "has no 'prompt'"),
+        ({"context": "Sums", "chosen": "It is 4", "rejected": "It is 5"}, "'context' cannot be joined"),
+        ({"instruction": "Be brief.", "question": "Sky?", **TEXTS}, "'question' cannot be joined to 'instruction'"),
+        ({"prompt": "Sky?", "messages": HISTORY[:-1], **TEXTS}, "'messages' cannot be joined to 'prompt'"),
         (TEXTS, "has no 'prompt'"),
         ({"chosen": [BLUE], "rejected": [GREEN]}, "has no 'prompt'"),
         ({"chosen": turns("Sky?", "Blue."), "rejected": turns("Sea?", "Green")}, "other prompts"),

@@ -8,16 +8,19 @@ import shlex
 import shutil
 import signal
 import sys
+import time
+from dataclasses import replace
 
 import pytest
 import torch
 
 import devkit
 from devkit.commands import main
+from devkit.core.messages import collected
 from devkit.loop.report.metrics import read_metrics
 from devkit.models.weights.adapters import import_peft
 from devkit.run.objectives.reference import REFERENCE_FILE
-from tests.support import chat_kit, harness, layouts, plain
+from tests.support import chat_kit, harness, layouts, plain, s3
 from tests.support import objectives_kit as kit
 
 MADE = kit.pairs(48, 0)
@@ -119,6 +122,9 @@ def test_a_signal_keeps_the_scores_so_far_and_the_result_serves_eval_sample_and_
     model = kit.load(tmp_path / "run" / "model")
     nats = -sum(kit.answer_log_prob(model, chosen).item() for chosen, _ in MADE[-10:])
     assert measured["loss"] * measured["tokens"] == pytest.approx(nats, rel=1e-5)
+    (tmp_path / "held.jsonl").write_text(chat_kit.lines(kit.pair_rows(MADE[-10:])))
+    given = _succeeds(["eval", tmp_path / "run", "--data", tmp_path / "held.jsonl", "--precision", "fp32", "--json"])
+    assert json.loads(given)["loss"] == pytest.approx(measured["loss"], rel=1e-5)
     _succeeds(["sample", tmp_path / "run", "--chat", "--prompt", "b", "--tokens", 3])
     _succeeds(["checkpoint", "export", tmp_path / "run", tmp_path / "adapter", "--adapter"])
     shown = _succeeds(["prepare", "--pairs", "--model", command[6], "--data", tmp_path / "pairs.jsonl", "--show", 2])
@@ -128,6 +134,15 @@ def test_a_signal_keeps_the_scores_so_far_and_the_result_serves_eval_sample_and_
     _succeeds([*_dpo(tmp_path, "more", "--steps", 1), "--model", tmp_path / "run" / "adapter"])
     assert read_metrics(tmp_path / "more")[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
     assert abs(read_metrics(tmp_path / "run")[-1]["val_reward_margin"]) > 1e-3
+
+
+@pytest.mark.slow
+def test_a_blank_machine_finds_the_scores_in_the_runs_bucket(tmp_path):
+    with s3.serving():
+        command, count = _dpo(tmp_path, "unused", "--spawn", 2, "--out", s3.new_url()), r"Scoring (\d+) pairs"
+        first = _succeeds(command, before=_signal_in_the_third_pass, env={"DEVKIT_CACHE": tmp_path / "first"})
+        second = _succeeds(command, env={"DEVKIT_CACHE": tmp_path / "second"})
+    assert 0 < int(re.search(count, second)[1]) < int(re.search(count, first)[1]) == 48
 
 
 @pytest.mark.slow
@@ -243,6 +258,13 @@ def _own_dataset(rt, folder):
         for batch in run.batches(model, optimizer, validate=validate):
             batch.weights *= REWARDS[batch.rows].unsqueeze(-1)
             run.report(loss=model.forward_backward(batch), grad_norm=rt.step(optimizer), lr=0)
+    branch = replace(settings, out=str(folder / "branch"), resume=str(folder / "run"), new_data=True, steps=2)
+    with (
+        collected() as said,
+        devkit.Run(rt, branch, dataset=[[5, 6, 7], [8, 9]], val_dataset=[ITEMS[1]["input_ids"], [3, 4]]),
+    ):
+        assert "dataset: left out 1 item, for copying what the trunk held out." in said
+        assert "val_dataset: left out 1 item, for copying training data." in said
 
 
 def test_a_recipe_brings_its_own_dataset_weights_and_validation(tmp_path):
@@ -264,8 +286,13 @@ def test_the_guides_walk_takes_smollm2_to_a_held_out_accuracy_above_90_percent(t
     )
     assert [command[1] for command in commands] == ["finetune", "dpo", "sample"]
     assert harness.run_command([sys.executable, harness.ROOT / make[1], *make[2:]], cwd=tmp_path).returncode == 0
+    began = time.monotonic()
     for command in commands:
-        print(_succeeds(command[1:], cwd=tmp_path, timeout=900, env={"OMP_NUM_THREADS": None}))
+        print(
+            _succeeds(
+                command[1:], cwd=tmp_path, timeout=began + 15 * 60 - time.monotonic(), env={"OMP_NUM_THREADS": None}
+            )
+        )
     lines = read_metrics(tmp_path / "runs" / "aligned")
     shutil.rmtree(tmp_path / "runs")
     assert lines[0]["loss"] == pytest.approx(math.log(2), abs=0.02)

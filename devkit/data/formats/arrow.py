@@ -22,7 +22,7 @@ from devkit.data.formats.columns import IDS, MASK, Document, choose_column, note
 from devkit.data.formats.conversation import Reading
 from devkit.data.formats.files import DataFile
 from devkit.data.formats.messages import MEDIA
-from devkit.data.formats.pairs import PAIR_COLUMNS, read_pair
+from devkit.data.formats.pairs import pair_columns, read_pair
 
 BATCH_ROWS = 256
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.null())
@@ -82,7 +82,7 @@ def _ipc(stream: IO[bytes], name: str, has_footer: bool) -> Table:
 def read_table(table: Table, wanted: str | None, reading: Reading) -> Iterator[Document]:
     names = table.schema.names
     if reading == "pairs":
-        columns = [name for name in names if name.strip().casefold() in PAIR_COLUMNS] or names
+        columns = pair_columns(names)
         for row, cells in enumerate(_rows(table, columns, _cells), table.rows_before + 1):
             yield read_pair(dict(zip(columns, cells, strict=True)), f"{table.place}, row {row}")
         return

@@ -47,6 +47,7 @@ _TEXTS = (*_LISTS, *_COMPLETIONS, *_OUTPUTS, *_INPUTS, "prompt", "instruction", 
 _VOTES, SIDES = ("label", "kto_tag"), ("chosen", "rejected")
 _ABOUT_THE_ROW = (*_VOTES, *MEDIA, *MARKS)  # They count whichever column has the messages.
 KNOWN = {*_TEXTS, *_BESIDE, *_LABELS, *SIDES, *_ABOUT_THE_ROW, IDS, MASK}
+PREFERENCE_DATA = "so it is preference data"
 OPENING_ROLES = ("system", "developer", "user")
 
 
@@ -204,7 +205,7 @@ def _refuse_other_meanings(cells: Record, place: str) -> None:
     for name, cell in cells.items():
         if name in SIDES and not _is_blank(cell):
             raise Refusal(
-                f"{place} has {name!r}, so it is preference data, which supervised training cannot learn from as it "
+                f"{place} has {name!r}, {PREFERENCE_DATA}, which supervised training cannot learn from as it "
                 "is. Use `devkit dpo`, or name the preferred answers' column alone, as in --text-column chosen."
             )
         if name in MEDIA and not _is_blank(cell) and cell != "[]":

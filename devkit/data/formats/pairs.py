@@ -1,6 +1,7 @@
 """Preference pairs: a prompt with a chosen and a rejected answer, in the columns that TRL and LlamaFactory use."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from devkit.data.formats.messages import MARKS, MEDIA, first_role, is_message, r
 _PROMPTS = ("prompt", "messages", "conversations", "conversation", "instruction", "question", "query", "input")
 _BESIDE = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs", *MEDIA, *MARKS)
 _IN_THE_PROMPT = ("input", "context", "history")
-PAIR_COLUMNS = {*SIDES, *_PROMPTS, *_BESIDE, *_IN_THE_PROMPT}
+_SHORT_PROMPT = 10  # words. Two answers to a prompt that was not read may well share so many.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,13 @@ class Pair(Conversation):
 
     rejected: Conversation
     is_text: bool = False  # whether its strings hold their prompt, so that no template could tell who speaks
+
+
+def pair_columns(names: Sequence[str]) -> list[str]:
+    """The columns to read. Without a known prompt, any other might hold it."""
+    known = {name: name.strip().casefold() for name in names}
+    has_prompt, useful = set(known.values()) & set(_PROMPTS), (*SIDES, *_PROMPTS, *_BESIDE, *_IN_THE_PROMPT)
+    return [name for name in names if known[name] in useful or not has_prompt]
 
 
 def read_pair(record: Any, place: str) -> Pair | None:
@@ -48,6 +56,7 @@ def read_pair(record: Any, place: str) -> Pair | None:
         chosen, rejected = _from_texts(record, cells, place)
     else:
         chosen, rejected = (_after_prompt(cells, column, side, place) for side in SIDES)
+        _require_whole_prompt(cells, column, chosen)
     if chosen.messages == rejected.messages:
         raise bad_row(place, "'chosen' and 'rejected' are the same")
     for side, chat in zip(SIDES, (chosen, rejected), strict=True):
@@ -78,6 +87,16 @@ def _after_prompt(cells: dict[str, Any], column: str, side: str, place: str) -> 
     return chat
 
 
+def _require_whole_prompt(cells: dict[str, Any], column: str, chosen: Conversation) -> None:
+    """Refuses a row with a second prompt column that says more than the one that was read."""
+    said = "\n".join(message["content"] for message in chosen.messages)
+    for name in (name for name in (*_PROMPTS, "context") if name in cells and name != column):
+        messages = read_messages(cells[name], name, chosen.place)[0] if first_role(cells[name]) else None
+        texts = [str(cells[name])] if messages is None else [message["content"] for message in messages]
+        if not all(text.strip() in said for text in texts):
+            raise bad_row(chosen.place, f"{name!r} cannot be joined to {column!r}. Put the whole prompt in 'prompt'")
+
+
 def _from_conversations(cells: dict[str, Any], place: str) -> list[Conversation]:
     """Each side holds the prompt: the messages that they share. A prompt of text beside them only repeats it."""
     chats = [_conversation(cells, {"messages": cells[side]}, place) for side in SIDES]
@@ -97,10 +116,13 @@ def _from_texts(record: dict[str, Any], cells: dict[str, Any], place: str) -> li
     texts = [cells[side] for side in SIDES]
     are_texts = all(isinstance(text, str) and first_role(text) is None for text in texts)
     shared = os.path.commonprefix(texts) if are_texts else ""  # noqa: RUF071 - of texts
-    # Two answers to a prompt that was left out may well begin alike.
-    if not shared.strip() or any(name.strip().casefold() in _PROMPTS for name in record):
+    unread = (cell for name, cell in cells.items() if name not in SIDES and isinstance(cell, str))
+    may_be_elsewhere = len(shared.split()) < _SHORT_PROMPT and any(
+        len(t.split()) > 2 and t not in shared for t in unread
+    )
+    if not shared.strip() or may_be_elsewhere or any(name.strip().casefold() in _PROMPTS for name in record):
         raise bad_row(place, "it has no 'prompt', and 'chosen' and 'rejected' do not begin with one")
-    if beside := next((name for name in _BESIDE if name in cells), None):
+    if beside := next((name for name in (*_BESIDE, *_IN_THE_PROMPT) if name in cells), None):
         raise bad_row(place, f"{beside!r} cannot be joined to texts that hold their own prompt")
     roles = ("user", "assistant")
     sides = (

@@ -41,10 +41,15 @@ class Pairs(Conversations):
 
     def chosen(self) -> Conversations:
         """The same data as conversations, of which only those with the chosen answers have targets."""
-        spans = self.answers.edges.reshape(-1, 2)
-        spans = spans[np.searchsorted(self.bounds, spans[:, 0], "right") % 2 == 1]
-        return Conversations(self.tokens, self.seq_len, self.bounds, Answers(spans.ravel()), self.is_packed)
+        answers = chosen_answers(self.bounds, self.answers.edges)
+        return Conversations(self.tokens, self.seq_len, self.bounds, answers, self.is_packed)
 
     def _pieces(self, indices: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
         for row, at, start, length in super()._pieces(indices):
             yield row, self.seq_len // 2 if at and not self.is_packed else at, start, length
+
+
+def chosen_answers(bounds: np.ndarray, edges: np.ndarray) -> Answers:
+    """Of the answers of pairs with these bounds, those in each pair's first conversation."""
+    spans = edges.reshape(-1, 2)
+    return Answers(spans[np.searchsorted(bounds, spans[:, 0], "right") % 2 == 1].ravel())

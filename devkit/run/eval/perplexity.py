@@ -14,13 +14,14 @@ from devkit.core.errors import Failure, Refusal
 from devkit.data.batches import Feed
 from devkit.data.contents import Split
 from devkit.data.corpus import find_end_of_text, is_tokenised, load_corpus, longest_row
+from devkit.data.formats.chat_schemas import PREFERENCE_DATA
 from devkit.data.holdout import RowShape, all_rows
 from devkit.data.leak_check import extent
 from devkit.data.sampling.conversation_rows import Conversations
-from devkit.data.sampling.pair_rows import Pairs
+from devkit.data.sampling.pair_rows import Pairs, chosen_answers
 from devkit.data.sampling.rows import AllWindows, Documents, Rows, Windows
 from devkit.data.sources.splits import validation_part
-from devkit.data.store.stream import StreamLoader
+from devkit.data.store.stream import Stream, StreamLoader
 from devkit.data.streaming.corpus import stream_corpus
 from devkit.lm.build.prepare import prepare_model
 from devkit.models.config.spec import ModelSpec
@@ -110,13 +111,28 @@ def _first_rows(found: Rows, seq_len: int, most_tokens: int | None) -> AllWindow
 
 
 def _given_data(settings: Settings, spec: ModelSpec, chooses_seq_len: bool) -> dict[str, Rows]:
-    stream = StreamLoader(settings, spec).load(validation_part(settings, settings.out))
+    stream, pairs = _given_stream(settings, spec)
     if stream.answers is None:
         return {stream.name: Windows(stream.tokens, 1, 0, stream.length, stream.starts)}
     if chooses_seq_len:
         settings = replace(settings, seq_len=choose_seq_len(replace(settings, seq_len=None), spec.max_positions, {}))
     settings = ConversationChoices(spec, chooses_seq_len)(settings, longest_row([stream]))
-    return {stream.name: all_rows(stream, RowShape.of(settings))}
+    if not pairs:
+        return {stream.name: all_rows(stream, RowShape.of(settings))}
+    assert stream.bounds is not None and stream.answers is not None
+    shape, chosen = RowShape.of(settings), chosen_answers(stream.bounds, stream.answers)
+    return {stream.name: Conversations(stream.tokens, shape.seq_len, stream.bounds, chosen, shape.packs_conversations)}
+
+
+def _given_stream(settings: Settings, spec: ModelSpec) -> tuple[Stream, bool]:
+    """The data, and whether it is preference pairs."""
+    selections = validation_part(settings, settings.out)
+    try:
+        return StreamLoader(settings, spec).load(selections), False
+    except Refusal as refusal:
+        if PREFERENCE_DATA not in str(refusal):  # Other ranks learn of a refusal only by its text.
+            raise
+    return StreamLoader(settings, spec, pairs=True).load(selections), True
 
 
 def _held_out(

@@ -12,7 +12,9 @@ import numpy as np
 
 from devkit.config.settings import Settings
 from devkit.core import durable
+from devkit.core.bucket import Bucket, Unreachable
 from devkit.core.errors import Failure
+from devkit.core.urls import is_url, shown
 from devkit.data.corpus import Corpus
 from devkit.data.leak_check import sources_of
 from devkit.data.sampling.pair_rows import Pairs
@@ -36,6 +38,8 @@ class Reference:
     def __init__(self, rt: Runtime, sets: Sequence[Rows], folder: Path, key: str) -> None:
         """It starts from the folder's file, if that has the same `reference_key`."""
         self._rt, self._path, self._key = rt, folder / REFERENCE_FILE, key
+        # The run's own files travel only once it has begun, and scoring may outlast several machines.
+        self._bucket = Bucket(shown(folder)) if rt.is_main and is_url(shown(folder)) else None
         self._firsts: dict[Rows, np.ndarray] = {}  # the line of each row's first pair, and of the end
         lines = 0
         for rows in dict.fromkeys(sets):
@@ -71,8 +75,14 @@ class Reference:
         if self._rt.is_main:
             with suppress(OSError), durable.staging(self._path) as staged, staged.open("wb") as file:
                 np.savez(file, key=self._key, scores=self.scores)
+        if self._bucket is not None:
+            with suppress(OSError, Unreachable):
+                self._bucket.upload(self._path, REFERENCE_FILE)
 
     def _stored(self, lines: int) -> np.ndarray | None:
+        if self._bucket is not None:
+            with suppress(OSError, Unreachable):
+                self._bucket.download(REFERENCE_FILE, self._path)
         with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(self._path) as stored:
             if stored["key"] == self._key and stored["scores"].shape == (lines, 2):
                 return stored["scores"]

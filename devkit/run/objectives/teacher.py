@@ -29,6 +29,7 @@ def teacher_settings(settings: Settings, name: str, config: PreTrainedConfig | N
     kept = {field.name: getattr(settings, field.name) for field in fields(Settings) if field.name not in of_student}
     if config is not None and not experts_per_layer(config):
         kept["ep"] = 1
+    kept["deferred_init"] = settings.deferred_init or bool(settings.quantize)  # as the student is built
     # A forward pass gains nothing from more stages, and under every schedule the head is on the last rank.
     return Settings(**kept | _NOT_TRAINED | {"model": name, "pretrained": True, "pp_schedule": "1f1b"})
 
