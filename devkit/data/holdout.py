@@ -98,9 +98,15 @@ def source_rows(division: Division, shape: RowShape, val_fraction: float | None)
 def conversation_rows(stream: Stream, shape: RowShape, start: int, stop: int, least_rows: int = 1) -> Conversations:
     assert stream.bounds is not None and stream.answers is not None
     if shape.pairs:
-        options = {"packed": shape.packs_conversations, "document_attention": shape.document_attention}
-        spans = stream.bounds[start : stop + 1], Answers(stream.answers)
-        return Pairs(stream.tokens, shape.seq_len, *spans, **options, least_rows=least_rows)
+        return Pairs(
+            stream.tokens,
+            shape.seq_len,
+            stream.bounds[start : stop + 1],
+            Answers(stream.answers),
+            packed=shape.packs_conversations,
+            document_attention=shape.document_attention,
+            least_rows=least_rows,
+        )
     every_token = np.concatenate([[0], stream.repeats, [len(stream.tokens)]])  # each once
     answers, bounds = Answers(stream.answers if shape.train_on == "answers" else every_token), stream.bounds
     return Conversations(

@@ -20,7 +20,13 @@ if TYPE_CHECKING:
     from devkit.lm.engine.model import LanguageModel
 
 # What serves training alone. The start-up check of a fast path takes a backward pass, so a frozen model takes none.
-_NOT_TRAINED = {"fp8": "off", "against": None, "compile": False, "graphs": False, "activation_checkpointing": False}
+_NOT_TRAINED: dict[str, Any] = {
+    "fp8": "off",
+    "against": None,
+    "compile": False,
+    "graphs": False,
+    "activation_checkpointing": False,
+}
 
 
 def teacher_settings(settings: Settings, name: str, config: PreTrainedConfig | None = None) -> Settings:
@@ -31,7 +37,8 @@ def teacher_settings(settings: Settings, name: str, config: PreTrainedConfig | N
         kept["ep"] = 1
     kept["deferred_init"] = settings.deferred_init or bool(settings.quantize)  # as the student is built
     # A forward pass gains nothing from more stages, and under every schedule the head is on the last rank.
-    return Settings(**kept | _NOT_TRAINED | {"model": name, "pretrained": True, "pp_schedule": "1f1b"})
+    kept.update(_NOT_TRAINED, model=name, pretrained=True, pp_schedule="1f1b")
+    return Settings(**kept)
 
 
 def with_teacher(
