@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -61,26 +61,34 @@ class Contents:
                 hashes, is_sample = hashes[hashes <= each.hashes[-1]], True
         return Contents(hashes, tuple(dict.fromkeys(self.marks + other.marks)), is_sample)
 
-    def has(self, hashes: np.ndarray) -> np.ndarray:
+    def has(self, hashes: np.ndarray, surely: bool = False) -> np.ndarray:
         if not len(self.hashes):
             return np.zeros(len(hashes), bool)
         found = self.hashes.take(np.searchsorted(self.hashes, hashes), mode="clip") == hashes
         # Where the sample shows an overlap, what it cannot tell counts as found.
-        return found | (hashes > self.hashes[-1]) if self.is_sample and found.any() else found
+        return found | (hashes > self.hashes[-1]) if self.is_sample and not surely and found.any() else found
 
-    def copies_in(self, stream: Stream, least: int) -> np.ndarray:
-        """The start and stop of each document that it has, and of each run of its passages of `least` tokens."""
-        if not len(self.hashes):
-            return _NO_SPANS
-        return _locate(stream, lambda file: self._copies(stream.hashes[file](), least) if file in stream.hashes else [])
+    def copies_in(self, stream: Stream, least: int, besides: "Contents | None" = None) -> np.ndarray:
+        """The start and stop of each document that it has, and of each run of its passages of `least` tokens.
+
+        Passages that `besides` has too do not count.
+        """
+
+        def find(file: TokenFile) -> np.ndarray:
+            if file not in stream.hashes:
+                return _NO_SPANS
+            return self._copies(stream.hashes[file](), least, besides or Contents())
+
+        return _locate(stream, find) if len(self.hashes) else _NO_SPANS
 
     def marked_in(self, stream: Stream) -> np.ndarray:
         """The start and stop of each marked span."""
         return _locate(stream, self._marked) if self.marks else _NO_SPANS
 
-    def _copies(self, file: FileHashes, least: int) -> np.ndarray:
+    def _copies(self, file: FileHashes, least: int, besides: "Contents") -> np.ndarray:
         found = np.flatnonzero(self.has(file.of_documents))
         is_found, (starts, stops) = self.has(file.of_passages), file.passages.T
+        is_found &= ~besides.has(file.of_passages, surely=True)
         is_first = np.isin(starts, file.bounds)
         run = np.cumsum(is_first | ~is_found | ~np.roll(is_found, 1))
         # What only repeats itself, such as a ruled line, counts once.
@@ -115,19 +123,24 @@ class Split:
 
     held_out: Contents
     trained: Contents
-    summary: str = ""  # of the data of a trunk that has left only marks
+    sources: tuple[str, ...] = ()  # the names of those that were trained on
+    unhashed: tuple[str, ...] = ()  # those of them that have left only marks
 
     def joined(self, other: "Split") -> "Split":
-        return Split(self.held_out.joined(other.held_out), self.trained.joined(other.trained, MOST_TRAINED))
+        sides = self.held_out.joined(other.held_out), self.trained.joined(other.trained, MOST_TRAINED)
+        return Split(*sides, self.sources + other.sources, self.unhashed + other.unhashed)
 
 
 def pack_splits(**splits: Split | None) -> bytes:
-    arrays = {
+    arrays: dict[str, Any] = {
         f"{name}.{side}.{key}": np.asarray(getattr(getattr(split, side), key))
         for name, split in splits.items()
         for side in (("held_out", "trained") if split else ())
         for key in ("hashes", "marks", "is_sample")
     }
+    for name, split in splits.items():
+        if split:
+            arrays |= {f"{name}.sources": np.array(split.sources), f"{name}.unhashed": np.array(split.unhashed)}
     np.savez(content := io.BytesIO(), **arrays)
     return content.getvalue()
 
@@ -143,7 +156,8 @@ def read_split(checkpoint: Path, name: str) -> Split | None:
             Contents(file[f"{side}.hashes"], tuple(file[f"{side}.marks"].tolist()), bool(file[f"{side}.is_sample"]))
             for side in (f"{name}.held_out", f"{name}.trained")
         )
-        return Split(next(sides), next(sides))
+        sources, unhashed = (tuple(map(str, file.get(f"{name}.{key}", ()))) for key in ("sources", "unhashed"))
+        return Split(next(sides), next(sides), sources, unhashed)
 
 
 def hashes_of(part: Part, whole_only: bool) -> Iterator[np.ndarray]:
@@ -172,8 +186,9 @@ def _smallest(batches: Iterable[np.ndarray], most: int | None) -> tuple[np.ndarr
     for batch in batches:
         kept.append(batch if limit is None else batch[batch < limit])
         size += len(kept[-1])
-        if most and size > 2 * most and len(merged := np.unique(np.concatenate(kept))) > most:
-            kept, size, limit = [merged[: most + 1]], most, merged[most]
+        if most and size > 2 * most:
+            kept = [np.unique(np.concatenate(kept))[: most + 1]]
+            size, limit = len(kept[0]), kept[0][most] if len(kept[0]) > most else None
     merged = np.unique(np.concatenate(kept))
     return merged[:most], len(merged) > (most or len(merged))
 

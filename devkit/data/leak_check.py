@@ -49,7 +49,9 @@ def holds_all(sets: Iterable[Rows], marks: Sequence[str]) -> bool:
 
 def split_of(divisions: Sequence[Division], common: Stream | None) -> Split:
     held_out = [*_named(divisions, common), *(Part(*each.end) for each in divisions)]
-    return Split(Contents.of(held_out), Contents.of(map(_training, divisions), MOST_TRAINED))
+    sides = Contents.of(held_out), Contents.of(map(_training, divisions), MOST_TRAINED)
+    streams = [each.stream for each in divisions]
+    return Split(*sides, tuple(each.name for each in streams), tuple(each.name for each in streams if not each.hashes))
 
 
 def separate(
@@ -97,8 +99,9 @@ class _Sides(NamedTuple):
 
 
 def _sides(stream: Stream, cut: int, trunk: Split) -> _Sides:
-    sides = (trunk.held_out, trunk.trained)
-    found = [*(each.marked_in(stream) for each in sides), *(each.copies_in(stream, 0) for each in sides)]
+    found = [trunk.held_out.marked_in(stream), trunk.trained.marked_in(stream)]
+    # A held-out end may be short, so any passage of it counts, unless it is as common as a licence.
+    found += [trunk.held_out.copies_in(stream, 0, trunk.trained), trunk.trained.copies_in(stream, _LEAST_COPY)]
     edges = _segments(stream, cut, *found)
     held, trained, has_held, has_trained = (_overlaps(edges, spans) for spans in found)
     is_in_place = held | trained  # Only marks know where in a document or a passage the trunk's cut lay.
@@ -110,14 +113,15 @@ def _as_in_trunk(division: Division, trunk: Split, holds_out: bool) -> Division:
     edges, was_held, was_trained, is_in_place = _sides(stream, cut, trunk)
     is_apart = division.held_out is not None and len(trunk.held_out.marked_in(division.held_out))
     is_lost = trunk.held_out.marks and not (is_apart or was_held.any() or was_trained.all())
-    if is_lost and f" {stream.name}: " in f" {trunk.summary}":
+    if is_lost and stream.name in (trunk.unhashed if stream.hashes else trunk.sources):
         raise Refusal(
-            f"{stream.name} has changed since release 0.2 trained the trunk on it, so what the trunk held out cannot "
-            "be found. Put the trunk's data back until the branch has saved, and give the new data another name."
+            f"{stream.name} has changed since the trunk trained on it, so what the trunk held out cannot be found: of "
+            "release 0.2's data and of large raw tokens only places are known. Put the trunk's data back, and give "
+            "new data in other files."
         )
     is_end = edges[:-1] >= cut
     # Where nothing has moved, copies of training data in the end stay as unused as they were, so the rows are the same.
-    has_moved = (was_trained & ~is_in_place & ~is_end).any()
+    has_moved = not (was_held & is_in_place & is_end).any()
     is_training = ~was_held & (~is_end | (was_trained if has_moved else is_in_place))
     is_validation = (is_end | was_held) & ~was_trained & (holds_out and division.held_out is None)
     if (is_training == is_end).any() or (is_validation != is_end).any():

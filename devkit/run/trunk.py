@@ -1,7 +1,10 @@
 """What a branch's trunk had on each side, training and validation."""
 
+import os
+import re
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 
 from devkit.config.policy import policies
 from devkit.config.settings import Settings
@@ -11,8 +14,11 @@ from devkit.core.messages import collected, say
 from devkit.data.contents import Contents, Split, read_split
 from devkit.data.corpus import load_corpus, names_in
 from devkit.data.sources.locate import is_hub_id
+from devkit.data.sources.splits import select
 from devkit.loop.checkpoint.manifest import Checkpoint
 from devkit.models.config.spec import ModelSpec
+
+_SOURCE_IN_SUMMARY = re.compile(r"^ *(.+?): (?:[\d,]+ \w+, )?[\d,]+ tokens", re.MULTILINE)
 
 
 def trunk_split(start: Checkpoint, settings: Settings, spec: ModelSpec, takes_new_data: bool) -> Split | None:
@@ -28,7 +34,8 @@ def trunk_split(start: Checkpoint, settings: Settings, spec: ModelSpec, takes_ne
     )
     data = start.manifest["data"]
     held_out, trained = (Contents(marks=tuple(data.get("marks", {}).get(side, ()))) for side in ("held_out", "trained"))
-    return Split(held_out, trained, data["summary"])
+    names = tuple(_SOURCE_IN_SUMMARY.findall(data["summary"]))
+    return Split(held_out, trained, names, names)
 
 
 def _read_again(start: Checkpoint, settings: Settings, spec: ModelSpec) -> Split | None:
@@ -43,6 +50,15 @@ def _read_again(start: Checkpoint, settings: Settings, spec: ModelSpec) -> Split
         corpus = load_corpus(then, spec, stored=stored)
         may_differ = corpus.may_be_reread(stored) or settings.chat_template != before.get("chat_template")
         has_same_rows = all(each and f": {each:,} " in stored["summary"] for each in corpus.documents)
-        if corpus.fingerprint == stored["fingerprint"] or (may_differ and has_same_rows):
+        if corpus.fingerprint == stored["fingerprint"] or (may_differ and has_same_rows and _is_older(then, start)):
             return corpus.split()
     return None
+
+
+def _is_older(data: Settings, start: Checkpoint) -> bool:
+    """Whether no file of the data has been written since the checkpoint was."""
+    sources, common = select(data, data.out)
+    selections = [*common, *(each for splits in sources for each in (*splits.train, *splits.validation))]
+    saved = datetime.fromisoformat(start.manifest["saved_at"]).timestamp()
+    files = (file for each in selections for file in each.location.files)
+    return all(os.path.getmtime(str(file.path)) <= saved + 1 for file in files)

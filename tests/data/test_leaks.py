@@ -9,7 +9,7 @@ import pytest
 from devkit.config.mix import MixSource
 from devkit.core.errors import Refusal
 from devkit.data import leak_check
-from devkit.data.contents import SPLIT_FILE, Contents, Split
+from devkit.data.contents import SPLIT_FILE, Contents, Split, pack_splits, read_split
 from devkit.data.leak_check import extent, sources_of
 from devkit.data.store import hashes
 from devkit.loop.checkpoint.manifest import write_manifest
@@ -24,7 +24,7 @@ OTHER_TEMPLATE = chat_kit.CHATML.replace("Help.", "Be of help.")
 def as_of_0_2(found):
     split = found.split()
     marks = (tuple(mark.rpartition(" ")[0] for mark in side.marks) for side in (split.held_out, split.trained))
-    return Split(*(Contents(marks=each) for each in marks), found.summary)
+    return Split(*(Contents(marks=each) for each in marks), split.sources, split.sources)
 
 
 def numbers_in(sets):
@@ -117,6 +117,28 @@ def test_a_trunk_of_0_2_whose_data_was_overwritten_is_refused(tmp_path):
     numbered(tmp_path, "a", range(120), trunk=trunk)
     with pytest.raises(Refusal, match="cannot be found"):
         numbered(tmp_path, "a", range(1, 120), trunk=trunk)
+
+
+def test_a_branch_on_changed_raw_tokens_that_are_too_many_to_hash_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("devkit.data.store.stream._CHECKED_AT_THE_START", 10)
+    (ids := np.random.default_rng(0).integers(0, 200, 900).astype("<u2")).tofile(path := tmp_path / "a.bin")
+    write(tmp_path, SPLIT_FILE, pack_splits(own=corpus(path, val_fraction=0.1).split()))
+    corpus(path, val_fraction=0.2, trunk=(trunk := read_split(tmp_path, "own")))
+    ids[1:].tofile(path)
+    with pytest.raises(Refusal, match="cannot be found"):
+        corpus(path, val_fraction=0.1, trunk=trunk)
+
+
+def test_a_licence_on_both_of_a_trunks_sides_costs_a_branch_no_file(tmp_path):
+    licence = "".join(random.Random(0).choices("abcdefgh ", k=900))
+
+    def read(folder, **options):
+        for number in range(10):
+            write(tmp_path, f"{folder}/{number}.txt", licence + f"{folder}{number} " * 20)
+        return corpus(tmp_path / folder, val_fraction=0.2, packing=False, **options)
+
+    branch = read("b", trunk=read("a").split())
+    assert (len(branch.train), len(branch.validation)) == (8, 2)
 
 
 def test_a_sample_of_the_trained_documents_still_keeps_them_from_validating(tmp_path, monkeypatch):

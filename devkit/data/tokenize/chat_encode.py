@@ -85,7 +85,8 @@ class ChatEncoder:
             except Refusal as refusal:
                 if not chat.may_be_left_out:
                     raise
-                return left_out(chat.place, refusal)
+                left_out(chat.place, refusal)  # In its place stands one token, under the conversation's own hash.
+                return _Rendered([ChatDocument(self._encoder.spelled_ending, [], [])], False, _hash_of(chat))
             answers = sum(message["role"] == "assistant" for message in chat.messages)
             return _Rendered(
                 documents, is_plain and answers == len(chat.answers) and not chat.is_revised, _hash_of(chat)
