@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from devkit.config.settings import Settings
+from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.lm.build.constraints import documents_problem
 from devkit.models.config.spec import ModelSpec
@@ -28,6 +29,11 @@ class ConversationChoices:
             ranks = settings.cp * settings.tp
             multiple = math.lcm(_ROW_MULTIPLE, ranks)
             fitting = math.ceil(longest / multiple) * multiple
+            if self.pairs and longest > (most := self.spec.max_positions or longest):
+                raise Refusal(
+                    f"A row holds both sides of a pair, so the longest may need {longest:,} tokens, but the model has "
+                    f"{most:,} positions. Give --seq-len {most} to leave out the pairs that do not fit."
+                )
             if self.spec.max_positions:
                 fitting = min(fitting, self.spec.max_positions // ranks * ranks)
             if fitting > settings.seq_len or (fitting and not settings.packing):  # Short ones share the usual row.

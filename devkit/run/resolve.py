@@ -143,7 +143,8 @@ def _with_schedule(
     # Today's reading of an older run's data may give other epochs. That neither reopens the run nor ends it.
     is_reread = checkpoint and not takes_new_data and checkpoint.manifest["data"]["fingerprint"] != corpus.fingerprint
     if is_reread and shaped.steps is None and (folder.step == earlier["steps"] or (chosen.steps or 0) <= folder.step):
-        return replace(chosen, **{name: earlier.get(name) for name in ("steps", "warmup_steps", "decay_steps")})
+        warmup, decay = earlier.get("warmup_steps"), earlier.get("decay_steps")
+        return replace(chosen, steps=earlier["steps"], warmup_steps=warmup, decay_steps=decay)
     return chosen
 
 

@@ -2,13 +2,16 @@
 
 import csv
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pandas
 import pytest
 
+from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.data.show import show_examples
+from devkit.run.conversations import ConversationChoices
 from tests.support import chat_kit, objectives_kit
 from tests.support.chat_kit import turns
 
@@ -139,3 +142,11 @@ def test_rows_hold_whole_pairs_and_the_split_parts_none(tmp_path):
     assert any("copy training data" in line for line in said), "The last pair is the first, reversed."
     assert read(tmp_path / "a.jsonl", seq_len=400).train.pair_counts.min() > 1
     assert set(read(tmp_path / "a.jsonl", seq_len=400, packing=False).train.pair_counts) == {1}
+
+
+def test_the_default_length_leaves_out_no_pair():
+    fit = ConversationChoices(SimpleNamespace(max_positions=128), chooses_seq_len=True, pairs=True)
+    settings = Settings(seq_len=64, document_attention=True)
+    assert fit(settings, 120).seq_len == 128
+    with pytest.raises(Refusal, match="Give --seq-len 128 to leave out"):
+        fit(settings, 130)
