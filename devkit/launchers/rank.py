@@ -24,8 +24,6 @@ from devkit.launchers.store import Channel, raise_file_limit
 from devkit.launchers.topology import find_topology, first_rank_on_device
 from devkit.launchers.watch.watchdog import Watchdog
 
-_COLLECTIVES_WITH_TIMEOUTS = ("gloo", "nccl")
-
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
@@ -143,7 +141,7 @@ def _start_job(request: Request, placement: Placement, watchdog: Watchdog) -> Jo
     if request.deterministic:
         backend.make_deterministic()
     store = dist.PrefixStore("torch", channel.blocking_store) if channel else dist.HashStore()
-    watchdog.collective_times_out = collective in _COLLECTIVES_WITH_TIMEOUTS
+    watchdog.collective_times_out = backend.enforces_timeout(collective)
     with watchdog.suspended():
         backend.init_process_group(collective, placement, store, timedelta(seconds=request.timeout))
         cpu_collectives = CpuCollectives(watchdog)

@@ -47,15 +47,14 @@ class Validation:
         except Exception as error:
             self._errors.join_next_vote(error)
         self._errors.vote()
-        passes = [each for each in passes if not each.is_reduced] or passes
-        own = RankReport(results, sum(split.rows for each in passes for split in each.splits))
+        own = RankReport(results, sum(split.rows for each in passes.values() for split in each))
         reports = self._rt.job.cpu_collectives.gather_to_main(own) or []
         if not any(report.weight for report in reports):  # It used no loader.
             reports = [RankReport(report.numbers) for report in reports]
         names = dict.fromkeys(name for report in reports for name in report.numbers)
         unequal = [name for name in names if not agree(values_of(name, reports))]
         means, unequal = self._rt.broadcast(({name: mean_over_ranks(name, reports) for name in names}, unequal))
-        if unequal and (problem := handed_out.problem_of_passes(passes)):
+        if unequal and (problem := handed_out.problem_of_passes(list(passes.values()))):
             raise Refusal(f"validate returned another {unequal[0]} on each rank. {problem}")
         return means
 

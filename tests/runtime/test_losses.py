@@ -157,7 +157,7 @@ def _in_summed_micro_batches(rt, dp_mode):
     model, found = rt.prepare(net, dp_mode=dp_mode), []
     for rows, wanted in rt.loader(TensorDataset(inputs[:13], targets[:13]), 12, shuffle=False):
         count = rt.sum((wanted >= 0).sum())
-        for micro in zip(rows.chunk(2), wanted.chunk(2), strict=True):
+        for micro in zip(rows.tensor_split(5), wanted.tensor_split(5), strict=True):
             rt.backward(_ce(model(micro[0]), micro[1], reduction="sum") / count, reduction="sum")
         found.append(_gradients(model))
         model.zero_grad()
@@ -204,6 +204,15 @@ REFUSED = {
     "a learned weight of compiled code": ("compiled code", lambda z, y: _compiled(_ce)(z, y) * z.mean().exp()),
     "a learned divisor": ("learned divisor", lambda z, y: _each(z, y).sum() / z.sigmoid().sum()),
     "a sum": ('reduction="sum"', lambda z, y: _ce(z, y, reduction="sum")),
+    "the whole batch's count": ("whole batch's count", lambda z, y: _ce(z, y, reduction="sum") / 12),
+    "each rank's own length": (
+        "cannot be matched",
+        lambda z, y: sum(F.cross_entropy(z[:, t], y[:, t]) for t in range((y >= 0).sum(1).max())),
+    ),
+    "other terms left out": (
+        "cannot be matched",
+        lambda z, y: _ce(z, y) + (_ce(z[:, 4:], y[:, 4:]) if (y >= 0).all() else _ce(z[:, :2], y[:, :2])),
+    ),
     "not linear": ("not linear", lambda z, y: _ce(z, y).log()),
     "over 0": (
         "by 0",

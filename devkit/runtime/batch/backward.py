@@ -150,10 +150,9 @@ class BackwardPass:
         divisor = count if use.divisor is None else use.divisor.detach().reshape(())
         samples = self._group.split.rows if self._group.split else term.cover.rows
         is_one, is_samples, is_targets = ((divisor - each).abs() < 1e-3 for each in (1, samples, term.count))
-        has_targets = term.count > 0
-        return self._stack(
-            count, derivative.sign(), doubt, is_one & ~has_targets, ~is_samples, has_targets & ~is_targets
-        )
+        has_targets, sole_divisor = term.count > 0, divisor.round() * ((divisor - count).abs() < 1e-3 * count)
+        signs = (is_one & ~has_targets, ~is_samples, has_targets & ~is_targets)
+        return self._stack(count, derivative.sign(), doubt, *signs, term.count, sole_divisor)
 
     def _stack(self, *numbers: torch.Tensor | float) -> torch.Tensor:
         """A `Row` that begins with this rank's weight and these numbers."""

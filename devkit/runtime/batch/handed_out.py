@@ -20,8 +20,8 @@ _TWO_LOADERS = (
     f"samples cannot be weighted. Call rt.backward and rt.mean for each batch's loss with count=len(x), or {_EVEN}."
 )
 _KEPT = (
-    "The program keeps the batches of a pass over rt.loader, as list() and itertools.cycle do, and the ranks have "
-    f"unequal shares of one. Used again, it cannot be weighted. Iterate over the loader anew each time, or {_EVEN}."
+    "The program keeps batches of rt.loader for later, as list(), itertools.cycle and a prefetcher do, and the ranks "
+    f"have unequal shares of one, which then cannot be weighted. Use each batch as the loader yields it, or {_EVEN}."
 )
 _TWO_PASSES = (
     "Several passes over rt.loader have ended, of which the ranks had different shares, and a number does not show "
@@ -32,6 +32,10 @@ _FILLER = (
     "may include. Add up inside the loop from its first batch on, as in `seen += rt.sum(len(x))`, count the result of "
     "rt.gather_rows, or give the loader drop_last=True. For a later validation's total, validate in a function."
 )
+
+
+def _are_alive(tensors: Sequence[weakref.ref[torch.Tensor]]) -> bool:
+    return bool(tensors) and all(reference() is not None for reference in tensors)
 
 
 @dataclass
@@ -48,6 +52,7 @@ class Pass:
     functions: set[CodeType] = field(default_factory=running_functions)  # that were running when it began
     is_reduced: bool = False  # whether the ranks have put any of its numbers together
     has_trained: bool = False
+    is_read_ahead: bool = False  # whether its first batch waited for a backward pass until another had come
     _tensors: list[list[weakref.ref[torch.Tensor]]] = field(default_factory=list)
 
     def watch(self, batch: object) -> None:
@@ -58,7 +63,11 @@ class Pass:
 
     @property
     def is_kept(self) -> bool:
-        return all(each and all(reference() is not None for reference in each) for each in self._tensors)
+        return all(map(_are_alive, self._tensors[-1:] if self.is_read_ahead else self._tensors))
+
+    def note_backward(self) -> None:
+        self.is_read_ahead |= not self.has_trained and len(self._tensors) > 1 and _are_alive(self._tensors[0])
+        self.has_trained = True
 
     def is_apart_from(self, earlier: "Pass") -> bool:
         """Whether the caller is in a function that made this pass, and was not running during that one."""
@@ -92,7 +101,7 @@ class HandedOut:
         self._unreduced: list[Pass] = []  # whole passes since the last backward pass
         self._uneven: list[Pass] = []  # that have ended, and whose batches are still alive
         self._filled: Pass | None = None  # the last with a filler row
-        self._validation: list[Pass] | None = None
+        self._validation: dict[Pass, list[Split]] | None = None
 
     @property
     def split(self) -> Split | None:
@@ -109,6 +118,8 @@ class HandedOut:
         self.last_pass, self._is_trained_on = None, False
         self._filled = split.of if split.is_filled else self._filled
         self._open.append(split)
+        if self._validation is not None:
+            self._validation.setdefault(split.of, []).append(split)
         try:
             yield
         finally:
@@ -116,10 +127,10 @@ class HandedOut:
             self._at_hand = [each for each in self._at_hand if each is not split]
 
     @contextmanager
-    def validating(self) -> Iterator[list[Pass]]:
-        """A block apart from the training's batches, with a list of the passes that end in it."""
+    def validating(self) -> Iterator[dict[Pass, list[Split]]]:
+        """A block apart from the training's batches, with the batches that each pass hands out in it."""
         before = self._at_hand, self._filled
-        self._at_hand, self._unreduced, self._validation, self.last_pass = [], [], [], None
+        self._at_hand, self._unreduced, self._validation, self.last_pass = [], [], {}, None
         self._open.append(None)
         try:
             yield self._validation
@@ -134,13 +145,11 @@ class HandedOut:
             self._unreduced = [each for each in (*self._unreduced[-7:], ended) if not each.is_reduced]
         if any(map(self._cut, ended.splits)):
             self._uneven = [each for each in (*self._uneven, ended) if each.is_kept]
-        if self._validation is not None and ended.splits:
-            self._validation.append(ended)
 
     def note_backward(self) -> None:
         self.last_pass, self._is_trained_on, self._unreduced = None, True, []
         for split in filter(None, self._open):
-            split.of.has_trained = True
+            split.of.note_backward()
 
     def note_reduction(self) -> None:
         for each in [self.last_pass] if self.last_pass else [split.of for split in self._at_hand]:
@@ -176,17 +185,17 @@ class HandedOut:
             others = [
                 each for each in self._unreduced if not (has_count or each.is_reduced or last.is_apart_from(each))
             ]
-            return self.problem_of_passes([*others, last])
+            return self.problem_of_passes([each.splits for each in (*others, last) if each.splits])
         if has_count:
             return None
         alike = [each for each in self._at_hand if self.split and each.with_gradients == self.split.with_gradients]
         return _TWO_LOADERS if len(set(map(self._cut, alike))) > 1 else self.problem_of_passes([])
 
-    def problem_of_passes(self, passes: Sequence[Pass]) -> str | None:
+    def problem_of_passes(self, passes: Sequence[Sequence[Split]]) -> str | None:
         """The same for a number that is of one of these passes. With none, it may be of batches that were kept."""
         if not passes:
             return _KEPT if self._kept() else None
-        if any(split.is_filled for each in passes for split in each.splits):
+        if any(split.is_filled for each in passes for split in each):
             return _FILLER
         first, *others = map(self._shares, passes)
         return None if all(np.allclose(first, each, rtol=1e-9, atol=0) for each in others) else _TWO_PASSES
@@ -195,8 +204,8 @@ class HandedOut:
         """Equal for batches of which the ranks have the same shares, and 0 if those are even."""
         return split.size if split.size % self.ranks else 0
 
-    def _shares(self, of: Pass) -> np.ndarray:
-        sizes, ranks = Counter(split.size for split in of.splits), np.arange(self.ranks)
+    def _shares(self, splits: Sequence[Split]) -> np.ndarray:
+        sizes, ranks = Counter(split.size for split in splits), np.arange(self.ranks)
         rows = np.sum([count * ((size - ranks - 1) // self.ranks + 1) for size, count in sizes.items()], axis=0)
         return rows / rows.sum()
 
@@ -205,4 +214,5 @@ class HandedOut:
         self._uneven = [each for each in self._uneven if each.is_kept]
         # A single batch outlives any loop, in the loop's variables.
         kept = [each for each in self._uneven if each.splits[1:] or each.has_trained or not self._open]
+        kept += [split.of for split in self._open if split and split.of.is_read_ahead]
         return [split for each in kept for split in each.splits if self._cut(split)]

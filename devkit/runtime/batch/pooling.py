@@ -29,6 +29,7 @@ class Doubt(IntEnum):
     CLAMPED = auto()
     DIVIDED_BY_ZERO = auto()
     UNDIVIDED = auto()
+    WHOLE_COUNT = auto()
     NOT_LINEAR = auto()
 
 
@@ -62,11 +63,19 @@ _REFUSALS = {
         'The loss is a sum of cross-entropies that nothing divides. Give rt.backward reduction="sum", or divide the '
         "sum by its count."
     ),
+    Doubt.WHOLE_COUNT: (
+        "A summed cross-entropy is divided by the whole batch's count, so the ranks' losses add up. Give rt.backward "
+        'reduction="sum", or divide by the count of this rank\'s part.'
+    ),
     Doubt.NOT_LINEAR: (
         "The loss is not linear in its cross-entropy, so it would depend on the number of ranks. Apply the function "
         "to each target's loss (reduction=\"none\") before the mean. If the loss is one sample's, give count=1."
     ),
 }
+_UNMATCHED = (
+    "The ranks compute different cross-entropies, as when each loops over its own longest row, or leaves out another "
+    "term, so they cannot be matched. Make the same calls on every rank: one over no target is 0."
+)
 
 
 class Row(NamedTuple):
@@ -80,6 +89,8 @@ class Row(NamedTuple):
     is_one_for_none: torch.Tensor
     is_not_samples: torch.Tensor
     is_not_targets: torch.Tensor
+    targets: torch.Tensor
+    sole_divisor: torch.Tensor  # 0 if anything else scales the sum
 
 
 class Pooled(NamedTuple):
@@ -131,6 +142,7 @@ class Pool:
         self._readings: dict[str, _Reading | Doubt] = {}
         self._batch: Split | None = None
         self._changed: dict[str, torch.Tensor | None] = {}  # by pooling, in this batch's passes since the last update
+        self._has_accumulated = False  # whether one of those was under `no_sync`
         self._doubt: torch.Tensor | None = None  # the gravest that has mattered, still on the device
 
     def check(self) -> None:
@@ -140,7 +152,7 @@ class Pool:
             raise Refusal(_REFUSALS[found])
 
     def note_update(self) -> None:
-        self._changed = {}
+        self._changed, self._has_accumulated = {}, False
 
     def exchange(
         self, calls: Mapping[str, Calls], rows: Mapping[Key, torch.Tensor], *, is_accumulating: bool
@@ -166,7 +178,8 @@ class Pool:
         """Also whether any rank is accumulating. The hosts compare their calls, so none waits for its device."""
         group, hosts = self._group, self._group.job.cpu_collectives
         if group.split is None or group.split is not self._batch:
-            self._batch, self._changed = group.split, {}
+            self._batch = group.split
+            self.note_update()
         values = [row.tolist() for row in rows.values()] if group.job.backend.device.type == "cpu" else None
         compared = (own and own.calls, values, group.split and group.split.checksum)
         digests = [zlib.crc32(repr(each).encode()) for each in compared]
@@ -182,6 +195,9 @@ class Pool:
             site: self._read(site, [offer.calls[site] for offer in offers if site in offer.calls])
             for site in sorted({site for offer in offers for site in offer.calls})
         }
+        self._has_accumulated |= bool(any_accumulates)
+        if not any_accumulates and not _can_match(offers, readings):
+            raise Refusal(_UNMATCHED)
         keys = [
             (site, call)
             for site, reading in readings.items()
@@ -190,7 +206,7 @@ class Pool:
         ]
         # Equal rows, as without ignored targets, need no second round.
         are_equal = same_calls and same_values and values is not None
-        if not keys or (are_equal and all(Row(*row).count_ and not Row(*row).doubt for row in values or ())):
+        if not keys or (are_equal and all(_is_plain(Row(*row)) for row in values or ())):
             return {}, bool(any_accumulates)
         boosts = {site: _boost(site, offers) if each is _Reading.WHOLE else 1.0 for site, each in readings.items()}
         return self._pool(rows, readings, boosts, keys), bool(any_accumulates)
@@ -199,9 +215,9 @@ class Pool:
         """What the ranks' calls at a site are."""
         _, may_be_samples, are_samples, may_be_whole, are_whole = map(all, zip(*calls, strict=True))
         reading = self._readings.get(site)
-        if site in self._changed and not are_whole:
+        if (site in self._changed or self._has_accumulated) and not are_whole:
             reading = Doubt.MICRO_BATCHES
-            self.doubt_if_changed([site], reading)
+            self.doubt_if_changed(list(self._changed) if self._has_accumulated else [site], reading)
         elif max(each.number for each in calls) > 1:
             if may_be_samples and may_be_whole:
                 reading = reading or Doubt.REPEATED_CALLS
@@ -236,6 +252,12 @@ class Pool:
         gradients, per_count = weighted.sum(0) / total, ranks.weight.sum(0) / total
         changes = ((gradients * counts - weighted).abs() > 1e-5 * weighted.abs()).any(0)
         doubts = torch.maximum(ranks.doubt.amax(0), is_either * int(Doubt.CLAMPED))
+        is_whole = ranks.is_not_samples.any(0) & ranks.is_not_targets.any(0) & ((ranks.weight > 0).sum(0) > 1)
+        divides_by = [
+            ((ranks.sole_divisor == each) | (ranks.weight == 0)).all(0)
+            for each in (ranks.targets.sum(0), group.split.size if group.split else -1)
+        ]
+        doubts = doubts.masked_fill(is_whole & (divides_by[0] | divides_by[1]), int(Doubt.WHOLE_COUNT))
         self._note((doubts * (changes | (doubts >= int(Doubt.CLAMPED)))).amax())
         pooled = {}
         for index, (site, call) in enumerate(keys):
@@ -248,6 +270,22 @@ class Pool:
 
     def _note(self, doubt: torch.Tensor) -> None:
         self._doubt = doubt.float() if self._doubt is None else torch.maximum(self._doubt, doubt.float())
+
+
+def _is_plain(row: Row) -> bool:
+    """Whether a row that every rank has needs no look at the whole batch."""
+    return bool(row.count_ and not row.doubt and not row.is_not_targets)
+
+
+def _can_match(offers: Sequence[_Offer], readings: Mapping[str, _Reading | Doubt]) -> bool:
+    """Ranks may leave a site out, or take wholly other branches, but not leave out some calls or different sites."""
+    sites = [set(offer.calls) for offer in offers if offer.calls]
+    if sites and set.intersection(*sites) and set(readings) not in sites:
+        return False
+    numbers = ({offer.calls[site].number for offer in offers if site in offer.calls} for site in readings)
+    return all(
+        len(each) == 1 or read is not _Reading.WHOLE for each, read in zip(numbers, readings.values(), strict=True)
+    )
 
 
 def _boost(site: str, offers: Sequence[_Offer]) -> float:
