@@ -1,5 +1,7 @@
 """Each file of examples/configs keeps its layout and options, and runs with a smaller model, batch and data."""
 
+import random
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -73,7 +75,9 @@ def test_an_example_config_is_valid_at_full_size_and_runs_reduced(tmp_path, name
 def test_the_campaign_runs_reduced(tmp_path):
     for folder, name in (("devkit/core", "errors.py"), ("docs/guides", "campaign.md")):
         (tmp_path / folder).mkdir(parents=True)
-        (tmp_path / folder / name).write_text((harness.ROOT / folder / name).read_text() * 9)
+        words = (harness.ROOT / folder / name).read_text().split() * 9
+        random.Random(0).shuffle(words)  # A held-out end that copies the training text would not validate.
+        (tmp_path / folder / name).write_text(" ".join(words))
     common = ["--backend", "cpu", "--precision", "fp32", *LLAMA.split(), "--eval-batches", 1]
     trunk = kit.checkpoint(tmp_path / "runs" / "trunk", 2)
     for argv in (

@@ -53,6 +53,7 @@ def test_tracing_keeps_each_collectives_gradient(traced):
     layouts.assert_matches_plain(traced)
 
 
+@pytest.mark.slow
 def test_blocks_share_their_graphs_in_low_precision_too(tmp_path):
     """`train_cases` counts the graphs. Past 8 of them, torch would leave the other blocks uncompiled."""
     cases = [f"{family} --compile --dp-mode fsdp --precision bf16" for family in ("gpt2", "llama")]

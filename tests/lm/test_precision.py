@@ -118,6 +118,7 @@ def _dropout_masks(rt, commands):
     return found
 
 
+@pytest.mark.slow
 def test_replicas_of_an_activation_share_a_dropout_mask_and_others_do_not(tmp_path):
     dropout = "--model-set attn_pdrop=0.3 resid_pdrop=0.3 embd_pdrop=0.3 --steps 2"
     cases = ["--tp 2", "--cp 2", "--tp 2 --sequence-parallel", "--tp 2 --activation-checkpointing"]

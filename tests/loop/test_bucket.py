@@ -219,6 +219,7 @@ def test_of_jobs_that_start_at_once_one_gets_the_run(url, monkeypatch):
     held[0].__exit__()
 
 
+@pytest.mark.slow
 def test_an_outage_keeps_the_steps_on_each_hosts_disk_and_the_next_launch_there_sends_them(tmp_path, server, url):
     options = {"disk": "kept", "dp_mode": "fsdp", "save_every": 2, "keep": 1}
     run(tmp_path, url, steps=2)

@@ -172,7 +172,7 @@ def test_a_full_disk_is_named_as_the_cause(tmp_path):
 def _poison(what, rank):
     from devkit.lm.engine.network import Network
 
-    run = Network._run
+    run = Network.forward
 
     def poisoned(network, *args):
         loss = run(network, *args)
@@ -182,7 +182,7 @@ def _poison(what, rank):
             loss.register_hook(lambda gradient: gradient * torch.nan)
         return loss
 
-    Network._run = poisoned
+    Network.forward = poisoned
 
 
 @pytest.mark.parametrize(("what", "flags"), [("loss", ()), ("gradient", ("--dp-mode", "fsdp", "--log-every", 100))])

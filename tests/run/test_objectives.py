@@ -61,6 +61,7 @@ def _numbers(out, names=NUMBERS):
     return [line[name] for line in read_metrics(out) for name in names]
 
 
+@pytest.mark.slow
 def test_the_reference_stays_the_starting_model_at_a_resume_and_in_a_branch(tmp_path):
     trunk = tmp_path / "cut" / "checkpoints"
     kit.run_all(

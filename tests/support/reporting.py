@@ -17,7 +17,7 @@ def one_rank(started_at=None, **changes):
     """What the reporter uses of a Runtime, without a process group."""
     alone = SimpleNamespace(gather_to_main=lambda value: [value])
     job = SimpleNamespace(started_at=started_at or time.monotonic(), cpu_collectives=alone)
-    own = {"rank": 0, "world_size": 1, "is_main": True, "scaler": None}
+    own = {"rank": 0, "world_size": 1, "is_main": True, "scaler": None, "check_losses": lambda: None}
     return SimpleNamespace(**{"job": job, "backend": CpuBackend(), "device": torch.device("cpu"), **own, **changes})
 
 
