@@ -283,11 +283,11 @@ def test_a_branch_neither_trains_on_what_a_streamed_trunk_held_out_nor_validates
     found = unpacked(epochs(streamed(path, trunk=split, packing=False).train)[0])
     assert sorted(found + held) == sorted(as_read(stories(200, prefix="a")))
     assert streamed(None, mix=(MixSource(str(path), 1), MixSource(str(other), 1)), trunk=split, val_fraction=0.1)
-    require_unseen_validation(Settings(data=str(other)), split)
+    require_unseen_validation(Settings(data=str(other)), split, {})
     for attempt in (
         lambda: streamed(path, trunk=split, val_fraction=0.15),
         lambda: streamed(other, trunk=split, val_data=str(path), val_fraction=None),
-        lambda: require_unseen_validation(Settings(data=str(path)), split),
+        lambda: require_unseen_validation(Settings(data=str(path)), split, {}),
     ):
         with pytest.raises(Refusal, match="the trunk has streamed it"):
             attempt()

@@ -150,8 +150,8 @@ def test_a_second_job_is_refused_and_one_that_lost_the_run_never_writes_there(tm
 
 
 def _fail_on_rank_1_when_told(flag, loop):
+    _pause_at_step_2(flag, loop)
     if loop.step == 2 and torch.distributed.get_rank() == 1:
-        _pause_at_step_2(flag, loop)
         raise ValueError("a fault in the code")
 
 

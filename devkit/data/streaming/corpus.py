@@ -170,7 +170,7 @@ def _own_end(shards: Shards, loader: StreamLoader, trunk: Split | None) -> tuple
     return found, gaps
 
 
-def require_unseen_validation(settings: Settings, trunk: Split) -> None:
+def require_unseen_validation(settings: Settings, trunk: Split, revisions: Mapping[str, str]) -> None:
     """For a branch without --stream. Its trunk may have streamed."""
     if not np.isin(_hashed([_STREAMED]), trunk.trained.hashes).all():
         return
@@ -178,7 +178,7 @@ def require_unseen_validation(settings: Settings, trunk: Split) -> None:
         sources, common = select(settings, settings.out)
     ends = [each for splits in sources if not splits.validation and settings.val_fraction != 0 for each in splits.train]
     for each in (*ends, *common, *(each for splits in sources for each in splits.validation)):
-        source = each.source(settings.encoding, "text first")
+        source = each.source(settings.encoding, "text first", revisions.get(each.location.name))
         files = source.files_to_stream() if isinstance(source, DatasetSource) else each.files()
         _require_unseen(each.location.name, _hashed(file.name for file in files), trunk)
 
