@@ -127,7 +127,7 @@ def _load_data(
                 rt, shaped, spec, folder.stopper.has_to_stop, fit=fit, stored=stored, trunk=trunk
             ), trunk
         if trunk and is_new:
-            require_unseen_validation(shaped, trunk, stored.get("revisions", {}))
+            require_unseen_validation(shaped, trunk, (stored or {}).get("revisions", {}))
         return load_corpus(shaped, spec, fit=fit, stored=stored, trunk=trunk, pairs=fit.pairs), trunk
 
 
