@@ -45,6 +45,12 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
+def mark_rows_dynamic(tensor: torch.Tensor) -> torch.Tensor:
+    """Have the compiler make one graph for any number of this tensor's rows, from 2 up."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return tensor
+
+
 def recompile_limit(limit: int) -> AbstractContextManager[None]:
     return torch._dynamo.config.patch(recompile_limit=limit)
 

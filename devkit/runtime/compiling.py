@@ -35,6 +35,11 @@ class Compiler:
         private.configure_compiler()
         vars(module)["forward"] = _Compiled(self, type(module).__name__, module.forward, selective)
 
+    def function(self, function: Forward) -> Forward:
+        """The function, compiled whenever the modules are."""
+        private.configure_compiler()
+        return _Compiled(self, function.__name__, function, selective=False)
+
     def note_break(self, kind: str, cause: str) -> None:
         self.breaks[kind] = cause
         say(

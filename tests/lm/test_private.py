@@ -44,6 +44,13 @@ def test_the_compilers_limit_and_error():
         torch.compile(lambda x: x + 1, backend=lambda *args: 1 / 0)(torch.ones(1))
 
 
+def test_one_graph_serves_any_number_of_marked_rows():
+    graphs = []
+    doubled = torch.compile(lambda x: x * 2, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert [doubled(private.mark_rows_dynamic(torch.ones(rows, 2))).sum() for rows in (3, 5)] == [12, 20]
+    assert len(graphs) == 1
+
+
 def test_the_attention_function_is_chosen_through_the_config():
     config = LlamaConfig(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, vocab_size=8)
     model = LlamaForCausalLM(config)

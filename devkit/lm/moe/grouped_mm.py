@@ -37,7 +37,7 @@ def grouped_linear(
 
 
 @torch.library.custom_op("devkit::grouped_weight_gradient", mutates_args=())
-def _weight_gradient(
+def weight_gradient(
     grad_output: torch.Tensor, rows: torch.Tensor, weight: torch.Tensor, counts: torch.Tensor, kernel: bool
 ) -> torch.Tensor:
     gradient = torch.empty_like(weight)
@@ -45,7 +45,9 @@ def _weight_gradient(
         products = grouped_mm(_aligned(grad_output.contiguous()).T, _aligned(rows.contiguous()), _ends(counts))
         products = products[:, : weight.size(1), : weight.size(2)]
         # Some versions of the kernel leave an idle expert's result unwritten.
-        return gradient.copy_(products.masked_fill_((counts == 0).view(-1, 1, 1), 0))
+        products.masked_fill_((counts == 0).view(-1, 1, 1), 0)
+        is_ready = (products.dtype, products.stride()) == (gradient.dtype, gradient.stride())
+        return products if is_ready else gradient.copy_(products)
     if rows.dtype == torch.float16:  # A sum over rows can overflow it, and the layout decides which rows those are.
         grad_output, rows = grad_output.float(), rows.float()
     sizes = counts.tolist()
@@ -79,13 +81,13 @@ def _backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None,
     if ctx.needs_input_grad[0]:
         grad_rows = grouped_linear(grad_output, weight.mT, None if cast is None else cast.mT, counts, ctx.kernel)
     if ctx.needs_input_grad[1]:
-        grad_weight = _weight_gradient(grad_output, rows, weight, counts, ctx.kernel)
+        grad_weight = weight_gradient(grad_output, rows, weight, counts, ctx.kernel)
     return grad_rows, grad_weight, None, None, None
 
 
 grouped_linear.register_autograd(_backward, setup_context=_save)
 grouped_linear.register_fake(lambda rows, weight, *_: rows.new_empty(rows.size(0), weight.size(1)))
-_weight_gradient.register_fake(lambda grad_output, rows, weight, *_: torch.empty_like(weight))
+weight_gradient.register_fake(lambda grad_output, rows, weight, *_: torch.empty_like(weight))
 
 
 def kernel_problem(backend: Backend, dtype: torch.dtype) -> str | None:
@@ -99,7 +101,7 @@ def kernel_problem(backend: Backend, dtype: torch.dtype) -> str | None:
         return [
             grouped_linear(rows, weight, None, counts, kernel).float(),
             grouped_linear(grad_output, weight.mT, None, counts, kernel).float(),
-            _weight_gradient(grad_output, rows, weight, counts, kernel),
+            weight_gradient(grad_output, rows, weight, counts, kernel),
         ]
 
     try:
