@@ -41,6 +41,19 @@ def grouped_mm(left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor) -> t
     return torch._grouped_mm(left, right, ends)
 
 
+def scaled_mm(
+    left: torch.Tensor,
+    right: torch.Tensor,
+    left_factor: torch.Tensor,
+    right_factor: torch.Tensor,
+    dtype: torch.dtype,
+    *,
+    fast: bool,
+) -> torch.Tensor:
+    """The product of FP8 matrices, of which `right` is stored by columns. `fast` accumulates with fewer bits."""
+    return torch._scaled_mm(left, right, left_factor, right_factor, out_dtype=dtype, use_fast_accum=fast)
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

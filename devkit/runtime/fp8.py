@@ -1,6 +1,7 @@
 """Swaps a model's linear layers for torchao's FP8 ones. The weights stay fp32, under the same names."""
 
 import dataclasses
+import functools
 import logging
 import math
 import re
@@ -89,7 +90,7 @@ def convert_to_fp8(
     )
     float8.convert_to_float8_training(model, config=config, module_filter_fn=lambda _, name: name in shapes)
     for name in shapes:
-        model.get_submodule(name).register_forward_pre_hook(_follow_autocast)
+        model.get_submodule(name).__class__ = _layer_class()
     gathering = ", with FP8 all-gather" if all_gather else ""
     too_small = [name for name, shape in shapes.items() if _gain(*shape) <= _gain(*_BREAK_EVEN[scaling])]
     say(f"fp8: {scaling}{gathering}, {support.level}: {support.reason}")
@@ -153,7 +154,24 @@ def _name_patterns(names: list[str]) -> str:
     return ", ".join(patterns) if len(names) == len(patterns) else f"{len(names)} layers, {', '.join(patterns)}"
 
 
-def _follow_autocast(layer: nn.Module, args: tuple[torch.Tensor]) -> tuple[torch.Tensor] | None:
-    # torchao casts its input under CUDA's autocast only. Elsewhere the backward pass would mix two formats.
-    device_type = args[0].device.type
-    return (args[0].to(torch.get_autocast_dtype(device_type)),) if torch.is_autocast_enabled(device_type) else None
+@functools.cache
+def _layer_class() -> type:
+    """torchao casts its input under CUDA's autocast only. Elsewhere the backward pass would mix two formats.
+
+    A hook would do too, but layers that read one input would then each get a tensor of their own.
+    """
+    kind = _import_float8().float8_linear.Float8Linear
+
+    def forward(layer: nn.Module, input: torch.Tensor) -> torch.Tensor:
+        if torch.is_autocast_enabled(device_type := input.device.type):
+            input = input.to(torch.get_autocast_dtype(device_type))
+        return kind.forward(layer, input)
+
+    return type(kind.__name__, (kind,), {"forward": forward})
+
+
+def __getattr__(name: str) -> type:
+    """Lets pickle find that class, which cannot be made before torchao is imported."""
+    if name != "Float8Linear":
+        raise AttributeError(name)
+    return _layer_class()

@@ -1,5 +1,7 @@
 """FP8 really runs, within bounds of the plain loop, under each layout; and what cannot work is refused."""
 
+import copy
+import pickle
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -12,6 +14,8 @@ from torch import nn
 from backends.base import Placement
 from backends.cpu import CpuBackend
 from devkit.core.shards import local, plain
+from devkit.lm.amp.grad_buckets import GradientBuckets
+from devkit.lm.amp.mixed_precision import MixedPrecision
 from devkit.runtime.fp8 import convert_to_fp8, precompute_fp8_scales_in_forward
 from tests.support import checkpoint_kit as kit
 from tests.support import harness, layouts
@@ -35,20 +39,28 @@ outcome = layouts.matrix(
         ],
     },
     slow={
-        2: ["wide --fp8 tensorwise --compile", "wide --fp8 tensorwise --compile --no-packing"],
+        2: [
+            "wide --fp8 tensorwise --compile",
+            "wide --fp8 tensorwise --compile --no-packing",
+        ],
         4: ["wide --fp8 tensorwise --tp 2 --dp-mode fsdp --deferred-init --precision bf16"],
     },
 )
 
 
-def test_fp8_rounds_but_follows_the_plain_loop_and_moves_every_weight(outcome):
-    """Gathering the outcome has shown that replicas are equal, bit for bit."""
+def _gradient_error(outcome):
     expected = layouts.reference(outcome.family, outcome.packing)
     ours, theirs = (
         torch.cat([g[name].flatten() for name in outcome.last]) for g in (outcome.gradients[0], expected.gradients[0])
     )
+    return float((ours - theirs).norm() / theirs.norm())
+
+
+def test_fp8_rounds_but_follows_the_plain_loop_and_moves_every_weight(outcome):
+    """Gathering the outcome has shown that replicas are equal, bit for bit."""
+    expected = layouts.reference(outcome.family, outcome.packing)
     # bf16 alone stays below the lower bound. e5m2 keeps 2 bits of a gradient.
-    assert 0.06 < (ours - theirs).norm() / theirs.norm() < 0.5
+    assert 0.06 < _gradient_error(outcome) < 0.5
     assert [line["loss"] for line in outcome.metrics] == pytest.approx(expected.losses, rel=0.02)
     assert outcome.metrics[-1]["val_loss"] == pytest.approx(expected.val_loss, rel=0.02)
     assert outcome.last.keys() == layouts.first_weights(outcome.family).keys()
@@ -56,6 +68,38 @@ def test_fp8_rounds_but_follows_the_plain_loop_and_moves_every_weight(outcome):
     report = outcome.run_json["fp8"]
     assert (report["level"], report["converted"]) == ("emulated", 18 if outcome.family == "gpt2" else 21)
     assert report["not_converted"] == {"the output head": ["lm_head"]}
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_joined_layers_round_no_worse_than_torchaos_and_follow_changed_weights(scaling):
+    torch.manual_seed(0)
+    backend, exact = CpuBackend(), nn.ModuleList(nn.Linear(64, width) for width in (64, 32, 32))
+    backend.device = torch.device("cpu")
+    convert_to_fp8(SimpleNamespace(backend=backend), ours := copy.deepcopy(exact), scaling, shards=1, head=None)
+    torchaos = pickle.loads(pickle.dumps(ours))
+    precision = MixedPrecision(backend, ours, [list(ours)], torch.float32, chunked_head=None, is_sharded=False)
+    units = [*precision.joined_weights(), *([layer.bias] for layer in ours)]
+    precision.write_to(buckets := GradientBuckets(backend, units, None, written_directly=True))
+    buckets.begin()
+    precision.switch.is_on = True
+    inputs = torch.randn(2, 48, 64) * torch.logspace(-1, 1, 48).unsqueeze(1)
+    gradients = [
+        torch.randn(2, 48, layer.out_features) * size for layer, size in zip(exact, (1e-6, 1e-4, 1e-3), strict=True)
+    ]
+
+    def results(layers):
+        for change in (1, -3):  # The weights' gradients add up over the two passes.
+            for layer in layers:
+                layer.weight.data.mul_(change)
+            precision.cast_weights()
+            leaf = inputs.clone().requires_grad_()
+            torch.autograd.backward(outputs := [layer(leaf) for layer in layers], gradients)
+        return [*outputs, leaf.grad, *(weight.grad for weight in layers.parameters())]
+
+    with mock.patch.object(type(torchaos[0]), "forward", side_effect=AssertionError("torchao's path was taken")):
+        found = results(ours)
+    for own, theirs, right in zip(found, results(torchaos), results(exact), strict=True):
+        assert (own - right).norm() <= 1.2 * (theirs - right).norm() + 1e-6 * right.norm()
 
 
 def test_fp8_can_be_switched_on_and_off_at_a_resume(tmp_path):

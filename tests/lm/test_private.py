@@ -37,6 +37,12 @@ def test_views_are_told_apart_and_groups_are_multiplied():
         assert private.grouped_mm(left, right, ends)[:, 0].tolist() == [8] * 4 + [16] * 12
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 13), reason="older versions may have no kernel for the CPU")
+def test_fp8_matrices_are_multiplied_with_their_factors():
+    ones, two, three = torch.ones(16, 16).to(torch.float8_e4m3fn), torch.tensor(2.0), torch.tensor(3.0)
+    assert private.scaled_mm(ones, ones.T, two, three, torch.bfloat16, fast=False).eq(96).all()
+
+
 def test_the_compilers_limit_and_error():
     with private.recompile_limit(63):
         assert torch._dynamo.config.recompile_limit == 63

@@ -1,5 +1,6 @@
 """Linear layers whose weight gradients never pass through 16 bits, and that multiply once where they share an input."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -44,8 +45,11 @@ class Projection:
     def take_over(self) -> None:
         """Give the layers our subclass. Given a `forward` of their own, each block would be compiled anew."""
         for index, layer in enumerate(self.layers):
-            layer.__class__ = Linear
+            layer.__class__ = Linear if type(layer) is nn.Linear else _taken_over(type(layer))
             vars(layer).update(devkit_projection=self, devkit_index=index)
+
+    def free_copies(self) -> None:
+        self.matrix = None
 
     def serves(self, inputs: torch.Tensor) -> bool:
         if not self.switch.is_on:
@@ -85,7 +89,7 @@ class Projection:
         rows = inputs.to(self.switch.dtype).reshape(-1, inputs.size(-1))
         weights, bias = [layer.weight for layer in self.layers], None
         if self.layers[0].bias is not None:
-            bias = _joined([local(layer.bias) for layer in self.layers])
+            bias = joined([local(layer.bias) for layer in self.layers])
         # The compiler miscounts the arguments of these functions in a call that needs no gradient.
         is_differentiated = torch.is_grad_enabled() and any(
             tensor is not None and tensor.requires_grad for tensor in (rows, bias, *weights)
@@ -113,11 +117,16 @@ class Linear(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if self.devkit_projection.serves(input):
             return self.devkit_projection.output(self.devkit_index, input)
-        return F.linear(input, self.weight, self.bias)
+        return super().forward(input)
 
 
-def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+@functools.cache
+def _taken_over(kind: type) -> type[Linear]:
+    return type(kind.__name__, (Linear, kind), {})
+
+
+def joined(parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 
 
 def _cast_bias(bias: torch.Tensor | None, share: float, dtype: torch.dtype) -> torch.Tensor | None:
@@ -162,12 +171,18 @@ class _CastBefore(torch.autograd.Function):
 def linear_backward(
     grad_output: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor, total: torch.Tensor
 ) -> torch.Tensor:
+    add_weight_gradient(grad_output, inputs, weight, total)
+    return grad_output @ weight
+
+
+def add_weight_gradient(
+    grad_output: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor, total: torch.Tensor
+) -> None:
     # Compiled code reuses its buffers once this returns, and may have passed a copy of `total`.
     if _postponed_totals and (own := _postponed_totals.get(weight.data_ptr())) is not None:
         _postponed.append((own, grad_output.clone(), inputs.clone()))
     else:
         _backends[grad_output.device.type].add_product(total.data, grad_output.T, inputs)
-    return grad_output @ weight
 
 
 @contextmanager
@@ -222,14 +237,14 @@ class _CastOnUse(torch.autograd.Function):
 
 @torch.library.custom_op("devkit::cast_linear", mutates_args=())
 def _cast_linear(inputs: torch.Tensor, weights: list[torch.Tensor], bias: torch.Tensor | None) -> torch.Tensor:
-    return F.linear(inputs, _joined([weight.to(inputs.dtype) for weight in weights]), bias)
+    return F.linear(inputs, joined([weight.to(inputs.dtype) for weight in weights]), bias)
 
 
 @torch.library.custom_op("devkit::cast_linear_backward", mutates_args=())
 def _cast_linear_backward(
     grad_output: torch.Tensor, inputs: torch.Tensor, weights: list[torch.Tensor]
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    matrix = _joined([weight.to(inputs.dtype) for weight in weights])
+    matrix = joined([weight.to(inputs.dtype) for weight in weights])
     total = torch.zeros_like(matrix, dtype=torch.float32)
     return linear_backward(grad_output, inputs, matrix, total), total
 

@@ -5,6 +5,7 @@ the sum over another share of them does not, and the layout would then decide wh
 """
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from torch import nn
 from backends.base import Backend
 from devkit.config.layout import Layout
 from devkit.core.shards import local, local_region
+from devkit.lm.amp.fp8 import Fp8Projection, WeightCast, is_fp8
 from devkit.lm.amp.grad_buckets import GradientBuckets
 from devkit.lm.amp.linear import Projection, Switch, use_backend
 from devkit.lm.plans.plan import Plan
@@ -59,7 +61,7 @@ def _call_and_downcast(forward: Callable[..., torch.Tensor], *args: Any, **kwarg
 
 
 class MixedPrecision:
-    """Takes over a model's plain linear layers. Their names, and their fp32 weights, stay as they are."""
+    """Takes over a model's plain and FP8 linear layers. Their names, and their fp32 weights, stay as they are."""
 
     def __init__(
         self,
@@ -77,16 +79,20 @@ class MixedPrecision:
         self._is_sharded = is_sharded
         owners = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
         alone = {layer: None for layer in model.modules() if is_plain(layer, nn.Linear) and layer is not chunked_head}
-        self._projections = []
-        for group in groups:
-            layers: list[Any] = [layer for layer in group if layer in alone]
+        # FSDP casts FP8 weights as it gathers them. Copies of frozen 16-bit ones would double their memory.
+        alone |= {layer: None for layer in model.modules() if not is_sharded and _is_fp8_from_fp32(layer)}
+        units: list[list[Any]] = []
+        for group, in_fp8 in itertools.product(groups, (False, True)):
+            layers: list[Any] = [layer for layer in group if layer in alone and is_fp8(layer) == in_fp8]
             is_unshared = all(owners[id(layer.weight)] == 1 for layer in layers)
             # Joining them would make a second copy of weights that need no cast.
             is_ready = all(layer.weight.dtype == dtype and not layer.weight.requires_grad for layer in layers)
             if is_unshared and not is_ready and len({(layer.in_features, layer.bias is None) for layer in layers}) == 1:
-                self._projections.append(Projection(layers, self.switch))
+                units.append(layers)
                 alone = {layer: None for layer in alone if layer not in layers}
-        self._projections += [Projection([layer], self.switch) for layer in alone]  # type: ignore[list-item]
+        units += [[layer] for layer in alone]
+        self._projections = [(Fp8Projection if is_fp8(unit[0]) else Projection)(unit, self.switch) for unit in units]
+        self.fp8_cast = WeightCast()
         for projection in self._projections:
             projection.take_over()
         self.head = None
@@ -121,6 +127,9 @@ class MixedPrecision:
             return
         copies, sources = [], []
         for projection in self._projections:
+            if isinstance(projection, Fp8Projection):
+                projection.cast(self.fp8_cast)
+                continue
             weights = [local(layer.weight).detach() for layer in projection.layers]
             if len(weights) == 1 and weights[0].dtype == self.switch.dtype:
                 projection.matrix = weights[0]
@@ -135,7 +144,7 @@ class MixedPrecision:
 
     def free_copies(self) -> None:
         for projection in self._projections:
-            projection.matrix = None
+            projection.free_copies()
 
     def scatter_gradient(self, embedding: nn.Embedding) -> None:
         """Add rows' gradients in place. Autograd would make the whole table's in each micro-batch."""
@@ -147,6 +156,10 @@ def is_plain(layer: nn.Module, kind: type) -> bool:
     return (
         type(layer) is kind and "forward" not in vars(layer) and isinstance(getattr(layer, "weight", 0), nn.Parameter)
     )
+
+
+def _is_fp8_from_fp32(layer: Any) -> bool:
+    return is_fp8(layer) and is_plain(layer, type(layer)) and layer.weight.dtype == torch.float32
 
 
 def lookup_tables(model: nn.Module) -> list[nn.Embedding]:

@@ -128,7 +128,7 @@ class ModelProfile:
             by_position,
             compiled=self.is_compiled(settings) and not exchanges_tokens,
             fp8=is_fp8,
-            joins=self.casts_weights(shards) and cp == 1 and not (is_fp8 or is_frozen_ready),
+            joins=self.casts_weights(shards) and cp == 1 and not is_frozen_ready,
             checkpointing=settings.activation_checkpointing,
         )
         # --cp keeps attention's output from both sides of its exchange. Ranks that share a KV head each hold it.
