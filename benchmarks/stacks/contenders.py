@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from race_contenders import Entry, Workload, titan_spec
+from torch.utils.checkpoint import SAC_IGNORED_OPS
 
 import devkit
 from backends.registry import select_backend
@@ -147,6 +148,8 @@ def torchtitan_trainer(row: Row, folder: Path) -> Iterator[Trainer]:
     register_train_spec("bench", dataclasses.replace(spec, **changes))
     with _joined(row), _known_stage_shapes(work), _even_experts():
         trainer = train.Trainer(config)
+        if config.parallelism.expert_parallel_degree > 1:
+            _allow_checkpointed_experts(trainer.model_parts[0])
         source = trainer.batch_generator(trainer.dataloader)
 
         def step() -> None:
@@ -179,6 +182,16 @@ def _known_stage_shapes(work: Workload) -> Iterator[None]:
 
     with mock.patch.object(pipeline_parallel, "PipelineStage", Stage):
         yield
+
+
+def _allow_checkpointed_experts(model: Any) -> None:
+    """torch 2.14 refuses a recomputation with more operators than the forward pass had, such as an FSDP gather."""
+    last = list(model.layers.values())[-1]
+    model.output.set_modules_to_backward_prefetch([last, last.moe.experts])
+    profiler = torch.ops.profiler
+    SAC_IGNORED_OPS.update(
+        {profiler._record_function_enter_new.default, profiler._record_function_exit._RecordFunction}
+    )
 
 
 def _even_experts() -> contextlib.AbstractContextManager[object]:
