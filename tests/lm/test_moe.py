@@ -114,7 +114,7 @@ def _one_step(rt, family, fields):
     all_experts = {"num_experts_per_tok": 8}  # so that rounding changes no choice
     model = layouts.prepared(rt, family, config=all_experts, **fields)
     optimizer = devkit.build_optimizer(model, Settings(lr=1e-3, min_lr=0, warmup_steps=0, steps=1))
-    with mock.patch("devkit.lm.moe.experts.grouped_linear", wraps=grouped_mm.grouped_linear) as product:
+    with mock.patch("devkit.lm.moe.mlp.grouped_linear", wraps=grouped_mm.grouped_linear) as product:
         model.forward_backward(layouts.small_batch(rt))
     formats = {call.args[0].dtype for call in product.call_args_list}
     weights = {name: weight for name, weight in model.tensors().items() if ".experts." in name}

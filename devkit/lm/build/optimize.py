@@ -18,6 +18,7 @@ from devkit.lm.engine.criterion import Criterion
 from devkit.lm.engine.graph_capture import graph_obstacle, launches_dominate
 from devkit.lm.engine.network import Network
 from devkit.lm.engine.step import StepRunner
+from devkit.lm.moe.exchange import compile_exchange
 from devkit.lm.parallel.meshes import Meshes
 from devkit.lm.verify.kernel_parity import TrialPass
 from devkit.models.config.facts import attention_heads
@@ -64,6 +65,7 @@ def tune(
     if compiler is not None:
         for module in (*tables, *_final_norms(network)):
             compiler.compile(module)
+        compile_exchange(network.experts.modules, compiler)
     if precision is not None and meshes.fsdp is None:
         for table in tables:
             precision.scatter_gradient(table)

@@ -121,7 +121,7 @@ def _lay_out(
         if plan is not None and schedule is not None:
             schedule = schedule.with_blocks(len(plan.blocks_of(model)))
         stages = keep_own_stages(rt, model, meshes, plan, balance, schedule)
-        experts = lay_out_experts(rt, model, meshes, expert_count, settings.sequence_parallel)
+        experts = lay_out_experts(rt, model, meshes, expert_count, settings)
         network = Network(
             rt, model, plan, stages=stages, experts=experts, balance=balance, meshes=meshes, seed=settings.seed
         )

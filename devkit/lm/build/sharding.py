@@ -1,9 +1,12 @@
 """Cuts a stage's weights by tensor parallelism and FSDP, and lists the gradients that are left to be summed."""
 
 import functools
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from devkit.lm.amp.mixed_precision import weight_dtype
 from devkit.lm.engine.model import GradientSum
@@ -39,6 +42,25 @@ def shard(rt: Runtime, network: Network, meshes: Meshes) -> None:
         for module in experts.modules:
             data_parallel.shard_module(module, experts.fsdp, dtype, regather)
     data_parallel.shard(network, network.blocks, meshes.fsdp, dtype, regather, ignored)
+    if experts.ranks is not None and regather:
+        _prefetch_blocks(network)
+
+
+def _prefetch_blocks(network: Any) -> None:
+    """Gather each block, with its experts, while the block before it runs.
+
+    FSDP's own order counts on a host that runs ahead, which the exchange of tokens prevents. It would also start a
+    block's experts, which the backward pass needs first, only when that block's pass begins.
+    """
+    blocks = [block for block in network.blocks if isinstance(block, FSDPModule)]
+    units = {block: [each for each in block.modules() if isinstance(each, FSDPModule)] for block in blocks}
+    for current, following in itertools.pairwise([network, *blocks]):
+        current.set_modules_to_forward_prefetch(units[following])
+    for current, following in itertools.pairwise([network, *reversed(blocks)]):
+        current.set_modules_to_backward_prefetch(units[following])
+    # With one buffer, a block would wait for the sum of its experts' gradients before it starts that of the others.
+    if network.experts.fsdp is not None and hasattr(network, "set_reduce_scatter_max_input_buffers"):
+        network.set_reduce_scatter_max_input_buffers(2)
 
 
 def partial_gradients(

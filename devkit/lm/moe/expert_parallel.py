@@ -16,10 +16,12 @@ from torch.distributed.tensor import DTensor, Shard
 from transformers import PreTrainedModel
 
 from devkit.config.layout import ExpertRanks, Layout
+from devkit.config.settings import Settings
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.core.shards import EXPERT_AXIS, local
 from devkit.launchers.cpu_collectives import first_problem
+from devkit.lm.moe.exchange import keeps_rows
 from devkit.lm.moe.experts import ExpertContext, replace_forward
 from devkit.lm.moe.grouped_mm import kernel_problem
 from devkit.lm.parallel.meshes import Meshes
@@ -58,7 +60,7 @@ def count_experts(model: PreTrainedModel, layout: Layout) -> int:
 
 
 def lay_out_experts(
-    rt: Runtime, model: PreTrainedModel, meshes: Meshes, count: int, sequence_parallel: bool
+    rt: Runtime, model: PreTrainedModel, meshes: Meshes, count: int, settings: Settings
 ) -> ExpertLayout:
     """Give each rank its experts. Call it on all, once the model is down to its stage, before tensor parallelism."""
     if not count:
@@ -82,7 +84,8 @@ def lay_out_experts(
         kernel=kernel,
         is_split=True,
         ep_group=ep_mesh.get_group() if ranks.ep_size > 1 else None,
-        same_tokens=None if sequence_parallel else meshes.tp,
+        keeps_rows=keeps_rows(ranks.ep_size, settings.activation_checkpointing),
+        same_tokens=None if settings.sequence_parallel else meshes.tp,
     )
     replace_forward(modules, context)
     fsdp = replicas = None
