@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,13 @@ from devkit.lm.engine.network import MicroBatch
 from devkit.lm.engine.step import StepRunner
 from devkit.lm.parallel.pipeline_schedule import Action, PipelineSchedule, timeline
 from devkit.runtime.data_parallel import release_gathered_weights
+
+
+class _Pass(NamedTuple):
+    """A stage's forward pass, kept for its backward pass."""
+
+    inputs: torch.Tensor
+    output: torch.Tensor
 
 
 class Pipeline:
@@ -46,49 +53,51 @@ class Pipeline:
     def _run(self, micro_batches: Sequence[MicroBatch], criterion: Callable[..., Any], trains: bool) -> list[Any]:
         schedule = replace(self._schedule, micro_batches=len(micro_batches), trains=trains)
         messages, results = _Messages(self._group), []
-        passes: dict[tuple[int, int], Any] = {}  # what each stage's micro-batch needs for its next action
+        passes: dict[tuple[int, int], _Pass] = {}  # by stage and micro-batch
+        postponed: dict[tuple[int, int], Callable[[], None]] = {}
         # All ranks post their messages in the timeline's one order, so even sends that block cannot deadlock.
         for action in timeline(schedule):
-            micro_batch, receiver = micro_batches[action.micro_batch], schedule.receiver(action)
-            if action.stage % schedule.ranks != self._rank:
-                if receiver == self._rank:
-                    hidden = micro_batch.tokens.new_empty(
-                        (*micro_batch.tokens.shape, self._network.width), dtype=self._dtype
-                    )
-                    messages.receive(action, hidden, self._peers[action.stage % schedule.ranks])
+            micro_batch, key = micro_batches[action.micro_batch], (action.stage, action.micro_batch)
+            actor, receiver = action.stage % schedule.ranks, schedule.receiver(action)
+            if receiver == self._rank != actor:
+                hidden = micro_batch.tokens.new_empty(
+                    (*micro_batch.tokens.shape, self._network.width), dtype=self._dtype
+                )
+                messages.receive(action, hidden, self._peers[actor])
+            if actor != self._rank:
                 continue
-            received, key = messages.take(schedule.source(action)), (action.stage, action.micro_batch)
+            received = messages.take(schedule.source(action))
             if action.kind == "weights":
-                passes.pop(key)()
-            elif action.kind == "forward":
+                postponed.pop(key)()
+            elif action.kind == "backward":
+                if action.micro_batch == len(micro_batches) - 1:
+                    self._expect_last_pass(action, passes)
+                result, postponed[key] = self._backward(passes.pop(key), received)
+            else:
                 inputs = micro_batch.tokens if received is None else received.requires_grad_(trains)
                 result = self._network(inputs, micro_batch, criterion, action.stage)
                 if trains:
-                    passes[key] = inputs, result
+                    passes[key] = _Pass(inputs, result)
                 if receiver is None:
                     results.append(result.detach())
-            else:
-                inputs, result = passes.pop(key)
-                if action.micro_batch == len(micro_batches) - 1:
-                    # A rank's earlier stages end later, but one that is all frozen has no backward pass.
-                    earlier = [passes[stage, key[1]][1] for stage in range(self._rank, action.stage, schedule.ranks)]
-                    self._expect_last_pass(action.stage, ends_step=not any(each.requires_grad for each in earlier))
-                result, passes[key] = self._backward(inputs, result, received)
             if receiver is not None:
                 messages.send(result.detach(), self._peers[receiver])
         messages.finish()
         return results
 
-    def _backward(self, inputs: torch.Tensor, output: torch.Tensor, gradient: torch.Tensor | None) -> tuple[Any, Any]:
+    def _backward(self, forward: _Pass, gradient: torch.Tensor | None) -> tuple[Any, Callable[[], None]]:
         """The gradient of the stage's input, and a function that makes the weights' gradients that were postponed."""
         with postponing_gradients(self._postponed) as make_postponed:
-            if output.requires_grad:  # A first stage may be all frozen.
-                (self._network.objective(output) if gradient is None else output).backward(gradient)
-        return None if inputs.grad is None else inputs.grad.contiguous(), make_postponed
+            if forward.output.requires_grad:  # A first stage may be all frozen.
+                (self._network.objective(forward.output) if gradient is None else forward.output).backward(gradient)
+        return None if forward.inputs.grad is None else forward.inputs.grad.contiguous(), make_postponed
 
-    def _expect_last_pass(self, stage: int, *, ends_step: bool) -> None:
-        """Have FSDP sum the stage's gradients as this pass ends them, and with `ends_step` wait for all its sums."""
-        for outer in [self._network] if ends_step else self._network.stages[stage].blocks:
+    def _expect_last_pass(self, action: Action, passes: dict[tuple[int, int], _Pass]) -> None:
+        """Have FSDP sum the stage's gradients as this pass ends them, and in a rank's last, wait for all its sums."""
+        # A rank's earlier stages end later, but one that is all frozen has no backward pass.
+        earlier = range(self._rank, action.stage, self._schedule.ranks)
+        ends_step = not any(passes[stage, action.micro_batch].output.requires_grad for stage in earlier)
+        for outer in [self._network] if ends_step else self._network.stages[action.stage].blocks:
             for module in outer.modules():
                 if isinstance(module, FSDPModule):
                     module.set_requires_gradient_sync(True, recurse=False)
