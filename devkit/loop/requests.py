@@ -1,12 +1,12 @@
-"""Turns a call of `save`, `finish` or `stop` on any rank into a decision that all ranks take after the same step."""
+"""Turns any rank's request, such as a call of `save`, into a decision that all ranks take after the same step."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, get_args
 
 from devkit.launchers.cpu_collectives import CpuCollectives
 
-Request = Literal["save", "finish", "stop"]
-_REQUESTS: tuple[Request, ...] = ("save", "finish", "stop")
+Request = Literal["save", "finish", "stop", "collect garbage"]
+_REQUESTS: tuple[Request, ...] = get_args(Request)
 
 
 class Requests:

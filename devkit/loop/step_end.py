@@ -1,6 +1,8 @@
 """What happens between a loop's steps, and after its last. Whatever else is due, the save comes first."""
 
+import gc
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any, Self
 
 from devkit.config.options import LoopOptions
@@ -8,6 +10,7 @@ from devkit.core import durable
 from devkit.core.errors import Failure, Refusal, has_flags, option
 from devkit.core.messages import say
 from devkit.launchers.stopping import TIME_LIMIT
+from devkit.loop.garbage import FullCollections
 from devkit.loop.report.metrics import Line
 from devkit.loop.report.reporter import Reporter, StepReport
 from devkit.loop.requests import Requests
@@ -42,6 +45,7 @@ class StepEnd:
         self._validation, self._on_finish = validation, on_finish
         self._last_step = folder.start.last_step(options.steps or 0)
         self._validated_step: int | None = None
+        self._stack = ExitStack()
         self._save_due = self._validation_due = self._validation_put_off = False
         self._is_accumulating = self._is_asked_to_stop = False
         # On rank 0: a line that waits for its validation, and the last that was made.
@@ -50,9 +54,11 @@ class StepEnd:
 
     def __enter__(self) -> Self:
         self._reporter.__enter__()
+        self._garbage = self._stack.enter_context(FullCollections()) if self._rt.world_size > 1 else None
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._stack.close()
         if error_type is not None:
             self._saves.salvage(self._rt.job.timeout / 2)
         self._reporter.__exit__(error_type)
@@ -122,6 +128,8 @@ class StepEnd:
         """End the step, if the program has not done so itself, and do what it has asked for."""
         if self._saves.falls_overdue():
             self._requests.own.add("save")
+        if self._garbage and self._garbage.falls_due():
+            self._requests.own.add("collect garbage")
         self._take_requests()
         self.end_step(is_accumulating)
         self.is_between_steps = False
@@ -205,6 +213,8 @@ class StepEnd:
         if "save" in granted:
             self._saves.note_changes()
             self._save_due = True
+        if "collect garbage" in granted:
+            gc.collect()
 
     def _finish_here(self) -> None:
         self._is_accumulating = False
