@@ -265,6 +265,13 @@ class Backend:
         """
         raise Refusal(f"--graphs cannot run here: {self.graph_obstacle()}. Use --no-graphs.")
 
+    def mark_capture(self) -> Callable[[], contextlib.AbstractContextManager[object]]:
+        """Mark this point of the work being captured. The result opens a block whose work may start there in a replay.
+
+        The block is for work that is launched after the replay. Without a mark it waits for the whole graph.
+        """
+        return contextlib.nullcontext
+
     def tune_layers(self, model: torch.nn.Module) -> None:
         """Give a model's layers faster kernels for the same arithmetic."""
 

@@ -1,5 +1,6 @@
 """cuda+nccl, on NVIDIA GPUs and, through torch's ROCm builds, on AMD's."""
 
+import functools
 import gc
 import os
 import re
@@ -210,6 +211,22 @@ class CudaBackend(GpuBackend):
             return result
 
         return replay
+
+    def mark_capture(self) -> Callable[[], AbstractContextManager[object]]:
+        if torch.version.hip or not torch.cuda.is_current_stream_capturing():  # ROCm has no external events.
+            return super().mark_capture()
+        event = torch.cuda.Event(external=True)  # Each replay records it anew.
+        event.record()
+
+        def after_mark() -> AbstractContextManager[object]:
+            self._beside_graphs.wait_event(event)
+            return torch.cuda.stream(self._beside_graphs)
+
+        return after_mark
+
+    @functools.cached_property
+    def _beside_graphs(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)
 
     def shares_host_memory(self) -> bool:
         return bool(self._gpu.is_integrated)

@@ -4,7 +4,8 @@ torch's DDP keeps its buckets to itself, is wrong for tensor-parallel weights, a
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,7 +50,8 @@ class GradientBuckets:
         self._spans: dict[nn.Parameter, torch.Tensor] = {}  # a whole unit's values, by its first weight
         self._hooks: list[RemovableHandle] = []
         self._sums: list[Any] = []
-        self._is_last_pass = False
+        self._marks: list[Callable[[], AbstractContextManager[object]]] = []  # where a graph completes each bucket
+        self._is_last_pass = self._is_marking = False
         members: list[Sequence[nn.Parameter]] = []
         for count, unit in enumerate(units, 1):
             members.append(unit)
@@ -108,6 +110,33 @@ class GradientBuckets:
         for bucket in self._buckets:
             bucket.awaited = set(bucket.weights)
 
+    @contextmanager
+    def marking(self) -> Iterator[None]:
+        """A pass for a graph, in which a complete bucket leaves a mark. A collective in it would bind every replay."""
+        self.expect_last_pass()
+        self._marks, self._is_marking = [], True
+        try:
+            yield
+        finally:
+            self._is_last_pass = self._is_marking = False
+
+    @torch.no_grad()
+    def check_marks(self) -> None:
+        """Right after a replay: keep the marks only if each bucket held its last values there."""
+        early = []
+        for after_mark, bucket in zip(self._marks, self._buckets, strict=False):
+            with after_mark():
+                early.append(bucket.values.sum())
+        self._backend.synchronize()
+        if any(seen != bucket.values.sum() for seen, bucket in zip(early, self._buckets, strict=False)):
+            self._marks = []
+
+    def start_marked_sums(self) -> None:
+        """Right after a step's last replay: have each bucket's sum start when the device reaches its mark."""
+        for after_mark in self._marks:
+            with after_mark():
+                self._start_next_sum()
+
     @torch.no_grad()
     def finish(self) -> None:
         self._is_last_pass = False
@@ -131,8 +160,12 @@ class GradientBuckets:
         if self._is_last_pass:
             bucket.awaited.discard(weight)
             # Always in one order, so that ranks agree even if one of them did not use some weight.
-            while len(self._sums) < len(self._buckets) and not self._buckets[len(self._sums)].awaited:
-                self._start_next_sum()
+            begun = self._marks if self._is_marking else self._sums
+            while len(begun) < len(self._buckets) and not self._buckets[len(begun)].awaited:
+                if self._is_marking:
+                    self._marks.append(self._backend.mark_capture())
+                else:
+                    self._start_next_sum()
 
     def _arrive_directly(self, bucket: _Bucket, weight: nn.Parameter, gradient: torch.Tensor | None) -> None:
         """Autograd comes here once every use of the weight is done, with None if they all wrote the gradient."""

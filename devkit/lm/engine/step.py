@@ -1,7 +1,7 @@
 """One rank's forward and backward passes, on whichever fast paths are switched on."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -111,13 +111,18 @@ class StepRunner:
         if self.graph is not None and not self.graph.is_current(micro_batches[0]):
             self._drop_graph()
         if self.graph is not None:
-            return [self.graph.replay(micro_batch) for micro_batch in micro_batches]
+            losses = [self.graph.replay(micro_batch) for micro_batch in micro_batches]
+            if self._buckets is not None:
+                self._buckets.start_marked_sums()
+            return losses
         losses = []
         for micro_batch in micro_batches:
             # Replicas exchange gradients in the last pass only. Shards do in every pass, to stay small.
             is_last = micro_batch is micro_batches[-1]
             if isinstance(self.network, FSDPModule):
                 self.network.set_requires_all_reduce(is_last)
+                # The embedding and the head are held through each pass anyway, and nothing would hide their gather.
+                self.network.set_reshard_after_backward(is_last, recurse=False)
             elif is_last and self._buckets is not None:
                 self._buckets.expect_last_pass()
             losses.append(self.forward_backward(micro_batch))
@@ -129,6 +134,15 @@ class StepRunner:
             self._rt.note_backward()
         self.network.objective(summed).backward()
         return summed.detach()
+
+    def record_pass(self, micro_batch: MicroBatch) -> torch.Tensor:
+        """`forward_backward` for a graph, whose replays can then overlap with the replicas' sums."""
+        with nullcontext() if self._buckets is None else self._buckets.marking():
+            return self.forward_backward(micro_batch)
+
+    def check_marks(self) -> None:
+        if self._buckets is not None:
+            self._buckets.check_marks()
 
     def _drop_graph(self) -> None:
         if self.graph is not None:

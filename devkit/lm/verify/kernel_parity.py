@@ -90,9 +90,11 @@ class TrialPass:
         """A graph, its replay and the same pass unrecorded: both on other tokens, seed and weight than it recorded."""
         unrecorded = self.read().copy()  # First: a graph keeps its memory, and two passes' worth may not fit.
         with self._step(self.loss_weight * 4, dropout=True):
-            graph = Graph(self._rt.backend, self._network, self._runner.forward_backward, self._made_up_micro_batch(1))
+            graph = Graph(self._rt.backend, self._network, self._runner.record_pass, self._made_up_micro_batch(1))
         with self._step(self.loss_weight, dropout=True):
-            replayed = PassResult(graph.replay(self._micro_batch), self._gradients())
+            loss = graph.replay(self._micro_batch)
+            self._runner.check_marks()
+            replayed = PassResult(loss, self._gradients())
         return graph, replayed, unrecorded
 
     @contextmanager

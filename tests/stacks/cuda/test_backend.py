@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from backends.attention import flash_attention
+from devkit.lm.amp import grad_buckets
 from devkit.lm.attention.sdpa import plain_attention
 from tests.lm.test_attention import SHAPES, assert_dropout_follows_the_seed, by_the_formula, results
 from tests.stacks.cuda.kit import NO_PTXAS, in_a_rank, on_gpu
-from tests.support import layouts
+from tests.support import layouts, plain
 
 MIB = 2**20
 WIDTHS = (8, 20, 64, 192, 208, 256, 512)
@@ -115,6 +116,27 @@ def test_memory_counts_a_graphs_pool_once(rt):
     replay()
     assert backend.peak_memory() == pytest.approx(700 * MIB, rel=0.02)
     assert free - backend.free_memory() == pytest.approx(400 * MIB + len(state), rel=0.02)
+
+
+@in_a_rank(ranks=2, precision="fp32", env=NO_PTXAS)
+def test_replicas_start_their_sums_in_the_middle_of_a_graph(rt):
+    grad_buckets._BUCKET_VALUES = 1000
+    model = layouts.prepared(rt, "mistral", compile=False, graphs=True)
+    streams, start_sum = [], rt.backend.start_sum
+    rt.backend.start_sum = lambda *args, **last: streams.append(torch.cuda.current_stream()) or start_sum(*args, **last)
+    model.forward_backward(layouts.small_batch(rt))
+    assert len(streams) > 10 and torch.cuda.current_stream() not in streams
+    expected = plain.load(layouts.config_of("mistral"), layouts.first_weights("mistral"))
+    plain.mean_loss(expected, layouts.TOKENS.tolist()).backward()
+    for weight, wanted in zip(model.module.parameters(), expected.parameters(), strict=True):
+        torch.testing.assert_close(weight.grad.cpu(), wanted.grad, rtol=0, atol=1e-5)
+
+    # A sum that started at too early a mark would race with the rest of the graph.
+    model._runner.train(model._micro_batches(batch := layouts.small_batch(rt), batch.targets))
+    model._runner.finish_gradients()
+    buckets = model._runner._buckets
+    with buckets._marks[0](), pytest.raises(RuntimeError, match="race"):
+        buckets._buckets[-1].values.sum()
 
 
 @in_a_rank(ranks=2)

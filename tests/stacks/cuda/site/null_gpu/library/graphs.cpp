@@ -97,9 +97,18 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
     auto graph = cudaGraph_t(executable);
-    return enqueue(stream, "launch graph", graph->accesses, [=] {
-        for (auto& work : graph->work) work();
-    });
+    size_t accessed = 0, done = 0;
+    auto run_up_to = [&](const char* what, size_t accesses, size_t work) {
+        auto first = graph->accesses.begin();
+        return enqueue(stream, what, {first + std::exchange(accessed, accesses), first + accesses}, [&] {
+            while (done < work) graph->work[done++]();
+        });
+    };
+    for (auto [event, accesses, work] : graph->marks) {
+        RETURN_IF_FAILED(run_up_to("a graph up to an event", accesses, work));
+        cudaEventRecord(event, stream);
+    }
+    return run_up_to("launch graph", graph->accesses.size(), graph->work.size());
 }
 
 void null_gpu_record(cudaStream_t stream, void (*work)()) {

@@ -7,6 +7,7 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <tuple>
 #include <vector>
 
 // Torch calls CUDA while it loads and unloads, so state is made on first use and never destroyed.
@@ -84,6 +85,8 @@ struct CUgraph_st {
     size_t nodes = 0;
     std::vector<Access> accesses;
     std::vector<Work> work;
+    // Its external events, each with the numbers of accesses and of pieces of work before it.
+    std::vector<std::tuple<cudaEvent_t, size_t, size_t>> marks;
 };
 bool is_any_stream_capturing();
 cudaError_t invalidate(cudaGraph_t graph, cudaError_t error, const std::string& why);

@@ -77,7 +77,6 @@ cudaError_t cudaStreamCreate(cudaStream_t* stream) {
 cudaError_t cudaEventCreate(cudaEvent_t* event) { return *event = new CUevent_st, cudaSuccess; }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return cudaEventCreate(event); }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
-cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) { return cudaEventRecord(event, stream); }
 // Long, so that whatever repeats work until it has a good timing stops soon.
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) { return *milliseconds = 50, cudaSuccess; }
 
@@ -85,6 +84,15 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     LOCKED;
     *event = {resolve(stream)->clock, resolve(stream)->capture};
     trace("record", resolve(stream), address(event));
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
+    LOCKED;
+    if (flags != cudaEventRecordExternal) return cudaEventRecord(event, stream);
+    cudaGraph_t graph = resolve(stream)->capture;
+    if (!graph) return fail(cudaErrorIllegalState, "an external event is recorded outside a capture");
+    graph->marks.emplace_back(event, graph->accesses.size(), graph->work.size());
     return cudaSuccess;
 }
 
