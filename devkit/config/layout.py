@@ -44,6 +44,11 @@ def divisors(number: int) -> list[int]:
     return [candidate for candidate in range(1, number + 1) if number % candidate == 0]
 
 
+def team_copies(replicas: int) -> int:
+    """How many replicas share an optimizer's work. Beyond a node's worth, repeating it is faster than sending it."""
+    return max(count for count in divisors(replicas) if count <= _USUAL_RANKS_PER_NODE)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     dp: int = 1
@@ -53,6 +58,7 @@ class Layout:
     pp: int = 1
     ep: int = 1  # of the data-parallel ranks
     dp_mode: str = "ddp"
+    shard_optimizer: bool = False
 
     @classmethod
     def of(cls, settings: LayoutOptions, world_size: int) -> "Layout":
@@ -60,7 +66,9 @@ class Layout:
         shard = _shard_ranks(settings, dp)
         _check_expert_ranks(settings, dp)
         sizes = {axis: getattr(settings, axis) for axis in _MODEL_AXES}
-        return cls(dp=dp, dp_shard=shard, dp_mode=settings.dp_mode, **sizes)
+        return cls(
+            dp=dp, dp_shard=shard, dp_mode=settings.dp_mode, shard_optimizer=bool(settings.shard_optimizer), **sizes
+        )
 
     @property
     def shards(self) -> int:
@@ -70,6 +78,11 @@ class Layout:
     @property
     def replicas(self) -> int:
         return self.dp * self.cp // self.shards
+
+    @property
+    def moment_shards(self) -> int:
+        """How many replicas share one copy of AdamW's moments. Where weights are cut, their moments are cut alike."""
+        return team_copies(self.replicas) if self.shard_optimizer and self.shards * self.tp == 1 else 1
 
     def expert_ranks(self, experts: int) -> ExpertRanks:
         """Each rank of a stage brings other tokens to the experts, so tensor-parallel ranks can hold some too."""
@@ -84,6 +97,7 @@ class Layout:
 
     def __str__(self) -> str:
         mode = f"hsdp, shards of {self.dp_shard}" if self.dp_mode == "hsdp" else self.dp_mode
+        mode += ", sharded optimizer" * (self.moment_shards > 1)
         others = [f"{axis} {getattr(self, axis)}" for axis in ("tp", "cp", "pp") if getattr(self, axis) > 1]
         experts = f", ep {self.ep}" if self.ep > 1 else ""
         return " x ".join([f"dp {self.dp} ({mode}{experts})", *others])

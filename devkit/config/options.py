@@ -74,6 +74,9 @@ class LayoutOptions(Options):
     cp: int = _ranks(1, "context-parallel ranks")
     pp: int = _ranks(1, "pipeline stages")
     ep: int = _ranks(1, "data-parallel ranks that share out an MoE model's experts")
+    shard_optimizer: bool | None = _layout(
+        None, "under ddp, share AdamW's state and work among the replicas (default: if a device's memory is short)"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,6 +133,11 @@ class OptimizerOptions(LayoutOptions, RunLength, LaunchOptions):
         super().__post_init__()
         if self.decay_steps is not None and self.schedule != "wsd":
             raise Refusal(f"--decay-steps does not apply to --schedule {self.schedule}. Add --schedule wsd.")
+        if self.shard_optimizer and (self.optimizer != "adamw" or self.tp > 1 or self.dp_mode != "ddp"):
+            raise Refusal(
+                "--shard-optimizer is for AdamW under --dp-mode ddp, without --tp. Drop it: --dp-mode fsdp shards any "
+                "optimizer's state."
+            )
         if not all(0 <= beta < 1 for beta in self.betas):
             raise Refusal(f"--betas is {self.betas[0]} {self.betas[1]}. Give two numbers from 0 to below 1.")
         if self.lr is not None and self.min_lr is not None and self.min_lr > self.lr:

@@ -120,7 +120,7 @@ class CpuCollectives:
         It goes through the store, so it works while a collective is broken. Only some ranks need call it, if they name
         the `place`.
         """
-        channel = self.watchdog.channel_to_main
+        channel = self.watchdog.channel  # A frozen rank 0 would hold up a call to its own store past any time limit.
         return channel is None or channel.wait_for_all(place or next(self._keys), seconds)
 
     def any(self, flag: bool) -> bool:

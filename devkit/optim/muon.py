@@ -7,18 +7,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.optim.adamw import adamw
 
 from devkit.core.messages import say
-from devkit.core.shards import expert_parallel_size, local, plain
+from devkit.core.shards import expert_parallel_size, plain
+from devkit.optim.adamw import adamw_step, first_state, own_part
 from devkit.optim.orthogonalise import Team
 from devkit.optim.private import declare_grad_scale, foreach_add_, foreach_mul_
 
 MOMENTUM = 0.95
-
-
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return local(plain(tensor).detach())
 
 
 class Muon(torch.optim.Optimizer):
@@ -74,7 +70,7 @@ class Muon(torch.optim.Optimizer):
             if team:
                 self._muon_step(group, team, scale, skip)
             else:
-                self._adamw_step(group, scale, skip)
+                self._adamw_step(group)
         return loss
 
     def _muon_step(
@@ -85,9 +81,9 @@ class Muon(torch.optim.Optimizer):
                 weight.grad = torch.zeros_like(weight)
             if not self.state[weight]:
                 self.state[weight]["momentum_buffer"] = torch.zeros_like(plain(weight))
-        weights = [_local(weight) for weight in group["params"]]
-        updates = [_local(weight.grad) for weight in group["params"]]  # The gradients become the updates in place.
-        momenta = [_local(self.state[weight]["momentum_buffer"]) for weight in group["params"]]
+        weights = [own_part(weight) for weight in group["params"]]
+        updates = [own_part(weight.grad) for weight in group["params"]]  # The gradients become the updates in place.
+        momenta = [own_part(self.state[weight]["momentum_buffer"]) for weight in group["params"]]
         # A step that is skipped does all the same work, with factors that leave everything as it was.
         taken = weights[0].new_ones(()) if skip is None else 1 - skip
         for update in updates:
@@ -101,29 +97,9 @@ class Muon(torch.optim.Optimizer):
         foreach_mul_(weights, 1 - taken * (group["lr"] * group["weight_decay"]))
         foreach_add_(weights, updates, alpha=-1)
 
-    def _adamw_step(self, group: dict[str, Any], scale: torch.Tensor | None, skip: torch.Tensor | None) -> None:
+    def _adamw_step(self, group: dict[str, Any]) -> None:
         weights = [weight for weight in group["params"] if weight.grad is not None]
         for weight in weights:
             if not self.state[weight]:
-                step = torch.zeros((), device=weight.device if group["fused"] else "cpu")
-                moments = {name: torch.zeros_like(plain(weight)) for name in ("exp_avg", "exp_avg_sq")}
-                self.state[weight] = {"step": step, **moments}
-        states = [self.state[weight] for weight in weights]
-        adamw(
-            [_local(weight) for weight in weights],
-            [_local(weight.grad) for weight in weights],
-            [_local(state["exp_avg"]) for state in states],
-            [_local(state["exp_avg_sq"]) for state in states],
-            [],
-            [state["step"] for state in states],
-            fused=group["fused"] or None,
-            grad_scale=scale,
-            found_inf=skip,
-            amsgrad=False,
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            lr=group["lr"],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            maximize=False,
-        )
+                self.state[weight] = first_state(group, plain(weight))
+        adamw_step(self, group, weights)

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from backends.base import Backend
-from devkit.config.layout import Layout, divisors
+from devkit.config.layout import Layout, team_copies
 from devkit.config.options import OptimizerOptions
 from devkit.core.errors import Refusal
+from devkit.optim.adamw import ShardedAdamW
 from devkit.optim.muon import Muon
 from devkit.optim.schedule import PEAK, Schedule
 from devkit.runtime.blocks import find_blocks
@@ -19,8 +21,6 @@ from devkit.runtime.blocks import find_blocks
 Group = dict[str, Any]  # torch's parameter group
 
 _EPS = 1e-8
-# An owner sends its result to each copy, so beyond a node's worth it is faster to repeat it.
-_MOST_COPIES_IN_A_TEAM = 8
 
 
 class Trainable(Protocol):
@@ -52,7 +52,13 @@ def build_optimizer(model: Trainable, settings: OptimizerOptions) -> torch.optim
 
 
 def _adamw(groups: list[Group], model: Trainable, settings: OptimizerOptions) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(groups, betas=settings.betas, eps=_EPS, fused=model.backend.fuses_optimizer() or None)
+    options: dict[str, Any] = {"betas": settings.betas, "eps": _EPS, "fused": model.backend.fuses_optimizer() or None}
+    layout = Layout.of(settings, dist.get_world_size()) if settings.shard_optimizer else Layout()
+    if layout.moment_shards == 1:
+        return torch.optim.AdamW(groups, **options)
+    team = _team(model.backend, layout.moment_shards, stride=1)
+    assert team is not None
+    return ShardedAdamW(groups, DeviceMesh.from_group(team, model.backend.device_type), **options)
 
 
 def _muon(groups: list[Group], model: Trainable, settings: OptimizerOptions) -> torch.optim.Optimizer:
@@ -69,9 +75,9 @@ def _muon(groups: list[Group], model: Trainable, settings: OptimizerOptions) -> 
     precision = backend.choose_precision(settings.precision)
     is_bf16 = precision == "bf16" and backend.precision_support(precision).level == "native"
     options: dict[str, Any] = {"dtype": torch.bfloat16 if is_bf16 else torch.float32, "lr": groups[0]["lr"]}
-    options["team"] = _team(backend, layout.replicas, layout.shards * layout.tp, stride=1)
+    options["team"] = _team(backend, team_copies(layout.replicas) * layout.shards * layout.tp, stride=1)
     if experts := getattr(model, "expert_ranks", None):
-        options["expert_team"] = _team(backend, experts.replicas, experts.shards, stride=experts.ep_size)
+        options["expert_team"] = _team(backend, team_copies(experts.replicas) * experts.shards, stride=experts.ep_size)
     muon = Muon(split, betas=settings.betas, eps=_EPS, fused=backend.fuses_optimizer(), stacks=stacks, **options)
     dist.all_reduce(faults := torch.tensor([muon.count_faulty_exchanges()], device=backend.device))
     if faults.item():
@@ -98,10 +104,9 @@ def _linear_weights(model: nn.Module) -> set[torch.Tensor]:
     return {own["weight"] for own in weights if "weight" in own and own["weight"].dim() == 2}
 
 
-def _team(backend: Backend, replicas: int, parts: int, *, stride: int) -> dist.ProcessGroup | None:
-    """Ranks, `stride` apart, that hold one or several whole copies of weights which are cut into `parts`."""
-    copies = max(count for count in divisors(replicas) if count <= _MOST_COPIES_IN_A_TEAM)
-    size, world_size = copies * parts, dist.get_world_size()
+def _team(backend: Backend, size: int, *, stride: int) -> dist.ProcessGroup | None:
+    """So many ranks, `stride` apart, that hold one or several whole copies of the weights."""
+    world_size = dist.get_world_size()
     if size in (1, world_size):
         return dist.group.WORLD if size > 1 else None
     axes = {"teams": world_size // (size * stride), "team": size, "between": stride}

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from devkit.config.layout import Layout, LayoutRefusal, divisors
-from devkit.config.settings import Settings, first_given
+from devkit.config.settings import BatchShape, Settings, first_given
 from devkit.core.errors import Refusal
 from devkit.lm.build.constraints import check_layout
 from devkit.lm.parallel.pipeline_schedule import AUTOMATIC, choose_schedule
+from devkit.models.config import facts
 from devkit.runtime.fp8 import FP8_MULTIPLE
 from devkit.runtime.runtime import Runtime
 
@@ -19,7 +20,8 @@ if TYPE_CHECKING:
     from devkit.models.config.spec import ModelSpec
 
 MICRO_BATCH_TOKENS = 8192  # on a CPU, and on a device whose memory is not known
-MOST_MICRO_BATCH_TOKENS = 2**16  # Matrix multiplies are long past gaining from more.
+_MOST_MICRO_BATCH_TOKENS = 2**16  # Matrix multiplies are long past gaining from more.
+_ENOUGH_WORK = 8192 * 2048**2  # tokens times the width squared: a block's pass then lasts milliseconds on an H100
 _PASS_TOKENS = {True: 256, False: 32}  # what a pass costs beside its tokens, on an accelerator and on a CPU
 MEMORY_SHARE = 0.8  # The estimate leaves out fragmentation, and the driver's and the collectives' memory.
 _FULLEST_SHARE = 0.9  # for a fallback, and for a size that a resume would rather keep
@@ -80,28 +82,47 @@ def _choose_micro_batch(
     rows, row_tokens = settings.batch_size // layout.dp, settings.seq_len // layout.cp
     sizes = _possible_micro_batches(settings, layout, rows, row_tokens)
     is_accelerator = rt is not None and rt.backend.is_accelerator
-
-    def up_to(tokens: int) -> list[Settings]:
-        allowed = [size for size in sizes if size * row_tokens <= tokens] or sizes[:1]
-        return fastest_first(settings, spec.config, layout.dp, allowed, is_accelerator)
-
-    without_estimate, wanted = up_to(MICRO_BATCH_TOKENS)[0], up_to(MOST_MICRO_BATCH_TOKENS)
-    # Dropout masks and rounding follow the micro-batch and the stages, so they change in mid-run only if they must.
-    stored = None
-    if earlier.get("micro_batch_size") in sizes and _has_same_layout(settings, earlier):
-        stored = replace(settings, micro_batch_size=earlier["micro_batch_size"])
-        if layout.pp > 1 and settings.pp_schedule == "auto":
-            stored = replace(stored, pp_schedule=earlier.get("pp_schedule", "1f1b-even"))
+    sizes_wanted = [size for size in sizes if size * row_tokens <= most_tokens(spec.config, layout)] or sizes[:1]
+    wanted = fastest_first(settings, spec.config, layout.dp, sizes_wanted, is_accelerator)
+    largest_unsized = max(MICRO_BATCH_TOKENS // row_tokens, sizes[0])
+    without_estimate = next(each for each in wanted if BatchShape.of(each).micro_batch_size <= largest_unsized)
+    stored = _stored_choice(settings, layout, earlier, sizes)
     if rt is None or not is_accelerator:
         return stored if stored and layout.pp > 1 else without_estimate
-    if len(sizes) == len(wanted) == 1 or not all(rt.gather(rt.backend.total_memory())):
+    may_shard = may_shard_optimizer(settings, layout)
+    if (len(sizes) == len(wanted) == 1 and not may_shard) or not all(rt.gather(rt.backend.total_memory())):
         return stored or without_estimate
     smallest = min(wanted, key=lambda each: (each.micro_batch_size, each.pp_schedule != AUTOMATIC[-1]))
     if (fits := _memory_test(rt, settings, spec, layout, settings.seq_len)) is None:
         return stored or smallest
     if stored and fits(stored, True):
         return stored
-    return next((each for each in wanted if fits(each, False)), smallest)
+    # The last resort: gathering the weights takes as long as sharing their update saves, and hides a sick replica.
+    last = replace(smallest, shard_optimizer=True) if may_shard else smallest
+    return next((each for each in wanted if fits(each, False)), last)
+
+
+def most_tokens(config: "PretrainedConfig", layout: Layout) -> int:
+    """The tokens in an accelerator's micro-batch, beyond which more would only take memory."""
+    width = facts.number(facts.text_config(config), "hidden_size")
+    # A pass under FSDP gathers all weights, however few its tokens. A part of a matrix, or an expert, has less to do.
+    if layout.shards * layout.tp > 1 or facts.experts_per_layer(config) or not width:
+        return _MOST_MICRO_BATCH_TOKENS
+    return min(max(int(_ENOUGH_WORK / width**2), MICRO_BATCH_TOKENS), _MOST_MICRO_BATCH_TOKENS)
+
+
+def _stored_choice(settings: Settings, layout: Layout, earlier: Mapping[str, Any], sizes: list[int]) -> Settings | None:
+    """Dropout masks and rounding follow the micro-batch and the stages, so they change in mid-run only if they must."""
+    if earlier.get("micro_batch_size") not in sizes or not _has_same_layout(settings, earlier):
+        return None
+    if layout.pp > 1 and settings.pp_schedule == "auto":
+        settings = replace(settings, pp_schedule=earlier.get("pp_schedule", "1f1b-even"))
+    return replace(settings, micro_batch_size=earlier["micro_batch_size"])
+
+
+def may_shard_optimizer(settings: Settings, layout: Layout) -> bool:
+    is_open = settings.shard_optimizer is None and settings.optimizer == "adamw" and settings.dp_mode == "ddp"
+    return is_open and replace(layout, shard_optimizer=True).moment_shards > 1
 
 
 def fastest_first(

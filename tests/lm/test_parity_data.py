@@ -18,6 +18,7 @@ CASES = {
         "llama --no-packing",
         "llama+masked+frozen --z-loss 0.01",
         "llama+adapted+smoothed+masked --dp-mode fsdp",
+        "llama+frozen --shard-optimizer",
         "llama --dp-mode fsdp",
         "qwen3 --dp-mode fsdp --deferred-init --pretrained --activation-checkpointing",
         *("gemma2 --dp-mode fsdp", "phi --dp-mode ddp", "mixtral --dp-mode ddp"),
@@ -34,6 +35,7 @@ MORE_CASES = {
     4: [
         *(f"llama --micro-batch-size {size}" for size in (1, 2)),
         "mistral --no-packing",
+        *("gpt2 --shard-optimizer --pp 2", "llama --shard-optimizer --cp 2", "phi --shard-optimizer"),
         "llama --dp-mode fsdp --deferred-init",
     ],
 }
@@ -51,6 +53,6 @@ def _do_not_fuse(rank):
 
 def test_an_unfused_optimizer_matches_the_plain_loop(tmp_path):
     for found in layouts.train_cases(
-        tmp_path, 2, ["llama --dp-mode fsdp", "qwen3 --tp 2"], before=_do_not_fuse
+        tmp_path, 2, ["llama --dp-mode fsdp", "qwen3 --tp 2", "gpt2 --shard-optimizer"], before=_do_not_fuse
     ).values():
         layouts.assert_matches_plain(found)

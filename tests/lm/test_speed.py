@@ -1,6 +1,7 @@
 """The tuned path does less work, proves itself at start-up, and steps aside when it cannot."""
 
 import contextlib
+import copy
 import functools
 import io
 from collections import Counter
@@ -96,6 +97,7 @@ def _overlap(rt):
     model.forward_backward(small_batch(rt))
     assert events[:3] == ["first block", "sum", "sum"] and events[-1] == "sum", events
     _assert_right(model, "mistral")
+    _share_the_optimizer(rt)
 
 
 def _assert_right(model, family="llama"):
@@ -104,8 +106,25 @@ def _assert_right(model, family="llama"):
     torch.testing.assert_close(gradients(model), {n: p.grad for n, p in expected.named_parameters()}, rtol=0, atol=1e-5)
 
 
-def test_replicas_start_their_sums_during_the_last_backward_pass():
+def test_replicas_start_their_sums_during_the_last_backward_pass_and_can_share_the_optimizer():
     on_tuned(_overlap, 2)
+
+
+def _share_the_optimizer(rt):
+    settings = devkit.Settings(steps=2, lr=0.01, min_lr=0.01, warmup_steps=0)
+    whole, shared = (prepared(rt, **EAGER) for _ in range(2))
+    theirs, ours = (
+        devkit.build_optimizer(whole, settings),
+        devkit.build_optimizer(shared, replace(settings, shard_optimizer=True)),
+    )
+    for step in (1, 2):
+        for model, optimizer in ((whole, theirs), (shared, ours)):
+            model.forward_backward(small_batch(rt, step=step))
+            rt.step(optimizer, clip_norm=0.1)
+        torch.testing.assert_close(shared.tensors(), whole.tensors(), rtol=0, atol=1e-6)
+        matrices = [weight for weight in shared.parameters() if weight.dim() == 2]
+        assert all(len(ours.state[weight]["exp_avg"].to_local()) <= (len(weight) + 1) // 2 for weight in matrices)
+        ours.load_state_dict(copy.deepcopy(theirs.state_dict()))  # Whole moments are cut again.
 
 
 def _replay(rt):
@@ -321,8 +340,9 @@ def _choose_micro_batches(rt):
         return found
 
     small, large = chosen(40), chosen(80)
-    assert 1 <= small.micro_batch_size < large.micro_batch_size <= 16 and large.micro_batch_size > 4
-    assert chosen(80, activation_checkpointing=True).micro_batch_size == 32
+    assert 1 <= small.micro_batch_size < large.micro_batch_size == 4, "More rows would only take memory."
+    assert chosen(80, dp_mode="fsdp", activation_checkpointing=True).micro_batch_size == 32
+    assert not small.shard_optimizer and chosen(24).shard_optimizer and not chosen(24, optimizer="muon").shard_optimizer
     assert chosen(None).micro_batch_size == 4
     resumed = chosen(80, as_stored(small))
     assert (resumed.micro_batch_size, resumed.compile, resumed.graphs) == (small.micro_batch_size, None, None)

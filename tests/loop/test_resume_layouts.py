@@ -19,6 +19,7 @@ FIXTURE = harness.ROOT / "tests" / "fixtures" / "format-1"
         "--spawn 3",  # With three ranks, a sum depends on where a gradient lies in its bucket.
         "--spawn 4 --tp 2 --dp-mode fsdp --deferred-init",
         "--spawn 4 --cp 2 --pp 2",
+        pytest.param("--spawn 3 --shard-optimizer", marks=pytest.mark.slow),
     ],
 )
 def test_the_same_layout_is_bit_identical(tmp_path, layout):
@@ -36,7 +37,7 @@ def test_a_run_moves_through_layouts(tmp_path):
     moved, one = tmp_path / "moved", tmp_path / "one"
     flags = ("--schedule", "constant", "--warmup-steps", 0, "--lr", 1e-3)
     train(one, *flags)
-    layouts = ("--spawn 4 --tp 2 --dp-mode fsdp", "--spawn 2 --pp 2", "--spawn 3 --dp-mode fsdp", "")
+    layouts = ("--spawn 4 --tp 2 --dp-mode fsdp", "--spawn 2 --pp 2", "--spawn 3 --shard-optimizer", "")
     for stage, layout in enumerate(layouts, 1):
         train(moved, *flags, *layout.split(), "--steps", 2 * stage)
     for ours, theirs in zip(kit.numbers(moved), kit.numbers(one), strict=True):

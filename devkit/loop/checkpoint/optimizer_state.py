@@ -13,7 +13,7 @@ import torch
 
 from devkit.core.errors import Refusal
 from devkit.core.optimizers import inner_optimizers, parameter_groups, with_inner_optimizers
-from devkit.core.shards import local, shard_count, with_sharding_of
+from devkit.core.shards import is_dtensor, local, shard_count, with_sharding_of
 from devkit.loop.checkpoint.loading import Loading
 from devkit.loop.checkpoint.tree import Encoder, decode
 
@@ -114,7 +114,7 @@ class OptimizerState:
             records = [self._stored_record(loading, place, weight) for weight in group["params"]]
             for key, weight, record in zip(packed["params"], group["params"], records, strict=True):
                 if "state" in record:
-                    state[key] = decode(record["state"], None, partial(_place_like, loading, weight))
+                    state[key] = decode(record["state"], table["state"].get(key), partial(_place_like, loading, weight))
                     for own in record.get("local", ()):
                         state[key][own] = local(state[key][own])
             first = next(filter(None, records), {})
@@ -177,6 +177,8 @@ def _at(tree: Any, place: Place) -> Any:
 def _place_like(loading: Loading, weight: torch.Tensor, name: str, on_host: bool, current: Any) -> torch.Tensor:
     """A place for one of the optimizer's tensors, where the optimizer itself would have made it."""
     size, dtype = loading.entry(name)
+    if is_dtensor(current) and not is_dtensor(weight):  # Replicas share it.
+        return loading.tensor(name, on_host, current)
     if size == weight.shape and not name.endswith(".step"):
         return loading.into(name, torch.zeros_like(weight, dtype=dtype))  # sharded as the weight is
     if len(size) == weight.dim() > 0:  # such as Adafactor's statistics of rows and columns

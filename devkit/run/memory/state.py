@@ -59,6 +59,7 @@ class StageWeights:
     experts: Weights  # of one block, if they have a mesh of their own. Otherwise they count in `block`.
     outside: Weights  # the embeddings, the final norm and the head
     shards: int
+    moment_shards: int
     expert_ranks: ExpertRanks
 
     @cached_property
@@ -67,7 +68,8 @@ class StageWeights:
 
     @cached_property
     def sharded(self) -> Weights:
-        return self.dense * (1 / self.shards) + self.experts * (self.blocks / self.expert_ranks.shards)
+        dense = replace(self.dense, moments=self.dense.moments / self.moment_shards)
+        return dense * (1 / self.shards) + self.experts * (self.blocks / self.expert_ranks.shards)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +113,7 @@ class ModelState:
             experts=experts,
             outside=outside * (1 / layout.tp),
             shards=layout.shards,
+            moment_shards=layout.moment_shards,
             expert_ranks=ranks,
         )
 

@@ -10,7 +10,7 @@ from devkit.config.layout import Layout, candidate_layouts, divisors
 from devkit.config.settings import BatchShape, Settings
 from devkit.lm.build.constraints import batch_problem, model_problem
 from devkit.lm.parallel.pipeline_schedule import AUTOMATIC, choose_schedule
-from devkit.run.batch_shape import MEMORY_SHARE, MICRO_BATCH_TOKENS, MOST_MICRO_BATCH_TOKENS
+from devkit.run.batch_shape import MEMORY_SHARE, MICRO_BATCH_TOKENS, may_shard_optimizer, most_tokens
 from devkit.run.memory.estimate import Memory, estimate_memory
 from devkit.run.memory.model_profile import ModelProfile
 from devkit.run.memory.state import FP32
@@ -46,7 +46,7 @@ class Option:
         values: dict[str, object] = {"dp": layout.dp, "dp_mode": layout.dp_mode, "dp_shard": settings.dp_shard}
         values |= {axis: size for axis in ("tp", "cp", "pp", "ep") if (size := getattr(layout, axis)) > 1}
         values["pp_schedule"] = None if settings.pp_schedule == "auto" else settings.pp_schedule
-        names = ("micro_batch_size", "sequence_parallel", "activation_checkpointing")
+        names = ("micro_batch_size", "sequence_parallel", "activation_checkpointing", "shard_optimizer")
         return as_flags(values | {name: getattr(settings, name) or None for name in names})
 
 
@@ -63,8 +63,7 @@ def search(model: ModelProfile, settings: Settings, cluster: Cluster) -> list[Op
         return not option.fits, option.seconds if option.fits else option.memory.peak
 
     layouts = _layouts(model, settings, cluster.ranks)
-    most_tokens = MOST_MICRO_BATCH_TOKENS if model.backend.is_accelerator else MICRO_BATCH_TOKENS
-    by_layout = ([estimate(model, each, cluster) for each in _variants(model, cut, most_tokens)] for cut in layouts)
+    by_layout = ([estimate(model, each, cluster) for each in _variants(model, cut, cluster.ranks)] for cut in layouts)
     return sorted((min(options, key=rank) for options in by_layout if options), key=rank)
 
 
@@ -83,9 +82,12 @@ def _layouts(model: ModelProfile, settings: Settings, ranks: int) -> Iterator[Se
         yield from (replace(cut, dp_mode="hsdp", dp_shard=shard) for shard in divisors(cut.dp)[1:-1])
 
 
-def _variants(model: ModelProfile, settings: Settings, most_tokens: int) -> Iterator[Settings]:
+def _variants(model: ModelProfile, settings: Settings, ranks: int) -> Iterator[Settings]:
     assert settings.batch_size and settings.dp
-    rows, largest = settings.batch_size // settings.dp, max(1, most_tokens * settings.cp // model.seq_len)
+    tokens = (
+        most_tokens(model.config, Layout.of(settings, ranks)) if model.backend.is_accelerator else MICRO_BATCH_TOKENS
+    )
+    rows, largest = settings.batch_size // settings.dp, max(1, tokens * settings.cp // model.seq_len)
     sizes = [size for size in reversed(divisors(rows)) if size <= largest and rows // size >= settings.pp]
     if settings.fp8 != "off":
         sizes = [size for size in sizes if size * model.seq_len // settings.cp % FP8_MULTIPLE == 0]
@@ -102,6 +104,8 @@ def _variants(model: ModelProfile, settings: Settings, most_tokens: int) -> Iter
         )
         if not model_problem(variant, model.config):
             yield variant
+            if may_shard_optimizer(variant, Layout.of(variant, ranks)):
+                yield replace(variant, shard_optimizer=True)
 
 
 def estimate(model: ModelProfile, settings: Settings, cluster: Cluster) -> Option:
@@ -146,3 +150,4 @@ def _traffic(
             exchanged = micro_batches * (exchanged + stage.blocks * block.nbytes_as(model.gathered_bytes))
         yield _Traffic(_others(shards) * exchanged, stride * shards, overlaps=True)
         yield _Traffic(2 * _others(replicas) * FP32 * weights.trained / shards, stage_ranks, overlaps=True)
+    yield _Traffic(_others(layout.moment_shards) * FP32 * stage.dense.trained, layout.moment_shards)

@@ -21,6 +21,7 @@ def _matrix(cases, slow=None, **env):
 AXES = {
     2: [
         "llama --graphs",
+        "gpt2 --shard-optimizer",
         "qwen2+masked+frozen --no-graphs --no-packing",
         "qwen3 --dp-mode fsdp --deferred-init --pretrained --activation-checkpointing",
         "gpt2 --tp 2 --sequence-parallel",
