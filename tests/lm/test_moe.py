@@ -55,6 +55,7 @@ MORE_CASES = {
         *(f"{family} --ep 2 --pp 2 --dp-mode fsdp" for family in FOUR),
         "olmoe --ep 4 --dp-mode hsdp --dp-shard 2",
         "gpt_oss --ep 2 --dp-mode fsdp --activation-checkpointing selective",
+        "deepseek_v3 --ep 2 --dp-mode fsdp --activation-checkpointing selective",
         "deepseek_v3+lopsided --ep 2 --dp-mode fsdp",
     ],
     8: [
@@ -101,6 +102,7 @@ def test_a_device_with_a_strict_collective_matches_the_plain_loop(tmp_path):
         "deepseek_v3 --dp-mode fsdp --activation-checkpointing",
         "qwen3_moe --ep 2 --activation-checkpointing selective",
         "olmoe --ep 2 --dp-mode fsdp --activation-checkpointing",
+        "deepseek_v3+lopsided --ep 2",
     ],
 )
 def test_compiled_blocks_match_the_plain_loop(tmp_path, case):

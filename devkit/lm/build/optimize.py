@@ -65,7 +65,7 @@ def tune(
     if compiler is not None:
         for module in (*tables, *_final_norms(network)):
             compiler.compile(module)
-        compile_exchange(network.experts.modules, compiler)
+        compile_exchange(network.experts.modules, compiler, settings.activation_checkpointing == "selective")
     if precision is not None and meshes.fsdp is None:
         for table in tables:
             precision.scatter_gradient(table)

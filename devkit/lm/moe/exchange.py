@@ -5,6 +5,7 @@ every token once for each of its experts: on the way there, and again on the way
 never kept, and its input is sent a second time. Every rank takes part, with rows or without: the others wait.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -57,10 +58,11 @@ class Fusible:
     sort_choices: Callable[..., Any] = _sort_choices
     activate: Callable[..., torch.Tensor] = activate
     combine: Callable[..., torch.Tensor] = _combine
+    recomputes: bool = False  # the up projection, under a selective checkpointing that the compiler cannot apply here
 
 
-def compile_exchange(experts: Sequence[Any], compiler: Compiler) -> None:
-    fusible = Fusible(*(compiler.function(each) for each in (_sort_choices, activate, _combine)))
+def compile_exchange(experts: Sequence[Any], compiler: Compiler, selective: bool) -> None:
+    fusible = Fusible(*(compiler.function(each) for each in (_sort_choices, activate, _combine)), recomputes=selective)
     for module in experts:
         module.devkit_fusible = fusible
 
@@ -154,9 +156,8 @@ class _Exchange(torch.autograd.Function):
         ctx.module, ctx.trained, ctx.sent, ctx.received = module, trained, sent, received
         ctx.autocast = device_type, torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
         inputs = torch.cat(kept) if kept else tokens
-        ctx.save_for_backward(
-            inputs, torch.cat(inner), routing_weights, counts, order, sources, inverse, by_expert, by_sender
-        )
+        joined = None if module.devkit_fusible.recomputes else torch.cat(inner)
+        ctx.save_for_backward(inputs, joined, routing_weights, counts, order, sources, inverse, by_expert, by_sender)
         del kept, inner
         return module.devkit_fusible.combine(back.receive_all(), inverse, routing_weights.detach(), dtype)
 
@@ -174,10 +175,18 @@ class _Exchange(torch.autograd.Function):
         def to_tokens(rows: torch.Tensor) -> Callable[[], torch.Tensor]:
             return _Transfer(context.ep_group, ctx.received, ctx.sent, rows).send_all(rows, by_sender).receive_all
 
-        get_scales = to_experts(routing_weights.float().reshape(-1, 1), order)
-        get_grad = to_experts(grad_output.to(inner.dtype), sources)
+        def inputs_to_experts() -> Callable[[], torch.Tensor]:
+            return (lambda: inputs) if context.keeps_rows else functools.cache(to_experts(inputs, sources))
+
         trains_up = any(name.startswith(up) for name in ctx.trained)
-        get_inputs = to_experts(inputs, sources) if trains_up and not context.keeps_rows else lambda: inputs
+        get_scales = to_experts(routing_weights.float().reshape(-1, 1), order)
+        if inner is None:  # The all-to-alls run in turn, so what is needed first goes first.
+            get_inputs, get_grad = inputs_to_experts(), to_experts(grad_output.to(inputs.dtype), sources)
+            inner = project(module, up, get_inputs(), counts)
+        else:
+            get_grad = to_experts(grad_output.to(inputs.dtype), sources)
+            if trains_up:
+                get_inputs = inputs_to_experts()
         inner, scales = inner.detach().requires_grad_(), get_scales().requires_grad_()
         with torch.enable_grad(), torch.autocast(*ctx.autocast):
             active = _activate(module, inner, scales)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from backends.base import Backend
+from devkit.config.layout import Layout
 from devkit.config.settings import Settings, first_given
 from devkit.lm.attention.interface import choose_kernel
 from devkit.lm.plans.derive import choose_plan, needs_plan
@@ -19,6 +20,7 @@ from devkit.models.config.moe import find_experts
 from devkit.models.config.size import flops_per_token, shallow_copy
 from devkit.models.config.spec import ModelSpec
 from devkit.models.weights.build import template_of
+from devkit.run.memory.exchange import ExpertWidths
 from devkit.run.memory.liveness import Region
 from devkit.run.memory.state import FP32, measure_state
 from devkit.run.memory.tracing import Route, trace_blocks
@@ -49,6 +51,7 @@ class ModelProfile:
         # The rows that a token sends to the experts, on average over the blocks.
         moe_share = len(find_experts(model)) / max(len(find_blocks(model)), 1)
         self.routed_rows = facts.experts_per_token(spec.config) * moe_share
+        self._expert_widths = {ExpertWidths.of(stack) for stack in find_experts(model)}
         self.heads, self.kv_heads = facts.attention_heads(spec.config) or 1, facts.kv_heads(spec.config) or 1
         self._attention_width = self.heads * facts.head_dim(spec.config)
         self._has_window = 0 < facts.number(spec.config, "sliding_window") < seq_len
@@ -106,6 +109,8 @@ class ModelProfile:
 
     def activations(self, settings: Settings, shards: int) -> Activations:
         plan, tp, cp = self._plan(settings), settings.tp, settings.cp
+        experts, compiled = self.state.expert_count, self.is_compiled(settings)
+        ep_size = Layout(dp=settings.ep, tp=tp, ep=settings.ep).expert_ranks(experts).ep_size if experts else 1
         # Without a plan the residual stream has the embedding's format.
         is_narrow = self.dtype == torch.bfloat16 and (shards > 1 or self.state.has_bf16_embedding)
         route = Route(
@@ -117,20 +122,24 @@ class ModelProfile:
             groups_heads=self._groups_heads,
             fuses_dropout=self.backend.device_type != "cpu",
             is_unfused=self.unfused_attention(settings) is not None,
+            exchanges_tokens=ep_size > 1,
         )
         is_fp8, by_position = settings.fp8 != "off", tp if settings.sequence_parallel else 1
         is_frozen_ready = settings.quantize or (settings.lora_rank and self.dtype != torch.float16)
-        # The exchange of tokens between experts is eager, and cuts a block into pieces that save nearly as much.
-        exchanges_tokens = self.state.expert_count and settings.ep * tp > 1
         saved, working = self._block_memory(
             route,
             tp,
             by_position,
-            compiled=self.is_compiled(settings) and not exchanges_tokens,
+            compiled=compiled and not (experts and tp > ep_size == 1),  # Experts that --tp only copies are eager.
             fp8=is_fp8,
             joins=self.casts_weights(shards) and cp == 1 and not is_frozen_ready,
             checkpointing=settings.activation_checkpointing,
         )
+        if ep_size > 1:
+            how = self.compute_bytes, ep_size, compiled, settings.activation_checkpointing
+            kept, added = max(widths.bytes_a_row(*how) for widths in self._expert_widths)
+            saved += kept * self.routed_rows * self.seq_len / tp
+            working += added * facts.experts_per_token(self.config) * self.seq_len / tp
         # --cp keeps attention's output from both sides of its exchange. Ranks that share a KV head each hold it.
         queries = self.seq_len * self._attention_width * self.compute_bytes / tp
         copies = tp * cp // math.gcd(self.kv_heads, tp * cp) if self.heads % (tp * cp) == 0 else cp

@@ -25,6 +25,7 @@ from devkit.models.config.moe import find_experts
 from devkit.models.config.spec import ModelSpec
 from devkit.models.weights.adapters import choose_matrices
 from devkit.models.weights.build import template_of
+from devkit.run.memory.exchange import without_experts
 from devkit.run.memory.liveness import ROWS, Buffer, Recorder, Region, Trace, TraceTooLong
 from devkit.run.memory.private import FakeTensorMode, uses_sdpa
 from devkit.runtime.blocks import find_blocks
@@ -44,6 +45,7 @@ class Route:
     groups_heads: bool
     fuses_dropout: bool  # into attention
     is_unfused: bool  # whether SDPA holds its scores
+    exchanges_tokens: bool  # between the ranks' experts, which the trace then leaves out
 
 
 def trace_blocks(spec: ModelSpec, settings: Settings, route: Route, seq_len: int) -> list[tuple[Trace, float]]:
@@ -127,6 +129,8 @@ def _build(spec: ModelSpec, settings: Settings, route: Route) -> PreTrainedModel
         context = AttentionContext(backend=CpuBackend(), groups_heads=route.groups_heads, kernel=kernel)
         use_shared_attention(model, context)
     replace_forward(find_experts(model), ExpertContext())
+    for stack in find_experts(model) if route.exchanges_tokens else ():
+        vars(stack)["forward"] = without_experts
     for module in model.modules() if route.fuses_dropout else ():  # The CPU's attention would hold its scores.
         if isinstance(getattr(module, "attention_dropout", None), float):
             module.attention_dropout = 0.0
