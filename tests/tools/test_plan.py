@@ -30,7 +30,8 @@ def test_an_8b_model_is_planned_without_its_weights(capsys):
     by_layout = {flags.partition(" --micro")[0]: (float(state), fits) for state, _, _, _, fits, flags in rows}
     whole = 8_030_261_248 * 16 / 2**30  # a weight, its gradient and two moments, in fp32
     assert status == 0 and "8,030,261,248 parameters" in output
-    assert by_layout["--dp 16 --dp-mode ddp"] == (pytest.approx(whole, abs=0.01), "no")
+    # It does not fit even where 8 replicas share the moments.
+    assert by_layout["--dp 16 --dp-mode ddp"] == (pytest.approx(whole * (8 + 1) / 16, abs=0.01), "no")
     assert by_layout["--dp 16 --dp-mode fsdp"] == (pytest.approx(whole / 16, abs=0.01), "yes")
     assert any("--tp 16" in layout for layout in by_layout)  # Two ranks then share each of its 8 KV heads.
     assert rows[0][5] in output.splitlines()[-1]
@@ -43,7 +44,7 @@ def test_experts_are_divided_among_expert_parallel_ranks(capsys):
     total, experts = 30_532_122_624, 48 * 128 * 3 * 2048 * 768
     assert status == 0 and f"{total:,} parameters" in output
     for flags, held in (
-        ("--dp 16 --dp-mode ddp --ep 8", total - experts + experts / 8),
+        ("--dp 16 --dp-mode ddp --ep 8", (total - experts) * (8 + 1) / 16 + experts / 8),  # with --shard-optimizer
         ("--dp 8 --dp-mode ddp --tp 2 --ep 8", (total - experts) / 2 + experts / 16),
         ("--dp 16 --dp-mode fsdp --ep 4", total / 16),
     ):
