@@ -48,7 +48,8 @@ def _use(checkout: str) -> None:
     sys.path.insert(0, checkout)
 
 
-def _tokenise(path: Path, rewrites_turns: bool) -> float:
+def _tokenise(path: Path, rewrites_turns: bool) -> tuple[float, int]:
+    """The seconds that it takes, and the tokens that it makes."""
     from devkit.commands.prepare import main
 
     seconds, flags = [], ["--data", str(path), "--tokenizer", TOKENIZER, "--seq-len", "2048"]
@@ -60,7 +61,8 @@ def _tokenise(path: Path, rewrites_turns: bool) -> float:
             start = time.perf_counter()
             main(flags)
             seconds.append(time.perf_counter() - start)
-    return seconds[0] - seconds[1]
+        tokens = sum(json.loads(each.read_bytes())["tokens"] for each in Path(cache).glob("tokens-*/*/manifest.json"))
+    return seconds[0] - seconds[1], tokens
 
 
 def compare(other: Path, folder: Path, megabytes: float, rounds: int) -> None:
@@ -71,11 +73,13 @@ def compare(other: Path, folder: Path, megabytes: float, rounds: int) -> None:
     write_rows(path := folder / "rows.jsonl", 1, 0.01)
     for warm_up in [worker.submit(_tokenise, path, False) for worker in workers]:
         warm_up.result()
-    print("| Rows | Seconds | The other's | Rate against it |\n" + "|---" * 4 + "|")
+    print("| Rows | Seconds | The other's | Rows a second against it | Tokens a second |\n" + "|---" * 5 + "|")
     for name, (exchanges, rewrites_turns) in WORKLOADS.items():
         write_rows(path, exchanges, megabytes)
         runs = [[worker.submit(_tokenise, path, rewrites_turns).result() for worker in workers] for _ in range(rounds)]
-        figures = [*zip(*runs, strict=True), [theirs / ours for ours, theirs in runs]]
+        seconds = [[taken for taken, _ in run] for run in runs]
+        rates, ((_, made), (_, others)) = [theirs / ours for ours, theirs in seconds], runs[0]
+        figures = [*zip(*seconds, strict=True), rates, [rate * made / others for rate in rates]]
         print(f"| {name} | {' | '.join(spread(each, '.2f') for each in figures)} |", flush=True)
 
 

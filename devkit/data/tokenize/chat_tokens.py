@@ -16,6 +16,7 @@ from devkit.core.errors import Refusal
 from devkit.core.messages import say
 from devkit.data.formats.conversation import Conversation
 from devkit.data.formats.records import without_surrogates
+from devkit.models.config.tokenizer import bare_backend
 
 Span = tuple[int, int]
 # A noncharacter that breaks up a spelled token. The normaliser removes it, after the added tokens have been matched.
@@ -79,14 +80,12 @@ class ChatTokenizer:
             return match[0][0] + _BREAK + protected(match[0][1:])
 
         def protected(value: Any) -> Any:
+            if isinstance(value, str):
+                value = without_surrogates(value)
+                return self._pattern.sub(broken, value) if self.protects else value
             if isinstance(value, dict):
                 return {protected(key): protected(item) for key, item in value.items()}
-            if isinstance(value, list):
-                return [protected(item) for item in value]
-            if not isinstance(value, str):
-                return value
-            value = without_surrogates(value)
-            return self._pattern.sub(broken, value) if self.protects else value
+            return [protected(item) for item in value] if isinstance(value, list) else value
 
         messages = []
         for message in chat.messages:
@@ -118,18 +117,13 @@ class ChatTokenizer:
             first += 1
         return first, stop
 
-    def _rules(self) -> dict[str, Any]:
-        # A post-processor may trim the tokens' offsets.
-        unused = dict.fromkeys(["truncation", "padding", "post_processor"])
-        return json.loads(self._tokenizer.backend_tokenizer.to_str()) | unused
-
     @cached_property
     def _backend(self) -> Tokenizer:
-        return Tokenizer.from_str(json.dumps(self._rules()))
+        return bare_backend(self._tokenizer)  # A post-processor may trim the tokens' offsets.
 
     @cached_property
     def _mending_backend(self) -> Tokenizer:
-        rules = self._rules()
+        rules = json.loads(self._backend.to_str())
         steps = [{"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}]
         if rules["normalizer"]:
             steps.append(rules["normalizer"])

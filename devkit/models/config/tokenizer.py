@@ -88,3 +88,12 @@ def byte_vocabulary() -> dict[str, int]:
     visible = {character: ord(character) for character in alphabet if ord(character) < 256}
     others = (byte for byte in range(256) if chr(byte) not in visible)
     return visible | dict(zip(alphabet[len(visible) :], others, strict=True))
+
+
+def bare_backend(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
+    """Its backend without truncation, padding or a post-processor. Copying the vocabulary too would take seconds."""
+    own = tokenizer.backend_tokenizer
+    bare = Tokenizer(own.model)
+    bare.normalizer, bare.pre_tokenizer = own.normalizer, own.pre_tokenizer
+    bare.add_tokens([token for _, token in sorted(own.get_added_tokens_decoder().items())])
+    return bare
