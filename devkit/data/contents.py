@@ -2,6 +2,9 @@
 
 Hashes find a document or a passage wherever it has moved. Marks find a span to the token while it stays at its place in
 its file. They take only samples, so they also serve raw tokens that are too many to read, and release 0.2 stored them.
+
+The hash of a conversation's opening is kept with its bits inverted. So a conversation is found in one that goes on from
+it, but two that only begin with the same greeting are not each other's copies.
 """
 
 import io
@@ -17,7 +20,7 @@ import numpy as np
 import xxhash
 
 from devkit.data.sampling.conversation_rows import Answers
-from devkit.data.store.hashes import FileHashes
+from devkit.data.store.hashes import FileHashes, hash_file
 from devkit.data.store.stream import Stream
 from devkit.data.store.tokens import FileSpan, TokenFile
 
@@ -25,6 +28,8 @@ SPLIT_FILE = "data-split.npz"  # in a checkpoint
 MOST_TRAINED = 1 << 21  # hashes of training data that a run stores
 _HEAD, _SAMPLE, _SAMPLES = 16, 256, 16  # tokens that are hashed at a file's start, and in each of a span's samples
 _SPANS_AT_EACH_END = 256  # that have marks. A change of the hold-out shows first beside the cut.
+LANDMARK = 1 << 24  # tokens at the end of large raw tokens, whose passages are hashed
+_PROBE = 4096  # tokens that are read to look for them
 _NO_SPANS = np.empty((0, 2), np.int64)
 
 
@@ -85,8 +90,21 @@ class Contents:
         """The start and stop of each marked span."""
         return _locate(stream, self._marked) if self.marks else _NO_SPANS
 
+    def landmarks_in(self, stream: Stream) -> np.ndarray:
+        """A span inside each copy of a landmark that it has. Probes are so close that none is missed."""
+
+        def is_found(start: int) -> bool:
+            probe = stream.tokens[start : start + _PROBE]
+            return bool(self.has(hash_file(probe, np.array([0, len(probe)])).of_passages).any())
+
+        gap = LANDMARK // 256  # Four probes in a row are too far apart for a common licence.
+        starts = range(0, len(stream.tokens) - 4 * gap, LANDMARK // 2) if len(self.hashes) else ()
+        found = [(at, at + 1) for at in starts if all(map(is_found, range(at, at + 4 * gap, gap)))]
+        return np.array(found, np.int64).reshape(-1, 2)
+
     def _copies(self, file: FileHashes, least: int, besides: "Contents") -> np.ndarray:
-        found = np.flatnonzero(self.has(file.of_documents))
+        found = np.flatnonzero(self.has(file.of_documents) | self.has(~file.of_documents, surely=True))
+        found = np.append(found, file.openings[self.has(file.of_openings, surely=True)])
         is_found, (starts, stops) = self.has(file.of_passages), file.passages.T
         is_found &= ~besides.has(file.of_passages, surely=True)
         is_first = np.isin(starts, file.bounds)
@@ -125,17 +143,19 @@ class Split:
     trained: Contents
     sources: tuple[str, ...] = ()  # the names of those that were trained on
     unhashed: tuple[str, ...] = ()  # those of them that have left only marks
+    landmarks: Contents = field(default_factory=Contents)  # by which those are known under another name
 
     def joined(self, other: "Split") -> "Split":
         sides = self.held_out.joined(other.held_out), self.trained.joined(other.trained, MOST_TRAINED)
-        return Split(*sides, self.sources + other.sources, self.unhashed + other.unhashed)
+        names = self.sources + other.sources, self.unhashed + other.unhashed
+        return Split(*sides, *names, self.landmarks.joined(other.landmarks))
 
 
 def pack_splits(**splits: Split | None) -> bytes:
     arrays: dict[str, Any] = {
         f"{name}.{side}.{key}": np.asarray(getattr(getattr(split, side), key))
         for name, split in splits.items()
-        for side in (("held_out", "trained") if split else ())
+        for side in (("held_out", "trained", "landmarks") if split else ())
         for key in ("hashes", "marks", "is_sample")
     }
     for name, split in splits.items():
@@ -154,10 +174,10 @@ def read_split(checkpoint: Path, name: str) -> Split | None:
             return None
         sides = (
             Contents(file[f"{side}.hashes"], tuple(file[f"{side}.marks"].tolist()), bool(file[f"{side}.is_sample"]))
-            for side in (f"{name}.held_out", f"{name}.trained")
+            for side in (f"{name}.held_out", f"{name}.trained", f"{name}.landmarks")
         )
-        sources, unhashed = (tuple(map(str, file.get(f"{name}.{key}", ()))) for key in ("sources", "unhashed"))
-        return Split(next(sides), next(sides), sources, unhashed)
+        sources, unhashed = (tuple(file[f"{name}.{key}"].tolist()) for key in ("sources", "unhashed"))
+        return Split(next(sides), next(sides), sources, unhashed, next(sides))
 
 
 def hashes_of(part: Part, whole_only: bool) -> Iterator[np.ndarray]:
@@ -169,9 +189,15 @@ def hashes_of(part: Part, whole_only: bool) -> Iterator[np.ndarray]:
         held, sizes = np.diff(inside.count_before(known.bounds)), np.diff(known.bounds)
         may_be_cut = ~np.isin(known.bounds[:-1], known.passages[:, 0]) & (not whole_only)
         sizes[-1] -= 1  # A packed stream lacks its last end-of-text token.
-        yield known.of_documents[(held > 0) & (may_be_cut | (held >= sizes))]
+        is_held = (held > 0) & (may_be_cut | (held >= sizes))
+        yield from (known.of_documents[is_held], ~known.of_openings[is_held[known.openings]])
         held, sizes = np.diff(inside.count_before(known.passages))[:, 0], np.diff(known.passages)[:, 0]
         yield known.of_passages[held >= (sizes if whole_only else 1)]
+
+
+def landmarks_of(streams: Iterable[Stream]) -> Contents:
+    ends = (stream.tokens[-LANDMARK:] for stream in streams)
+    return Contents(_smallest((hash_file(end, np.array([0, len(end)])).of_passages for end in ends), None)[0])
 
 
 def marks_of(spans: Iterable[FileSpan]) -> list[str]:

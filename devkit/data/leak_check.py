@@ -12,7 +12,7 @@ import numpy as np
 
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
-from devkit.data.contents import MOST_TRAINED, Contents, Part, Split, hashes_of, marks_of
+from devkit.data.contents import MOST_TRAINED, Contents, Part, Split, hashes_of, landmarks_of, marks_of
 from devkit.data.formats.conversation import edges_of
 from devkit.data.holdout import Division
 from devkit.data.sampling.conversation_rows import Conversations
@@ -50,8 +50,9 @@ def holds_all(sets: Iterable[Rows], marks: Sequence[str]) -> bool:
 def split_of(divisions: Sequence[Division], common: Stream | None) -> Split:
     held_out = [*_named(divisions, common), *(Part(*each.end) for each in divisions)]
     sides = Contents.of(held_out), Contents.of(map(_training, divisions), MOST_TRAINED)
-    streams = [each.stream for each in divisions]
-    return Split(*sides, tuple(each.name for each in streams), tuple(each.name for each in streams if not each.hashes))
+    unhashed = [each.stream for each in divisions if not each.stream.hashes]
+    names = tuple(each.stream.name for each in divisions), tuple(each.name for each in unhashed)
+    return Split(*sides, *names, landmarks_of(unhashed))
 
 
 def separate(
@@ -66,7 +67,7 @@ def separate(
     if not len(in_ends.hashes):
         return divisions, common
     trained = (hashes for each in divisions for hashes in hashes_of(_training(each), whole_only=True))
-    shared = [in_ends.hashes[:0], *(hashes[in_ends.has(hashes)] for hashes in trained)]
+    shared = [in_ends.hashes[:0], *(hashes[in_ends.has(hashes) | in_ends.has(~hashes)] for hashes in trained)]
     on_both_sides = Contents(np.unique(np.concatenate(shared)))
     return [_with_clean_end(each, on_both_sides) for each in divisions], common
 
@@ -113,11 +114,12 @@ def _as_in_trunk(division: Division, trunk: Split, holds_out: bool) -> Division:
     edges, was_held, was_trained, is_in_place = _sides(stream, cut, trunk)
     is_apart = division.held_out is not None and len(trunk.held_out.marked_in(division.held_out))
     is_lost = trunk.held_out.marks and not (is_apart or was_held.any() or was_trained.all())
-    if is_lost and stream.name in (trunk.unhashed if stream.hashes else trunk.sources):
+    has_its_name = stream.name in (trunk.unhashed if stream.hashes else trunk.sources)
+    if is_lost and (has_its_name or (_overlaps(edges, trunk.landmarks.landmarks_in(stream)) & ~is_in_place).any()):
         raise Refusal(
-            f"{stream.name} has changed since the trunk trained on it, so what the trunk held out cannot be found: of "
-            "release 0.2's data and of large raw tokens only places are known. Put the trunk's data back, and give "
-            "new data in other files."
+            f"{stream.name} is the trunk's data with changes, so what the trunk held out cannot be found: of release "
+            "0.2's data and of large raw tokens only places are known. Give the trunk's data as it was, and new data "
+            "in other files."
         )
     is_end = edges[:-1] >= cut
     # Where nothing has moved, copies of training data in the end stay as unused as they were, so the rows are the same.

@@ -300,7 +300,7 @@ def test_a_stored_entry_of_format_4_opens(tmp_path, monkeypatch):
     kept = chats(tmp_path / "a.jsonl").split().trained.hashes
     monkeypatch.undo()
     today = chats(write(tmp_path, "b.jsonl", lines([{"messages": turns(*"1234")}]))).split().trained.hashes
-    assert kept.tolist() == today.tolist()
+    assert kept.tolist() == today.tolist() and len(kept) == 2  # the conversation, and its first exchange
     assert [text.count("[[") for text in found] == [1, 1] and found[1].startswith(
         "<|im_start|>u\n1<|im_end|>\n<|im_start|>a\n[[2"
     )

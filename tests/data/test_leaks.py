@@ -2,16 +2,18 @@
 
 import json
 import random
+import re
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from devkit.config.mix import MixSource
 from devkit.core.errors import Refusal
-from devkit.data import leak_check
+from devkit.data import contents, leak_check
 from devkit.data.contents import SPLIT_FILE, Contents, Split, pack_splits, read_split
 from devkit.data.leak_check import extent, sources_of
-from devkit.data.store import hashes
+from devkit.data.store import cache_entry, hashes
 from devkit.loop.checkpoint.manifest import write_manifest
 from tests.support import chat_kit, harness
 from tests.support import checkpoint_kit as kit
@@ -121,11 +123,18 @@ def test_a_trunk_of_0_2_whose_data_was_overwritten_is_refused(tmp_path):
 
 def test_a_branch_on_changed_raw_tokens_that_are_too_many_to_hash_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("devkit.data.store.stream._CHECKED_AT_THE_START", 10)
-    (ids := np.random.default_rng(0).integers(0, 200, 900).astype("<u2")).tofile(path := tmp_path / "a.bin")
+    monkeypatch.setattr(contents, "LANDMARK", 1 << 16)
+    ids, other = np.random.default_rng(0).integers(0, 200, (2, 200_000)).astype("<u2")
+    ids.tofile(path := tmp_path / "a.bin")
     write(tmp_path, SPLIT_FILE, pack_splits(own=corpus(path, val_fraction=0.1).split()))
     corpus(path, val_fraction=0.2, trunk=(trunk := read_split(tmp_path, "own")))
-    ids[1:].tofile(path)
-    with pytest.raises(Refusal, match="cannot be found"):
+    for name, changed in (("a", ids[1:]), ("b", np.concatenate([other[:77_777], ids, other[77_777:]]))):
+        changed.tofile(path := tmp_path / f"{name}.bin")
+        with pytest.raises(Refusal, match="cannot be found"):
+            corpus(path, val_fraction=0.1, trunk=trunk)
+    # Neither data that has only grown nor other data with one passage in common has lost the split.
+    for name, changed in (("c", np.concatenate([ids, other])), ("d", np.concatenate([ids[-800:], other]))):
+        changed.tofile(path := tmp_path / f"{name}.bin")
         corpus(path, val_fraction=0.1, trunk=trunk)
 
 
@@ -165,6 +174,41 @@ def test_the_held_out_end_loses_its_copies_of_training_rows(tmp_path, kind):
     assert not numbered(tmp_path, "b", [1, 2] * 50, kind)[1]
     branch = numbered(tmp_path, "a", [*range(100, 197), 111, 112, 199], kind, trunk=found.split())[2]
     assert (branch.fingerprint, branch.validation_fingerprint) == (found.fingerprint, found.validation_fingerprint)
+
+
+def _exchanges(folder, name, rows, **options):
+    """The rows that are trained and validated on, and the corpus. Each character of a row is a message."""
+    path = write(folder, f"{name}.jsonl", chat_kit.lines({"messages": chat_kit.turns(*row)} for row in rows))
+    found = chat_kit.chats(path, **{"val_fraction": 0} | options)
+
+    def said(sets):
+        texts = (chat_kit.tokenizer().decode(ids) for each in sets for ids, _ in chat_kit.stored(each))
+        return ["".join(re.findall(r"\n(.)<\|im_end", text)) for text in texts]
+
+    return said([found.train]), said(found.held_out), found
+
+
+def test_a_conversation_and_its_first_turns_stay_on_one_side_but_a_common_greeting_joins_none(tmp_path, monkeypatch):
+    monkeypatch.setattr("devkit.data.tokenize.chat_encode._BATCH", 1)
+    first, second = ["hi12", "ab", "cdefgh", "kl?", "xy"], ["hi34", "abmn", "cdef", "klop", "z0"]
+    assert _exchanges(tmp_path, "a", first + second, val_fraction=0.5)[:2] == (first, ["hi34", "z0"])
+    _exchanges(tmp_path, "b", second)
+    *sides, trunk = _exchanges(tmp_path, "c", first, val_data=str(tmp_path / "b.jsonl"), val_fraction=None)
+    assert sides == [["hi12", "xy"], second]
+    rows = ["z0qr", "ab", "st", "uv", "xyvw", "56"]
+    trains, validates, _ = _exchanges(tmp_path, "d", rows, trunk=trunk.split(), val_fraction=0.3)
+    assert (trains, validates) == (["st", "uv", "xyvw"], ["z0qr", "ab", "56"])
+
+
+def test_text_is_hashed_with_its_entry_or_else_once_in_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
+    monkeypatch.setenv("DEVKIT_CACHE", str(tmp_path / "cache"))
+    numbered(tmp_path, "a", range(100), val_fraction=0)
+    (stored,) = tmp_path.glob("cache/tokens-v4/*/hashes.npz")
+    stored.unlink()
+    monkeypatch.setattr(cache_entry, "hold", mock.Mock(side_effect=PermissionError))
+    monkeypatch.setattr(cache_entry, "hash_file", counted := mock.Mock(wraps=hashes.hash_file))
+    assert len(chat_kit.chats(tmp_path / "a.jsonl", val_fraction=0.1, seq_len=4).split().trained.hashes) >= 90
+    assert counted.call_count == 1
 
 
 def test_a_passage_that_validates_is_cut_out_of_a_long_text_but_a_common_opening_is_not(tmp_path):

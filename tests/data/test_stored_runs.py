@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import os
+from dataclasses import asdict
+from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,8 +15,9 @@ from devkit.core.errors import Refusal
 from devkit.core.messages import collected
 from devkit.data.corpus import new_history
 from devkit.run.record import find_origin
+from devkit.run.trunk import trunk_split
 from tests.support import harness
-from tests.support.chat_kit import chats, in_rows, lines, turns
+from tests.support.chat_kit import VOCABULARY, chats, in_rows, lines, tokenizer, turns
 from tests.support.data_inputs import tokenizer_with_bos, write, write_what_0_1_read
 from tests.support.data_kit import corpus, stream
 
@@ -76,6 +80,7 @@ def test_a_run_of_0_2_goes_on_without_the_rows_that_it_got_wrong_and_keeps_its_s
     found = chats(path, stored=(stored := plain.details | {"rules": 3}), val_fraction=0.5, said=(said := []))
     assert "today's reading" in _resume(found, stored)[0] and "a.jsonl, line 3" in "".join(said)
     assert found.validation_fingerprint == plain.validation_fingerprint
+    assert found.validates_as({"marks": {"held_out": plain.split().held_out.marks}})  # though its rows have moved
     kept = [each for row in in_rows(plain.train) for each in row]
     assert sorted(each for row in in_rows(found.train) for each in row) == sorted(kept)[:2] + sorted(kept)[4:]
     with pytest.raises(Refusal, match="line 3"):
@@ -93,3 +98,21 @@ def test_a_run_of_0_2_goes_on_with_rows_that_a_new_run_is_refused_for(tmp_path, 
         stored = found.details
     with pytest.raises(Refusal, match=next(iter(beside))):
         chats(path, stored=new_history(Settings(), stored))
+
+
+def test_a_trunk_of_0_2_is_read_again_only_from_files_that_are_older_than_its_checkpoint(tmp_path):
+    """Where its masks were wrong, its fingerprint cannot tell whether the data is the same."""
+    rows = [
+        {"messages": [*turns("a"), turns("a", "b")[1] | {"train": "false"}, *turns("c", f"d{n}")]} for n in range(9)
+    ]
+    settings = Settings(data=str(path := write(tmp_path, "a.jsonl", lines(rows))), seq_len=400, val_fraction=0.2)
+    data = chats(path, val_fraction=0.2).details | {"rules": 3, "fingerprint": "another"}
+    spec, saved = SimpleNamespace(tokenizer=tokenizer(), vocab_size=VOCABULARY), datetime.now(UTC)
+    start = SimpleNamespace(
+        path=tmp_path, manifest={"data": data, "settings": asdict(settings), "saved_at": str(saved)}
+    )
+    assert len(trunk_split(start, settings, spec, takes_new_data=True).held_out.hashes) == 2
+    os.utime(path, (saved.timestamp() + 9,) * 2)
+    with collected() as said:
+        split = trunk_split(start, settings, spec, takes_new_data=True)
+    assert not len(split.held_out.hashes) and split.sources == (str(path),) and "no longer there" in said[0]

@@ -11,6 +11,7 @@ from collections import Counter
 from concurrent.futures import wait
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +24,7 @@ from devkit.core.errors import Failure, Refusal
 from devkit.core.messages import collected
 from devkit.data.formats import registry
 from devkit.data.formats.conversation import IGNORE
+from devkit.data.sources.splits import Selection
 from devkit.data.streaming import blocks, held_out, rows, shards
 from devkit.data.streaming.corpus import require_unseen_validation, stream_corpus
 from devkit.models.config.spec import ModelSpec
@@ -283,7 +285,9 @@ def test_a_branch_neither_trains_on_what_a_streamed_trunk_held_out_nor_validates
     found = unpacked(epochs(streamed(path, trunk=split, packing=False).train)[0])
     assert sorted(found + held) == sorted(as_read(stories(200, prefix="a")))
     assert streamed(None, mix=(MixSource(str(path), 1), MixSource(str(other), 1)), trunk=split, val_fraction=0.1)
-    require_unseen_validation(Settings(data=str(other)), split, {})
+    with mock.patch.object(Selection, "source", autospec=True, side_effect=Selection.source) as source:
+        require_unseen_validation(Settings(data=str(other)), split, {str(other): "the trunk's commit"})
+    assert source.call_args.args[-1] == "the trunk's commit"  # A Hub dataset's newest may have other files.
     for attempt in (
         lambda: streamed(path, trunk=split, val_fraction=0.15),
         lambda: streamed(other, trunk=split, val_data=str(path), val_fraction=None),

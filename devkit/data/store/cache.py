@@ -6,6 +6,7 @@ import json
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -46,11 +47,12 @@ def cached_tokens(source: DocumentSource, encoder: Encoder, chats: ChatEncoder) 
         with _sole_writer(lock, search.is_complete):
             if not search.is_complete():
                 erase_drafts(drafts, lock.stem)
-            with _progress(source) as report:
+            with _progress(source) as report, ThreadPoolExecutor(1, "hash") as hasher:
                 while shard := search.missing:
                     folder = _build(shard, search, durable.partial_path(drafts / lock.stem), report)
                     if not search.is_complete() and search.missing is shard:
                         raise OSError(f"{folder} does not read back as it was written")
+                    hasher.submit(_store_hashes, folder)  # while the next shard is tokenised
     except OSError as error:
         raise unwritable(root, error) from error
     return search.entries
@@ -165,6 +167,13 @@ def _build(shard: SourceShard, search: _Search, draft: Path, report: Callable[[i
     finally:
         durable.erase(draft)
     return folder
+
+
+def _store_hashes(folder: Path) -> None:
+    """So that no run need hash the entry, or write to the cache. If this fails, the first to need them tries again."""
+    if (manifest := read_manifest(folder)) and manifest.documents:
+        entry = Entry(folder, manifest, manifest.source)
+        entry.hashes(entry.open(in_full=True))
 
 
 def encode_shard(shard: SourceShard, encoder: Encoder, chats: ChatEncoder) -> Iterator[TokenChunk]:

@@ -6,7 +6,8 @@ bounds.bin      int64 offsets: document i is tokens bounds[i] up to bounds[i + 1
 answers.bin     for conversations, int64 offsets in pairs: the tokens from the first up to the second are trained on
 repeats.bin     such pairs too, one for each document that goes on with a conversation: the start that it repeats
 hashes.bin      for conversations, a uint64 for each document: the hash of its conversation's messages
-hashes.npz      for other documents, their FileHashes. The first reader who needs them adds them.
+openings.bin    for conversations, uint64 pairs: a document's number, and the hash of one of its openings
+hashes.npz      for other documents, their FileHashes. If it is missing, the first reader who needs it adds it.
 manifest.json   the fields of Manifest, and a checksum of them
 damaged         put there by a reader that found damage, so that the next one makes the entry again
 """
@@ -50,6 +51,8 @@ class Manifest:
     repeats: int = 0
     repeats_digest: str = ""
     hashes_digest: str = ""
+    openings: int = 0
+    openings_digest: str = ""
     has_rendered_chats: bool = False  # texts in which the end-of-text token need not end a document
     is_revised: bool = False  # whether release 0.2 may have made other tokens or answers of this data
     spelled: str | None = None  # a special token whose spelling was read as ordinary text
@@ -59,7 +62,7 @@ class Manifest:
 
 def write_tokens(folder: Path, source: str, chunks: Iterable[TokenChunk], report: Callable[[int], None]) -> Manifest:
     manifest = Manifest(source=source)
-    digests = {name: xxhash.xxh3_128() for name in ("tokens", "bounds", "answers", "repeats", "hashes")}
+    digests = {name: xxhash.xxh3_128() for name in ("tokens", "bounds", "answers", "repeats", "hashes", "openings")}
     unchecked = np.empty(0, np.uint8)  # the start of a block that is not full yet
     with ExitStack() as stack:
         checks = stack.enter_context((folder / "checks.bin").open("wb"))
@@ -75,8 +78,10 @@ def write_tokens(folder: Path, source: str, chunks: Iterable[TokenChunk], report
             for name, offsets in (("bounds", chunk.ends), ("answers", chunk.answers), ("repeats", chunk.repeats)):
                 if offsets is not None:
                     write(name, offsets + manifest.tokens)
-            if chunk.hashes is not None:
+            if chunk.hashes is not None and chunk.openings is not None:
                 write("hashes", chunk.hashes)
+                write("openings", (chunk.openings + np.array([manifest.documents, 0], "<u8")).ravel())
+                manifest.openings += len(chunk.openings)
             # Only what fills the open block is copied.
             head, rest = np.split(chunk.tokens, [BLOCK - len(unchecked)])
             unchecked = np.concatenate([unchecked, head], dtype=head.dtype)
@@ -122,8 +127,8 @@ def read_manifest(folder: Path) -> Manifest | None:
             sizes["answers.bin"] = manifest.answers * 16
         if manifest.answers is not None and manifest.format > 3:
             sizes["hashes.bin"] = manifest.documents * 8
-        if manifest.repeats:
-            sizes["repeats.bin"] = manifest.repeats * 16
+        pairs = {"repeats.bin": manifest.repeats, "openings.bin": manifest.openings}
+        sizes |= {name: count * 16 for name, count in pairs.items() if count}
         is_whole = all((folder / name).stat().st_size == size for name, size in sizes.items())
         is_whole = is_whole and not (folder / "damaged").exists()
     except (OSError, ValueError, TypeError, AttributeError):
@@ -140,6 +145,7 @@ class Entry:
     folder: Path
     manifest: Manifest
     name: str  # of its part of the data
+    _unstored: list[FileHashes] = field(default_factory=list, compare=False)  # where the cache cannot be written
 
     def open(self, in_full: bool) -> TokenFile:
         """The entry's tokens. `in_full` says that all will be read, so that the checksums are best read at once."""
@@ -174,17 +180,23 @@ class Entry:
     def hashes(self, file: TokenFile) -> FileHashes:
         if self.manifest.answers is not None:
             hashes = self._offsets("hashes.bin", self.manifest.hashes_digest, file)
-            return FileHashes(self.bounds(file), hashes.view("<u8"))
+            found = FileHashes(self.bounds(file), hashes.view("<u8"))
+            if not self.manifest.openings:
+                return found
+            numbers, hashes = self._offsets("openings.bin", self.manifest.openings_digest, file).reshape(-1, 2).T
+            return found._replace(openings=numbers, of_openings=hashes.view("<u8"))
         path = self.folder / "hashes.npz"
-        found = _read_hashes(path)
-        with suppress(OSError):  # A cache that cannot be written only costs time.
-            if found is None:
-                with hold(self.folder / "hashes.lock", until=lambda: _read_hashes(path)):
-                    if (found := _read_hashes(path)) is None:
-                        found = hash_file(file, self.bounds(file))
-                        with durable.staging(path) as staged, staged.open("wb") as content:
-                            np.savez(content, **found._asdict())
-        return found or hash_file(file, self.bounds(file))
+        if stored := self._unstored[0] if self._unstored else _read_hashes(path):
+            return stored
+        try:
+            with hold(self.folder / "hashes.lock", until=lambda: _read_hashes(path)):
+                if (stored := _read_hashes(path)) is None:
+                    stored = hash_file(file, self.bounds(file))
+                    with durable.staging(path) as staged, staged.open("wb") as content:
+                        np.savez(content, **stored._asdict())
+        except OSError:
+            self._unstored.append(stored := stored or hash_file(file, self.bounds(file)))
+        return stored
 
     def _offsets(self, name: str, digest: str, file: TokenFile) -> np.ndarray:
         offsets = np.fromfile(self.folder / name, "<i8")

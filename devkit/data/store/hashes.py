@@ -23,6 +23,9 @@ class FileHashes(NamedTuple):
     of_documents: np.ndarray
     passages: np.ndarray = np.empty((0, 2), np.int64)  # the start and stop of each
     of_passages: np.ndarray = np.empty(0, np.uint64)
+    # An opening is a conversation up to an earlier answer that is trained on. Each has its document's number here.
+    openings: np.ndarray = np.empty(0, np.int64)
+    of_openings: np.ndarray = np.empty(0, np.uint64)
 
 
 def hash_tokens(tokens: np.ndarray) -> int:

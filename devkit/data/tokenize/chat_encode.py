@@ -28,7 +28,7 @@ _BATCH = 1 << 19  # characters or ids
 class _Rendered(NamedTuple):
     documents: list[ChatDocument]
     is_plain: bool  # Release 0.2 gave such a conversation the same tokens.
-    hash: int
+    hashes: list[int]  # of its openings, and last its own
     pair_at: str | None = None  # the file and line, if the documents are the two sides of a preference pair
 
 
@@ -86,10 +86,10 @@ class ChatEncoder:
                 if not chat.may_be_left_out:
                     raise
                 left_out(chat.place, refusal)  # In its place stands one token, under the conversation's own hash.
-                return _Rendered([ChatDocument(self._encoder.spelled_ending, [], [])], False, _hash_of(chat))
+                return _Rendered([ChatDocument(self._encoder.spelled_ending, [], [])], False, _hashes_of(chat))
             answers = sum(message["role"] == "assistant" for message in chat.messages)
             return _Rendered(
-                documents, is_plain and answers == len(chat.answers) and not chat.is_revised, _hash_of(chat)
+                documents, is_plain and answers == len(chat.answers) and not chat.is_revised, _hashes_of(chat)
             )
         say("With no chat template, each completion directly follows its prompt, and ends with the end-of-text token.")
         prompt, completion = (message["content"] for message in self._tokens.protect(chat).messages)
@@ -98,7 +98,7 @@ class ChatEncoder:
             prompt = "".join(start) + prompt
         text = prompt + completion + end
         answers = [(len(prompt), len(text))] if chat.answers else []
-        return _Rendered([ChatDocument(text, answers, [])], bool(answers) and not chat.is_revised, _hash_of(chat))
+        return _Rendered([ChatDocument(text, answers, [])], bool(answers) and not chat.is_revised, _hashes_of(chat))
 
     def _render_pair(self, pair: Pair) -> _Rendered:
         sides = (pair, pair.rejected)
@@ -110,8 +110,8 @@ class ChatEncoder:
         elif len(documents := [each for side in sides for each in self._renderer.documents(side)[0]]) > 2:
             raise bad_row(pair.place, "an answer has several turns, and the chat template rewrites the earlier ones")
         # In order, so that a pair with its sides swapped counts as a copy.
-        both = xxhash.xxh3_64_intdigest(np.array(sorted(map(_hash_of, sides)), "<u8").tobytes())
-        return _Rendered(documents, True, both, pair.place)
+        both = xxhash.xxh3_64_intdigest(np.array(sorted(_hashes_of(side)[-1] for side in sides), "<u8").tobytes())
+        return _Rendered(documents, True, [both], pair.place)
 
     def _without_template(self, side: Conversation, *, reads_tokens: bool) -> ChatDocument:
         """One side of a pair of strings, with no template. It ends with one end-of-text token, or its own ending."""
@@ -140,7 +140,7 @@ class ChatEncoder:
             for document, cut in zip(row.documents, own, strict=True)
         ]
         encodings = iter(self._tokens.encode(texts) if texts else ())
-        cuts_of_rows, parts = iter(cuts), list[np.ndarray]()
+        cuts_of_rows, parts, openings = iter(cuts), list[np.ndarray](), list[tuple[int, int]]()
         answers, repeats, hashes, ends, length = list[int](), list[int](), list[int](), [], 0
         for row in filter(None, rows):
             if isinstance(row, Labelled):
@@ -148,7 +148,8 @@ class ChatEncoder:
                 hashes.append(xxhash.xxh3_64_intdigest(row.ids.astype("<u4").data))
             else:
                 encoded = list(self._joined(row.documents, next(cuts_of_rows), encodings))
-                hashes += [row.hash] * len(encoded)
+                openings += [(len(hashes), opening) for opening in row.hashes[:-1]]
+                hashes += row.hashes[-1:] * len(encoded)
                 if row.pair_at is not None:
                     _align_answers(encoded, row.pair_at, has_marks=any(each.untrained for each in row.documents))
             for number, (ids, edges) in enumerate(encoded):
@@ -166,6 +167,7 @@ class ChatEncoder:
             answers=np.maximum.accumulate(np.array(answers, "<i8")),  # Two answers in a row may share a token.
             repeats=np.array(repeats, "<i8"),
             hashes=np.array(hashes, "<u8"),
+            openings=np.array(openings, "<u8").reshape(-1, 2),
             is_revised=not all(row.is_plain for row in rendered),
         )
 
@@ -227,13 +229,19 @@ def _align_answers(sides: list[tuple[np.ndarray, list[int]]], place: str, *, has
         edges[0] = first
 
 
-def _hash_of(chat: Conversation) -> int:
-    """A hash of what is said, in any format and template. Checkpoints store it, so it must never change."""
-    said = []
-    for message in chat.messages:
-        said += [message["role"], message["content"].strip()]
-        said += [json.dumps(call["function"], sort_keys=True) for call in message.get("tool_calls", ())]
-    return xxhash.xxh3_64_intdigest("\0".join(said).encode("utf-8", "replace"))
+def _hashes_of(chat: Conversation) -> list[int]:
+    """Hashes of what has been said, in any format and template, after each answer to train on and after the last.
+
+    Checkpoints store them, so they must never change.
+    """
+    speakers = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
+    ends, said, hashes = {*chat.answers, max(speakers, default=len(chat.messages) - 1)}, xxhash.xxh3_64(), []
+    for index, message in enumerate(chat.messages):
+        calls = (json.dumps(call["function"], sort_keys=True) for call in message.get("tool_calls", ()))
+        said.update("\0".join([message["role"], message["content"].strip(), *calls, ""]).encode("utf-8", "replace"))
+        if index in ends:
+            hashes.append(said.intdigest())
+    return hashes
 
 
 def _size_of(row: _Rendered | Labelled | None) -> int:

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 from tokenizers import Tokenizer
+from tokenizers.models import Unigram
 from transformers import PreTrainedTokenizerBase
 
 from devkit.core.errors import Refusal
@@ -19,7 +20,7 @@ from devkit.data.formats.columns import Document
 from devkit.data.tokenize.chat_template import ChatTemplate
 from devkit.data.tokenize.special import Spellings, split_at, start_tokens, unless_blank
 from devkit.launchers.cores import allowed_cpus
-from devkit.models.config.tokenizer import is_bytes_tokenizer
+from devkit.models.config.tokenizer import bare_backend, is_bytes_tokenizer
 
 _PIECE = 16_384  # characters. A longer document is cut, so that all cores can work on it.
 _CONTEXT = 128  # characters on each side of a cut that are looked at
@@ -41,6 +42,7 @@ class TokenChunk(NamedTuple):
     answers: np.ndarray | None = None  # of conversations: the offsets in `tokens` at which each answer starts and ends
     repeats: np.ndarray | None = None  # likewise, of what a document repeats from the one before, of its conversation
     hashes: np.ndarray | None = None  # of conversations: for each document, what tells its conversation from others
+    openings: np.ndarray | None = None  # of conversations: rows of a document's number and the hash of an opening
     has_rendered_chats: bool = False
     is_revised: bool = False  # whether release 0.2 may have made other tokens or answers of these documents
 
@@ -94,13 +96,14 @@ class Encoder:
         if not hasattr(tokenizer, "backend_tokenizer"):
             options = {"add_special_tokens": False, "split_special_tokens": not self.special_tokens, "verbose": False}
             return lambda texts: [np.array(ids, dtype) for ids in tokenizer(texts, **options)["input_ids"]]
-        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-        if rules["model"]["type"] == "Unigram":  # its special tokens are also pieces, which text could match
+        backend = bare_backend(tokenizer)
+        if isinstance(backend.model, Unigram) and not self.special_tokens:
+            rules = json.loads(backend.to_str())  # Its special tokens are also pieces, which text could match.
             special = {token["content"] for token in rules["added_tokens"] if token["special"]}
             for entry in rules["model"]["vocab"]:
-                if entry[0] in special and not self.special_tokens:
+                if entry[0] in special:
                     entry[0] = "\uffff" + entry[0]
-        backend = Tokenizer.from_str(json.dumps(rules))
+            backend = Tokenizer.from_str(json.dumps(rules))
         backend.encode_special_tokens = not self.special_tokens
         return lambda texts: [
             np.array(e.ids, dtype) for e in backend.encode_batch_fast(texts, add_special_tokens=False)
