@@ -395,7 +395,7 @@ def assert_matches_plain(outcome, tolerance=TOLERANCE):
         torch.testing.assert_close({name: gradients[name] for name in wanted}, wanted, rtol=0, atol=tolerance)
     # Stricter for small gradients. Not after an update, where Adam has turned the rounding of a zero into a step.
     assert first_gradient_gap(outcome) <= tolerance
-    if "adapted" in outcome.extras:
+    if {"adapted", "bent"}.intersection(outcome.extras):
         exported = load_file(outcome.out / "model" / "transformed.safetensors")
         torch.testing.assert_close(exported, outcome.last, rtol=0, atol=0)
         assert not (outcome.out / "model" / "model.safetensors").exists(), "It would load as the untouched base."

@@ -1,6 +1,8 @@
 """A user's change to the model before it is laid out, and the refusal of one that would not be trained rightly."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -26,7 +28,10 @@ Transform = Callable[[PreTrainedModel], object]
 def apply_transform(
     rt: Runtime, model: PreTrainedModel, transform: Transform, settings: Settings, plan: Plan | None
 ) -> list[str]:
-    """Run the transform. Returns the names of the stored tensors that it has added, removed, untied or reshaped."""
+    """Run the transform. Returns the names of the stored tensors that it has added, removed, untied or reshaped.
+
+    If there are none, but the model computes something else with the same tensors, that is ["forward"].
+    """
     if settings.lora_rank:
         raise Refusal(
             "Under --lora-rank a checkpoint holds only the adapters, so the changes of this recipe's transform would "
@@ -35,6 +40,7 @@ def apply_transform(
     if settings.deferred_init:
         raise Refusal("A transform needs the weights, which --deferred-init makes later. Use --no-deferred-init.")
     before = _stored_shapes(model)
+    plain = copy.deepcopy(model, {id(tensor): tensor for tensor in _stored_tensors(model).values()})  # It shares them.
     rt.backend.seed(derive_seed(settings.seed, "transform"))
     with rt.suspend_watchdog():
         result = transform(model)
@@ -55,7 +61,34 @@ def apply_transform(
                 f"The transform {f'adds {filters[0]}, which' if filters else 'adds something that'} may mix positions "
                 f"outside attention, or depend on their number, and {flag}."
             )
-    return changed
+    return changed or ["forward"] * _computes_otherwise(model, plain)
+
+
+@torch.no_grad()
+def _computes_otherwise(model: PreTrainedModel, plain: PreTrainedModel) -> bool:
+    """Whether the plain model, given this one's stored tensors as an export gives them, has other logits."""
+    inputs = {"input_ids": _some_tokens(model, torch.Generator().manual_seed(0))[None], "use_cache": False}
+    found = []
+    # If only the transformed model cannot run on the host, it has code that the plain one lacks.
+    with _evaluating(model), suppress(Exception):
+        found.append(functional_call(plain.eval(), _stored_tensors(model), (), inputs).logits)
+        return not torch.allclose(model(**inputs).logits, found[0], rtol=1e-4, atol=1e-5, equal_nan=True)
+    return bool(found)
+
+
+def _some_tokens(model: PreTrainedModel, generator: torch.Generator) -> torch.Tensor:
+    return torch.randint(model.get_input_embeddings().weight.size(0), (16,), generator=generator)
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 def _flag_that_parts_positions(settings: Settings) -> str | None:
@@ -76,28 +109,29 @@ def _mixes_positions(model: PreTrainedModel, changed: list[str]) -> bool:
 
     vars(own_token)["takes_caps_and_sinks"] = True
     generator, tensors = torch.Generator().manual_seed(0), named_tensors(model)
-    tokens = torch.randint(model.get_input_embeddings().weight.size(0), (16,), generator=generator)
+    tokens = _some_tokens(model, generator)
     # New weights often begin at zero, where they would hide what they do once trained.
     new = {name: tensors[name] for name in changed if name in tensors and tensors[name].is_floating_point()}
     noisy = {name: each + torch.randn(each.shape, generator=generator) * 0.1 for name, each in new.items()}
     use_shared_attention(model, AttentionContext(backend=CpuBackend(), groups_heads=False, kernel=own_token))
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    whole, pieces = (
-        functional_call(
-            model, noisy, (tokens.view(shape),), {"position_ids": torch.arange(16).view(shape), "use_cache": False}
-        ).logits.flatten(0, 1)
-        for shape in ((1, 16), (8, 2))
-    )
-    for module, mode in modes.items():
-        module.training = mode
+    with _evaluating(model):
+        whole, pieces = (
+            functional_call(
+                model, noisy, (tokens.view(shape),), {"position_ids": torch.arange(16).view(shape), "use_cache": False}
+            ).logits.flatten(0, 1)
+            for shape in ((1, 16), (8, 2))
+        )
     # Not any token: rounding can tip a router's choice.
     return int(((whole - pieces).norm(dim=1) > 1e-4 * whole.norm(dim=1)).sum()) > 2
 
 
-def _stored_shapes(model: nn.Module) -> dict[str, torch.Size]:
+def _stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     stored = model.state_dict().keys()
-    return {name: tensor.shape for name, tensor in named_tensors(model).items() if name in stored}
+    return {name: tensor for name, tensor in named_tensors(model).items() if name in stored}
+
+
+def _stored_shapes(model: nn.Module) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in _stored_tensors(model).items()}
 
 
 def _check_weights(rt: Runtime, model: nn.Module) -> None:

@@ -210,7 +210,7 @@ def export_is_whole(folder: Path, checkpoint: Checkpoint) -> bool:
 
 def describe_transformed(folder: Path) -> str:
     return (
-        f"The recipe's transform added or reshaped weights, so transformers cannot load {folder} by itself. Build the "
+        f"The recipe's transform changed the architecture, so transformers cannot load {folder} by itself. Build the "
         f"model from its config, apply the same transform, and load {TRANSFORMED} with safetensors.torch.load_model."
     )
 
