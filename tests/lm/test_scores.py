@@ -40,7 +40,7 @@ def _score_and_train(rt):
 
         batch = Batch(step=1, inputs=own(INPUTS), targets=own(TARGETS), tokens=0)
         scores = model.log_probs(batch)
-        batch.weights = own(WEIGHTS.masked_fill(TARGETS == -100, torch.nan))
+        batch.weights = own(WEIGHTS.masked_fill(TARGETS == -100, torch.nan)) * (1 + at.tp)  # The first rank's count.
         loss = rt.sum(model.forward_backward(batch, weigh=_by_the_row)).item()
         gradients = {name: layouts._part(each.grad) for name, each in model.tensors().items() if each.grad is not None}
         results.append((scores, own(_expected(family)[0]), loss, gradients))

@@ -204,6 +204,9 @@ class LanguageModel:
     def _micro_batches(self, batch: Batch, targets: torch.Tensor) -> list[MicroBatch]:
         documents = [None] * len(targets) if batch.documents is None else batch.documents
         weights = _as_weights(1.0 if batch.weights is None else batch.weights, targets, "batch.weights")
+        if self._meshes.tp:  # Each computes a part of the same gradients, so weights that a recipe draws must agree.
+            weights = weights.clone(memory_format=torch.contiguous_format)
+            dist.broadcast(weights, group=self._meshes.tp.get_group(), group_src=0)
         return [
             make_micro_batch(self._meshes, *tensors, index=index, weights=weights[index])
             for index, tensors in enumerate(zip(batch.inputs, targets, documents, strict=True))
