@@ -1,6 +1,7 @@
 """What a run has saved, whether that is still its state, and which checkpoint is its best."""
 
 import math
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,6 +20,8 @@ from devkit.loop.report.metrics import line_of_step
 from devkit.loop.run_folder import RunFolder
 from devkit.loop.shared_errors import SharedErrors
 from devkit.runtime.runtime import Runtime
+
+_HIGHER_IS_BETTER = re.compile(r"(val_)?(acc|accuracy|auc|bleu|f1|precision|recall|reward|rouge\w*)", re.IGNORECASE)
 
 
 class Best(TypedDict):
@@ -39,6 +42,11 @@ class Saves:
         errors: SharedErrors,
         files: dict[str, bytes],
     ) -> None:
+        if _HIGHER_IS_BETTER.fullmatch(options.keep_best or ""):
+            raise Refusal(
+                f"{option('keep_best', options.keep_best)} would keep the checkpoint with the lowest value, and prune "
+                "the best. Name an error rate or a loss, or return the negative as neg_NAME."
+            )
         state.require_host_room()
         self.step = folder.start.step  # of the newest checkpoint, which may still be on its way
         self.is_outdated = False  # whether the state has changed since, within the same step

@@ -209,7 +209,8 @@ def _refusals(rt, folder):
         _train(rt, folder / name, state={"mine": entry}, steps=1)
     attempt("dropped")
     attempt("no-validation", keep_best="val_loss")
-    attempt("no-such-metric", keep_best="accuracy", validate=_val_loss)
+    attempt("no-such-metric", keep_best="error", validate=_val_loss)
+    attempt("higher-is-better", keep_best="accuracy", validate=lambda: {"accuracy": 0.5})
     _train(rt, folder / "fewer-steps", after=_at(3, "stop"))
     attempt("fewer-steps", steps=2)
     attempt("inner-loop", resume="never")
@@ -251,6 +252,7 @@ def test_state_that_a_resume_would_lose_is_refused_in_a_scripts_own_words(tmp_pa
         "dropped": "holds mine, which is not in the loop's state now",
         "no-validation": 'keep_best="val_loss" names no result',
         "no-such-metric": "Give one of: val_loss. Step 2 is saved",
+        "higher-is-better": "lowest value, and prune the best",
         "fewer-steps": "steps=2 leaves nothing",
         "inner-loop": 'resume="never" will not overwrite',
         "added": "lr=0.5, which would have no effect",
