@@ -93,10 +93,7 @@ SMALL = {
         "vision_config": _TOWER,
     },
 }
-NO_SMALL_COPY = {
-    *(() if importlib.util.find_spec("timm") else ("fast_vlm", "gemma3n", "perception_lm")),  # for their towers
-    "shieldgemma2",  # It is a classifier of images.
-}
+NO_SMALL_COPY = set() if importlib.util.find_spec("timm") else {"fast_vlm", "gemma3n", "perception_lm"}
 
 
 def own_class(config):
@@ -211,9 +208,10 @@ def test_a_tower_that_training_leaves_out_reaches_both_exports_if_the_base_is_th
     ]
 
 
-def test_a_model_that_runs_only_with_an_image_is_refused():
+@pytest.mark.parametrize("family", ["blip-2", "shieldgemma2"])
+def test_a_model_that_runs_only_with_an_image_is_refused(family):
     with pytest.raises(devkit.Refusal, match="only with an image"):
-        change_config(AutoConfig.for_model("blip-2"), devkit.Settings(model="blip-2"))
+        change_config(AutoConfig.for_model(family), devkit.Settings(model=family))
 
 
 def trainable_families():

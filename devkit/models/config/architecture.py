@@ -122,7 +122,9 @@ def _require_causal(config: PreTrainedConfig, name: str) -> None:
             "give your own class to AutoModelForCausalLM.register."
         )
     images = inspect.signature(found.forward).parameters.get("pixel_values") if (found := model_class(config)) else None
-    if images and images.default is images.empty:
+    if (
+        images and images.default is images.empty
+    ) or kind in modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
         raise Refusal(
             f"--model {name} is a {kind} model, which runs only with an image, and only text can be trained on. "
             "Give the language model that it was built from."
