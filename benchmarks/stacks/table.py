@@ -20,6 +20,7 @@ import torch
 from roofline import DEVICES, Device
 
 from benchmarks.stacks.contenders import CONTENDERS, Row
+from benchmarks.stacks.peer_memory import simulated_peer_memory
 from benchmarks.stacks.timeline import estimate
 from benchmarks.stacks.tracing import Trace, trace_step
 
@@ -39,6 +40,7 @@ _1B = f"--model.flavor race --training.local-batch-size 4 --activation-checkpoin
 _DDP = "--parallelism.data-parallel-replicate-degree 8 --parallelism.data-parallel-shard-degree 1"
 _8B, _FSDP = f"--model.flavor 8B {_SELECTIVE} --training.local-batch-size", "--dp-mode fsdp"
 _PP = "--parallelism.pipeline-parallel-degree 4 --parallelism.pipeline-parallel-schedule Interleaved1F1B"
+_ASYNC_TP = "--parallelism.tensor-parallel-degree 8 --parallelism.enable-async-tensor-parallel"
 _EP = f"--model.flavor 30B-A3B {_SELECTIVE} --training.local-batch-size 2 --parallelism.expert-parallel-degree 8"
 ROWS = {
     "1b": Row("llama3.2-1b", 1, 16, 2048, "", _1B),
@@ -56,9 +58,7 @@ ROWS = {
         published=8532,
     ),
     "8b-fsdp-eager": Row("llama3-8b", 8, 16, 8192, f"{_FSDP} --no-compile", f"{_8B} 2", published=5762),
-    "8b-tp": Row(
-        "llama3-8b", 64, 64, 8192, f"{_FSDP} --tp 8", f"{_8B} 8 {_COMPILED} --parallelism.tensor-parallel-degree 8"
-    ),
+    "8b-tp": Row("llama3-8b", 64, 96, 8192, f"{_FSDP} --tp 8", f"{_8B} 12 {_COMPILED} {_ASYNC_TP}", published=4809),
     "8b-pp": Row("llama3-8b", 32, 64, 8192, f"{_FSDP} --pp 4", f"{_8B} 8 {_COMPILED} {_PP}", pp=4),
     "30b-ep": Row("qwen3-30b-a3b", 32, 64, 4096, f"{_FSDP} --ep 8", f"{_EP} {_COMPILED}"),
 }
@@ -72,7 +72,7 @@ def _run(contender: str, row: Row, folder: Path, parent: Connection) -> None:
     if contender == "torchtitan":  # Its published configurations are for that much memory.
         os.environ["NULL_GPU_MEMORY_MIB"] = str(_PUBLISHED_ON.gibibytes * 1024)
     try:
-        with CONTENDERS[contender](row, folder) as trainer:
+        with simulated_peer_memory(), CONTENDERS[contender](row, folder) as trainer:
             for _ in range(2):  # The first compiles, and in the second DDP lays its buckets out anew.
                 trainer.step()
             trace = trace_step(trainer.step)

@@ -17,6 +17,7 @@ COLLECTIVE_SECONDS = 20e-6  # besides its bytes
 GPUS_A_HOST = 8
 # Bytes a second that a GPU can send: 80% of NVLink's 450 GB/s, and of its own 400 Gb/s network card.
 WITHIN_A_HOST, BETWEEN_HOSTS = 360e9, 40e9
+PEER_COPY = "copy from a peer"
 
 
 @dataclass(frozen=True)
@@ -53,20 +54,22 @@ class Estimate:
 def estimate(step: Sequence[Request], kernel_seconds: Callable[[Kernel], float]) -> Estimate:
     """Of a step that follows one like it, so that the host has the lead that it would have in a long run."""
     host, ends = 0.0, []
-    done: dict[int, float] = defaultdict(float)  # when each stream and event is
+    done: dict[int | str, float] = defaultdict(float)  # when each stream, event and shared unit is
     kernels, collectives = [], []
     for _ in range(2):
         collectives.clear()
         for request in step:
             kind, subject, what = request.kind, request.subject, request.what
-            start = max(host, done[subject])
+            unit = _shared_unit(what) or subject
+            start = max(host, done[subject], done[unit])
             if kind == "launch":
                 host += HOST_SECONDS
             elif kind == "kernel":
-                done[subject] = start + kernel_seconds(what)
+                done[subject] = done[unit] = start + kernel_seconds(what)
                 kernels.append((start, done[subject]))
             elif kind == "collective":
-                host, done[subject] = host + HOST_SECONDS, start + what.seconds
+                host += HOST_SECONDS
+                done[subject] = done[unit] = start + what.seconds
                 collectives.append((start, done[subject], what.bytes))
             elif kind == "record":
                 done[what] = start
@@ -78,6 +81,13 @@ def estimate(step: Sequence[Request], kernel_seconds: Callable[[Kernel], float])
     busy = _time_covered(kernels)
     exposed = sum(size * (1 - (busy(end) - busy(start)) / (end - start)) for start, end, size in collectives)
     return Estimate(ends[1] - ends[0], exposed)
+
+
+def _shared_unit(what: object) -> str | None:
+    """What work takes the whole of, so that the same on another stream must wait its turn."""
+    if isinstance(what, Kernel) and "matmul" in what.kind:
+        return "matrix units"
+    return "links" if isinstance(what, Collective) and what.name == PEER_COPY else None
 
 
 def _time_covered(spans: list[tuple[float, float]]) -> Callable[[float], float]:

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from null_gpu import bindings, execution, operators
 from roofline_operators import Kernel, count_operator, size_of
 
-from benchmarks.stacks.timeline import Collective, Request
+from benchmarks.stacks.peer_memory import peers_holding
+from benchmarks.stacks.timeline import PEER_COPY, Collective, Request
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,17 @@ class _Costs:
     """Notes each kernel's cost in the trace, where the null GPU is about to compute its results."""
 
     def __init__(self) -> None:
-        self.kernels: list[Kernel] = []
+        self.kernels: list[Kernel | Collective] = []
         self.own_seconds, self._is_operator = 0.0, False
         self._compute, self._execute = operators._Kernel._compute, execution.execute
 
     def operator(self, kernel: Any, given: dict[str, Any], result: Any) -> None:
         began, changed = time.thread_time(), [name for name in kernel.overwritten + kernel.updated if name in given]
         name = kernel.operator.overloadpacket.__name__.removesuffix("_")
-        self._note(count_operator(name, given, changed, [given[key] for key in changed] or result))
+        if peers := peers_holding(given.get("src")):
+            self._note(Collective(PEER_COPY, peers, size_of(given["src"])))
+        else:
+            self._note(count_operator(name, given, changed, [given[key] for key in changed] or result))
         self._is_operator = True
         self._compute(kernel, given, result)
         self._is_operator = False
@@ -53,7 +57,7 @@ class _Costs:
         self._execute(name, work, reads, writes, updates)
         self.own_seconds += time.thread_time() - began
 
-    def _note(self, kernel: Kernel) -> None:
+    def _note(self, kernel: Kernel | Collective) -> None:
         bindings.trace(b"kernel", torch.cuda.current_stream().cuda_stream, b"%d" % len(self.kernels))
         self.kernels.append(kernel)
 
@@ -73,7 +77,7 @@ def trace_step(step: Callable[[], object]) -> Trace:
     return Trace(list(_requests(lines, costs.kernels)), seconds, torch.cuda.max_memory_allocated())
 
 
-def _requests(lines: list[str], kernels: list[Kernel]) -> Iterator[Request]:
+def _requests(lines: list[str], kernels: list[Kernel | Collective]) -> Iterator[Request]:
     members = {
         group._get_backend(torch.device("cuda"))._comm_ptr(): tuple(dist.get_process_group_ranks(group))
         for group in dist.distributed_c10d._world.pg_names
@@ -86,7 +90,8 @@ def _requests(lines: list[str], kernels: list[Kernel]) -> Iterator[Request]:
         if kind == "work" and details[0] == "launch":
             yield Request("launch", int(subject))
         elif kind == "kernel":
-            yield Request(kind, int(subject), kernels[int(details[0])])
+            what = kernels[int(details[0])]
+            yield Request(kind if isinstance(what, Kernel) else "collective", int(subject), what)
         elif kind == "collective" and int(details[2]):
             yield Request(kind, int(subject), Collective(details[0], members.get(int(details[1])), int(details[2])))
         elif kind in ("record", "wait", "host"):
