@@ -1,1 +1,1 @@
-"""All that is vendor-specific. This package imports torch and the standard library, nothing else."""
+"""All that is vendor-specific. This package imports torch, its Triton and the standard library, nothing else."""

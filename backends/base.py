@@ -16,6 +16,7 @@ from backends.attention import AttentionKernel
 from backends.refusal import Refusal
 
 Precision = Literal["fp32", "bf16", "fp16"]
+GroupedKernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], None]
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -238,8 +239,16 @@ class Backend:
         total.add_(self.matmul(left, right))
 
     def multiplies_groups(self, dtype: torch.dtype) -> bool:
-        """Whether torch's grouped matrix multiply has a kernel. If not, experts multiply one by one."""
+        """Whether one kernel multiplies for all experts: `grouped_kernel`'s, or torch's. If not, the host loops."""
         return False
+
+    def grouped_kernel(self, dtype: torch.dtype) -> GroupedKernel | None:
+        """A `kernel(out, left, right, counts)` that fills `out` with the experts' products, summed in fp32.
+
+        Each expert has the next `counts` rows. Either those are rows of `left` and `out`, and `right` has a matrix for
+        each expert. Or they are columns of `left` and rows of `right`, and `out` has one, of zeros for an idle expert.
+        """
+        return None
 
     def attention_kernel(self, dtype: torch.dtype, head_width: int) -> AttentionKernel | None:
         """The fastest causal attention for such heads. None means SDPA, with masks where it needs them."""

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from backends.attention import AttentionKernel, flash_attention, flash_attention_without_dropout
-from backends.base import Diagnosis, Placement, Precision, Result, Support
+from backends.base import Diagnosis, GroupedKernel, Placement, Precision, Result, Support
 from backends.flex import FlexAttention
 from backends.gpu import GpuBackend
 from backends.hardware import Vendor, missing_build, reinstall_hint, warn_of_variables
@@ -163,8 +163,15 @@ class CudaBackend(GpuBackend):
         return cuda_peak(self._gpu.name, number_format)
 
     def multiplies_groups(self, dtype: torch.dtype) -> bool:
-        # Other GPUs get a loop inside torch, or an error.
-        return dtype == torch.bfloat16 and not torch.version.hip and self._gpu.major in (9, 10)
+        # On older GPUs Triton leaves the matrix units idle, which costs far more than the host's wait for the counts.
+        return not torch.version.hip and self._gpu.major >= 8
+
+    def grouped_kernel(self, dtype: torch.dtype) -> GroupedKernel | None:
+        if dtype == torch.bfloat16 and self._gpu.major in (9, 10):
+            return None  # Only here has torch a kernel. Elsewhere it reads the counts on the host, and loops.
+        from backends.triton_groups import multiply_groups
+
+        return multiply_groups
 
     def attention_kernel(self, dtype: torch.dtype, head_width: int) -> AttentionKernel | None:
         if head_width % 8 or not self._has_flash_attention(dtype, head_width, dropout=0.0):

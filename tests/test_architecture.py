@@ -27,7 +27,8 @@ def imported(path):
 
 def test_imports_point_down():
     for path in sources("backends"):
-        assert {name.split(".")[0] for name in imported(path)} <= {"backends", "torch", *sys.stdlib_module_names}, path
+        allowed = {"backends", "torch", *sys.stdlib_module_names, *["triton"] * path.name.startswith("triton_")}
+        assert {name.split(".")[0] for name in imported(path)} <= allowed, path
     for path in sources("devkit"):
         assert not [name for name in imported(path) if re.match(r"(devkit\.)?recipes|backends\.(cuda|xpu)", name)], path
     for path in sources("recipes"):

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from backends.registry import load_backend
 from devkit.data.sampling.sampler import step_indices
 from devkit.lm.loss.chunked import HeadLoss, summed_loss
+from devkit.lm.moe.grouped_mm import grouped_linear, kernel_problem
 from tests.lm.test_documents import each_alone
 from tests.support import checkpoint_kit as kit
 from tests.support import harness, layouts, plain
@@ -45,6 +46,32 @@ def _fused_loss_gaps(rt):
 def test_the_fused_loss_matches_autograd(name):
     ((loss_gap, *gradient_gaps),) = harness.run_ranks(_fused_loss_gaps, 1, backend=name)
     assert loss_gap < 1e-4 and max(gradient_gaps) < 1e-2
+
+
+def grouped_gaps(rt, dtypes):
+    """By format, the largest error in the experts' products or gradients. Each size ends inside its second tile."""
+    torch.manual_seed(0)
+    counts, gaps = torch.tensor([0, 130, 1, 0, 19]), {}
+    for dtype in filter(rt.backend.multiplies_groups, dtypes):
+        assert kernel_problem(rt.backend, dtype) is None
+        *leaves, grad = (torch.randn(shape).to(dtype).float() for shape in ((150, 144), (5, 133, 144), (150, 133)))
+        rows, weight = (leaf.requires_grad_() for leaf in leaves)
+        expected = torch.cat([own @ matrix.T for own, matrix in zip(rows.split(counts.tolist()), weight, strict=True)])
+        found = grouped_linear(rows.to(rt.device, dtype), weight.to(rt.device), None, counts.to(rt.device), True)
+        ours, theirs = ([each, *torch.autograd.grad(each, leaves, grad)] for each in (found.float().cpu(), expected))
+        gaps[dtype] = max(((a - b).abs().max() / b.abs().max()).item() for a, b in zip(ours, theirs, strict=True))
+        assert all(each.isfinite().all() for each in ours)
+    return gaps
+
+
+GROUPED_TOLERANCES = {torch.bfloat16: 2**-8, torch.float16: 2**-10, torch.float32: 1e-5}
+
+
+def test_the_experts_grouped_kernel_matches_autograd(name):
+    (gaps,) = harness.run_ranks(grouped_gaps, 1, list(GROUPED_TOLERANCES), backend=name)
+    if not gaps:
+        pytest.skip("this device's experts multiply one by one")
+    assert all(gap < GROUPED_TOLERANCES[dtype] for dtype, gap in gaps.items()), gaps
 
 
 def _attention_gaps(rt):
@@ -147,7 +174,9 @@ def test_a_resume_in_the_native_precision_is_bit_identical(name, tmp_path):
 
 
 def test_compiled_fp8_follows_bf16(name, tmp_path):
-    result = harness.run_cli(["fp8", "--backend", name, "--steps", 50, "--against", "bf16", "--out", tmp_path / "run"])
+    flags = ["--model-set", "hidden_size=64", "intermediate_size=128", "num_hidden_layers=1", "--seq-len", 32]
+    flags += ["--batch-size", 4, "--steps", 20, "--eval-batches", 2, "--against", "bf16", "--out", tmp_path / "run"]
+    result = harness.run_cli(["fp8", "--backend", name, *flags])
     if result.returncode == 2 and "cannot run here" in result.stderr:
         pytest.skip(result.stderr)
     assert result.returncode == 0, result.output

@@ -158,7 +158,8 @@ def test_the_grouped_kernel_is_held_to_the_loop(monkeypatch):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="its grouped multiply is missing or fragile on the CPU")
-def test_the_grouped_kernel_takes_any_widths():
+def test_the_grouped_kernel_takes_any_widths(monkeypatch):
+    monkeypatch.setitem(grouped_mm._kernels, ("cpu", torch.float32), None)
     counts, draw = torch.tensor([3, 0, 6]), torch.Generator().manual_seed(0)
     rows, weight = (torch.randn(shape, generator=draw).requires_grad_() for shape in ((9, 7), (3, 5, 7)))
     found = grouped_mm.grouped_linear(rows, weight, None, counts, True)

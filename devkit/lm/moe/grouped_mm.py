@@ -9,12 +9,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from backends.base import Backend
+from backends.base import Backend, GroupedKernel
 from devkit.core.errors import summarise
 from devkit.lm.private import grouped_mm
 
 _KERNEL_ALIGNMENT = 16  # bytes, of each row that the grouped kernel reads
 _KERNEL_TOLERANCE = 2e-2  # Either route rounds its result to bf16 once.
+# The backend's kernel, or None for torch's, by device type and format. An operator's arguments cannot be functions.
+_kernels: dict[tuple[str, torch.dtype], GroupedKernel | None] = {}
 
 
 @torch.library.custom_op("devkit::grouped_linear", mutates_args=())
@@ -26,7 +28,10 @@ def grouped_linear(
     `counts` says how many rows each expert has. Without the `kernel`, the host reads them and loops.
     """
     matrices = (weight if cast is None else cast).to(rows.dtype).mT
-    if kernel and len(rows):
+    if kernel and _has_kernel(rows):
+        if multiply := _kernels[rows.device.type, rows.dtype]:
+            multiply(products := rows.new_empty(len(rows), weight.size(1)), rows, matrices, counts)
+            return products
         products = grouped_mm(_aligned(rows.contiguous()), _aligned(matrices), _ends(counts))
         return products[:, : weight.size(1)].contiguous()
     products, sizes = rows.new_empty(len(rows), weight.size(1)), counts.tolist()
@@ -41,7 +46,10 @@ def weight_gradient(
     grad_output: torch.Tensor, rows: torch.Tensor, weight: torch.Tensor, counts: torch.Tensor, kernel: bool
 ) -> torch.Tensor:
     gradient = torch.empty_like(weight)
-    if kernel and len(rows):
+    if kernel and _has_kernel(rows):
+        if multiply := _kernels[rows.device.type, rows.dtype]:
+            multiply(gradient, grad_output.T, rows, counts)
+            return gradient
         products = grouped_mm(_aligned(grad_output.contiguous()).T, _aligned(rows.contiguous()), _ends(counts))
         products = products[:, : weight.size(1), : weight.size(2)]
         # Some versions of the kernel leave an idle expert's result unwritten.
@@ -57,6 +65,11 @@ def weight_gradient(
         else:
             part.zero_()
     return gradient
+
+
+def _has_kernel(rows: torch.Tensor) -> bool:
+    """Only the run's own format has had its kernel checked. A probe of the model may run it in another."""
+    return len(rows) > 0 and (rows.device.type, rows.dtype) in _kernels
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:
@@ -91,7 +104,7 @@ weight_gradient.register_fake(lambda grad_output, rows, weight, *_: torch.empty_
 
 
 def kernel_problem(backend: Backend, dtype: torch.dtype) -> str | None:
-    """How the grouped kernel fails on this device, if it does. Some experts are idle, and no count is round."""
+    """Take up the backend's grouped kernel, and say how it fails, if it does. Some experts idle; no count is round."""
     draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
     counts = torch.tensor([0, 37, 1, 0, 131, 0]).to(backend.device)
     rows, grad_output = (draw(169, width).to(backend.device, dtype) for width in (72, 48))
@@ -105,6 +118,7 @@ def kernel_problem(backend: Backend, dtype: torch.dtype) -> str | None:
         ]
 
     try:
+        _kernels[backend.device.type, dtype] = backend.grouped_kernel(dtype)
         found = results(kernel=True)
     except Exception as error:
         return f"it raises {summarise(error)}"

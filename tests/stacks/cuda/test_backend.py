@@ -7,6 +7,7 @@ import torch
 from backends.attention import flash_attention
 from devkit.lm.amp import grad_buckets
 from devkit.lm.attention.sdpa import plain_attention
+from tests.backends.test_hardware import GROUPED_TOLERANCES, grouped_gaps
 from tests.lm.test_attention import SHAPES, assert_dropout_follows_the_seed, by_the_formula, results
 from tests.stacks.cuda.kit import NO_PTXAS, in_a_rank, on_gpu
 from tests.support import layouts, plain
@@ -102,6 +103,13 @@ def test_documents_go_to_sdpa_where_flex_attention_would_not_compile(gpu, width)
 )
 def test_flex_attention_fits_each_gpus_shared_memory_at_its_widest(gpu, width):
     assert on_gpu(_attends_to_documents, width, env={"NULL_GPU": gpu}, timeout=900)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["A100", "RTX4090", "RTX5090", "B200"])
+def test_the_grouped_kernel_compiles_for_each_gpu_and_matches_autograd(gpu):
+    gaps = on_gpu(grouped_gaps, list(GROUPED_TOLERANCES), env={"NULL_GPU": gpu})
+    assert all(gaps[dtype] < most for dtype, most in GROUPED_TOLERANCES.items()), gaps
 
 
 @in_a_rank(env={"NULL_GPU_NO_NUMBERS": "1", **NO_PTXAS})

@@ -68,11 +68,11 @@ def test_no_layout_makes_the_host_wait(tmp_path, cases):
         assert not {case: waits[0] for case, waits in zip(cases, by_case, strict=True) if waits}
 
 
-def _waits_of_families(rt, folder, names):
+def _waits_of_families(rt, folder, names, precision="bf16"):
     """Eager and without a graph, which would both leave some of the model's Python out."""
     np.random.default_rng(0).integers(0, 64, 400).astype("uint16").tofile(folder / "tokens.bin")
     flags = f"--data {folder}/tokens.bin --token-dtype uint16 --val-fraction 0 --seq-len {families.SEQ_LEN} "
-    flags += "--batch-size 2 --micro-batch-size 2 --precision bf16 --no-compile --no-graphs"
+    flags += f"--batch-size 2 --micro-batch-size 2 --precision {precision} --no-compile --no-graphs"
     found = {}
     for name in names:
         try:
@@ -95,11 +95,25 @@ def _waits_of_families(rt, folder, names):
 def test_written_and_derived_plans_never_make_the_host_wait(tmp_path):
     names = ["llama", "gemma2", "gemma3_text", "phi3", "qwen3_moe", "gpt_oss", "phimoe", "glm4_moe_lite"]
     # DBRX gets no plan, and must still pass its start-up check.
-    assert on_gpu(_waits_of_families, tmp_path, [*names, "dbrx"], timeout=900) == {name: [] for name in names}
+    found = on_gpu(_waits_of_families, tmp_path, [*names, "dbrx"], env=NO_PTXAS, timeout=900)
+    assert found == {name: [] for name in names}
 
 
-def test_without_a_grouped_kernel_only_the_experts_counts_make_the_host_wait(tmp_path):
-    (waits,) = on_gpu(_waits_of_families, tmp_path, ["qwen3_moe"], env={"NULL_GPU": "A100"}).values()
+@pytest.mark.parametrize(
+    ("gpu", "precision"),
+    [
+        ("A100", "bf16"),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in (("RTX4090", "fp16"), ("H100", "fp32"))),
+    ],
+)
+def test_experts_never_make_the_host_wait_where_torch_has_no_grouped_kernel(tmp_path, gpu, precision):
+    found = on_gpu(_waits_of_families, tmp_path, ["qwen3_moe"], precision, env={"NULL_GPU": gpu, **NO_PTXAS})
+    assert found == {"qwen3_moe": []}
+
+
+@pytest.mark.slow
+def test_on_a_t4_only_the_experts_counts_make_the_host_wait(tmp_path):
+    (waits,) = on_gpu(_waits_of_families, tmp_path, ["qwen3_moe"], "fp16", env={"NULL_GPU": "T4"}).values()
     assert waits and all("counts.tolist()" in wait for wait in waits)
 
 
@@ -107,5 +121,5 @@ def test_without_a_grouped_kernel_only_the_experts_counts_make_the_host_wait(tmp
 def test_no_family_with_a_plan_makes_the_host_wait(tmp_path):
     names, found = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), {}
     for start in range(0, len(names), 20):
-        found |= on_gpu(_waits_of_families, tmp_path, names[start : start + 20], timeout=1800)
+        found |= on_gpu(_waits_of_families, tmp_path, names[start : start + 20], env=NO_PTXAS, timeout=1800)
     assert len(found) >= 120 and not {name: waits[0] for name, waits in found.items() if waits}

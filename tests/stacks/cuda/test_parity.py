@@ -5,6 +5,7 @@ import torch
 
 from tests.lm import test_moe, test_parity_data, test_parity_model
 from tests.optim.test_muon import MUON, assert_matches_plain_muon
+from tests.run import test_objectives_parity
 from tests.stacks.cuda.kit import NO_PTXAS
 from tests.support import layouts, lora_kit
 
@@ -35,7 +36,9 @@ AXES = {
 COMPILED = {2: ["llama", "gpt2 --pp 2 --activation-checkpointing"], 4: ["llama --tp 2 --cp 2 --dp-mode fsdp"]}
 layout = _matrix(_eager(AXES), slow=_eager(test_parity_data.CASES, test_parity_model.CASES))
 compiled = _matrix({}, slow=COMPILED)
-moe = _matrix(_eager({2: ["qwen3_moe --ep 2", "deepseek_v3+lopsided --ep 2"]}), slow=_eager(test_moe.CASES))
+# A T4 loops over its experts. The other GPUs have a Triton kernel for fp32, which is slow to interpret.
+moe = _matrix(_eager({2: ["qwen3_moe --ep 2", "deepseek_v3+lopsided --ep 2"]}), NULL_GPU="T4")
+moe_in_one_kernel = _matrix({}, slow=_eager(test_moe.CASES))
 muon = _matrix(_eager({2: [f"llama {MUON}", f"qwen3 {MUON} --dp-mode fsdp"]}))
 
 
@@ -52,6 +55,11 @@ def test_compiled_blocks_match_the_plain_loop(compiled):
 
 def test_experts_match_the_plain_loop(moe):
     test_moe.assert_matches_plain(moe)
+
+
+def test_experts_in_the_grouped_kernel_match_the_plain_loop(moe_in_one_kernel):
+    test_moe.assert_matches_plain(moe_in_one_kernel)
+    assert moe_in_one_kernel.run_json["model"]["speed"]["grouped_experts"]
 
 
 def test_muon_matches_the_plain_loop(muon):
@@ -122,6 +130,12 @@ def test_lora_matches_plain_peft(tmp_path):
     for outcome in exact:
         lora_kit.assert_matches_peft(outcome)
     assert [line["loss"] for line in rounded.metrics] == pytest.approx(rounded.expected.losses, rel=0.02)
+
+
+@pytest.mark.slow
+def test_dpo_and_distillation_match_plain_pytorch(tmp_path):
+    cases = ["dpo llama --no-compile", "distill llama,larger-gemma2 --dp-mode fsdp --no-compile"]
+    test_objectives_parity._check(tmp_path, 2, cases, backend="cuda", env=NO_PTXAS)
 
 
 def test_ranks_that_share_a_gpu_match_the_plain_loop(tmp_path):

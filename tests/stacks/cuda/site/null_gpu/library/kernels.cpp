@@ -74,8 +74,9 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* found, const void*) {
     *found = {};
     found->maxThreadsPerBlock = 1024;
     found->numRegs = 32;
-    found->ptxVersion = found->binaryVersion =
-        10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
+    int version = 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
+    // torch has no kernels of 8.9, whose GPUs run those of 8.6. CUB refuses a version that it was not built for.
+    found->ptxVersion = found->binaryVersion = version == 89 ? 86 : version;
     return cudaSuccess;
 }
 
