@@ -53,7 +53,14 @@ class _StageMemory:
         peak = max(self.moments())
         if self._settings.graphs:  # A graph keeps its pool whole, and a validation's loss comes on top.
             peak += _POOL_SLACK * (peak - self._held_and_gradients()[0]) + self._loss(0)
-        return peak + _WORKSPACES * (self._model.backend.device_type != "cpu")
+        return max(peak, self._start_up_check()) + _WORKSPACES * (self._model.backend.device_type != "cpu")
+
+    def _start_up_check(self) -> float:
+        """The plain path's loss, on one row of checkpointed blocks. Under LoRA that can be more than a step takes."""
+        held, gradients = self._held_and_gradients()
+        held += self._teacher()[0] - FP32 * self.stage.sharded.moments + gradients * (self._rows > 1)
+        residual = self._model.activations(self._settings, self._layout.shards).residual
+        return held + self.stage.blocks * residual + self._loss(residual, is_plain_row=True) * self._is_last
 
     def moments(self) -> list[float]:
         """The bytes in the loss, in the last and the first block's backward pass, at its end, in the update, and in
@@ -158,21 +165,22 @@ class _StageMemory:
             return FP32 * self._head.trained
         return made
 
-    def _loss(self, residual: float) -> float:
+    def _loss(self, residual: float, *, is_plain_row: bool = False) -> float:
         """The final norm, the logits of a chunk, and the gradients that the loss makes in its forward pass."""
         model, backend, low = self._model, self._model.backend, self._model.compute_bytes
         vocabulary = model.vocabulary / (self._layout.tp if self._settings.loss_parallel else 1)
-        held = 2 * residual + self._tokens * model.width * (FP32 + low)
+        tokens = self._tokens / self._rows if is_plain_row else self._tokens
+        held = 2 * residual + tokens * model.width * (FP32 + low)
         if not self._adds_in_place:
             held += FP32 * self._head.trained
         if self._layout.shards > 1 and self._layout.pp == 1:  # FSDP has yet to free the last block's gather buffer.
             held += self._sharded_block().nbytes_as(model.gathered_bytes)
         if not model.has_plain_head:  # The model makes all the logits, and autograd keeps fp32 copies.
             copies = 6 if model.head.adds_loss_terms else 3  # Its own loss runs too, and a cross-entropy to subtract.
-            return held + self._tokens * vocabulary * (low + copies * FP32)
-        is_fused = backend.compiles_by_default and model.is_compiled(self._settings)
+            return held + tokens * vocabulary * (low + copies * FP32)
+        is_fused = backend.compiles_by_default and model.is_compiled(self._settings) and not is_plain_row
         most = backend.chunk_logits * (2 * FP32 // low if is_fused else 1)
-        logits = self._tokens * vocabulary / math.ceil(self._tokens * vocabulary / most)
+        logits = tokens * vocabulary / math.ceil(tokens * vocabulary / most)
         if is_fused:  # It works in place. A vocabulary that is no multiple of 64 has its head padded in a copy.
             working = low * (logits + self._head.count * (vocabulary % 64 > 0))
         elif backend.tile_tokens is not None:

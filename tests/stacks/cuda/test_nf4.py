@@ -9,8 +9,16 @@ from tests.support import lora_kit
 LLAMA_70B = "hidden_size=8192 intermediate_size=28672 num_attention_heads=64 num_hidden_layers=80"
 
 
-def test_nf4_matches_peft_on_bitsandbytes_layers(tmp_path):
-    cases = ["llama --graphs", "qwen2 --tp 2", "mixtral --lora-targets all-linear experts --dp-mode fsdp"]
+@pytest.mark.parametrize(
+    "cases",
+    [
+        ["llama --graphs"],
+        pytest.param(
+            ["qwen2 --tp 2", "mixtral --lora-targets all-linear experts --dp-mode fsdp"], marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_nf4_matches_peft_on_bitsandbytes_layers(tmp_path, cases):
     cases = [f"{case} --quantize nf4 --no-compile" for case in cases]
     for outcome in lora_kit.train_cases(tmp_path, 2, cases, "cuda", env=NO_PTXAS).values():
         lora_kit.assert_matches_peft(outcome)
@@ -20,9 +28,8 @@ def test_nf4_matches_peft_on_bitsandbytes_layers(tmp_path):
 @pytest.mark.parametrize(("ranks", "flags", "gib"), [(1, "", 10), (2, f"--model-set {LLAMA_70B} --dp-mode fsdp", 40)])
 def test_large_models_train_on_small_cards(ranks, flags, gib):
     """The null GPU has that much memory, and raises for more."""
-    qlora = "--pretrained --lora-rank 16 --quantize nf4 --activation-checkpointing"
     shape = f"--seq-len 2048 --micro-batch-size 1 --batch-size {ranks}"
-    peaks = table.measure(ranks, f"--model llama3-8b {flags} {qlora} {shape}", NULL_GPU_MEMORY_MIB=gib * 1024)
+    peaks = table.measure(ranks, f"--model llama3-8b {flags} {table.QLORA} {shape}", NULL_GPU_MEMORY_MIB=gib * 1024)
     print(peaks)
     assert peaks.reserved <= gib * table.GIB
-    assert peaks.planned == pytest.approx(peaks.training, rel=0.1)
+    assert -table.MOST_UNDER <= peaks.error <= table.MOST_OVER

@@ -10,7 +10,7 @@ import contextlib
 import os
 import shlex
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import numpy as np
@@ -54,6 +54,7 @@ def _row(model, seq_len, micro_batch_size, flags="", *, layers=None, ranks=1, ba
 
 
 _LORA, _FSDP = "--pretrained --lora-rank 16", "--dp-mode fsdp"
+QLORA = f"{_LORA} --quantize nf4 --activation-checkpointing"
 ROWS = {
     "gpt2": _row("gpt2-124m", 1024, 32),
     "smollm2": _row("smollm2-1.7b", 2048, 8, "--no-compile", layers=4),
@@ -66,6 +67,7 @@ ROWS = {
     "fp32": _row("llama-mini", 2048, 16, "--precision fp32 --no-compile", layers=4),
     "lora": _row("llama3-8b", 2048, 4, _LORA, layers=8),
     "lora-targets": _row("llama3-8b", 2048, 4, f"{_LORA} --lora-targets q_proj v_proj --no-compile", layers=4),
+    "nf4": _row("llama3-8b", 2048, 1, QLORA, layers=4, batch_size=1),
     "muon": _row("llama3.2-1b", 2048, 8, "--optimizer muon"),
     "muon-moe": _row("qwen3-30b-a3b", 2048, 1, "--optimizer muon --no-compile", layers=2),
     "fp8": _row("llama3.2-1b", 2048, 8, "--fp8 tensorwise", layers=8),
@@ -90,6 +92,7 @@ ROWS = {
     "pp4": _row("llama3-8b", 2048, 1, "--pp 4 --no-compile", layers=16, ranks=4, batch_size=8),
     "graphs": _row("gpt2-124m", 1024, 8, "--graphs --no-compile"),
     "graphs-compiled": _row("llama3.2-1b", 1024, 4, "--graphs", layers=6),
+    "nf4-fsdp": _row("llama3.2-1b", 4096, 1, f"{QLORA} {_FSDP}", layers=4, ranks=2),
     "capped": _row("gemma2", 4096, 4, "--no-compile", layers=4),
     "sequence-parallel": _row("llama3-8b", 4096, 4, "--tp 2 --sequence-parallel --no-compile", layers=3, ranks=2),
     "cp-fsdp": _row(
@@ -164,7 +167,9 @@ def _train(rt, flags):
     """Two steps and a validation. The optimizer has its moments from the second step on."""
     settings = devkit.parse_settings(shlex.split(f"{_COMMON} {flags}"))
     rt, spec = devkit.Runtime(rt.job, precision=settings.precision), _spec(settings)
-    settings = choose_shape(settings, spec, rt.world_size, {}, rt=rt)
+    is_chosen, settings = settings.micro_batch_size is None, choose_shape(settings, spec, rt.world_size, {}, rt=rt)
+    if is_chosen:  # Micro-batches after the second add only time.
+        settings = replace(settings, batch_size=min(settings.batch_size, 2 * settings.micro_batch_size))
     rows = Windows(np.arange(settings.batch_size * settings.seq_len + 1) % 1000, settings.seq_len)
     with _without_numbers(settings), collected():
         model = devkit.prepare_model(rt, spec, settings)

@@ -37,7 +37,7 @@ def _slow(*values):
 def test_the_automatic_micro_batch_fits_and_uses_the_device(gpu, layers, flags):
     """The null GPU has the card's memory, so a micro-batch that is too large raises."""
     peaks = table.measure(1, f"{flags} --model-set num_hidden_layers={layers} --batch-size 32", NULL_GPU=gpu)
-    assert 1 < peaks.micro_batch_size < 32, peaks
+    assert 1 < peaks.micro_batch_size < 32 and -table.MOST_UNDER <= peaks.error <= table.MOST_OVER, peaks
 
 
 @in_a_rank(env=table.ENVIRONMENT)
