@@ -51,8 +51,8 @@ def checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
 
 def weighted_sums(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Each tensor's words times fixed odd numbers, summed modulo 2**64. A change of any one word always shows."""
-    generator = torch.Generator().manual_seed(0)
-    factors = (torch.randint(2**62, (_CHUNK,), generator=generator, device="cpu") * 2 + 1).to(tensors[0].device)
+    generator, count = torch.Generator().manual_seed(0), min(_CHUNK, max(tensor.nbytes for tensor in tensors))
+    factors = (torch.randint(2**62, (count,), generator=generator, device="cpu") * 2 + 1).to(tensors[0].device)
     sums = []
     for tensor in tensors:
         data, total = _bytes(tensor), factors.new_zeros(())

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 import pkgutil
 from contextlib import suppress
 
@@ -25,6 +26,8 @@ _LIBRARIES = (
     "devkit.recipes.finetune",
     "encodings.idna",
 )
+if "NULL_GPU_FORK" in os.environ:  # On a GPU even a job that compiles nothing imports most of Inductor.
+    _LIBRARIES += ("torch._inductor.cudagraph_trees", "torch.nn.attention.flex_attention")
 gc.disable()
 _OWN = [module.name for module in pkgutil.walk_packages(devkit.__path__, "devkit.", onerror=lambda name: None)]
 

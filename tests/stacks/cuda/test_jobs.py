@@ -78,7 +78,8 @@ def test_packed_fine_tuning_runs_flex_attention_in_compiled_blocks_and_follows_t
 
 
 def test_the_doctor_finds_nothing_wrong_with_the_device_or_nccl():
-    checks = ("--checks", "device", "collectives", "training", "resume")
+    """Its checks of each layout repeat the parity cases, and are left to the hardware test of the whole doctor."""
+    checks = ("--checks", "device", "collectives", "resume")
     result = harness.run_cli(
         ["doctor", "--backend", "cuda", "--spawn", 2, "--timeout", 600, "--json", *checks], env=NO_PTXAS, timeout=900
     )

@@ -16,60 +16,63 @@ from tests.support import checkpoint_kit as kit
 from tests.support import harness, layouts
 
 RANKS = 4
-# The first case makes the job's first collective, which in training is one over two of the four ranks.
-AXES = (
-    "llama --tp 2 --save-every 1 --keep 0",
-    "llama",
-    "gpt2 --dp-mode fsdp --deferred-init",
-    "llama --dp-mode hsdp --dp-shard 2",
-    "mistral --cp 2",
-    "deep --pp 2 --pp-schedule interleaved",
-    "balanced-mixtral --ep 2",
-)
+# It makes each job's first collective, which in training is one over two of the four ranks, and a checkpoint.
+FIRST = "llama --tp 2 --save-every 1 --keep 0"
+# The other axes, under the launcher that runs each at every commit. The slow suite runs it under the other three.
+AXES = {
+    "llama": "torchrun",
+    "gpt2 --dp-mode fsdp --deferred-init": "mpich-hydra",
+    "llama --dp-mode hsdp --dp-shard 2": "intel-hydra",
+    "mistral --cp 2": "spawn",
+    "deep --pp 2 --pp-schedule interleaved": "spawn",
+    "balanced-mixtral --ep 2": "spawn",
+}
 PAIRS = (
     "qwen3 --tp 2 --sequence-parallel --no-loss-parallel",
     "llama --tp 2 --cp 2 --dp-mode fsdp --deferred-init",
     "llama --pp 2 --tp 2 --activation-checkpointing",
     "llama --pp 2 --dp-mode fsdp --no-packing",
+    "llama --pp 2 --pp-schedule zero-bubble",
     "three-heads --cp 4",
     "olmoe --ep 2 --tp 2 --dp-mode fsdp",
 )
 
 
 def train_cases(launcher, folder, cases):
-    with mock.patch.object(harness, "run_ranks", functools.partial(launchers.run_ranks, launcher)):
-        return layouts.train_cases(folder, RANKS, cases, backend="oneccl")
+    with (
+        mock.patch.object(harness, "run_ranks", functools.partial(launchers.run_ranks, launcher)),
+        # Aurora's module exports these for its own mpiexec. Each of these launchers needs them corrected.
+        mock.patch.dict(os.environ, CCL_PROCESS_LAUNCHER="pmix", CCL_ATL_TRANSPORT="mpi"),
+    ):
+        return layouts.train_cases(folder, RANKS, cases, backend="oneccl").values()
 
 
-@pytest.fixture(scope="module", params=launchers.LAUNCHERS)
-def outcomes(request, tmp_path_factory):
-    """Each axis's outcome and then a resume's, from one launch."""
-    folder = tmp_path_factory.mktemp(request.param)
-    first_step = kit.checkpoint(folder / f"run-{RANKS}-0", 1)
-    cases = [*AXES, f"llama --dp-mode fsdp --resume {first_step}"]
-    # Aurora's module exports these for its own mpiexec. Each of these launchers needs them corrected.
-    with mock.patch.dict(os.environ, CCL_PROCESS_LAUNCHER="pmix", CCL_ATL_TRANSPORT="mpi"):
-        return list(train_cases(request.param, folder, cases).values())
+def assert_axes_match(outcomes):
+    for outcome in outcomes:
+        layouts.assert_matches_plain(outcome)
+        assert outcome.run_json["backend"]["collective"] == "xccl"
 
 
-@pytest.mark.parametrize("case", AXES)
-def test_each_axis_matches_the_plain_loop(outcomes, case):
-    outcome = outcomes[AXES.index(case)]
-    layouts.assert_matches_plain(outcome)
-    assert outcome.run_json["backend"]["collective"] == "xccl"
-
-
-def test_a_resume_under_another_layout_matches_the_plain_loop(outcomes):
-    resumed, close = outcomes[-1], {"rtol": 0, "atol": layouts.TOLERANCE}
+@pytest.mark.parametrize("launcher", launchers.LAUNCHERS)
+def test_a_launchers_axes_and_a_resume_under_another_layout_match_the_plain_loop(launcher, tmp_path):
+    own, first_step = [case for case in AXES if AXES[case] == launcher], kit.checkpoint(tmp_path / f"run-{RANKS}-0", 1)
+    *axes, resumed = train_cases(launcher, tmp_path, [FIRST, *own, f"llama --dp-mode fsdp --resume {first_step}"])
+    assert_axes_match(axes)
+    close = {"rtol": 0, "atol": layouts.TOLERANCE}
     torch.testing.assert_close(resumed.gradients, resumed.expected.gradients[1:], **close)
     torch.testing.assert_close([line["loss"] for line in resumed.metrics[-2:]], resumed.expected.losses[1:], **close)
     assert resumed.metrics[-1]["val_loss"] == pytest.approx(resumed.expected.val_loss, abs=layouts.TOLERANCE)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("launcher", launchers.LAUNCHERS)
+def test_the_other_axes_match_the_plain_loop(launcher, tmp_path):
+    assert_axes_match(train_cases(launcher, tmp_path, [case for case in AXES if AXES[case] != launcher]))
+
+
+@pytest.mark.slow
 def test_pairs_of_axes_match_the_plain_loop(tmp_path):
-    for outcome in train_cases("spawn", tmp_path, PAIRS).values():
-        layouts.assert_matches_plain(outcome)
+    assert_axes_match(train_cases("spawn", tmp_path, PAIRS))
 
 
 def _sum_within_pairs(rt):
