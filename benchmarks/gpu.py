@@ -29,9 +29,10 @@ from devkit.runtime.launch import reported_errors
 ROOT = Path(__file__).resolve().parents[1]
 WORKLOADS = (Workload("llama3.2-1b", 16, 2048, timed=6), Workload("gpt2-124m", 64, 1024, timed=16))
 _TOY_LLAMA = ("hidden_size=32", "intermediate_size=96", "num_attention_heads=2", "num_key_value_heads=1")
+_TOY_LR = 1e-2  # At the usual rate, their loss falls by less than it varies between batches.
 TOYS = (
-    Workload("llama3.2-1b", 4, 16, 8, (*_TOY_LLAMA, "head_dim=16", "num_hidden_layers=1", "vocab_size=64")),
-    Workload("gpt2-124m", 4, 16, 8, ("n_embd=32", "n_head=2", "n_layer=1", "vocab_size=64")),
+    Workload("llama3.2-1b", 4, 16, 8, (*_TOY_LLAMA, "head_dim=16", "num_hidden_layers=1", "vocab_size=64"), _TOY_LR),
+    Workload("gpt2-124m", 4, 16, 8, ("n_embd=32", "n_head=2", "n_layer=1", "vocab_size=64"), _TOY_LR),
 )
 PARTS = ("doctor", "tests", "race")
 _CHECKS_SHARE = 0.35  # of the time, at most, when there is a race too
@@ -47,20 +48,21 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     parser.add_argument("--minutes", type=float, default=8.0, help="the deadline (default: 8)")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="default: all")
     parser.add_argument("--rounds", type=int, default=3, help="of the race, as far as the time allows (default: 3)")
-    parser.add_argument("--toy", action="store_true", help="minute models, to try the benchmark itself")
+    parser.add_argument("--toy", action="store_true", help="minute models and two ranks, to try the benchmark itself")
     parser.add_argument("--no-compile", action="store_true", help="no contender compiles; for the same purpose")
     parser.add_argument("--report", type=Path, default=Path("runs/bench-gpu.md"), help="default: runs/bench-gpu.md")
     return parser.parse_args(argv)
 
 
-def _check_commands(backend: Backend, parts: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+def _check_commands(backend: Backend, flags: Namespace) -> Iterator[tuple[str, list[str]]]:
+    parts, patience = flags.parts, max(120, round(flags.minutes * 60 * _TURN_SHARE))
     if "doctor" in parts:
         devices = backend.device_count() or 1
         shares = devices < 4 and backend.sharing_obstacle(backend.choose_collective("auto")) is None
-        ranks = ["--share-device"] if shares else ["--spawn", str(devices)]
+        ranks = ["--share-device", "--spawn", "2" if flags.toy else "4"] if shares else ["--spawn", str(devices)]
         # Not its speed checks: the tests run beside it.
         checks = ["--checks", "device", "collectives", "training", "resume", "tuned"]
-        yield "Doctor", ["devkit", "doctor", "--backend", backend.name, "--timeout", "120", *ranks, *checks]
+        yield "Doctor", ["devkit", "doctor", "--backend", backend.name, "--timeout", str(patience), *ranks, *checks]
     if "tests" in parts:
         chosen = ["-k", "not doctor"] if "doctor" in parts else []
         yield "Hardware tests", ["pytest", "tests/backends/test_hardware.py", "-v", "-rs", "--tb=short", *chosen]
@@ -139,7 +141,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         flags.report.parent.mkdir(parents=True, exist_ok=True)
     backend.activate(Placement())
     seconds = flags.minutes * 60 - _ENDING_SECONDS
-    commands = dict(_check_commands(backend, flags.parts))
+    commands = dict(_check_commands(backend, flags))
     print(
         f"Running {', '.join(flags.parts)} on {backend.device_name()}, for at most {flags.minutes:g} minutes.",
         flush=True,

@@ -23,6 +23,7 @@ from race_contenders import CONTENDERS, Entry
 from backends.base import Backend
 
 WARM_UP = 3  # steps
+_IMPORTS = ["devkit.run.run", "devkit.lm.build.prepare", "transformers.models.llama.modeling_llama"]
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,8 @@ class _Runner:
     def __init__(self, backend: Backend, parent: str) -> None:
         self._folder = Path(tempfile.mkdtemp(dir=parent))
         (self._folder / "log").touch()
-        context = multiprocessing.get_context("fork" if backend.device_type == "cpu" else "spawn")
+        context = multiprocessing.get_context("fork" if backend.device_type == "cpu" else backend.start_method)
+        multiprocessing.set_forkserver_preload(_IMPORTS)
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, self._folder))
         self._process.start()
@@ -125,7 +127,7 @@ class _Runner:
 def _serve(pipe: Connection, folder: Path) -> None:
     for stream in (1, 2):
         os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_APPEND), stream)
-    for module in ("devkit.run.run", "devkit.lm.build.prepare", "transformers.models.llama.modeling_llama"):
+    for module in _IMPORTS:
         import_module(module)
     gc.freeze()
     entry = pipe.recv()

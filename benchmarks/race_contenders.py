@@ -22,7 +22,7 @@ from backends.registry import select_backend
 from devkit.config.settings import Settings
 from devkit.models.config.spec import resolve_config
 
-LR, BETAS, WEIGHT_DECAY, CLIP_NORM = 3e-4, (0.9, 0.95), 0.1, 1.0
+BETAS, WEIGHT_DECAY, CLIP_NORM = (0.9, 0.95), 0.1, 1.0
 Measure = Callable[..., None]  # takes the backend, a function that makes a step, and perhaps a remark for the report
 
 
@@ -33,6 +33,7 @@ class Workload:
     seq_len: int
     timed: int  # steps
     model_set: tuple[str, ...] = ()
+    lr: float = 3e-4
 
     @property
     def config(self) -> Any:
@@ -66,9 +67,10 @@ def run_devkit(entry: Entry, folder: Path, measure: Measure) -> None:
     """The loop of recipes/pretrain.py, with its defaults."""
     work = entry.workload
     entry.tokens().astype(np.uint32).tofile(folder / "tokens.bin")
-    flags = f"--backend {entry.backend} --precision bf16 --model {work.preset} --seq-len {work.seq_len} --lr {LR} "
+    flags = f"--backend {entry.backend} --precision bf16 --model {work.preset} --seq-len {work.seq_len} "
     flags += f"--batch-size {work.rows} --token-dtype uint32 --val-fraction 0 --warmup-steps 0 --schedule constant "
-    flags += f"--fp8 {'tensorwise' if entry.fp8 else 'off'} {'--compile' if entry.compile else '--no-compile'}"
+    flags += f"--lr {work.lr} --fp8 {'tensorwise' if entry.fp8 else 'off'} "
+    flags += "--compile" if entry.compile else "--no-compile"
     argv = [*flags.split(), "--data", str(folder / "tokens.bin"), "--out", str(folder / "run")]
     if work.model_set:
         argv += ["--model-set", *work.model_set]
@@ -132,7 +134,7 @@ def _compile_blocks(model: Any) -> None:
 
 def _loop(entry: Entry, backend: Backend, model: Any, head_loss: Callable[..., torch.Tensor], measure: Measure) -> None:
     """`head_loss(weight, hidden, targets)` is the mean loss of some rows."""
-    optimizer = torch.optim.AdamW(model.parameters(), LR, BETAS, weight_decay=WEIGHT_DECAY, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), entry.workload.lr, BETAS, weight_decay=WEIGHT_DECAY, fused=True)
     batches, passes = entry.micro_batches(backend.device), entry.workload.rows // entry.micro_rows
 
     def step() -> torch.Tensor:
@@ -195,7 +197,7 @@ def run_torchtitan(entry: Entry, folder: Path, measure: Measure) -> None:
         "training.global-batch-size": work.rows,
         "activation-checkpoint.mode": "none",
         "debug.seed": 0,
-        "optimizer.lr": LR,
+        "optimizer.lr": work.lr,
         "lr-scheduler.warmup-steps": 1,
     }
     if entry.fp8:
