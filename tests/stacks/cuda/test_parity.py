@@ -37,8 +37,9 @@ COMPILED = {2: ["llama", "gpt2 --pp 2 --activation-checkpointing"], 4: ["llama -
 layout = _matrix(_eager(AXES), slow=_eager(test_parity_data.CASES, test_parity_model.CASES))
 compiled = _matrix({}, slow=COMPILED)
 # A T4 loops over its experts. The other GPUs have a Triton kernel for fp32, which is slow to interpret.
-moe = _matrix(_eager({2: ["qwen3_moe --ep 2", "deepseek_v3+lopsided --ep 2"]}), NULL_GPU="T4")
-moe_in_one_kernel = _matrix({}, slow=_eager(test_moe.CASES))
+EXPERTS = _eager({2: ["qwen3_moe --ep 2", "deepseek_v3+lopsided --ep 2"]})
+moe = _matrix(EXPERTS, slow=_eager(test_moe.CASES), NULL_GPU="T4")
+moe_in_one_kernel = _matrix({}, slow=EXPERTS)
 muon = _matrix(_eager({2: [f"llama {MUON}", f"qwen3 {MUON} --dp-mode fsdp"]}))
 
 
