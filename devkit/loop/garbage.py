@@ -2,38 +2,44 @@
 
 import gc
 import os
+import time
 from typing import Self
 
 _NEVER = 2**31 - 1
+_USUAL = gc.get_threshold()[2]
+_SHARE_OF_TIME = 0.002
+_FIRST_SECONDS = 10.0
 
 
 class FullCollections:
-    """Inside it Python collects only young objects, and `falls_due` says when it would have collected them all."""
+    """Inside it Python collects only young objects by itself."""
 
     def __enter__(self) -> Self:
-        self._thresholds, self._process = gc.get_threshold(), os.getpid()
-        self._promoted, self._old = 0, 0
+        self._thresholds, self._due_at = gc.get_threshold(), time.monotonic() + _FIRST_SECONDS
+        self._step = -2  # of the last request
         gc.set_threshold(*self._thresholds[:2], _NEVER)
-        gc.callbacks.append(self._count)
         return self
 
     def __exit__(self, *_: object) -> None:
-        gc.callbacks.remove(self._count)
         gc.set_threshold(*self._thresholds)
 
-    def falls_due(self) -> bool:
-        """Python's own rule: after enough young collections, once the old objects have grown by a quarter."""
-        if gc.get_count()[2] <= self._thresholds[2]:
-            return False
-        self._old = self._old or len(gc.get_objects(2)) - self._promoted
-        if is_due := self._promoted > self._old / 4:
-            self._promoted = 0  # The collection may come a step later, and must be asked for only once.
-        return is_due
+    def is_due(self) -> bool:
+        """After as many young collections as Python waits for, and seldom enough to cost next to nothing."""
+        return gc.get_count()[2] > _USUAL and time.monotonic() > self._due_at
 
-    def _count(self, phase: str, info: dict[str, int]) -> None:
-        if os.getpid() != self._process:  # A loader's worker has no steps.
-            gc.set_threshold(*self._thresholds)
-        elif info["generation"] == 2:
-            self._promoted = self._old = 0
-        elif info["generation"] == 1:
-            self._promoted += len(gc.get_objects(0) + gc.get_objects(1)) if phase == "start" else -info["collected"]
+    def collect(self, step: int) -> None:
+        was_just_done, self._step = step == self._step + 1, step
+        if was_just_done:  # A request takes a step to arrive, so it comes twice.
+            return
+        began = time.monotonic()
+        gc.collect()
+        self._due_at = began + (time.monotonic() - began) / _SHARE_OF_TIME
+
+
+def _restore_in_child() -> None:
+    """A loader's worker has no steps between which to collect."""
+    *young, old = gc.get_threshold()
+    gc.set_threshold(*young, _USUAL if old == _NEVER else old)
+
+
+os.register_at_fork(after_in_child=_restore_in_child)

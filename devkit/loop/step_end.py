@@ -1,6 +1,5 @@
 """What happens between a loop's steps, and after its last. Whatever else is due, the save comes first."""
 
-import gc
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
@@ -128,7 +127,7 @@ class StepEnd:
         """End the step, if the program has not done so itself, and do what it has asked for."""
         if self._saves.falls_overdue():
             self._requests.own.add("save")
-        if self._garbage and self._garbage.falls_due():
+        if self._garbage and self._garbage.is_due():
             self._requests.own.add("collect garbage")
         self._take_requests()
         self.end_step(is_accumulating)
@@ -213,8 +212,8 @@ class StepEnd:
         if "save" in granted:
             self._saves.note_changes()
             self._save_due = True
-        if "collect garbage" in granted:
-            gc.collect()
+        if "collect garbage" in granted and self._garbage:
+            self._garbage.collect(self._status.step)
 
     def _finish_here(self) -> None:
         self._is_accumulating = False

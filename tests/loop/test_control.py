@@ -1,5 +1,6 @@
 """A loop's own decisions (finish, stop, save, the best checkpoint), and state that must survive a resume."""
 
+import gc
 import os
 import signal
 import time
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 
 import devkit
 from devkit.core.messages import collected
+from devkit.loop import garbage
 from devkit.loop.checkpoint import writer
 from devkit.loop.checkpoint.manifest import verify
 from devkit.loop.checkpoint.weights import read_state
@@ -65,6 +67,25 @@ def plain_weights(steps, change_after=None):
 
 def assert_weights(weights, steps, **options):
     torch.testing.assert_close(dict(weights), plain_weights(steps, **options), rtol=0, atol=1e-5)
+
+
+def _collect_garbage(rt, folder):
+    """Rank 1 alone makes many objects, in step 3. Returns the steps after which this rank made a full collection."""
+    garbage._FIRST_SECONDS, counts, kept, thresholds = 0, {}, [], gc.get_threshold()
+
+    def count(loop):
+        gc.collect(2 if loop.step == 1 else 1)
+        counts[loop.step] = gc.get_stats()[2]["collections"]
+        if loop.step == 3 and rt.rank == 1:
+            kept.extend([] for _ in range(1_000_000))
+
+    _train(rt, folder, before=count, steps=7)
+    assert gc.get_threshold() == thresholds
+    return [step for step in range(1, 7) if counts[step + 1] > counts[step]]
+
+
+def test_all_ranks_collect_their_garbage_after_the_same_step(tmp_path):
+    assert harness.run_ranks(_collect_garbage, 2, tmp_path / "run", threads=1) == [[4], [4]]
 
 
 def _val_loss(loop, state):
