@@ -51,7 +51,7 @@ class GradientBuckets:
         self._hooks: list[RemovableHandle] = []
         self._sums: list[Any] = []
         self._marks: list[Callable[[], AbstractContextManager[object]]] = []  # where a graph completes each bucket
-        self._is_last_pass = self._is_marking = False
+        self._is_last_pass = self._is_marking = self._has_sound_marks = False
         members: list[Sequence[nn.Parameter]] = []
         for count, unit in enumerate(units, 1):
             members.append(unit)
@@ -122,18 +122,17 @@ class GradientBuckets:
 
     @torch.no_grad()
     def check_marks(self) -> None:
-        """Right after a replay: keep the marks only if each bucket held its last values there."""
+        """Right after a replay: trust the marks only if each bucket held its last values there."""
         early = []
         for after_mark, bucket in zip(self._marks, self._buckets, strict=False):
             with after_mark():
                 early.append(bucket.values.sum())
         self._backend.synchronize()
-        if any(seen != bucket.values.sum() for seen, bucket in zip(early, self._buckets, strict=False)):
-            self._marks = []
+        self._has_sound_marks = all(seen == each.values.sum() for seen, each in zip(early, self._buckets, strict=False))
 
     def start_marked_sums(self) -> None:
         """Right after a step's last replay: have each bucket's sum start when the device reaches its mark."""
-        for after_mark in self._marks:
+        for after_mark in self._marks if self._has_sound_marks else ():  # The graph needs them to live on either way.
             with after_mark():
                 self._start_next_sum()
 

@@ -145,6 +145,10 @@ def test_replicas_start_their_sums_in_the_middle_of_a_graph(rt):
     buckets = model._runner._buckets
     with buckets._marks[0](), pytest.raises(RuntimeError, match="race"):
         buckets._buckets[-1].values.sum()
+    buckets._has_sound_marks = False
+    streams.clear()
+    model.forward_backward(batch)
+    assert set(streams) == {torch.cuda.current_stream()}
 
 
 @in_a_rank(ranks=2)
