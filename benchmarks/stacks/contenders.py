@@ -41,11 +41,11 @@ class Row:
     torchtitan: str
     pp: int = 1
     published: int | None = None  # torchtitan's tokens/s on each GPU
+    rank: int = 0
 
-    @property
-    def rank(self) -> int:
-        """Of a pipeline it is the last, which has the head."""
-        return self.gpus - 1 if self.pp > 1 else 0
+    def each_stage(self) -> list["Row"]:
+        """The row for one rank of each of its pipeline's stages."""
+        return [dataclasses.replace(self, rank=rank) for rank in range(0, self.gpus, self.gpus // self.pp)]
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,8 @@ def _runtime(row: Row) -> devkit.Runtime:
 
 def _choices(settings: Settings) -> str:
     checkpointing = {True: ", checkpointed", "selective": ", selectively checkpointed"}
-    return f"{settings.micro_batch_size} a pass{checkpointing.get(settings.activation_checkpointing, '')}"
+    schedule = f", {settings.pp_schedule}" * (settings.pp > 1)
+    return f"{settings.micro_batch_size} a pass{checkpointing.get(settings.activation_checkpointing, '')}{schedule}"
 
 
 @contextlib.contextmanager
@@ -112,7 +113,7 @@ def devkit_trainer(row: Row, folder: Path) -> Iterator[Trainer]:
     settings = devkit.parse_settings(f"{flags} --deferred-init --steps 9 --lr 1e-3 --min-lr 0 --warmup-steps 0".split())
     with _joined(row), _without_numbers(settings), mock.patch.object(optimize, "TrialPass", return_value=None):
         rt, spec = _runtime(row), _spec(settings)
-        settings = choose_shape(settings, spec, row.gpus, {}, rt=rt)
+        settings = choose_shape(settings, spec, row.gpus, {}, rt=rt, trains_all=True)
         model = devkit.prepare_model(rt, spec, settings)
         optimizer = devkit.build_optimizer(model, settings)
         rows = Windows(np.arange(row.batch_size * row.seq_len + 1) % 1000, row.seq_len)
@@ -173,7 +174,9 @@ def _known_stage_shapes(work: Workload) -> Iterator[None]:
         def __init__(self, model: Any, index: int, count: int, device: torch.device, group: Any) -> None:
             config = work.config
             made = rows_of(config.vocab_size if index == count - 1 else config.hidden_size)
-            super().__init__(model, index, count, device, rows_of(config.hidden_size), made, group=group)
+            tokens = (torch.empty(1, work.seq_len, dtype=torch.long, device="meta"),)
+            given = rows_of(config.hidden_size) if index else tokens
+            super().__init__(model, index, count, device, given, made, group=group)
 
         def _warmup_forward_vote(self, *args: Any, **options: Any) -> torch.Tensor:
             return torch.ones(1)

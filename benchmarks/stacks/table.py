@@ -107,6 +107,17 @@ def _tokens_a_second(row: Row, trace: Trace, stage_passes: int, gpu: Device) -> 
     return row.batch_size * row.seq_len / row.gpus / seconds
 
 
+def _worst_counts(traces: list[Trace], gpu: Device) -> str:
+    """The cells from TFLOP to exposed GB, each from the pipeline's stage that has most."""
+
+    def counts(trace: Trace) -> tuple[float, ...]:
+        exposed = estimate(trace.requests, gpu.seconds).exposed_bytes
+        launches, waits = trace.count("launch"), trace.count("host")
+        return trace.flops / 1e12, launches, waits, trace.host_seconds, trace.peak_bytes / GIB, exposed / 1e9
+
+    return "{:.0f} | {:,} | {} | {:.1f} | {:.1f} | {:.1f}".format(*map(max, zip(*map(counts, traces), strict=True)))
+
+
 def _largest_costs(trace: Trace, gpu: Device, top: int) -> str:
     seconds, numbers = Counter(), Counter()
     for request in trace.requests:
@@ -124,6 +135,7 @@ def main() -> int:
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}; by default all")
     parser.add_argument("--only", choices=CONTENDERS)
     parser.add_argument("--top", type=int, default=0, help="how many of the costliest kernels and collectives to list")
+    parser.add_argument("--flags", default="", help="more flags for devkit, as in --flags=--shard-optimizer")
     own, gpu = parser.parse_args(), DEVICES["H100"]
     if unknown := set(own.rows) - set(ROWS):
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
@@ -132,20 +144,17 @@ def main() -> int:
     print(f"| {columns} |\n" + "|---" * 10 + "|", flush=True)
     checks, has_failed = [], False
     for name in own.rows or ROWS:
-        row = ROWS[name]
+        row = replace(ROWS[name], devkit=f"{ROWS[name].devkit} {own.flags}")
         for contender in [own.only] if own.only else CONTENDERS:
-            if (result := measure(contender, row)) is None:
+            results = [result for stage in row.each_stage() if (result := measure(contender, stage))]
+            if len(results) < row.pp:
                 has_failed = True
                 print(f"| {name} | {contender} | failed |", flush=True)
                 continue
-            trace, choices, stage_passes = result
-            exposed = estimate(trace.requests, gpu.seconds).exposed_bytes
-            print(
-                f"| {name} | {contender} | {choices} | {trace.flops / 1e12:.0f} | {trace.count('launch'):,} "
-                f"| {trace.count('host')} | {trace.host_seconds:.1f} | {trace.peak_bytes / GIB:.1f} "
-                f"| {exposed / 1e9:.1f} | {_tokens_a_second(row, trace, stage_passes, gpu):,.0f} |",
-                flush=True,
-            )
+            traces, (_, choices, stage_passes) = [trace for trace, *_ in results], results[0]
+            trace = max(traces, key=lambda each: estimate(each.requests, gpu.seconds).seconds)
+            speed = _tokens_a_second(row, trace, stage_passes, gpu)
+            print(f"| {name} | {contender} | {choices} | {_worst_counts(traces, gpu)} | {speed:,.0f} |", flush=True)
             if own.top:
                 print(_largest_costs(trace, gpu, own.top), flush=True)
             if contender == "torchtitan" and row.published:
