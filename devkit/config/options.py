@@ -87,8 +87,11 @@ class PrepareOptions(LayoutOptions):
     compile: bool | None = _speed(
         None, "compile with torch.compile (default: on accelerators)", former_defaults=(False,)
     )
-    activation_checkpointing: bool | Literal["selective"] = _speed(
-        False, "recompute each block's activations to save memory; selective keeps matrix multiplies and attention"
+    activation_checkpointing: bool | Literal["selective"] | None = _speed(
+        None,
+        "recompute each block's activations to save memory; selective keeps matrix multiplies and attention "
+        "(default: selective for compiled blocks under FSDP or --pp)",
+        former_defaults=(False,),
     )
 
 
@@ -133,11 +136,6 @@ class OptimizerOptions(LayoutOptions, RunLength, LaunchOptions):
         super().__post_init__()
         if self.decay_steps is not None and self.schedule != "wsd":
             raise Refusal(f"--decay-steps does not apply to --schedule {self.schedule}. Add --schedule wsd.")
-        if self.shard_optimizer and (self.optimizer != "adamw" or self.tp > 1 or self.dp_mode != "ddp"):
-            raise Refusal(
-                "--shard-optimizer is for AdamW under --dp-mode ddp, without --tp. Drop it: --dp-mode fsdp shards any "
-                "optimizer's state."
-            )
         if not all(0 <= beta < 1 for beta in self.betas):
             raise Refusal(f"--betas is {self.betas[0]} {self.betas[1]}. Give two numbers from 0 to below 1.")
         if self.lr is not None and self.min_lr is not None and self.min_lr > self.lr:

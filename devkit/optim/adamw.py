@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.optim.adamw import adamw
 
+from devkit.core.errors import Refusal
 from devkit.core.shards import is_dtensor, local, local_region, plain
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -29,6 +30,8 @@ def adamw_step(
     def part(weight: torch.Tensor, tensor: Any) -> torch.Tensor:
         return own_part(tensor)[rows(weight) if rows else ...]
 
+    if group.get("amsgrad"):
+        raise Refusal("This optimizer has no amsgrad. Build a torch.optim.AdamW of your own for that group.")
     states = [optimizer.state[weight] for weight in weights]
     adamw(
         [part(weight, weight) for weight in weights],
@@ -46,7 +49,7 @@ def adamw_step(
         lr=group["lr"],
         weight_decay=group["weight_decay"],
         eps=group["eps"],
-        maximize=False,
+        maximize=group.get("maximize", False),
     )
 
 

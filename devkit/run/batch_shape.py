@@ -10,6 +10,7 @@ from devkit.config.settings import BatchShape, Settings, first_given
 from devkit.core.errors import Refusal
 from devkit.lm.build.constraints import check_layout
 from devkit.lm.parallel.pipeline_schedule import AUTOMATIC, choose_schedule
+from devkit.lm.plans.plan import find_plan, is_built_in
 from devkit.models.config import facts
 from devkit.runtime.fp8 import FP8_MULTIPLE
 from devkit.runtime.runtime import Runtime
@@ -40,11 +41,18 @@ def choose_seq_len(settings: Settings, max_positions: int | None, earlier: Mappi
 
 
 def choose_shape(
-    settings: Settings, spec: "ModelSpec", world_size: int, earlier: Mapping[str, Any], *, rt: Runtime | None = None
+    settings: Settings,
+    spec: "ModelSpec",
+    world_size: int,
+    earlier: Mapping[str, Any],
+    *,
+    rt: Runtime | None = None,
+    trains_all: bool = False,
 ) -> Settings:
     """The settings with their sequence length, batch and micro-batch filled in. Refuses a layout that cannot work.
 
-    Given `rt`, on every rank, the micro-batch follows the memory of an accelerator.
+    Given `rt`, on every rank, the micro-batch follows the memory of an accelerator. With `trains_all`, which promises
+    the usual optimizer for every weight, so do the sharding of its state and activation checkpointing.
     """
     settings = _keep_speed_settings(settings, earlier)
     seq_len = choose_seq_len(settings, spec.max_positions, earlier)
@@ -61,21 +69,39 @@ def choose_shape(
     unit = layout.dp * (settings.micro_batch_size or 1)
     batch_size = settings.batch_size or max(math.ceil(settings.usual_batch_size / unit), layout.pp) * unit
     settings = replace(settings, batch_size=batch_size)
-    return _choose_micro_batch(settings, spec, layout, earlier, rt)
+    if settings.activation_checkpointing is None:
+        is_chosen = trains_all and rt is not None and _gains_from_checkpointing(rt, settings, spec.config, layout)
+        settings = replace(settings, activation_checkpointing="selective" if is_chosen else False)
+    return _choose_micro_batch(settings, spec, layout, earlier, rt, trains_all)
 
 
 def _keep_speed_settings(settings: Settings, earlier: Mapping[str, Any]) -> Settings:
     """The settings with each fast path off that the stored run had off, or that did not exist then."""
     kept: dict[str, Any] = {
         name: False
-        for name in ("compile", "graphs")
+        for name in ("compile", "graphs", "activation_checkpointing")
         if earlier and getattr(settings, name) is None and earlier.get(name, False) is False
     }
     return replace(settings, **kept)
 
 
+def _gains_from_checkpointing(rt: Runtime, settings: Settings, config: "PretrainedConfig", layout: Layout) -> bool:
+    """A compiled block recomputes norms and activations inside other kernels, which costs next to nothing.
+
+    An unknown block may change a product in place, as LoRA does, and in eager code the selective form forbids that.
+    """
+    is_compiled = rt.backend.is_accelerator and first_given(settings.compile, rt.backend.compiles_by_default)
+    is_plain = is_built_in(find_plan(config)) and layout.tp == 1 and not settings.lora_rank and settings.fp8 == "off"
+    return is_compiled and is_plain and layout.shards * layout.pp > 1
+
+
 def _choose_micro_batch(
-    settings: Settings, spec: "ModelSpec", layout: Layout, earlier: Mapping[str, Any], rt: Runtime | None
+    settings: Settings,
+    spec: "ModelSpec",
+    layout: Layout,
+    earlier: Mapping[str, Any],
+    rt: Runtime | None,
+    trains_all: bool,
 ) -> Settings:
     """The settings with the fastest micro-batch, and schedule of a pipeline, that fit."""
     assert settings.batch_size and settings.seq_len
@@ -89,13 +115,13 @@ def _choose_micro_batch(
     stored = _stored_choice(settings, layout, earlier, sizes)
     if rt is None or not is_accelerator:
         return stored if stored and layout.pp > 1 else without_estimate
-    may_shard = may_shard_optimizer(settings, layout)
+    may_shard = trains_all and may_shard_optimizer(settings, layout)
     if (len(sizes) == len(wanted) == 1 and not may_shard) or not all(rt.gather(rt.backend.total_memory())):
         return stored or without_estimate
     smallest = min(wanted, key=lambda each: (each.micro_batch_size, each.pp_schedule != AUTOMATIC[-1]))
     if (fits := _memory_test(rt, settings, spec, layout, settings.seq_len)) is None:
         return stored or smallest
-    if stored and fits(stored, True):
+    if stored and not (may_shard and earlier.get("shard_optimizer")) and fits(stored, True):
         return stored
     # The last resort: gathering the weights takes as long as sharing their update saves, and hides a sick replica.
     last = replace(smallest, shard_optimizer=True) if may_shard else smallest
@@ -121,7 +147,7 @@ def _stored_choice(settings: Settings, layout: Layout, earlier: Mapping[str, Any
 
 
 def may_shard_optimizer(settings: Settings, layout: Layout) -> bool:
-    is_open = settings.shard_optimizer is None and settings.optimizer == "adamw" and settings.dp_mode == "ddp"
+    is_open = settings.shard_optimizer is None and settings.optimizer == "adamw" and not settings.lora_rank
     return is_open and replace(layout, shard_optimizer=True).moment_shards > 1
 
 

@@ -49,7 +49,7 @@ def resolve_run(
         raise Refusal("--new-data changes the data of a branch, but this is a new run. Add --resume CHECKPOINT.")
     takes_new_data = asked.new_data and folder.is_new_branch
     spec, asked = _resolve_model(rt, asked, folder, objective)
-    shaped = choose_shape(asked, spec, rt.world_size, earlier, rt=rt)
+    shaped = choose_shape(asked, spec, rt.world_size, earlier, rt=rt, trains_all=trains_all)
     check_quantisation(shaped, rt.world_size)
     if spec.teacher is not None:
         check_teacher_layout(spec.teacher, shaped, rt.world_size)
@@ -72,7 +72,7 @@ def resolve_run(
     if corpus.conversations or not asked.packing or objective.dataset is not None:
         # Their rows may have another length, and packed conversations need document attention.
         for_rows = replace(asked, seq_len=rows.seq_len, document_attention=asked.document_attention or rows.is_packed)
-        shaped = choose_shape(for_rows, spec, rt.world_size, earlier, rt=rt)
+        shaped = choose_shape(for_rows, spec, rt.world_size, earlier, rt=rt, trains_all=trains_all)
         if needs_room and rows.seq_len != assumed_length:
             require_room(rt, spec, shaped, trains_all=trains_all)
     if objective.pairs and not shaped.document_attention:

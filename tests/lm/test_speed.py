@@ -24,6 +24,7 @@ from devkit.models.config.spec import ModelSpec, resolve_model
 from devkit.run.batch_shape import choose_shape
 from devkit.run.memory.estimate import estimate_memory
 from devkit.run.memory.model_profile import ModelProfile
+from devkit.run.memory.preflight import require_room
 from tests.support import harness, layouts, plain
 from tests.support.layouts import TOKENS, prepared, small_batch
 from tests.support.simulated.plug_in import TunedBackend, simulated_backends  # noqa: F401
@@ -335,7 +336,7 @@ def _choose_micro_batches(rt):
     def chosen(gibibytes, earlier=None, **fields):
         # The two ranks share this host's memory. Rank 0 has more, which must not count.
         rt.backend.total_memory = lambda: gibibytes and 2 * gibibytes * 2**30 * (3 - 2 * rt.rank)
-        found = choose_shape(replace(settings, **fields), spec, 2, earlier or {}, rt=rt)
+        found = choose_shape(replace(settings, **fields), spec, 2, earlier or {}, rt=rt, trains_all=True)
         assert len(set(rt.gather(found.micro_batch_size))) == 1
         return found
 
@@ -343,6 +344,12 @@ def _choose_micro_batches(rt):
     assert 1 <= small.micro_batch_size < large.micro_batch_size == 4, "More rows would only take memory."
     assert chosen(80, dp_mode="fsdp", activation_checkpointing=True).micro_batch_size == 32
     assert not small.shard_optimizer and chosen(24).shard_optimizer and not chosen(24, optimizer="muon").shard_optimizer
+    assert not choose_shape(settings, spec, 2, {}, rt=rt).shard_optimizer, "A recipe may have an optimizer of its own."
+    with pytest.raises(devkit.Refusal, match=r"cannot fit.*--dp-mode fsdp"):
+        require_room(rt, spec, chosen(12))
+    sharded = chosen(80, dp_mode="fsdp")
+    assert (sharded.activation_checkpointing, large.activation_checkpointing) == ("selective", False)
+    assert not chosen(80, as_stored(large), dp_mode="fsdp").activation_checkpointing
     assert chosen(None).micro_batch_size == 4
     resumed = chosen(80, as_stored(small))
     assert (resumed.micro_batch_size, resumed.compile, resumed.graphs) == (small.micro_batch_size, None, None)

@@ -158,6 +158,8 @@ def check_layout(settings: Settings, config: PretrainedConfig, world_size: int) 
     if problem := model_problem(settings, config):
         whole = [other for other in workable() if not batch_problem(other, other.dp or 1)]
         raise Refusal(f"{problem}. Use {nearest_layout(settings, whole or workable())}.")
+    if settings.shard_optimizer and layout.shards == 1 and (settings.optimizer != "adamw" or layout.tp > 1):
+        raise Refusal("--shard-optimizer is for AdamW without --tp. Use --dp-mode fsdp, which shards any optimizer.")
     if settings.pp_schedule == "interleaved" and layout.pp > 1:
         layers = config.get_text_config(decoder=True).num_hidden_layers
         if layers < 2 * layout.pp:

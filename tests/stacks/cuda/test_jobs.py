@@ -61,9 +61,10 @@ def _flex_attention_has_run(run):
     assert "flex_attention_backward" in kernels or "triton_tem" in kernels, kernels
 
 
-def test_packed_fine_tuning_runs_flex_attention_in_compiled_blocks_and_follows_the_cpu(tmp_path):
+@pytest.mark.parametrize("way", ["--lora-rank 4", pytest.param("--spawn 2 --dp-mode fsdp", marks=pytest.mark.slow)])
+def test_packed_fine_tuning_runs_flex_attention_in_compiled_blocks_and_follows_the_cpu(tmp_path, way):
     folder = test_chat_runs.prepare(tmp_path, chat_kit.tokenizer(), "wide")
-    flags = ("--steps", 3, "--seq-len", 128, "--batch-size", 2, "--micro-batch-size", 2, "--lora-rank", 4, "--lr", 1e-2)
+    flags = ("--steps", 3, "--seq-len", 128, "--batch-size", 2, *way.split(), "--lr", 1e-2)
     succeed(harness.run_cli(["finetune", *test_chat_runs.command(folder, "cpu", *flags)]))
     argv = ["finetune", *test_chat_runs.command(folder, "cuda", *flags, "--backend", "cuda", "--precision", "bf16")]
     argv.append("--no-graphs")  # The hardware test of packed documents has them, and ptxas.
@@ -72,6 +73,7 @@ def test_packed_fine_tuning_runs_flex_attention_in_compiled_blocks_and_follows_t
     speed = described["model"]["speed"]
     assert described["settings"]["document_attention"] and speed["compile"] and speed["attention_kernel"]
     assert not speed["declined"] and not speed["graph_breaks"]
+    assert described["settings"]["activation_checkpointing"] == ("selective" if "fsdp" in way else False)
     for found, expected in zip(kit.numbers(folder / "cuda"), kit.numbers(folder / "cpu"), strict=True):
         assert found["loss"] == pytest.approx(expected["loss"], rel=3e-3)
         assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=3e-2)
