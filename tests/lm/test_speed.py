@@ -346,7 +346,7 @@ def _choose_micro_batches(rt):
     assert not small.shard_optimizer and chosen(24).shard_optimizer and not chosen(24, optimizer="muon").shard_optimizer
     assert not choose_shape(settings, spec, 2, {}, rt=rt).shard_optimizer, "A recipe may have an optimizer of its own."
     with pytest.raises(devkit.Refusal, match=r"cannot fit.*--dp-mode fsdp"):
-        require_room(rt, spec, chosen(12))
+        require_room(rt, spec, chosen(4))
     sharded = chosen(80, dp_mode="fsdp")
     assert (sharded.activation_checkpointing, large.activation_checkpointing) == ("selective", False)
     assert not chosen(80, as_stored(large), dp_mode="fsdp").activation_checkpointing

@@ -70,15 +70,15 @@ def assert_weights(weights, steps, **options):
 
 
 def _collect_garbage(rt, folder):
-    """Rank 1 alone makes many objects, in step 3. Returns the steps after which this rank made a full collection."""
-    garbage._FIRST_SECONDS, counts, kept, thresholds = 0, {}, [], gc.get_threshold()
+    """Rank 1 alone collects its young objects often, in step 3. Returns the steps that end in a full collection."""
+    garbage._FIRST_SECONDS, counts, thresholds = 0, {}, gc.get_threshold()
 
     def count(loop):
-        gc.collect(2 if loop.step == 1 else 1)
         counts[loop.step] = gc.get_stats()[2]["collections"]
-        if loop.step == 3 and rt.rank == 1:
-            kept.extend([] for _ in range(1_000_000))
+        for _ in range(20 if (loop.step, rt.rank) == (3, 1) else 0):
+            gc.collect(1)
 
+    gc.collect()
     _train(rt, folder, before=count, steps=7)
     assert gc.get_threshold() == thresholds
     return [step for step in range(1, 7) if counts[step + 1] > counts[step]]
