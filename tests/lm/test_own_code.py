@@ -60,6 +60,7 @@ def _on_two_ranks(rt):
             prepared(rt, **options)
 
     prepared(rt, "gemma2", config={"attn_logit_softcapping": 5.0}, transform=layouts.adapt, cp=2)
+    assert not prepared(rt, transform=layouts.freeze, cp=2).details["transform"]["changed"]
 
     # A user's own call honours its padding mask, or is refused.
     padded = {"input_ids": TOKENS, "attention_mask": (torch.arange(17) > 2).expand(4, -1)}

@@ -52,6 +52,7 @@ def apply_transform(
     after = _stored_shapes(model)
     changed = sorted(name for name in before.keys() | after.keys() if before.get(name) != after.get(name))
     _check_weights(rt, model)
+    is_another = not changed and _computes_otherwise(model, plain)  # first, since `_mixes_positions` replaces attention
     if plan is not None and settings.tp > 1:
         _check_tensor_parallel(model, plan, changed)
     if plan is not None and (flag := _flag_that_parts_positions(settings)):
@@ -61,19 +62,17 @@ def apply_transform(
                 f"The transform {f'adds {filters[0]}, which' if filters else 'adds something that'} may mix positions "
                 f"outside attention, or depend on their number, and {flag}."
             )
-    return changed or ["forward"] * _computes_otherwise(model, plain)
+    return ["forward"] if is_another else changed
 
 
 @torch.no_grad()
 def _computes_otherwise(model: PreTrainedModel, plain: PreTrainedModel) -> bool:
     """Whether the plain model, given this one's stored tensors as an export gives them, has other logits."""
     inputs = {"input_ids": _some_tokens(model, torch.Generator().manual_seed(0))[None], "use_cache": False}
-    found = []
-    # If only the transformed model cannot run on the host, it has code that the plain one lacks.
-    with _evaluating(model), suppress(Exception):
-        found.append(functional_call(plain.eval(), _stored_tensors(model), (), inputs).logits)
-        return not torch.allclose(model(**inputs).logits, found[0], rtol=1e-4, atol=1e-5, equal_nan=True)
-    return bool(found)
+    with _evaluating(model), suppress(Exception):  # A hook that only watches may need the device, or a step.
+        expected = functional_call(plain.eval(), _stored_tensors(model), (), inputs).logits
+        return not torch.allclose(model(**inputs).logits, expected, rtol=1e-4, atol=1e-5, equal_nan=True)
+    return False
 
 
 def _some_tokens(model: PreTrainedModel, generator: torch.Generator) -> torch.Tensor:
