@@ -21,7 +21,9 @@ from devkit.loop.run_folder import RunFolder
 from devkit.loop.shared_errors import SharedErrors
 from devkit.runtime.runtime import Runtime
 
-_HIGHER_IS_BETTER = re.compile(r"(val_)?(acc|accuracy|auc|bleu|f1|precision|recall|reward|rouge\w*)", re.IGNORECASE)
+# Words in the name of a metric that rises as a model gets better, and words that turn it round.
+_RISING = {"acc", "accuracy", "auc", "bleu", "f1", "match", "precision", "recall", "reward", "rouge"}
+_FALLING = {"err", "error", "loss", "minus", "neg", "negative"}
 
 
 class Best(TypedDict):
@@ -42,7 +44,8 @@ class Saves:
         errors: SharedErrors,
         files: dict[str, bytes],
     ) -> None:
-        if _HIGHER_IS_BETTER.fullmatch(options.keep_best or ""):
+        words = set(re.split(r"[\W_]", (options.keep_best or "").lower()))
+        if words & _RISING and not words & _FALLING:
             raise Refusal(
                 f"{option('keep_best', options.keep_best)} would keep the checkpoint with the lowest value, and prune "
                 "the best. Name an error rate or a loss, or return the negative as neg_NAME."

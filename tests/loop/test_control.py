@@ -231,7 +231,7 @@ def _refusals(rt, folder):
     attempt("dropped")
     attempt("no-validation", keep_best="val_loss")
     attempt("no-such-metric", keep_best="error", validate=_val_loss)
-    attempt("higher-is-better", keep_best="accuracy", validate=lambda: {"accuracy": 0.5})
+    attempt("higher-is-better", keep_best="val/acc_top1", validate=lambda: {"val/acc_top1": 0.5})
     _train(rt, folder / "fewer-steps", after=_at(3, "stop"))
     attempt("fewer-steps", steps=2)
     attempt("inner-loop", resume="never")
