@@ -103,8 +103,8 @@ class Contents:
         return np.array(found, np.int64).reshape(-1, 2)
 
     def _copies(self, file: FileHashes, least: int, besides: "Contents") -> np.ndarray:
-        found = np.flatnonzero(self.has(file.of_documents) | self.has(~file.of_documents, surely=True))
-        found = np.append(found, file.openings[self.has(file.of_openings, surely=True)])
+        found = np.flatnonzero(self.has(file.of_documents) | self.has(~file.of_documents))
+        found = np.append(found, file.openings[self.has(file.of_openings)])
         is_found, (starts, stops) = self.has(file.of_passages), file.passages.T
         is_found &= ~besides.has(file.of_passages, surely=True)
         is_first = np.isin(starts, file.bounds)

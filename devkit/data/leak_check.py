@@ -50,9 +50,10 @@ def holds_all(sets: Iterable[Rows], marks: Sequence[str]) -> bool:
 def split_of(divisions: Sequence[Division], common: Stream | None) -> Split:
     held_out = [*_named(divisions, common), *(Part(*each.end) for each in divisions)]
     sides = Contents.of(held_out), Contents.of(map(_training, divisions), MOST_TRAINED)
-    unhashed = [each.stream for each in divisions if not each.stream.hashes]
-    names = tuple(each.stream.name for each in divisions), tuple(each.name for each in unhashed)
-    return Split(*sides, *names, landmarks_of(unhashed))
+    unhashed = [each for each in divisions if not each.stream.hashes]
+    names = (tuple(each.stream.name for each in chosen) for chosen in (divisions, unhashed))
+    validating = (each.stream for each in unhashed if each.held_out or each.own_end or each.cut < each.stream.length)
+    return Split(*sides, next(names), next(names), landmarks_of(validating))
 
 
 def separate(

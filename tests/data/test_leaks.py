@@ -198,6 +198,10 @@ def test_a_conversation_and_its_first_turns_stay_on_one_side_but_a_common_greeti
     rows = ["z0qr", "ab", "st", "uv", "xyvw", "56"]
     trains, validates, _ = _exchanges(tmp_path, "d", rows, trunk=trunk.split(), val_fraction=0.3)
     assert (trains, validates) == (["st", "uv", "xyvw"], ["z0qr", "ab", "56"])
+    greeted = ["hi", *(f"hi{number}." for number in range(9))]
+    assert _exchanges(tmp_path, "e", greeted, val_fraction=0.5)[1] == greeted[5:]
+    growing = ["ab" + "cd" * turns for turns in range(12)]
+    assert _exchanges(tmp_path, "f", [*growing, "ab", "xy"][1:], val_fraction=0.15)[1] == ["xy"]
 
 
 def test_text_is_hashed_with_its_entry_or_else_once_in_a_cache_that_cannot_be_written(tmp_path, monkeypatch):

@@ -27,7 +27,7 @@ import xxhash
 from devkit.core import durable
 from devkit.core.errors import Failure
 from devkit.core.lease import hold
-from devkit.data.store.hashes import FileHashes, hash_file
+from devkit.data.store.hashes import FileHashes, hash_file, with_openings
 from devkit.data.store.tokens import BLOCK, TokenFile, checksums
 from devkit.data.tokenize.encode import TokenChunk
 
@@ -184,7 +184,7 @@ class Entry:
             if not self.manifest.openings:
                 return found
             numbers, hashes = self._offsets("openings.bin", self.manifest.openings_digest, file).reshape(-1, 2).T
-            return found._replace(openings=numbers, of_openings=hashes.view("<u8"))
+            return with_openings(found, numbers, hashes.view("<u8"))
         path = self.folder / "hashes.npz"
         if stored := self._unstored[0] if self._unstored else _read_hashes(path):
             return stored

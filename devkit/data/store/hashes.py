@@ -15,6 +15,7 @@ from devkit.data.sampling.rows import Tokens
 _LONG = 1 << 14  # tokens. A shorter document has no passages, unless it is alone in its file.
 _SHORTEST, _LONGEST = 32, 4096  # tokens of a passage
 _WINDOW = 8  # tokens that decide whether a passage ends after them
+_MOST_SEQUELS = 8  # different next turns of an opening. With more, it is a greeting, and no conversation's own.
 _BLOCK = 1 << 20  # tokens that are read at once
 
 
@@ -26,6 +27,14 @@ class FileHashes(NamedTuple):
     # An opening is a conversation up to an earlier answer that is trained on. Each has its document's number here.
     openings: np.ndarray = np.empty(0, np.int64)
     of_openings: np.ndarray = np.empty(0, np.uint64)
+
+
+def with_openings(file: FileHashes, numbers: np.ndarray, hashes: np.ndarray) -> FileHashes:
+    """Adds the openings of these documents, but for those that are as common as a licence."""
+    sequels = np.where(np.diff(numbers, append=-1) == 0, np.roll(hashes, -1), file.of_documents[numbers])
+    distinct, counts = np.unique(hashes[np.unique(sequels, return_index=True)[1]], return_counts=True)
+    is_own = ~np.isin(hashes, distinct[counts > _MOST_SEQUELS])
+    return file._replace(openings=numbers[is_own], of_openings=hashes[is_own])
 
 
 def hash_tokens(tokens: np.ndarray) -> int:
