@@ -189,6 +189,7 @@ def test_ranks_that_share_a_device_match_the_plain_loop(name, tmp_path):
     if obstacle := backend.sharing_obstacle(backend.choose_collective("auto")):
         pytest.skip(obstacle)
     cases = ["llama", "llama --dp-mode fsdp", "qwen3 --tp 2", "three-heads --cp 2", "llama --pp 2"]
+    cases = [f"{case} --no-compile" for case in cases]  # Compiling all five takes minutes, and the doctor compiles.
     one_gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
     for outcome in layouts.train_cases(tmp_path, 2, cases, name, share_device=True, env=one_gpu).values():
         layouts.assert_matches_plain(outcome)
