@@ -38,8 +38,8 @@ class FullCollections:
 
 def _restore_in_child() -> None:
     """A loader's worker has no steps between which to collect."""
-    *young, old = gc.get_threshold()
-    gc.set_threshold(*young, _USUAL if old == _NEVER else old)
+    youngest, young, old = gc.get_threshold()
+    gc.set_threshold(youngest, young, _USUAL if old == _NEVER else old)
 
 
 os.register_at_fork(after_in_child=_restore_in_child)
