@@ -15,7 +15,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from race_contenders import Entry, Workload, titan_spec
-from torch.utils.checkpoint import SAC_IGNORED_OPS
 
 import devkit
 from backends.registry import select_backend
@@ -27,6 +26,7 @@ from devkit.launchers.cpu_collectives import CpuCollectives
 from devkit.launchers.job import EarlierStop, Job
 from devkit.launchers.watch.watchdog import Watchdog
 from devkit.lm.build import optimize
+from devkit.lm.moe.private import checkpoint_without_profiler_marks
 from devkit.run.batch_shape import choose_shape
 from tests.stacks.memory.table import _spec, _without_numbers
 
@@ -191,10 +191,7 @@ def _allow_checkpointed_experts(model: Any) -> None:
     """torch 2.14 refuses a recomputation with more operators than the forward pass had, such as an FSDP gather."""
     last = list(model.layers.values())[-1]
     model.output.set_modules_to_backward_prefetch([last, last.moe.experts])
-    profiler = torch.ops.profiler
-    SAC_IGNORED_OPS.update(
-        {profiler._record_function_enter_new.default, profiler._record_function_exit._RecordFunction}
-    )
+    checkpoint_without_profiler_marks()
 
 
 def _even_experts() -> contextlib.AbstractContextManager[object]:

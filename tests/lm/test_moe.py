@@ -9,6 +9,8 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import create_selective_checkpoint_contexts as selective_contexts
 from transformers import AutoConfig, MixtralConfig, MixtralForCausalLM, PreTrainedModel
 
 import devkit
@@ -16,7 +18,7 @@ from devkit.config.layout import Layout
 from devkit.config.settings import Settings
 from devkit.core.shards import local, whole
 from devkit.lm.build.constraints import check_layout
-from devkit.lm.moe import grouped_mm
+from devkit.lm.moe import grouped_mm, private
 from devkit.models.config import moe as experts
 from devkit.models.config.facts import experts_per_layer
 from devkit.models.config.spec import ModelSpec, resolve_model
@@ -166,6 +168,18 @@ def test_the_grouped_kernel_takes_any_widths(monkeypatch):
     expected = (weight.repeat_interleave(counts, 0) @ rows[..., None])[..., 0]
     ours, theirs = ([each, *torch.autograd.grad(each.square().sum(), (rows, weight))] for each in (found, expected))
     torch.testing.assert_close(ours, theirs)
+
+
+def test_a_selective_recomputation_may_set_other_marks_for_the_profiler():
+    def marked_again(value):
+        with torch.profiler.record_function("again") if passes else contextlib.nullcontext():
+            passes.append(None)
+            return value.square()
+
+    passes, value = [], torch.tensor(3.0, requires_grad=True)
+    private.checkpoint_without_profiler_marks()
+    checkpoint(marked_again, value, use_reentrant=False, context_fn=lambda: selective_contexts([])).backward()
+    assert (len(passes), value.grad) == (2, 6)
 
 
 def test_a_run_moves_between_sizes_of_ep(tmp_path):

@@ -62,7 +62,8 @@ class Fusible:
 
 
 def compile_exchange(experts: Sequence[Any], compiler: Compiler, selective: bool) -> None:
-    fusible = Fusible(*(compiler.function(each) for each in (_sort_choices, activate, _combine)), recomputes=selective)
+    compiled = compiler.function
+    fusible = Fusible(compiled(_sort_choices), compiled(activate), compiled(_combine), recomputes=selective)
     for module in experts:
         module.devkit_fusible = fusible
 
@@ -130,9 +131,8 @@ class _Exchange(torch.autograd.Function):
         chunk_size = math.ceil(held / _CHUNKS)
         leaving = experts.new_zeros(module.num_experts).scatter_add(0, experts, torch.ones_like(experts))
         arriving = torch.empty_like(leaving)
-        counting: Any = dist.all_to_all_single(arriving, leaving, group=group, async_op=True)
         order, sources, inverse = module.devkit_fusible.sort_choices(top_k, module.num_experts, held, chunk_size)
-        counting.wait()
+        dist.all_to_all_single(arriving, leaving, group=group)
         on_device = torch.stack([leaving, arriving]).view(2, group.size(), held)
         on_host = on_device.cpu()  # the layer's one host wait
         sent, received = ([each.sum(1).tolist() for each in way.split(chunk_size, 1)] for way in on_host)

@@ -24,6 +24,7 @@ from devkit.launchers.cpu_collectives import first_problem
 from devkit.lm.moe.exchange import keeps_rows
 from devkit.lm.moe.experts import ExpertContext, replace_forward
 from devkit.lm.moe.grouped_mm import kernel_problem
+from devkit.lm.moe.private import checkpoint_without_profiler_marks
 from devkit.lm.parallel.meshes import Meshes
 from devkit.models.config.moe import find_experts
 from devkit.runtime.runtime import Runtime
@@ -90,6 +91,7 @@ def lay_out_experts(
     replace_forward(modules, context)
     fsdp = replicas = None
     if ranks.shards > 1:
+        checkpoint_without_profiler_marks()
         fsdp = mesh[("expert_replicate", "expert_shard") if ranks.replicas > 1 else "expert_shard"]
     elif ranks.replicas > 1:
         replicas = mesh["expert_replicate"].get_group()
