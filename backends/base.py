@@ -73,6 +73,7 @@ class Backend:
     chunk_logits: ClassVar[int] = 2**28  # how many logits the loss holds at once
     tile_tokens: ClassVar[int | None] = None  # how much of the vocabulary it works on at once, if not all
     compiles_by_default: ClassVar[bool] = False  # whether a run compiles unless told --no-compile
+    overlaps_collectives: ClassVar[bool] = False  # whether an asynchronous collective runs while the device multiplies
 
     device: torch.device  # this rank's, once `activate` has run
 

@@ -12,6 +12,7 @@ from backends.base import Backend
 class GpuBackend(Backend):
     pin_memory = True
     compiles_by_default = True
+    overlaps_collectives = True
 
     def add_product(self, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
         """`total += left @ right`, as one kernel where the device has one, even for an fp32 sum of 16-bit factors."""

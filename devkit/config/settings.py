@@ -166,7 +166,9 @@ class Settings(LoopOptions, DataOptions, ModelOptions, PrepareOptions, Optimizer
         "auto", "the order of a pipeline's passes; auto takes the faster of 1f1b and interleaved"
     )
     loss_parallel: bool = _layout(True, "keep the logits sharded under --tp")
-    sequence_parallel: bool = _layout(False, "shard the norms and residuals by position under --tp")
+    sequence_parallel: bool | None = _layout(
+        None, "shard the norms and residuals by position under --tp (default: where valid)", former_defaults=(False,)
+    )
     deferred_init: bool = _layout(False, "make the weights after sharding, so a rank holds only a few blocks whole")
     new_data: bool = _run(False, "let a branch change its data, sequence length and batch size", at_resume="unsaid")
     eval_batches: int = _run(200, "most batches per validation; 0 for all", least=0, in_compare="validation")

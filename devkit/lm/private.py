@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch._dynamo.exc import TorchDynamoException as CompileError
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -52,6 +53,11 @@ def scaled_mm(
 ) -> torch.Tensor:
     """The product of FP8 matrices, of which `right` is stored by columns. `fast` accumulates with fewer bits."""
     return torch._scaled_mm(left, right, left_factor, right_factor, out_dtype=dtype, use_fast_accum=fast)
+
+
+def group_named(name: Any) -> dist.ProcessGroup:
+    """An operator's arguments cannot hold the group itself."""
+    return dist.distributed_c10d._resolve_process_group(name)
 
 
 def is_view(tensor: torch.Tensor) -> bool:

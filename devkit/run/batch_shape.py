@@ -79,7 +79,7 @@ def _keep_speed_settings(settings: Settings, earlier: Mapping[str, Any]) -> Sett
     """The settings with each fast path off that the stored run had off, or that did not exist then."""
     kept: dict[str, Any] = {
         name: False
-        for name in ("compile", "graphs", "activation_checkpointing")
+        for name in ("compile", "graphs", "activation_checkpointing", "sequence_parallel")
         if earlier and getattr(settings, name) is None and earlier.get(name, False) is False
     }
     return replace(settings, **kept)
@@ -192,8 +192,10 @@ def _memory_test(
     fallback = model.with_own_attention()
 
     def fits(candidate: Settings, barely: bool) -> bool:
-        usual = estimate_memory(model, candidate, layout).peak
-        worst = estimate_memory(fallback, replace(candidate, compile=bool(settings.compile)), layout).peak
+        worst = usual = estimate_memory(model, candidate, layout).peak
+        if layout.tp > 1 and settings.sequence_parallel is None:  # A transform or a hook may yet turn it off.
+            worst = estimate_memory(model, replace(candidate, sequence_parallel=False), layout).peak
+        worst = max(worst, estimate_memory(fallback, replace(candidate, compile=bool(settings.compile)), layout).peak)
         return all(
             rt.gather(max(usual, worst) <= _FULLEST_SHARE * memory and (barely or usual <= MEMORY_SHARE * memory))
         )

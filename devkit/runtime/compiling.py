@@ -18,7 +18,7 @@ from devkit.core.messages import say
 Forward = Callable[..., Any]
 
 _MATMULS = {"mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_grouped_mm", "_linear_pointwise"}
-_MATMULS |= {"cast_linear", "grouped_linear", "nf4_linear"}  # devkit's own operators
+_MATMULS |= {"cast_linear", "grouped_linear", "nf4_linear", "overlapped_linear"}  # devkit's own operators
 
 
 class Compiler:
@@ -84,7 +84,11 @@ class _Compiled:
                 if cause is not None:
                     compiler.note_break(self._kind, cause)
                 return output
-        output = self._eager(*args, **kwargs)  # First, so that a fault of the model's own is raised as itself.
+        compiler.is_on = False  # for the functions that it calls too, which a recomputation will run eagerly
+        try:
+            output = self._eager(*args, **kwargs)  # First, so that a fault of the model's own is raised as itself.
+        finally:
+            compiler.is_on = True
         compiler.note_failure(self._kind, failure)
         return output
 
@@ -94,11 +98,12 @@ class _Compiled:
 
 
 def _save_seeds_and_attention(graph: torch.fx.Graph) -> None:
-    # torch's own list of what is never recomputed lacks several attention kernels, and the compiler's dropout seeds.
-    # Drawn again, the seeds would give the backward pass other masks than the forward pass had.
+    # torch's own list of what is never recomputed lacks several attention kernels, our multiply with its collective,
+    # and the compiler's dropout seeds. Drawn again, those would give the backward pass other masks.
     for node in graph.nodes:
         is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if is_random or "attention" in getattr(node.target, "__name__", ""):
+        name = getattr(node.target, "__name__", "")
+        if is_random or "attention" in name or name.startswith("overlapped_linear."):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
@@ -107,7 +112,7 @@ def wrap_blocks(
     blocks: Iterable[nn.Module],
     *,
     compile: bool | Compiler,
-    activation_checkpointing: bool | str,
+    activation_checkpointing: bool | str | None,
 ) -> None:
     """Compile or checkpoint each block's `forward`. Weights keep their names, and FSDP's hooks stay outside."""
     compiler = Compiler() if compile is True else compile

@@ -21,7 +21,7 @@ LAUNCHES = {
             "llama --lora-targets v_proj,mlp.down_proj",
             "llama --dp-mode fsdp --deferred-init",
             "llama --tp 2",
-            "gpt2 --tp 2 --sequence-parallel",
+            "gpt2 --tp 2 --no-sequence-parallel",
             "llama --cp 2",
             "llama --pp 2",
             "llama +rows --tp 2",

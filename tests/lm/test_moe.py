@@ -40,7 +40,7 @@ CASES = {
     4: [
         "olmoe --ep 2",
         "qwen3_moe --ep 2 --dp-mode fsdp --deferred-init --pretrained --activation-checkpointing",
-        "deepseek-with-loss --ep 2 --tp 2 --sequence-parallel --no-packing",
+        "deepseek-with-loss --ep 2 --tp 2 --no-sequence-parallel --no-packing",
         "qwen3_moe --ep 2 --tp 2 --dp-mode fsdp",  # Its six experts do not divide by four.
         "olmoe --ep 2 --cp 2 --no-packing",
         "deepseek_v3 --ep 2 --pp 2",
@@ -50,7 +50,7 @@ MORE_CASES = {
     1: [*FOUR],
     2: [
         *(f"{family} --{axis} 2" for family in FOUR for axis in ("tp", "cp", "pp")),
-        "qwen3_moe --tp 2 --sequence-parallel --no-packing",
+        "qwen3_moe --tp 2 --no-sequence-parallel --no-packing",
     ],
     4: [
         *(f"{family} --ep 2 {flags}" for family in FOUR for flags in ("--tp 2", "--cp 2", "--dp-mode fsdp")),

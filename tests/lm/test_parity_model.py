@@ -5,7 +5,7 @@ from tests.support import layouts
 CASES = {
     2: [
         *(f"{family} --{axis} 2" for axis in ("tp", "cp", "pp") for family in ("llama", "gpt2")),
-        *("mistral --cp 2", "qwen2 --pp 2", "qwen3 --tp 2 --sequence-parallel"),
+        *("mistral --cp 2", "qwen2 --pp 2", "qwen3 --tp 2 --no-sequence-parallel"),
         "gpt2 --tp 2 --deferred-init --pretrained",
         "mistral+smoothed+frozen --tp 2 --no-loss-parallel --activation-checkpointing selective",
         "llama+smoothed+masked --cp 2",
@@ -26,18 +26,19 @@ MORE_CASES = {
     2: [
         *(f"{family} --tp 2" for family in ("mistral", "qwen2", "qwen3")),
         *("qwen2 --cp 2", "qwen3 --cp 2", "mistral --pp 2", "qwen3 --pp 2"),
-        "gpt2 --tp 2 --sequence-parallel",
+        "gpt2 --tp 2 --no-sequence-parallel",
         *(f"llama --{axis} 2 --no-packing --activation-checkpointing" for axis in ("tp", "cp", "pp")),
         "gpt2 --pp 2 --deferred-init --pretrained",
         "llama --tp 2 --no-loss-parallel",
+        "qwen2 --tp 2 --micro-batch-size 1",  # An overlapped chunk is then less than a row.
         "llama --cp 2 --dp-mode fsdp --deferred-init",
     ],
     3: ["llama --pp 3"],
     4: [
         *("llama --tp 2 --dp-mode fsdp", "llama --cp 2 --dp-mode ddp", "llama --pp 2 --dp-mode ddp"),
         "qwen3 --tp 2 --pp 2 --deferred-init",
-        "gpt2 --tp 2 --pp 2 --sequence-parallel",
-        "qwen3 --tp 2 --dp-mode fsdp --sequence-parallel --no-loss-parallel --pretrained --deferred-init",
+        "gpt2 --tp 2 --pp 2 --no-sequence-parallel",
+        "qwen3 --tp 2 --dp-mode fsdp --no-sequence-parallel --no-loss-parallel --pretrained --deferred-init",
         "mistral --cp 4",
         "qwen2+masked --tp 2 --pp 2 --z-loss 0.01",
     ],

@@ -20,7 +20,7 @@ some = _uncompiled(
         2: [
             "qwen2+masked+frozen --graphs --z-loss 0.01",
             "zamba2",
-            "gpt2 --tp 2 --sequence-parallel",
+            "gpt2 --tp 2",
             "llama+smoothed --pp 2 --activation-checkpointing selective",
         ]
     }
@@ -32,7 +32,9 @@ every = _uncompiled(
 
 def test_training_matches_the_plain_loop(some):
     layouts.assert_matches_plain(some)
-    assert some.run_json["model"]["speed"]["mixed_precision"]
+    model = some.run_json["model"]
+    assert model["speed"]["mixed_precision"]
+    assert model["speed"]["overlap"] == model["sequence_parallel"] == (some.run_json["settings"]["tp"] > 1)
 
 
 @pytest.mark.slow

@@ -29,6 +29,11 @@ def test_tensors_are_copied_together_and_found_in_nests():
     assert private.tree_map_only(torch.Tensor, len, (targets, None)) == ([2], None)
 
 
+def test_a_group_is_looked_up_by_its_name():
+    with pytest.raises(RuntimeError, match="no such group"):
+        private.group_named("no such group")
+
+
 def test_views_are_told_apart_and_groups_are_multiplied():
     left, right = torch.ones(16, 8), torch.ones(2, 8, 8).cumsum(0)
     assert private.is_view(left[:1]) and not private.is_view(left)

@@ -24,6 +24,7 @@ from devkit.core.shards import plain as unwrapped
 from devkit.data.batches import Batch
 from devkit.data.sampling.sampler import step_indices
 from devkit.lm.attention import sdpa
+from devkit.lm.parallel import overlap
 from devkit.lm.plans.plan import to_transformers
 from devkit.loop.report.metrics import read_metrics
 from devkit.models.config.spec import ModelSpec
@@ -264,6 +265,7 @@ def _train(rt, argv, extras):
             run.report(loss=loss, grad_norm=rt.step(optimizer, clip_norm=CLIP_NORM, check_finite=False), lr=lr)
         # Eager code would give the right numbers too.
         assert not model.details["speed"]["declined"], model.details["speed"]
+        assert not model._runner.network.sequence._noted, "Sequence parallelism has been turned off."
         if model.details["speed"]["compile"]:
             # Under --ep the exchange stays in eager code by design, which cuts each block's graph in pieces.
             breaks = [
@@ -281,6 +283,7 @@ def _train_all(rt, commands):
 
     run.print_sample = lambda *args: None
     sdpa._MASKED_QUERIES = 7  # so that a sliding window crosses several chunks of a short row
+    overlap._LEAST_TOKENS = 4  # and so that its positions travel in chunks
     results = []
     for argv, extras in commands:
         with contextlib.redirect_stdout(io.StringIO()):

@@ -39,7 +39,8 @@ class AttentionContext:
     cp_group: dist.ProcessGroup | None = None
     cp_size: int = 1
     cp_rank: int = 0
-    dropout_branch: int | None = None  # set where ranks hold different heads but draw the same random numbers
+    # Gives a number for this rank, while ranks hold different heads but draw the same random numbers.
+    dropout_branch: Callable[[], int | None] = lambda: None
 
 
 def choose_kernel(backend: Backend, dtype: torch.dtype, config: PretrainedConfig) -> AttentionKernel | None:
@@ -174,8 +175,8 @@ def _attend(
         options["window"] = None
     if options["documents"] is not None:
         options["documents"] = options["documents"][:, : key.size(2)]
-    attend = _with_own_dropout if options["dropout"] and context.dropout_branch is not None else _by_the_fastest_route
-    return attend(context, query, key, value, **options)
+    branches = options["dropout"] and context.dropout_branch() is not None
+    return (_with_own_dropout if branches else _by_the_fastest_route)(context, query, key, value, **options)
 
 
 def _by_the_fastest_route(context: AttentionContext, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -195,7 +196,7 @@ def _by_the_fastest_route(context: AttentionContext, *tensors: torch.Tensor, **o
 
 @torch.compiler.disable
 def _with_own_dropout(context: AttentionContext, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
-    common_seed = branch_random_state(context.backend, context.dropout_branch or 0)
+    common_seed = branch_random_state(context.backend, context.dropout_branch() or 0)
     output = _by_the_fastest_route(context, *tensors, **options)
     context.backend.seed(common_seed)
     return output

@@ -13,7 +13,7 @@ from devkit.core.extras import require_bitsandbytes
 from devkit.core.seeds import host_generators_kept
 from devkit.lm.attention.interface import AttentionContext, as_mask, can_share_attention, use_shared_attention
 from devkit.lm.attention.rotary import length_dependent
-from devkit.lm.parallel.tensor import vocabulary_problem
+from devkit.lm.parallel.tensor import outer_layers, vocabulary_problem
 from devkit.lm.plans.derive import survey
 from devkit.lm.plans.plan import find_plan, is_built_in
 from devkit.lm.plans.tp_shapes import cutting_problem
@@ -22,6 +22,7 @@ from devkit.lm.verify.tiny_model import NoTinyModel, TinyModel
 from devkit.models.config.facts import max_positions
 from devkit.models.config.moe import expert_problem
 from devkit.runtime.blocks import find_blocks
+from devkit.runtime.fp8 import FP8_MULTIPLE
 
 _OWN_ATTENTION = "its layers do not call transformers' attention interface"
 
@@ -48,6 +49,26 @@ def model_problem(settings: Settings, config: PretrainedConfig) -> str | None:
     if seq_len % cuts:
         return f"{flags} does not divide --seq-len {seq_len} ({seq_len} / {cuts} = {seq_len / cuts:.4g})"
     return None
+
+
+def splits_positions(settings: Settings, config: PretrainedConfig) -> bool:
+    """Whether a run has sequence parallelism, as far as its settings and the model's shape can tell."""
+    if settings.tp == 1 or settings.sequence_parallel is not None:
+        return settings.tp > 1 and bool(settings.sequence_parallel)
+    if (settings.seq_len or 0) % (settings.cp * settings.tp * (1 if settings.fp8 == "off" else FP8_MULTIPLE)):
+        return False
+    if is_built_in(find_plan(config)):
+        return True
+    found, text = survey(config, settings.trust_remote_code), config.get_text_config(decoder=True)
+    # Ranks that draw their own dropout masks would also skip other blocks.
+    if found.plan is None or any(getattr(text, name, 0) for name in ("layerdrop", "decoder_layerdrop")):
+        return False
+    if not all("." in name for name in found.plan.columns):  # A block that is its own MLP may flatten its rows for it.
+        return False
+    # Norms and MoE layers take each position alone. Any other matrix may be a convolution's, or a recurrence's.
+    outer = outer_layers(found.plan.blocks_of(found.model), found.plan)
+    outer -= {part for layer in outer if hasattr(layer, "experts") for part in layer.modules()}
+    return all(weight.dim() < 2 for layer in outer for weight in layer.parameters(recurse=False))
 
 
 def _plan_problem(settings: Settings, config: PretrainedConfig) -> str | None:

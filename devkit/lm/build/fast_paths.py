@@ -22,6 +22,7 @@ from devkit.runtime.runtime import Runtime
 _NAMES = {
     "mixed_precision": "weights cast once a step",
     "attention_kernel": "the backend's attention",
+    "overlap": "collectives overlapped with the multiplies",
     "fused_loss": "the fused loss",
     "compile": "compiled blocks",
     "graphs": "a recorded graph",
@@ -48,6 +49,8 @@ def fast_paths(rt: Runtime, runner: StepRunner, attention: AttentionContext | No
     if attention is not None and (kernel := choose_kernel(rt.backend, rt.dtype, model.config)) is not None:
         contexts = {False: attention, True: replace(attention, kernel=kernel)}
         paths["attention_kernel"] = lambda on: use_shared_attention(model, contexts[on])
+    if runner.network.sequence.uses_overlap:
+        paths["overlap"] = functools.partial(setattr, runner.network.sequence, "uses_overlap")
     if runner.compiler is not None:
         if any(rt.gather(head_loss is not None and replace(head_loss, fused=True).is_fused)):
             paths["fused_loss"] = fuse_loss

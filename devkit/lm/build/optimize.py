@@ -20,6 +20,7 @@ from devkit.lm.engine.network import Network
 from devkit.lm.engine.step import StepRunner
 from devkit.lm.moe.exchange import compile_exchange
 from devkit.lm.parallel.meshes import Meshes
+from devkit.lm.parallel.overlap import can_overlap, overlap_collectives
 from devkit.lm.verify.kernel_parity import TrialPass
 from devkit.models.config.facts import attention_heads
 from devkit.runtime.compiling import Compiler, wrap_blocks
@@ -59,6 +60,9 @@ def tune(
     precision = _mix_precision(rt, network, meshes, settings, has_chunked_head=head_loss is not None)
     if precision is not None and head_loss is not None and (meshes.tp is None or head_loss.group is not None):
         criterion = replace(criterion, cast_head=precision.head)
+    if trains and network.plan is not None and network.sequence.is_used and can_overlap(backend, settings):
+        overlap_collectives(backend, blocks, network.plan, network.sequence)
+        network.sequence.uses_overlap = True
     compiler = Compiler(refuses=False) if compiles else None
     wrap_blocks(backend, blocks, compile=compiler or False, activation_checkpointing=settings.activation_checkpointing)
     tables = [table for table in tables if hasattr(table, "weight")]  # Another stage may have them.

@@ -18,7 +18,7 @@ from devkit.core.seeds import random_state_kept
 from devkit.lm.amp.mixed_precision import lookup_tables
 from devkit.lm.attention.interface import AttentionContext, use_shared_attention
 from devkit.lm.build.choose_loss import choose_loss
-from devkit.lm.build.constraints import check_layout, check_quantisation, check_rotary
+from devkit.lm.build.constraints import check_layout, check_quantisation, check_rotary, splits_positions
 from devkit.lm.build.meta_init import fill_weights
 from devkit.lm.build.optimize import tune
 from devkit.lm.build.sharding import partial_gradients, shard, split_tensors
@@ -36,9 +36,10 @@ from devkit.lm.moe.expert_parallel import count_experts, lay_out_experts
 from devkit.lm.nf4.layers import pack_weights, with_packed_weights
 from devkit.lm.parallel.meshes import Meshes, create_meshes
 from devkit.lm.parallel.pipeline_schedule import PipelineSchedule, choose_schedule
+from devkit.lm.parallel.sequence import SequenceParallel, code_of
 from devkit.lm.plans.derive import choose_plan
 from devkit.lm.plans.plan import Plan, check_plan, rebuild_layers
-from devkit.lm.verify.plan_parity import check_plan_parity
+from devkit.lm.verify.plan_parity import check_plan_parity, check_sequence_parallel
 from devkit.models.config.moe import find_experts
 from devkit.models.config.size import count_parameters, flops_per_token
 from devkit.models.config.spec import ModelSpec
@@ -83,6 +84,9 @@ def prepare_model(
     plan = choose_plan(spec.config, settings, for_speed=rt.backend.is_accelerator and transform is None)
     if plan is not None and not check_plan_parity(rt, spec, settings, plan, functools.partial(lay_out, plan=plan)):
         plan = None
+    if plan is not None and settings.sequence_parallel is None and splits_positions(settings, spec.config):
+        is_valid = check_sequence_parallel(rt, spec, settings, plan, functools.partial(lay_out, plan=plan))
+        settings = settings if is_valid else replace(settings, sequence_parallel=False)
     return lay_out(rt, spec, settings, plan=plan, loss=loss, transform=transform, teacher=teacher, trains=trains)
 
 
@@ -104,8 +108,18 @@ def _lay_out(
         lora = Lora(spec, settings) if settings.lora_rank else None
         model = _build(rt, spec, settings, plan, trains)
         details: dict[str, Any] = {"type": spec.config.model_type, "fp8": None}
+        by_position, is_required = splits_positions(settings, spec.config), bool(settings.sequence_parallel)
         if transform is not None:
+            code = code_of(plan.blocks_of(model)) if plan else []
             details["transform"] = {"changed": apply_transform(rt, model, transform, settings, plan)}
+            if plan and by_position and not is_required and any(rt.gather(code_of(plan.blocks_of(model)) != code)):
+                by_position = False
+                say(
+                    "note: training without sequence parallelism, because the transform's code in the blocks would see "
+                    "only some positions. If it takes each position alone, add --sequence-parallel."
+                )
+        sequence = SequenceParallel(rt, meshes.tp, is_used=by_position, is_required=is_required)
+        details["sequence_parallel"] = by_position
 
         # What must be read from the whole model, before this rank is left with its part.
         details["parameters"], flops = count_parameters(model), flops_per_token(model, shape.seq_len)
@@ -114,18 +128,26 @@ def _lay_out(
             lora.add_token_rows(rt, model)
         first_names = {name: group[0] for group in tied_names(model) for name in group}
 
-        attention = _share_attention(rt, model, meshes, settings) if plan else None
+        attention = _share_attention(rt, model, meshes, sequence) if plan else None
         if settings.fp8 != "off":
             details["fp8"] = _convert_to_fp8(rt, model, meshes, plan, settings.fp8)
         balance, expert_count = find_load_balancing(rt, model, spec, settings, meshes), count_experts(model, layout)
         if plan is not None and schedule is not None:
             schedule = schedule.with_blocks(len(plan.blocks_of(model)))
         stages = keep_own_stages(rt, model, meshes, plan, balance, schedule)
-        experts = lay_out_experts(rt, model, meshes, expert_count, settings)
+        experts = lay_out_experts(rt, model, meshes, expert_count, settings, sequence)
         network = Network(
-            rt, model, plan, stages=stages, experts=experts, balance=balance, meshes=meshes, seed=settings.seed
+            rt,
+            model,
+            plan,
+            stages=stages,
+            experts=experts,
+            balance=balance,
+            sequence=sequence,
+            meshes=meshes,
+            seed=settings.seed,
         )
-        unsplit = split_tensors(rt, network, meshes, settings.sequence_parallel)
+        unsplit = split_tensors(network, meshes)
         if lora is not None:
             unsplit += lora.attach(rt, model, unsplit)
             details["lora"], flops = lora.record, flops + lora.flops_change
@@ -155,13 +177,14 @@ def _lay_out(
             has_user_code=loss is not None or transform is not None,
             trains=trains,
         )
+        sequence.watch(network.blocks)
 
     stored = {first_names.get(name, name) for name in model.state_dict()}
     if lora is not None:  # The frozen weights are in the base model's files.
         stored = {first_names.get(name, name) for name, weight in model.named_parameters() if weight.requires_grad}
     tensors = {name: value for name, value in _by_first_name(model, first_names).items() if name in stored}
     pipeline = Pipeline(runner, meshes.pp, schedule, rt.dtype) if meshes.pp and schedule else None
-    sums = partial_gradients(unsplit, meshes, experts)
+    sums = partial_gradients(unsplit, meshes, network)
     return LanguageModel(
         module=model,
         parameter_count=details["parameters"],
@@ -205,14 +228,16 @@ def _by_first_name(model: nn.Module, first_names: Mapping[str, str]) -> dict[str
     return {first_names.get(name, name): value for name, value in named_tensors(model).items()}
 
 
-def _share_attention(rt: Runtime, model: PreTrainedModel, meshes: Meshes, settings: Settings) -> AttentionContext:
+def _share_attention(
+    rt: Runtime, model: PreTrainedModel, meshes: Meshes, sequence: SequenceParallel
+) -> AttentionContext:
     context = AttentionContext(
         backend=rt.backend,
         groups_heads=rt.backend.attends_grouped_heads(rt.dtype),
         cp_group=meshes.cp,
         cp_size=meshes.layout.cp,
         cp_rank=meshes.at.cp,
-        dropout_branch=meshes.at.tp if meshes.tp is not None and not settings.sequence_parallel else None,
+        dropout_branch=sequence.dropout_branch,
     )
     use_shared_attention(model, context)
     return context

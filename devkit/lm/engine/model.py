@@ -38,6 +38,7 @@ class GradientSum:
     weights: Sequence[torch.Tensor]
     ranks: int
     run: Callable[[], None]
+    is_by_position: bool = False  # whether they are parts only in a step with sequence parallelism
 
     @torch.no_grad()
     def share_earlier_gradients(self) -> None:
@@ -93,18 +94,24 @@ class LanguageModel:
         gets a micro-batch's number and its whole rows' log-probabilities, from the pass that is being trained, on the
         ranks that hold the head. `dropout=False` trains the very model that `log_probs` scores.
         """
-        rt, runner = self._rt, self._runner
+        rt, runner, network = self._rt, self._runner, self._runner.network
         targets = self._agreed_targets(batch)
         count = self._count_over_ranks((targets != IGNORE).sum()).clamp(min=1)
-        self._runner.network.begin_step(batch.step, (rt.scaler.scale if rt.scaler else 1) / count)
         micro_batches = self._micro_batches(batch, targets)
         if weigh is not None:
             micro_batches = [replace(each, weigh=partial(self._weigh, weigh, each.index)) for each in micro_batches]
         if self.teacher is not None and (taught := self.teacher._head_inputs(micro_batches)):
             micro_batches = [replace(each, taught=inputs) for each, inputs in zip(micro_batches, taught, strict=True)]
-        for gradient_sum in self._sums:
+        by_position = network.sequence.agree(targets.size(-1))
+        sums = [each for each in self._sums if by_position or not each.is_by_position]
+        for gradient_sum in sums:
             gradient_sum.share_earlier_gradients()
-        with runner.running(), nullcontext() if dropout else runner.network.without_dropout(training=True):
+        with (
+            runner.running(),
+            network.sequence.switched(by_position),
+            nullcontext() if dropout else network.without_dropout(training=True),
+        ):
+            network.begin_step(batch.step, (rt.scaler.scale if rt.scaler else 1) / count)
             runner.begin_gradients()
             losses = self._pipeline.train(micro_batches) if self._pipeline else runner.train(micro_batches)
             runner.finish_gradients()
@@ -112,7 +119,7 @@ class LanguageModel:
         for weight in self.parameters():
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
-        for gradient_sum in self._sums:
+        for gradient_sum in sums:
             gradient_sum.run()
         loss = self._share(losses) / count
         if self._runner.network.balance is not None:
@@ -124,9 +131,9 @@ class LanguageModel:
 
         It has the shape of `batch.targets`. Under --cp, `whole_rows` adds the other ranks' positions.
         """
-        with self._evaluating():
+        with self._evaluating() as evaluate:
             micro_batches = self._micro_batches(batch, self._agreed_targets(batch))
-            found = self._evaluate(micro_batches, self._runner.criterion.log_probs)
+            found = evaluate(micro_batches, self._runner.criterion.log_probs)
         scores = torch.stack(found) if found else torch.zeros(batch.targets.shape, device=self._rt.device)
         if self._meshes.pp is not None:  # Only the last stage has them.
             dist.all_reduce(scores, group=self._meshes.pp)
@@ -135,11 +142,11 @@ class LanguageModel:
     def validation_loss(self, batches: Iterable[Batch]) -> float:
         """The mean cross-entropy over all the batches' targets. It leaves training's random state alone."""
         losses, count = [], torch.zeros((), dtype=torch.long, device=self._rt.device)
-        with self._evaluating():
+        with self._evaluating() as evaluate:
             for batch in batches:
                 targets = self._agreed_targets(batch)
                 count += (targets != IGNORE).sum()
-                losses += self._evaluate(self._micro_batches(batch, targets), self._runner.criterion)
+                losses += evaluate(self._micro_batches(batch, targets), self._runner.criterion)
         return self._rt.sum(self._share(losses)).item() / max(self._count_over_ranks(count).item(), 1)
 
     def teacher_head(self) -> TeacherHead | None:
@@ -154,24 +161,28 @@ class LanguageModel:
         return head
 
     def _head_inputs(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
-        with self._evaluating():
-            return self._evaluate(micro_batches, self._runner.criterion.head_inputs)
+        with self._evaluating() as evaluate:
+            return evaluate(micro_batches, self._runner.criterion.head_inputs)
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        """Passes that leave no trace: in the gradients, the generators or an MoE's counts."""
+    def _evaluating(self) -> Iterator[Callable[..., list[torch.Tensor]]]:
+        """Gives `_evaluate`, for passes that leave no trace: in the gradients, the generators or an MoE's counts."""
         network, backend = self._runner.network, self._rt.backend
         try:
             with torch.no_grad(), random_state_kept(backend), network.without_dropout(), self._runner.running():
-                yield
+                yield partial(self._evaluate, network.sequence.agree())
         finally:
             release_gathered_weights(network)
 
-    def _evaluate(self, micro_batches: Sequence[MicroBatch], criterion: Callable[..., Any]) -> list[torch.Tensor]:
+    def _evaluate(
+        self, by_position: bool, micro_batches: Sequence[MicroBatch], criterion: Callable[..., Any]
+    ) -> list[torch.Tensor]:
         """Each micro-batch's result on the last stage, and nothing on the others."""
-        if self._pipeline is not None:
-            return self._pipeline.evaluate(micro_batches, criterion)
-        return [self._runner.network(each.tokens, each, criterion) for each in micro_batches]
+        network = self._runner.network
+        with network.sequence.switched(by_position, micro_batches[0].tokens.size(1) if micro_batches else 0):
+            if self._pipeline is not None:
+                return self._pipeline.evaluate(micro_batches, criterion)
+            return [network(each.tokens, each, criterion) for each in micro_batches]
 
     def _whole_rows(self, own: torch.Tensor) -> torch.Tensor:
         if self._meshes.cp is None:
@@ -184,7 +195,14 @@ class LanguageModel:
         whole = self._whole_rows(log_probs)
         with torch.autocast(whole.device.type, enabled=False):
             weights = _as_weights(weigh(index, whole), whole, "What weigh= returns")
-        return weights.chunk(self._meshes.layout.cp, -1)[self._meshes.at.cp]
+        return self._agreed_weights(weights).chunk(self._meshes.layout.cp, -1)[self._meshes.at.cp]
+
+    def _agreed_weights(self, weights: torch.Tensor) -> torch.Tensor:
+        """The ranks of --tp compute parts of the same gradients, so weights that a recipe draws must agree."""
+        if self._meshes.tp:
+            weights = weights.clone(memory_format=torch.contiguous_format)
+            dist.broadcast(weights, group=self._meshes.tp.get_group(), group_src=0)
+        return weights
 
     def _agreed_targets(self, batch: Batch) -> torch.Tensor:
         """The batch's targets, without those that any rank with the same rows has masked."""
@@ -204,9 +222,7 @@ class LanguageModel:
     def _micro_batches(self, batch: Batch, targets: torch.Tensor) -> list[MicroBatch]:
         documents = [None] * len(targets) if batch.documents is None else batch.documents
         weights = _as_weights(1.0 if batch.weights is None else batch.weights, targets, "batch.weights")
-        if self._meshes.tp:  # Each computes a part of the same gradients, so weights that a recipe draws must agree.
-            weights = weights.clone(memory_format=torch.contiguous_format)
-            dist.broadcast(weights, group=self._meshes.tp.get_group(), group_src=0)
+        weights = self._agreed_weights(weights)
         return [
             make_micro_batch(self._meshes, *tensors, index=index, weights=weights[index])
             for index, tensors in enumerate(zip(batch.inputs, targets, documents, strict=True))

@@ -18,6 +18,7 @@ from devkit.lm.attention.rotary import RotaryTable, document_lengths, length_dep
 from devkit.lm.moe.balance import LoadBalancing
 from devkit.lm.moe.expert_parallel import ExpertLayout
 from devkit.lm.parallel.meshes import Meshes
+from devkit.lm.parallel.sequence import SequenceParallel
 from devkit.lm.plans.plan import Plan
 from devkit.lm.private import replace_call
 from devkit.runtime.runtime import Runtime
@@ -82,12 +83,14 @@ class Network(nn.Module):
         stages: Sequence[Stage],
         experts: ExpertLayout,
         balance: LoadBalancing | None,
+        sequence: SequenceParallel,
         meshes: Meshes,
         seed: int,
     ) -> None:
         """`stages` are this rank's. Without a pipeline there is one."""
         super().__init__()
         self.model, self.plan, self.experts, self.balance = model, plan, experts, balance
+        self.sequence = sequence
         self.stages = {stage.index: stage for stage in stages}
         self.blocks = blocks = [block for stage in stages for block in stage.blocks]
         self._every_block = plan.blocks_of(model) if plan else blocks
@@ -113,7 +116,7 @@ class Network(nn.Module):
         self._step = step
         self.loss_weight.copy_(loss_weight)
         if self.balance is not None:
-            self.balance.begin_step()
+            self.balance.begin_step(self.sequence.is_on)
 
     def seed_dropout(self, micro_batch: MicroBatch, stage: int | None = None) -> None:
         """Seed by step and micro-batch, so that dropout has no history, and tensor-parallel ranks agree on it."""

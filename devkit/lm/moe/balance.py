@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from devkit.config.settings import Settings
@@ -39,7 +40,6 @@ class LoadBalancing:
         *,
         weight: float,
         bias_rate: float,
-        sequence_parallel: bool,
     ) -> None:
         """`layers` are those of the whole model, and `blocks` has the block of each."""
         self._rt, self._top_k, self._bias_rate = rt, experts_per_token(config), bias_rate
@@ -51,10 +51,8 @@ class LoadBalancing:
             self._weight = weight / self._top_k
             usual = "softmax" if layers[0].bias is None else "sigmoid"
             self._normalises_sigmoids = getattr(text_config(config), "scoring_func", usual) == "sigmoid"
-        self._by_position = meshes.tp if sequence_parallel else None
-        self._copies = 1 if sequence_parallel else meshes.layout.tp  # the ranks whose routers see the same token
-        groups = (meshes.cp, None if self._by_position is None else self._by_position.get_group())
-        self._sequence_groups = [group for group in groups if group is not None]
+        self._meshes = meshes
+        self._by_position: DeviceMesh | None = None  # the tensor-parallel ranks, in a step that cuts the positions
         self._counts = torch.zeros(sum(self._sizes), dtype=torch.long, device=rt.device)
         self._term = torch.zeros((), device=rt.device)
         self._unmoved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each bias, and its value at the last step
@@ -73,7 +71,8 @@ class LoadBalancing:
         """The biases that are frozen weights, as in some families. They must stay whole and in fp32, like buffers."""
         return [layer.bias for layer in self._layers.values() if isinstance(layer.bias, nn.Parameter)]
 
-    def begin_step(self) -> None:
+    def begin_step(self, sequence_parallel: bool) -> None:
+        self._by_position = self._meshes.tp if sequence_parallel else None
         self._counts.zero_()
         self._term.zero_()
 
@@ -136,16 +135,18 @@ class LoadBalancing:
     def _summed_term(self, routed: torch.Tensor, probabilities: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
         """The loss term. Each sequence counts as often as it has targets, as it does in the language's loss."""
         counts = torch.cat([routed, kept.sum(1, keepdim=True)], 1)
-        for group in self._sequence_groups:
-            dist.all_reduce(counts, group=group)
+        for group in (self._meshes.cp, None if self._by_position is None else self._by_position.get_group()):
+            if group is not None:
+                dist.all_reduce(counts, group=group)
         return self._weight * (counts[:, :-1] / counts[:, -1:].clamp(min=1) * probabilities).sum()
 
     @torch.no_grad()
     def finish_step(self, loss: torch.Tensor, targets: torch.Tensor) -> dict[str, torch.Tensor]:
         """Move the biases, and return the step's numbers. It takes this rank's loss and the count of all targets."""
-        by_layer = (self._rt.sum(self._counts) // self._copies).split(self._sizes)
+        copies = self._meshes.layout.tp if self._by_position is None else 1  # ranks whose routers see the same token
+        by_layer = (self._rt.sum(self._counts) // copies).split(self._sizes)
         # Through the sum every rank learns of a loss that is not finite, whose routing means nothing.
-        term = self._rt.sum(self._term + 0 * loss) / self._copies / targets
+        term = self._rt.sum(self._term + 0 * loss) / copies / targets
         for index, layer in self._layers.items():
             if self._bias_rate and layer.bias is not None and _is_trained(layer):
                 below_mean = (by_layer[index].sum() - by_layer[index] * layer.size).sign()
@@ -200,16 +201,7 @@ def find_load_balancing(
     blocks = [block_of.get(layer.modules[0]) for layer in layers]
     for layer, block in zip(layers, blocks, strict=True):
         layer.record(block, logits=bool(weight))
-    return LoadBalancing(
-        rt,
-        meshes,
-        layers,
-        blocks,
-        spec.config,
-        weight=weight,
-        bias_rate=bias_rate,
-        sequence_parallel=settings.sequence_parallel,
-    )
+    return LoadBalancing(rt, meshes, layers, blocks, spec.config, weight=weight, bias_rate=bias_rate)
 
 
 def _describe(weight: float, bias_rate: float, *, has_weight: bool) -> str:

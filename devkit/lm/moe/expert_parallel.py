@@ -26,6 +26,7 @@ from devkit.lm.moe.experts import ExpertContext, replace_forward
 from devkit.lm.moe.grouped_mm import kernel_problem
 from devkit.lm.moe.private import checkpoint_without_profiler_marks
 from devkit.lm.parallel.meshes import Meshes
+from devkit.lm.parallel.sequence import SequenceParallel
 from devkit.models.config.moe import find_experts
 from devkit.runtime.runtime import Runtime
 
@@ -61,7 +62,7 @@ def count_experts(model: PreTrainedModel, layout: Layout) -> int:
 
 
 def lay_out_experts(
-    rt: Runtime, model: PreTrainedModel, meshes: Meshes, count: int, settings: Settings
+    rt: Runtime, model: PreTrainedModel, meshes: Meshes, count: int, settings: Settings, sequence: SequenceParallel
 ) -> ExpertLayout:
     """Give each rank its experts. Call it on all, once the model is down to its stage, before tensor parallelism."""
     if not count:
@@ -86,7 +87,7 @@ def lay_out_experts(
         is_split=True,
         ep_group=ep_mesh.get_group() if ranks.ep_size > 1 else None,
         keeps_rows=keeps_rows(ranks.ep_size, settings.activation_checkpointing),
-        same_tokens=None if settings.sequence_parallel else meshes.tp,
+        sequence=sequence,
     )
     replace_forward(modules, context)
     fsdp = replicas = None

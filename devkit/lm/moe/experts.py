@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from devkit.core.shards import local
 from devkit.lm.moe.exchange import Fusible, exchange, sorting
 from devkit.lm.moe.mlp import activate, matrix_names, project
+from devkit.lm.parallel.sequence import SequenceParallel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +29,12 @@ class ExpertContext:
     is_split: bool = False  # whether the weights are DTensors
     ep_group: dist.ProcessGroup | None = None  # the ranks that each have other experts
     keeps_rows: bool = False  # that have arrived, for the backward pass, which otherwise has them sent again
-    same_tokens: DeviceMesh | None = None  # the tensor-parallel ranks, where they all arrive with the same tokens
+    sequence: SequenceParallel | None = None
+
+    @property
+    def same_tokens(self) -> DeviceMesh | None:
+        """The tensor-parallel ranks, in a pass in which they all arrive with the same tokens."""
+        return None if self.sequence is None or self.sequence.is_on else self.sequence.mesh
 
 
 def replace_forward(experts: Sequence[Any], context: ExpertContext) -> None:

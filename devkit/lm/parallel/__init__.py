@@ -1,4 +1,4 @@
 """Device meshes and tensor parallelism.
 
-May import `plans` and the lower layers.
+May import `amp`, `plans` and the lower layers.
 """

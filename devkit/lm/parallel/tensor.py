@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,36 +11,29 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import Placement
 from transformers import PreTrainedModel
 
-from backends.base import Backend
 from devkit.core.errors import Refusal
-from devkit.core.seeds import branch_random_state
+from devkit.lm.parallel.fp8_gather import GatherGradient, GatherInput, shared_recipe
 from devkit.lm.parallel.redistribute import normalise_across_ranks, redistribute_output
+from devkit.lm.parallel.sequence import SequenceParallel, move
 from devkit.lm.plans.plan import Plan
 from devkit.lm.plans.tp_shapes import HEAD_COUNTS, KV_HEAD_COUNTS, Region, find_regions, region_of
 from devkit.runtime.ties import ties_kept
 
-_BY_POSITION = Shard(1)
 
-
-def split_blocks(blocks: Sequence[nn.Module], plan: Plan, mesh: DeviceMesh, sequence_parallel: bool) -> None:
-    for block in blocks:
-        _split_block(block, plan.within(block), mesh, _BY_POSITION if sequence_parallel else Replicate())
-
-
-def _split_block(block: nn.Module, plan: Plan, mesh: DeviceMesh, residual: Placement) -> None:
+def split_block(block: nn.Module, plan: Plan, mesh: DeviceMesh, sequence: SequenceParallel) -> None:
+    """`plan` has only the layers of this block."""
     regions = find_regions(block, plan)
-    styles: dict[str, ParallelStyle] = {name: RowwiseParallel(output_layouts=residual) for name in plan.rows}
-    for name in plan.columns:
-        styles[name] = ColwiseParallel(input_layouts=Replicate() if "." in name else residual)
-    if styles:
-        frozen = [name for name, weight in block.named_parameters() if not weight.requires_grad]
-        parallelize_module(block, mesh, styles, src_data_rank=None)  # Every rank has made the same weights.
-        for name in frozen:  # torch 2.8 thaws the weights that it cuts.
-            block.get_parameter(name).requires_grad_(False)
+    frozen = [name for name, weight in block.named_parameters() if not weight.requires_grad]
+    if plan.columns:  # Every rank has made the same weights.
+        parallelize_module(block, mesh, {name: ColwiseParallel() for name in plan.columns}, src_data_rank=None)
+    for name in frozen:  # torch 2.8 thaws the weights that it cuts.
+        block.get_parameter(name).requires_grad_(False)
+    for name in plan.rows:
+        _split_row(block.get_submodule(name), mesh, sequence)
     for name in plan.columns:
         column: Any = block.get_submodule(name)
         if region := region_of(name, regions):
@@ -53,17 +46,54 @@ def _split_block(block: nn.Module, plan: Plan, mesh: DeviceMesh, residual: Place
             _adapt_norms(region, mesh)
             _count_own_heads(region, mesh, is_fused=any(region_of(name, regions) is region for name in plan.fused))
     # Layers that read one input get it as one tensor, so that its gradient is summed over the ranks once.
-    for parent in _parents(plan.columns):
+    for parent in sorted({name.rpartition(".")[0] or name for name in plan.columns}):
         module: Any = block.get_submodule(parent)
         layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
         has_whole_layers = not all(isinstance(layer.weight, DTensor) for layer in layers)
-        module.__class__ = _sharing_its_input(module.__class__)
-        module.devkit_input = (mesh, residual, has_whole_layers)
+        module.devkit_input = (sequence, has_whole_layers, shared_recipe(layers))
+        module.devkit_gathers_itself = False
+        if parent in plan.columns:
+            module.register_forward_pre_hook(_share_with_column, prepend=True)
+        else:
+            module.__class__ = _sharing_its_input(module.__class__)
         for name in plan.columns:
             if has_whole_layers and name.rpartition(".")[0] == parent:
                 column = block.get_submodule(name)
                 column.devkit_ranks = mesh.size()
                 column.register_forward_pre_hook(_return_a_share, prepend=True)
+
+
+def _split_row(row: Any, mesh: DeviceMesh, sequence: SequenceParallel) -> None:
+    """Like torch's RowwiseParallel, whose output has one placement for good."""
+    _distribute(row, mesh, {"weight": Shard(1)})
+    row.devkit_output = (sequence, shared_recipe([row]) if row.bias is None else None)
+    row.register_forward_pre_hook(_join_features)
+    row.register_forward_hook(_sum_over_ranks)
+
+
+def _distribute(layer: nn.Module, mesh: DeviceMesh, placements: Mapping[str, Placement]) -> None:
+    for key, weight in list(layer.named_parameters(recurse=False)):
+        part = distribute_tensor(weight.detach(), mesh, [placements.get(key, Replicate())], src_data_rank=None)
+        setattr(layer, key, nn.Parameter(part, weight.requires_grad))
+
+
+def _join_features(row: Any, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    mesh, own = row.devkit_output[0].mesh, args[0]
+    return own if isinstance(own, DTensor) else DTensor.from_local(own, mesh, [Shard(own.dim() - 1)], run_check=False)
+
+
+def _sum_over_ranks(row: Any, args: object, terms: DTensor) -> torch.Tensor:
+    sequence, fp8 = row.devkit_output
+    if fp8 is not None and sequence.is_on and not _has_adapter(row):
+        return GatherGradient.apply(terms, sequence.mesh, fp8)
+    if terms.placements[0] != sequence.residual:
+        terms = terms.redistribute(placements=[sequence.residual])
+    return terms.to_local()
+
+
+def _has_adapter(module: nn.Module) -> bool:
+    """An adapter is attached later, and reads its layer's input and gradient unrounded."""
+    return any(hasattr(layer, "devkit_adapter") for layer in module.modules())
 
 
 def _adapt_norms(region: Region, mesh: DeviceMesh) -> None:
@@ -95,6 +125,16 @@ def _count_own_heads(region: Region, mesh: DeviceMesh, is_fused: bool) -> None:
     module.devkit_heads = (rank * heads, (rank + 1) * heads)
 
 
+def outer_layers(blocks: Sequence[nn.Module], plan: Plan) -> set[nn.Module]:
+    """The modules that work on the residual stream. The others are among the layers that are cut."""
+    outer = {module for block in blocks for module in block.modules()}
+    for block in blocks:
+        own = plan.within(block)
+        for name in (*_parents(own.rows), *own.rows, *own.columns):
+            outer -= set(block.get_submodule(name).modules())
+    return outer
+
+
 def needs_grad_allreduce(
     blocks: Sequence[nn.Module], plan: Plan, sequence_parallel: bool
 ) -> list[tuple[nn.Module, str]]:
@@ -118,17 +158,26 @@ def _sharing_its_input(kind: Any) -> type:
     """A subclass that replicates its input. For a hook that sees keywords, torch 2.8 would compile each block anew."""
 
     def forward(module: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        return kind.forward(module, _share(hidden_states, *module.devkit_input), *args, **kwargs)
+        return kind.forward(module, _share(module, hidden_states), *args, **kwargs)
 
     return type(kind.__name__, (kind,), {"forward": forward})
 
 
-def _share(hidden: torch.Tensor, mesh: DeviceMesh, placement: Placement, has_whole_layers: bool) -> torch.Tensor:
+def _share_with_column(column: nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    return _share(column, args[0])
+
+
+def _share(module: Any, hidden: torch.Tensor) -> torch.Tensor:
     """The input, replicated: for whole layers, such as latent attention's, a plain tensor with a partial gradient."""
-    device_type = hidden.device.type
+    (sequence, has_whole_layers, fp8), device_type = module.devkit_input, hidden.device.type
     if torch.is_autocast_enabled(device_type):
         hidden = hidden.to(torch.get_autocast_dtype(device_type))  # The layers would cast it: send half the bytes.
-    shared = DTensor.from_local(hidden, mesh, [placement], run_check=False).redistribute(mesh, [Replicate()])
+    if fp8 is not None and sequence.is_on and not (has_whole_layers or _has_adapter(module)):
+        return GatherInput.apply(hidden, sequence.mesh, fp8)
+    own = DTensor.from_local(hidden, sequence.mesh, [sequence.residual], run_check=False)
+    if module.devkit_gathers_itself and sequence.overlaps and not has_whole_layers:
+        return own
+    shared = own.redistribute(placements=[Replicate()])
     return shared.to_local(grad_placements=[Partial()]) if has_whole_layers else shared
 
 
@@ -146,26 +195,6 @@ class _DividedGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, None]:
         return grad_output / ctx.divisor, None
-
-
-def _move(tensor: torch.Tensor, mesh: DeviceMesh, source: Placement, target: Placement) -> torch.Tensor:
-    return DTensor.from_local(tensor, mesh, [source], run_check=False).redistribute(mesh, [target]).to_local()
-
-
-def split_positions(blocks: Sequence[nn.Module], mesh: DeviceMesh, backend: Backend) -> None:
-    """Sequence parallelism: from the first block to the last, each rank keeps the residuals of some positions."""
-    common_seeds = []
-
-    def enter(module: nn.Module, args: tuple) -> tuple:
-        common_seeds.append(branch_random_state(backend, mesh.get_local_rank()))
-        return (_move(args[0], mesh, Replicate(), _BY_POSITION), *args[1:])
-
-    def leave(module: nn.Module, args: tuple, hidden: torch.Tensor) -> torch.Tensor:
-        backend.seed(common_seeds.pop())
-        return _move(hidden, mesh, _BY_POSITION, Replicate())
-
-    blocks[0].register_forward_pre_hook(enter)
-    blocks[-1].register_forward_hook(leave)
 
 
 def vocabulary_part(size: int, mesh: DeviceMesh) -> tuple[int, int]:
@@ -188,9 +217,7 @@ def split_vocabulary(model: PreTrainedModel, mesh: DeviceMesh) -> None:
     with ties_kept(model):
         for layer in (embedding, head):
             weights = dict(layer.named_parameters(recurse=False))  # none on a stage that does without the layer
-            for key, weight in weights.items():
-                part = distribute_tensor(weight.detach(), mesh, [Shard(0)], src_data_rank=None)
-                setattr(layer, key, nn.Parameter(part, weight.requires_grad))
+            _distribute(layer, mesh, dict.fromkeys(weights, Shard(0)))
             if weights and type(layer) in (nn.Embedding, nn.Linear):
                 layer.forward = functools.partial(_embed if layer is embedding else _whole_logits, layer)
             elif weights:  # Its own `forward`, which may scale the rows, gets them from ours in place of torch's.
@@ -210,7 +237,7 @@ def _embed(embedding: Any, tokens: torch.Tensor) -> torch.Tensor:
     padding = embedding.padding_idx
     padding = padding - first_token if padding is not None and 0 <= padding - first_token < len(weight) else None
     vectors = F.embedding(rows * held_here, weight, padding) * held_here.unsqueeze(-1)
-    return _move(vectors, mesh, Partial(), Replicate())
+    return move(vectors, mesh, Partial(), Replicate())
 
 
 def _whole_logits(head: Any, hidden: torch.Tensor) -> torch.Tensor:

@@ -102,10 +102,10 @@ class TrialPass:
         """A step that leaves no trace in the gradients, or in buffers such as running means."""
         network = self._network
         buffers = [(buffer, buffer.clone()) for buffer in network.buffers()]
-        network.begin_step(0, torch.full_like(network.loss_weight, loss_weight))
         network.model.train(dropout)
         try:
-            with self._runner.running():
+            with self._runner.running(), network.sequence.switched(network.sequence.is_used):
+                network.begin_step(0, torch.full_like(network.loss_weight, loss_weight))
                 self._runner.begin_gradients()
                 yield
         except Exception:

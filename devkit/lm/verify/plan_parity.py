@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
@@ -46,15 +46,13 @@ def check_plan_parity(rt: Runtime, spec: ModelSpec, settings: Settings, plan: Pl
     kind, is_derived = spec.config.model_type, find_plan(spec.config) is None
     subject, flags = f"{'derived' if is_derived else 'registered'} plan for {kind}", _flags(settings)
     under, is_optional = " ".join(flags) or "this layout", is_derived and not flags
-    with host_generators_kept(), random_state_kept(rt.backend), torch.enable_grad(), _without_tf32():
-        try:
-            with collected():  # What the tiny model says of itself is of no use.
-                problem = _find_problem(_CheckRuntime(rt.job, precision="fp32"), spec, settings, lay_out)
-            problem = problem and f"fails under {under}: {problem.rstrip('.')}"
-            fix = ", or give it a plan with devkit.register_plan" if is_derived else ", or correct the plan"
-        except NoTinyModel as error:
-            problem, fix = f"cannot be checked, because no tiny copy of the model runs ({error})", ""
-            is_optional = not flags
+    try:
+        problem = _try_out(rt, spec, settings, lay_out)
+        problem = problem and f"fails under {under}: {problem.rstrip('.')}"
+        fix = ", or give it a plan with devkit.register_plan" if is_derived else ", or correct the plan"
+    except NoTinyModel as error:
+        problem, fix = f"cannot be checked, because no tiny copy of the model runs ({error})", ""
+        is_optional = not flags
     if problem is None:
         say(f"plan: the {subject} gives a tiny model the same gradients as one rank under {under}")
     elif is_optional:
@@ -62,6 +60,25 @@ def check_plan_parity(rt: Runtime, spec: ModelSpec, settings: Settings, plan: Pl
     else:
         raise Refusal(f"The {subject} {problem}. {_advice(flags)}{fix}.")
     return problem is None
+
+
+def check_sequence_parallel(rt: Runtime, spec: ModelSpec, settings: Settings, plan: Plan, lay_out: LayOut) -> bool:
+    """Whether a plan that has passed without sequence parallelism, as some steps may run, also passes with it."""
+    if is_built_in(plan):
+        return True
+    try:
+        problem = _try_out(rt, spec, replace(settings, sequence_parallel=True), lay_out)
+    except NoTinyModel as error:
+        problem = f"no tiny copy of the model runs ({error})"
+    if problem is not None:
+        say(f"note: training without sequence parallelism, because with it, {problem.rstrip('.')}.")
+    return problem is None
+
+
+def _try_out(rt: Runtime, spec: ModelSpec, settings: Settings, lay_out: LayOut) -> str | None:
+    # What the tiny model says of itself is of no use.
+    with host_generators_kept(), random_state_kept(rt.backend), torch.enable_grad(), _without_tf32(), collected():
+        return _find_problem(_CheckRuntime(rt.job, precision="fp32"), spec, settings, lay_out)
 
 
 def _flags(settings: Settings) -> list[str]:
@@ -160,9 +177,10 @@ def _find_problem(rt: _CheckRuntime, spec: ModelSpec, settings: Settings, lay_ou
 
 def _small_settings(settings: Settings, layout: Layout, target: Target) -> Settings:
     """The run's layout, on the plain path. Each rank takes the same two rows, however many ranks there are."""
-    kept = ("dp", "dp_mode", "dp_shard", "tp", "cp", "pp", "ep", "loss_parallel", "sequence_parallel")
+    kept = ("dp", "dp_mode", "dp_shard", "tp", "cp", "pp", "ep", "loss_parallel")
     return Settings(
         **{name: getattr(settings, name) for name in (*kept, "document_attention", "trust_remote_code")},
+        sequence_parallel=bool(settings.sequence_parallel),
         seq_len=target.length,
         micro_batch_size=2,
         batch_size=2 * layout.dp * layout.pp,

@@ -20,8 +20,9 @@ ROWS = 1009
 _PRODUCT = re.compile(r"mm$|linear|attention")
 _UNFUSED = re.compile(r"mm$|attention|convolution|sort|topk|cumsum|scatter|index_add|index_put|bernoulli|dropout")
 
-# Tensor parallelism cuts what is inner, and sequence parallelism what is outer. Neither cuts a column layer's input.
-Region = Literal["outer", "gathered", "inner"]
+# Tensor parallelism cuts what is inner, and sequence parallelism what is outer. A column layer's input is gathered,
+# unless the layer does that itself as it multiplies. What latent attention's uncut layers read and write stays whole.
+Region = Literal["outer", "gathered", "inner", "whole"]
 
 
 class TraceTooLong(Exception):

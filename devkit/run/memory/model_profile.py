@@ -12,6 +12,8 @@ from backends.base import Backend
 from devkit.config.layout import Layout
 from devkit.config.settings import Settings, first_given
 from devkit.lm.attention.interface import choose_kernel
+from devkit.lm.build.constraints import splits_positions
+from devkit.lm.parallel.overlap import can_overlap
 from devkit.lm.plans.derive import choose_plan, needs_plan
 from devkit.lm.plans.plan import Plan, find_plan
 from devkit.lm.verify.head_probe import HeadReport, probe_tiny_head
@@ -97,6 +99,10 @@ class ModelProfile:
             return self.dtype == torch.float16
         return self.dtype != torch.float32 or self.backend.is_accelerator
 
+    def overlaps(self, settings: Settings) -> bool:
+        """Whether tensor parallelism's collectives run beside its multiplies."""
+        return can_overlap(self.backend, settings) and splits_positions(settings, self.config)
+
     def unfused_attention(self, settings: Settings) -> str | None:
         """Why SDPA would hold all of this model's attention scores, if it would."""
         is_planned = self._plan(settings) is not None
@@ -124,15 +130,17 @@ class ModelProfile:
             is_unfused=self.unfused_attention(settings) is not None,
             exchanges_tokens=ep_size > 1,
         )
-        is_fp8, by_position = settings.fp8 != "off", tp if settings.sequence_parallel else 1
+        is_fp8, by_position = settings.fp8 != "off", tp if splits_positions(settings, self.config) else 1
+        overlaps = self.overlaps(settings)
         is_frozen_ready = settings.quantize or (settings.lora_rank and self.dtype != torch.float16)
         saved, working = self._block_memory(
             route,
             tp,
             by_position,
+            overlaps=overlaps,
             compiled=compiled and not (experts and tp > ep_size == 1),  # Experts that --tp only copies are eager.
             fp8=is_fp8,
-            joins=self.casts_weights(shards) and cp == 1 and not is_frozen_ready,
+            joins=overlaps or (self.casts_weights(shards) and cp == 1 and not is_frozen_ready),
             checkpointing=settings.activation_checkpointing,
         )
         if ep_size > 1:
@@ -140,6 +148,10 @@ class ModelProfile:
             kept, added = max(widths.bytes_a_row(*how) for widths in self._expert_widths)
             saved += kept * self.routed_rows * self.seq_len / tp
             working += added * facts.experts_per_token(self.config) * self.seq_len / tp
+        residual = self.seq_len * self.width * route.stream_dtype.itemsize
+        working += (
+            2 * residual * overlaps
+        )  # A column layer's backward pass holds all of its input, and of its gradient.
         # --cp keeps attention's output from both sides of its exchange. Ranks that share a KV head each hold it.
         queries = self.seq_len * self._attention_width * self.compute_bytes / tp
         copies = tp * cp // math.gcd(self.kv_heads, tp * cp) if self.heads % (tp * cp) == 0 else cp
@@ -148,7 +160,7 @@ class ModelProfile:
             working += repeated
         else:
             saved += repeated
-        return Activations(saved / cp, working / cp, self.seq_len * self.width * route.stream_dtype.itemsize / cp)
+        return Activations(saved / cp, working / cp, residual / cp)
 
     def _plan(self, settings: Settings) -> Plan | None:
         key = (needs_plan(settings), self._derives_plan)
@@ -157,9 +169,23 @@ class ModelProfile:
         return self._plans[key]
 
     def _measure_blocks(
-        self, route: Route, tp: int, by_position: int, *, compiled: bool, fp8: bool, joins: bool, checkpointing: object
+        self,
+        route: Route,
+        tp: int,
+        by_position: int,
+        *,
+        overlaps: bool,
+        compiled: bool,
+        fp8: bool,
+        joins: bool,
+        checkpointing: object,
     ) -> tuple[float, float]:
-        shares: dict[Region, float] = {"outer": 1 / by_position, "gathered": 1, "inner": 1 / tp}
+        shares: dict[Region, float] = {
+            "outer": 1 / by_position,
+            "gathered": 1 / tp if overlaps else 1,
+            "inner": 1 / tp,
+            "whole": 1,
+        }
         saved = working = 0.0
         for trace, share in self._trace(route):
             memory = trace.memory(shares, compiled=compiled, fp8=fp8, joins=joins, checkpointing=checkpointing)

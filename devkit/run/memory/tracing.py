@@ -20,6 +20,7 @@ from devkit.lm.amp.mixed_precision import shared_inputs
 from devkit.lm.attention.interface import AttentionContext, use_shared_attention
 from devkit.lm.lora.experts import add_adapter_to_experts
 from devkit.lm.moe.experts import ExpertContext, replace_forward
+from devkit.lm.parallel.tensor import outer_layers
 from devkit.lm.plans.plan import Plan, rebuild_layers
 from devkit.models.config.moe import find_experts
 from devkit.models.config.spec import ModelSpec
@@ -189,7 +190,11 @@ def _mark_regions(block: nn.Module, plan: Plan | None, recorder: Recorder) -> No
         recorder.region = region
 
     def mark_gathered(layer: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
-        recorder.buffer_of(args[0]).region, recorder.region = "gathered", "inner"
+        given, recorder.region = recorder.buffer_of(args[0]), "inner"
+        given.region = "whole" if given.region == "whole" else "gathered"
+
+    def mark_whole(layer: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
+        recorder.buffer_of(args[0]).region = recorder.region = "whole"
 
     def mark_summed(layer: nn.Module, args: object, output: torch.Tensor) -> None:
         recorder.buffer_of(output).region = recorder.region = "outer"
@@ -207,3 +212,8 @@ def _mark_regions(block: nn.Module, plan: Plan | None, recorder: Recorder) -> No
             )
     for name in plan.within(block).rows if plan else ():
         block.get_submodule(name).register_forward_hook(mark_summed)
+    if plan is not None:
+        outer, cut = outer_layers([block], plan), (*plan.columns, *plan.rows)
+        for name, layer in block.named_modules():
+            if isinstance(layer, nn.Linear) and layer not in outer and name not in cut:
+                layer.register_forward_pre_hook(mark_whole)

@@ -19,7 +19,7 @@ from devkit.runtime.fp8 import FP8_MULTIPLE
 
 # A recent GPU cluster, in FLOP and bytes a second. Only their ratios matter, and only for the order of the list.
 _COMPUTE, _WITHIN_NODE, _BETWEEN_NODES = 400e12, 200e9, 25e9
-_HIDDEN_BY_COMPUTE = 0.7  # the share of data-parallel traffic that overlaps with the passes
+_HIDDEN_BY_COMPUTE = 0.7  # the share of overlapped traffic that the passes hide
 # For each form of activation checkpointing, the time that it adds, in forward passes.
 _RECOMPUTED: dict[bool | Literal["selective"], float] = {False: 0.0, "selective": 0.2, True: 1.0}
 
@@ -46,7 +46,7 @@ class Option:
         values: dict[str, object] = {"dp": layout.dp, "dp_mode": layout.dp_mode, "dp_shard": settings.dp_shard}
         values |= {axis: size for axis in ("tp", "cp", "pp", "ep") if (size := getattr(layout, axis)) > 1}
         values["pp_schedule"] = None if settings.pp_schedule == "auto" else settings.pp_schedule
-        names = ("micro_batch_size", "sequence_parallel", "activation_checkpointing", "shard_optimizer")
+        names = ("micro_batch_size", "activation_checkpointing", "shard_optimizer")
         return as_flags(values | {name: getattr(settings, name) or None for name in names})
 
 
@@ -92,27 +92,18 @@ def _variants(model: ModelProfile, settings: Settings, ranks: int) -> Iterator[S
     if settings.fp8 != "off":
         sizes = [size for size in sizes if size * model.seq_len // settings.cp % FP8_MULTIPLE == 0]
     schedules = AUTOMATIC if settings.pp > 1 else AUTOMATIC[:1]
-    for size, by_position, recompute, schedule in itertools.product(
-        sizes, (False, True)[: settings.tp], _RECOMPUTED, schedules
-    ):
-        variant = replace(
-            settings,
-            micro_batch_size=size,
-            sequence_parallel=by_position,
-            activation_checkpointing=recompute,
-            pp_schedule=schedule,
-        )
-        if not model_problem(variant, model.config):
-            yield variant
-            if may_shard_optimizer(variant, Layout.of(variant, ranks)):
-                yield replace(variant, shard_optimizer=True)
+    for size, recompute, schedule in itertools.product(sizes, _RECOMPUTED, schedules):
+        variant = replace(settings, micro_batch_size=size, activation_checkpointing=recompute, pp_schedule=schedule)
+        yield variant
+        if may_shard_optimizer(variant, Layout.of(variant, ranks)):
+            yield replace(variant, shard_optimizer=True)
 
 
 def estimate(model: ModelProfile, settings: Settings, cluster: Cluster) -> Option:
     layout, shape = Layout.of(settings, cluster.ranks), BatchShape.of(settings)
     memory = estimate_memory(model, settings, layout)
     micro_batches = shape.batch_size // layout.dp // shape.micro_batch_size
-    passes = 3 + _RECOMPUTED[settings.activation_checkpointing]
+    passes = 3 + _RECOMPUTED[settings.activation_checkpointing or False]
     compute = model.flops_per_token * shape.batch_size * shape.seq_len / cluster.ranks * passes / 3 / _COMPUTE
     schedule = choose_schedule(settings, model.config, layout.dp) if layout.pp > 1 else None
     seconds = compute * (schedule.step_time() if schedule else 1)
@@ -136,7 +127,8 @@ def _traffic(
     tokens = BatchShape.of(settings).batch_size // layout.dp * model.seq_len // layout.cp
     residual = tokens * model.width * model.compute_bytes
     passes, experts = stage.blocks * (3 if settings.activation_checkpointing else 2), stage.expert_ranks
-    yield _Traffic(2 * _others(tp) * residual * (2 * passes + 2), tp)
+    regathers = model.overlaps(settings)  # each column layer's input, which is half of an exchange
+    yield _Traffic(2 * _others(tp) * residual * (2 * passes + stage.blocks * regathers + 2), tp, overlaps=regathers)
     yield _Traffic(_others(layout.cp) * residual / tp * (2 + 2 * model.kv_heads / model.heads) * passes, tp * layout.cp)
     yield _Traffic(2 * _others(experts.ep_size) * residual / tp * model.routed_rows * passes, experts.ep_size)
     tied = FP32 * model.state.head.trained / tp / layout.shards * (model.state.is_tied and layout.pp > 1)

@@ -25,7 +25,7 @@ AXES = {
         "gpt2 --shard-optimizer",
         "qwen2+masked+frozen --no-graphs --no-packing",
         "qwen3 --dp-mode fsdp --deferred-init --pretrained --activation-checkpointing",
-        "gpt2 --tp 2 --sequence-parallel",
+        "gpt2 --tp 2",
         "mistral --cp 2",
         "three-heads --cp 2",
         "deep --pp 2 --pp-schedule interleaved",
@@ -33,7 +33,10 @@ AXES = {
     ],
     4: ["llama --dp-mode hsdp --dp-shard 2", "llama --tp 2 --pp 2", "llama --cp 2 --dp-mode fsdp"],
 }
-COMPILED = {2: ["llama", "gpt2 --pp 2 --activation-checkpointing"], 4: ["llama --tp 2 --cp 2 --dp-mode fsdp"]}
+COMPILED = {
+    2: ["llama", "gpt2 --pp 2 --activation-checkpointing", "gpt2 --tp 2"],
+    4: ["llama --tp 2 --cp 2 --dp-mode fsdp"],
+}
 layout = _matrix(_eager(AXES), slow=_eager(test_parity_data.CASES, test_parity_model.CASES))
 compiled = _matrix({}, slow=COMPILED)
 # A T4 loops over its experts. The other GPUs have a Triton kernel for fp32, which is slow to interpret.
@@ -47,6 +50,7 @@ def test_each_layout_matches_the_plain_loop(layout):
     layouts.assert_matches_plain(layout)
     assert layout.run_json["backend"]["collective"] == "nccl"
     assert layout.run_json["model"]["speed"]["graphs"] or not layout.run_json["settings"]["graphs"]
+    assert layout.run_json["model"]["speed"]["overlap"] == layout.run_json["model"]["sequence_parallel"]
 
 
 def test_compiled_blocks_match_the_plain_loop(compiled):
@@ -68,8 +72,15 @@ def test_muon_matches_the_plain_loop(muon):
 
 
 HALF = ["wide --precision bf16 --graphs", "mistral --precision bf16 --cp 2", "unrouted-mixtral --precision bf16"]
-bf16 = _matrix(_eager({2: HALF}))
-fp16 = _matrix(_eager({2: ["llama --precision fp16", "gpt2 --precision fp16 --dp-mode fsdp"]}), NULL_GPU="T4")
+bf16 = _matrix(
+    _eager({2: [*HALF, "wide --precision bf16 --tp 2"]}),
+    slow=_eager({4: ["wide --precision bf16 --tp 2 --dp-mode fsdp"]}),
+)
+fp16 = _matrix(
+    _eager({2: ["llama --precision fp16", "gpt2 --precision fp16 --dp-mode fsdp"]}),
+    slow=_eager({4: ["gpt2 --precision fp16 --tp 2 --dp-mode fsdp"]}),
+    NULL_GPU="T4",
+)
 
 
 def assert_follows_plain(outcome, tolerance):
@@ -103,7 +114,11 @@ fp8 = _matrix(
     _eager({2: [f"wide {FP8} tensorwise --dp-mode fsdp"]}),
     slow={
         1: [f"wide {FP8} tensorwise", f"wide {FP8} rowwise"],
-        2: [f"wide {FP8} tensorwise --dp-mode fsdp", f"wide {FP8} rowwise --tp 2"],
+        2: [
+            f"wide {FP8} tensorwise --dp-mode fsdp",
+            f"wide {FP8} rowwise --tp 2",
+            f"wide {FP8} tensorwise --tp 2 --sequence-parallel",
+        ],
     },
 )
 

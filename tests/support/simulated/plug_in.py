@@ -29,6 +29,7 @@ class TunedBackend(CpuBackend):
 
     name = "tuned"
     compiles_by_default = True
+    overlaps_collectives = True
     chunk_logits = devkit.Backend.chunk_logits
     tile_tokens = None
 
