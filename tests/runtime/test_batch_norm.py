@@ -99,9 +99,10 @@ def _run_on_one_rank(rt):
 
 
 @pytest.mark.slow
-def test_batch_norm_on_one_rank_is_named():
+@pytest.mark.parametrize("launch_timeout", [8, 600])
+def test_batch_norm_on_one_rank_is_named_without_a_long_wait(launch_timeout):
     with pytest.raises(harness.RanksFailed, match=r"Only rank 0 ran a batch norm in training mode.*model\.eval"):
-        harness.run_ranks(_run_on_one_rank, 2, launch_timeout=8)
+        harness.run_ranks(_run_on_one_rank, 2, launch_timeout=launch_timeout, timeout=120)
 
 
 def _run_compiled(rt):

@@ -15,6 +15,11 @@ def diagnose_silence(heartbeats: Mapping[int, Heartbeat]) -> ExitReason:
     return ExitReason(1, cause, silent_ranks=sorted(heartbeats), rank=min(heartbeats), is_hardware=True)
 
 
+def waits_in_batch_norm(own: Heartbeat, other: Heartbeat) -> bool:
+    """Whether another rank has passed this one's batch norm by, and waits for it elsewhere. No timeout will help."""
+    return own.batch_norms > other.batch_norms and own.collectives["cpu"] < other.collectives["cpu"]
+
+
 def diagnose_stall(heartbeats: Mapping[int, Heartbeat], waiting: Iterable[int], world_size: int) -> ExitReason | None:
     """None where the ranks are merely slow together."""
     if_slow = f"If it is only slow, raise {option('timeout')}."

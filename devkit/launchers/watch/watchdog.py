@@ -27,6 +27,7 @@ _LOST_CONTACT = re.compile(r"Connection (closed|reset)|Broken pipe|Timed out|glo
 _UNWIND_SECONDS = 1.0  # for a main thread that has met the same trouble to finish its own clean-up
 _ROLL_CALL_SECONDS = 3.0
 _CLEAN_UP_SECONDS = 5.0
+_DEADLOCK_SECONDS = 25.0  # longer than a rank with an error waits for the others at a vote, before it shows the error
 _LINGER_SECONDS = 10.0  # for the store to outlive the ranks that have yet to read the exit reason
 
 
@@ -149,7 +150,7 @@ class Watchdog:
         assert channel
         rank, process = self.placement.rank, heartbeat.own_process()
         neighbour = (rank + 1) % self.placement.world_size
-        silence, stall, standstill = self._stopwatch(), self._stopwatch(), self._stopwatch()
+        silence, stall, standstill, deadlock = (self._stopwatch() for _ in range(4))
         complaints = 0
         while not self._closed.is_set():
             self._beats += 1
@@ -170,6 +171,9 @@ class Watchdog:
             reason, theirs = ExitReason.read(channel), Heartbeat.read(channel, neighbour)
             if not reason and silence.unchanged_for(theirs) > self._limit and theirs:
                 reason = hang_diagnosis.diagnose_silence({neighbour: theirs})
+            is_crossed = theirs is not None and hang_diagnosis.waits_in_batch_norm(own, theirs)
+            if not reason and deadlock.unchanged_for(own.batch_norms if is_crossed else None) > _DEADLOCK_SECONDS:
+                reason = hang_diagnosis.diagnose_stall(Heartbeat.read_all(channel), [rank], self.placement.world_size)
             if not reason and rank == 0 and (count := channel.count("complaints")) > complaints:
                 complaints, heartbeats = count, Heartbeat.read_all(channel)
                 waiting = [other for other, posted in heartbeats.items() if posted.is_waiting]

@@ -113,7 +113,7 @@ class _Moments(torch.autograd.Function):
 def _stack_ranks(own: torch.Tensor) -> torch.Tensor:
     """Every rank's tensor, with zeros for a rank that has no rows."""
     group = DataGroup.active
-    group.job.cpu_collectives.watchdog.batch_norms += 1
+    group.job.cpu_collectives.watchdog.batch_norms += group.size > 1
     table = own.new_zeros(group.job.placement.world_size, *own.shape)
     if group.weight:
         table[group.rank] = own
