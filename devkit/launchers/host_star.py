@@ -3,14 +3,18 @@
 gloo hands each message to two threads of its own, which costs a millisecond where the ranks keep every core busy.
 """
 
+import os
+import select
 import socket
 import tempfile
+import time
 from array import array
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
 MOST_RANKS = 64  # Rank 0 answers them one by one.
+_AWAKE_SECONDS = 0.005  # Most waits are shorter, and a core that has gone to sleep is slow to wake.
 
 
 class Star:
@@ -62,7 +66,10 @@ def connect(
 
 
 def _receive(source: socket.socket, size: int) -> list[int]:
-    content = b""
+    (readable := select.poll()).register(source, select.POLLIN)
+    content, until = b"", time.monotonic() + _AWAKE_SECONDS
+    while not readable.poll(0) and time.monotonic() < until:
+        os.sched_yield()
     while len(content) < size:
         if not (more := source.recv(size - len(content))):
             raise ConnectionError("Connection closed by another rank")
