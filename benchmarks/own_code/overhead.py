@@ -30,11 +30,11 @@ def main(rt: devkit.Runtime, flags: argparse.Namespace) -> None:
 
     def with_devkit(logits: torch.Tensor, targets: torch.Tensor) -> None:
         rt.backward(F.cross_entropy(logits, targets))
-        rt.step(optimizer, clip_norm=1.0, check_finite=False)  # as in a Loop
+        rt.step(optimizer, clip_norm=flags.clip_norm, check_finite=False)  # as in a Loop
 
     def plainly(logits: torch.Tensor, targets: torch.Tensor) -> None:
         torchs_operator(logits, targets, None, MEAN).backward()  # `prepare` has wrapped it for F.cross_entropy.
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), flags.clip_norm)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -65,6 +65,7 @@ def main(rt: devkit.Runtime, flags: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=150)
+    parser.add_argument("--clip-norm", type=float, default=1.0, help="these gradients exceed 0.01, but not the default")
     parser.add_argument("--dp-mode", default="ddp")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--spawn", type=int)

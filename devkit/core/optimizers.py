@@ -32,6 +32,8 @@ def is_optimizer(value: object) -> bool:
 
 def inner_optimizers(wrapper: object) -> list[torch.optim.Optimizer]:
     """torch's optimizers among a wrapper's attributes, at any depth, in the order in which they were set."""
+    if isinstance(wrapper, torch.optim.Optimizer) and type(wrapper).__module__.startswith("torch.optim."):
+        return []  # Each step asks, and the search takes as long as a small model's clipping.
     found: dict[int, torch.optim.Optimizer] = {}
 
     def visit(values: Iterable[object], depth: int) -> None:

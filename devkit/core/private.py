@@ -52,6 +52,16 @@ def call_node(node: Any, gradients: Sequence[torch.Tensor | None]) -> tuple[torc
     return result if isinstance(result, tuple) else (result,)
 
 
+def divisor_of(node: Any) -> torch.Tensor | float:
+    """What a division's autograd node divided by: a tensor, or a number if the program gave one."""
+    divisor = node._saved_other
+    if not isinstance(divisor, torch.Tensor) or divisor.element_size() < 8:
+        return divisor
+    # torch has wrapped a number in a tensor, which differs from others only in that it widens no type.
+    narrow = torch.empty((), dtype=torch.half if divisor.is_floating_point() else torch.int8)
+    return divisor.item() if torch.result_type(divisor, narrow) == narrow.dtype else divisor
+
+
 def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
 

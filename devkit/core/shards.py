@@ -33,6 +33,8 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
     """All of a tensor. For a sharded one that is a collective."""
+    if type(tensor) is torch.Tensor:
+        return tensor
     tensor = plain(tensor)
     return tensor.full_tensor() if is_dtensor(tensor) else tensor
 

@@ -1,7 +1,7 @@
 """DDP for any module, and the bookkeeping that keeps its copies equal even when a pass goes around the wrapper."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -38,7 +38,7 @@ class Replicas:
             return model
         replicated = DistributedDataParallel(model, **{"gradient_as_bucket_view": True, **ddp_options})
         vars(replicated)["logger"] = _UntimedLogger(replicated.logger)
-        replicated.register_forward_pre_hook(_ForwardHook(self))
+        replicated.register_forward_pre_hook(ForwardHook(self.note_forward))
         self._wrappers.add(replicated)
         return replicated
 
@@ -100,18 +100,18 @@ class _UntimedLogger:
         pass
 
 
-class _ForwardHook:
+class ForwardHook:
     """A forward hook that a copy of the model, such as a moving average, does not inherit."""
 
-    def __init__(self, replicas: Replicas | None = None) -> None:
-        self._replicas = replicas
+    def __init__(self, note: Callable[[Any], None] | None = None) -> None:
+        self._note = note
 
-    def __call__(self, replicated: DistributedDataParallel, inputs: object) -> None:
-        if self._replicas is not None:
-            self._replicas.note_forward(replicated)
+    def __call__(self, model: nn.Module, inputs: object) -> None:
+        if self._note is not None:
+            self._note(model)
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return _ForwardHook, ()
+        return ForwardHook, ()
 
 
 def _average_bucket(backend: Backend, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

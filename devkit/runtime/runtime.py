@@ -31,8 +31,9 @@ from devkit.runtime.batch.gather import gather_rows
 from devkit.runtime.batch.group import DataGroup
 from devkit.runtime.batch.loader import DistributedLoader
 from devkit.runtime.batch.pooling import Pool
+from devkit.runtime.batch.turns import Turn, Turns
 from devkit.runtime.precision import DTYPES, LossScaler
-from devkit.runtime.replicas import Replicas
+from devkit.runtime.replicas import ForwardHook, Replicas
 from devkit.runtime.spikes import SpikeDetector
 from devkit.runtime.update import StepListener, StepRecord, Update, apply_update, gradient_norm
 
@@ -60,7 +61,7 @@ class Runtime:
         self._record: StepRecord | None = None
         host_seed = derive_seed(seed, "host")  # Not the seed itself, so that a program's own seeding can be told apart.
         self.data_group = DataGroup(job, host_seed)
-        self._pool = Pool(self.data_group)
+        self._pool, self._turns = Pool(self.data_group), Turns(self.data_group)
         self._last_losses = deque[Losses](maxlen=256)  # of the backward passes of the latest update
         self._has_stepped = False
         self._tensor_parallel_steps = 0
@@ -140,7 +141,10 @@ class Runtime:
             self.replicas.tensor_parallel.add(model)
             self._tensor_parallel_steps = 0
         needs_ddp = self.world_size > 1 and tp == 1 and not preparation.uses_fsdp
-        return self.replicas.add(model, **ddp_options) if needs_ddp else model
+        prepared = self.replicas.add(model, **ddp_options) if needs_ddp else model
+        if prepared is not model or preparation.uses_fsdp:
+            prepared.register_forward_pre_hook(ForwardHook(self._turns.note_forward), prepend=True)
+        return prepared
 
     def unwrap(self, model: nn.Module) -> nn.Module:
         """The model that was given to `prepare`, for calling its own methods."""
@@ -190,11 +194,14 @@ class Runtime:
         if loss.numel() != 1 or not loss.requires_grad:
             raise Refusal("rt.backward needs a single number that has a gradient. Reduce the loss, outside no_grad.")
         self._begin_backward()
-        scale = self.scaler.scale if self.scaler else 1.0
-        backward = BackwardPass(self.data_group, self._pool, scale, is_accumulating=self.replicas.is_accumulating)
+        self._turns.take(Turn.PASS)
+        scale, is_accumulating = self.scaler.scale if self.scaler else 1.0, self.replicas.is_accumulating
+        backward = BackwardPass(self.data_group, self._pool, scale, is_accumulating=is_accumulating)
         losses = backward.run(whole(loss), _checked_count(count), is_sum=reduction == "sum")
         if self.device.type == "cpu":  # Elsewhere that would wait for the device.
             self.check_losses()
+        if not is_accumulating:
+            self._turns.end_pass(is_plain_mean=reduction == "mean" and count is None)
         if self._has_stepped:
             self._last_losses.clear()
         self._has_stepped = False
@@ -216,6 +223,7 @@ class Runtime:
         Gradients that are not finite never reach the weights. Unless they are an ordinary fp16 overflow they end the
         job: at once, or in a `Loop` at its next log line. `check_finite=False` leaves them to show in the norm.
         """
+        self._turns.take(Turn.UPDATE)
         if self._record is None:  # A Loop checks before it logs or saves.
             self.check_losses()
         self._pool.note_update()
@@ -228,13 +236,14 @@ class Runtime:
             if self._tensor_parallel_steps in (1, 2, 4):
                 tensor_parallel.check_unsharded_gradients(self.data_group, weights)
         norm = gradient_norm(self.backend, weights)
-        finite = norm.isfinite()
+        finite = norm < torch.inf
         divisor = scale = self.scaler.scale if self.scaler else None
         if self.scaler:
             norm = norm / self.scaler.scale
             self.scaler.update(finite)
         if clip_norm:
-            divisor = ((norm + 1e-6) / clip_norm).clamp(min=1.0) * (1 if scale is None else scale)
+            divisor = ((norm + 1e-6) / clip_norm).clamp(min=1.0)
+            divisor = divisor if scale is None else divisor * scale
         accepted, is_spike = finite, None
         if detector := self._record and self._record.spike_detector:
             is_spike = detector.observe(norm)
@@ -264,6 +273,7 @@ class Runtime:
     def sum(self, value: torch.Tensor | float) -> torch.Tensor:
         """The total over the data-parallel ranks. One that may include a loader's filler row is refused."""
         group, dtype = self.data_group, torch.float32 if isinstance(value, float) else None
+        self._turns.take(Turn.REDUCTION)
         group.handed_out.check_sum()
         total = whole(torch.as_tensor(value, dtype=dtype)).detach().as_subclass(torch.Tensor)
         return group.sum_(total.to(self.device).clone(memory_format=torch.contiguous_format))
@@ -273,6 +283,7 @@ class Runtime:
 
         Of a recent cross-entropy, or of a loss that `backward` was given, it is the whole batch's.
         """
+        self._turns.take(Turn.REDUCTION)
         group, means = self.data_group, cross_entropy.recent_means
         values = whole(torch.as_tensor(value)).detach().as_subclass(torch.Tensor).to(self.device)
         share = sum(split.rows for split in group.last_pass) if group.last_pass else group.weight
@@ -288,7 +299,8 @@ class Runtime:
         rows = [torch.cat([(each.reshape(-1) * by.view(1)).where(by != 0, 0), by.view(1)]) for each, by in readings]
         result, *better = (row[:-1] / cross_entropy.nonzero(row[-1]) for row in group.sum_(torch.stack(rows)))
         problem = group.handed_out.problem_of_mean(has_count=count is not None)
-        if problem and all(each.isnan() for each in better):
+        # Of a number that the ranks agree on, any weights give the same.
+        if problem and all(each.isnan() for each in better) and not self.job.cpu_collectives.is_same(values.tolist()):
             raise Refusal(problem)
         group.handed_out.note_reduction()
         for each in better:
@@ -296,10 +308,11 @@ class Runtime:
         return result.view(values.shape)
 
     def gather_rows(self, rows: T, *, pad: float | None = None) -> T:
-        """Every rank's rows, on every rank and without gradients: each sample once, in the loader's order.
+        """Every rank's rows, on every rank and with their gradients: each sample once, in the loader's order.
 
         They may be those of the batch at hand, or of all the pass that has just ended. `pad` fills shorter rows.
         """
+        self._turns.take(Turn.REDUCTION)
         return gather_rows(self.data_group, rows, pad)
 
     def gather(self, value: T) -> list[T]:

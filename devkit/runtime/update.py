@@ -59,12 +59,13 @@ def _shares(copies: tuple[int, ...], device: torch.device) -> torch.Tensor:
 @torch.no_grad()
 def gradient_norm(backend: Backend, parameters: Sequence[torch.Tensor]) -> torch.Tensor:
     """The norm over every rank's gradients, each counted once. All ranks get the same value."""
-    trained = [parameter for parameter in parameters if parameter.grad is not None]
-    ranks = dist.get_world_size()
-    copies = tuple(count_copies(parameter, ranks) for parameter in trained)
+    trained = [(parameter, gradient) for parameter in parameters if (gradient := parameter.grad) is not None]
     if not trained:
         raise RuntimeError("No parameter has a gradient. Call backward before step.")
-    squares = backend.squared_norms([local(weight.grad) for weight in trained if weight.grad is not None])
+    squares = backend.squared_norms([local(gradient) for _, gradient in trained])
+    ranks = dist.get_world_size()
+    may_be_sharded = _declared_copies or any(type(parameter) is not torch.nn.Parameter for parameter, _ in trained)
+    copies = tuple(count_copies(parameter, ranks) for parameter, _ in trained) if may_be_sharded else (ranks,)
     if set(copies) == {ranks}:
         return squares.sum().sqrt()
     total = (squares * _shares(copies, backend.device)).sum().reshape(1)
@@ -86,7 +87,7 @@ def apply_update(optimizers: Sequence[Optimizer], divisor: torch.Tensor | None, 
                 del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
         elif accepted:
             weights = parameters_of(optimizer) if divisor is not None and divisor != 1 else []
-            if gradients := [local(weight.grad) for weight in weights if weight.grad is not None]:
+            if gradients := [local(gradient) for weight in weights if (gradient := weight.grad) is not None]:
                 assert divisor is not None
                 private.foreach_div_(gradients, divisor)
             optimizer.step()

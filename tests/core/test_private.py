@@ -35,6 +35,12 @@ def test_autograd_nodes_metadata_and_call_and_a_views_base():
     assert private.call_node((row.sum() / 4).grad_fn, [torch.ones(())])[0] == 0.25
 
 
+@pytest.mark.parametrize("divisor", [4, 0.5, torch.tensor(4), torch.tensor(4.0).half(), torch.tensor(4.0).double()])
+def test_a_divisions_saved_other(divisor):
+    found = private.divisor_of((torch.ones((), requires_grad=True) / divisor).grad_fn)
+    assert found == divisor and type(found) is type(divisor)
+
+
 def test_ddp_sink():
     assert nn.parallel.distributed._DDPSink._backward_cls.__name__ == "_DDPSinkBackward"
 

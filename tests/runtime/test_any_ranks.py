@@ -133,7 +133,8 @@ def test_a_gan_that_breaks_off_and_an_adapter_end_as_in_one_process(tmp_path, ra
         torch.testing.assert_close(found["gan", mode], [expected] * 2, rtol=1e-4, atol=1e-5)
         assert series(tmp_path / f"gan-{mode}", "loss") == pytest.approx(losses, rel=1e-5)
         frozen.assert_plain(found["peft", mode], 4, frozen.peft_net(512))
-        assert frozen.size(tmp_path / f"peft-{mode}") < 1.5 * 4 * 512**2
+        *others, weights = sorted(map(frozen.size, (tmp_path / f"peft-{mode}" / "checkpoints").iterdir()))
+        assert weights < 1.1 * 4 * 512**2 and max(others) < 20_000 + 40_000 * ranks  # mostly random states
 
 
 def _example(name, *flags):

@@ -178,7 +178,22 @@ def _ambiguous(rt, folder):
     def validate():
         return rt.sum(sum(map(len, rt.loader(numbers, 6))))
 
+    def mean_after_validation(number):
+        train(rt.loader(numbers[:11], 6))
+        validate()
+        return rt.mean(number)
+
+    def mean_after_a_loops_validation():
+        with devkit.Loop(rt, folder / "after", state={}, steps=1, validate=lambda: local_mean(12)) as loop:
+            for batch in loop.batches(rt.loader(numbers, 5, shuffle=False)):
+                loop.report(loss=0.0)
+                loop.end_step()
+                return rt.mean(batch.mean()).item()
+
     programs = {
+        "mean of training": lambda: mean_after_validation(float(rt.rank)),
+        "mean of an agreed number": lambda: mean_after_validation(0.5),
+        "mean after a loop's validation": mean_after_a_loops_validation,
         "total of training": total_of_training,
         "total of validation": total_of_validation,
         "two loaders": lambda: _two_loaders(rt, nn.Linear(4, 3), lambda logits, _: logits.mean()),
@@ -334,6 +349,7 @@ def test_a_number_that_may_be_of_other_rows_is_refused(runs):
         "read ahead": "a step ahead",
         "means of two passes": "Several passes",
         "two validations": "Several passes",
+        "mean of training": "Several passes",
     }
     for ranks, (_, results) in runs.items():
         for found in (each["ambiguous"] for each in results):
@@ -341,6 +357,8 @@ def test_a_number_that_may_be_of_other_rows_is_refused(runs):
             assert refused.keys() == (causes.keys() if ranks > 1 else set())
             assert all(causes[name] in message for name, message in refused.items()), refused
             assert found["total of validation"] == 13 and found["a mean after each pass"] == pytest.approx([5, 5.5])
+            assert found["mean after a loop's validation"] == pytest.approx(2)
+            assert found["mean of an agreed number"] == 0.5
 
 
 def test_a_split_after_prepare_is_that_of_one_process(runs):

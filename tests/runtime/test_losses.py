@@ -81,6 +81,12 @@ LOSSES = {
     "a sum over its count": lambda z, y: _ce(z, y, reduction="sum") / (y >= 0).sum(),
     "a sum over a clamped count": lambda z, y: _ce(z, y, reduction="sum") / (y >= 0).sum().clamp(min=1) + z.mean(),
     "a sum over the samples": lambda z, y: _ce(z, y, reduction="sum") / len(y),
+    "a halved sum over the samples": lambda z, y: _ce(z, y, reduction="sum") / len(y) / 2,
+    "sums of chunks over all targets": lambda z, y: (
+        sum(F.cross_entropy(z[:, t], y[:, t] % 3, reduction="sum") for t in range(6)) / y.numel()
+    ),
+    "a sum over a number": lambda z, y: (_each(z, y % 3) * (y % 3 > 0)).sum() / int((y % 3 > 0).sum()),
+    "unreduced, in bits": lambda z, y: (_each(z, y % 3) / 0.693).mean(),
     "unreduced, over a mask": lambda z, y: (_each(z, y) * (y > 0)).sum() / (y > 0).sum().clamp(min=1),
     "unreduced, over all positions": lambda z, y: _each(z, y).mean(),
     "unreduced, sample by sample": lambda z, y: (_each(z, y).sum(1) / (y >= 0).sum(1).clamp(min=1)).mean(),
@@ -178,6 +184,21 @@ def _samples_of_a_short_batch(rt):
     return _gradients(model)
 
 
+def _contrastive(logits):
+    return F.cross_entropy(logits[:, 0] @ logits[:, 1].T, torch.arange(len(logits)))
+
+
+def _gathered(rt, dp_mode):
+    """In batches of 13 rows and of 2."""
+    net, inputs, _ = _problem()
+    model, found = rt.prepare(net, dp_mode=dp_mode), []
+    for rows in rt.loader(inputs, 13, shuffle=False):
+        rt.backward(loss := _contrastive(rt.gather_rows(model(rows))))
+        found.append((rt.mean(loss), _gradients(model)))
+        model.zero_grad()
+    return found
+
+
 def _micro_batches(z, y, **options):
     return [(_ce(a, b) / 2, options) for a, b in zip(z.chunk(2), y.chunk(2), strict=True)]
 
@@ -204,6 +225,10 @@ REFUSED = {
     "a learned weight of compiled code": ("compiled code", lambda z, y: _compiled(_ce)(z, y) * z.mean().exp()),
     "a learned divisor": ("learned divisor", lambda z, y: _each(z, y).sum() / z.sigmoid().sum()),
     "a sum": ('reduction="sum"', lambda z, y: _ce(z, y, reduction="sum")),
+    "a constant factor": ("only a constant", lambda z, y: 0.1 * _ce(z, y, reduction="sum") + z.mean()),
+    "a constant divisor": ("only a constant", lambda z, y: _each(z, y).sum() / 100),
+    "a compiled constant": ("only a constant", lambda z, y: _compiled(_ce)(z, y, reduction="sum") / 100),
+    "contrastive": ("contrastive", lambda z, y: _contrastive(z)),
     "the whole batch's count": ("whole batch's count", lambda z, y: _ce(z, y, reduction="sum") / 12),
     "each rank's own length": (
         "cannot be matched",
@@ -212,6 +237,10 @@ REFUSED = {
     "other terms left out": (
         "cannot be matched",
         lambda z, y: _ce(z, y) + (_ce(z[:, 4:], y[:, 4:]) if (y >= 0).all() else _ce(z[:, :2], y[:, :2])),
+    ),
+    "no term in common": (
+        "cannot be matched",
+        lambda z, y: (_ce(z, y) if (y >= 0).all() else 0) + (_ce(2 * z, y) if (y < 0).any() else 0),
     ),
     "not linear": ("not linear", lambda z, y: _ce(z, y).log()),
     "over 0": (
@@ -233,6 +262,69 @@ def _refusals(rt):
                 passes = compute(model(rows).detach().requires_grad_(), wanted)
                 for loss, options in passes if isinstance(passes, list) else [(passes, {})]:
                     rt.backward(loss, **options)
+        except devkit.Refusal as refusal:
+            found[name] = str(refusal)
+    return found
+
+
+def _in_unequal_passes(rt, dp_mode, between=lambda loss: None):
+    """The first rank has a row more, and so a pass more."""
+    net, inputs, targets = _problem()
+    net.register_buffer("broadcast_by_ddp", torch.ones(1))
+    model = rt.prepare(net, dp_mode=dp_mode)
+    for rows, wanted in rt.loader(TensorDataset(inputs, targets), 2 * rt.world_size + 1):
+        for micro in zip(rows.split(2), wanted.split(2), strict=True):
+            rt.backward(loss := _ce(model(micro[0]), micro[1], reduction="sum"), reduction="sum")
+            between(loss)
+        rt.step(torch.optim.SGD(model.parameters()))
+
+
+def _with_an_extra_pass(rt):
+    net, inputs, _ = _problem()
+    model = rt.prepare(net, dp_mode="fsdp")
+    for rows in rt.loader(inputs[:6], 6):
+        for _ in range(2 + rt.is_main):
+            rt.backward(model(rows).mean())
+        rt.step(torch.optim.SGD(model.parameters()))
+
+
+def _of_gathered_rows(rt, views=1, **options):
+    for rows in rt.loader(_problem()[1], 6):
+        rt.backward(rt.gather_rows(torch.cat([rows.requires_grad_()] * views)).sum(), **options)
+
+
+def _with_one_sample_each(rt):
+    _, inputs, targets = _problem()
+    for rows, wanted in rt.loader(TensorDataset(inputs[..., :3], targets), rt.world_size, shuffle=False):
+        rt.backward(_mean_of_each_sample(rows.requires_grad_(), wanted))
+
+
+def _learning_a_compiled_vector(rt):
+    _, inputs, targets = _problem()
+    weights = torch.ones(2, requires_grad=True)
+    optimizer, loss = torch.optim.SGD([weights]), _compiled(lambda z, y: weights @ torch.stack([_ce(z, y), z.mean()]))
+    for rows, wanted in rt.loader(TensorDataset(inputs[:12, :, :3], targets[:12]), 6, sampler=2 * [*range(6)]):
+        rt.backward(loss(rows.requires_grad_(), wanted))
+        rt.step(optimizer)
+
+
+REFUSED_PROGRAMS = {
+    "unequal passes": ("equally often", lambda rt: _in_unequal_passes(rt, "ddp")),
+    "unequal passes under FSDP": ("equally often", lambda rt: _in_unequal_passes(rt, "fsdp")),
+    "unequal passes with sums": ("equally often", lambda rt: _in_unequal_passes(rt, "ddp", rt.sum)),
+    "an extra pass over equal parts": ("equally often", _with_an_extra_pass),
+    "two views gathered at once": ("each view on its own", lambda rt: _of_gathered_rows(rt, views=2)),
+    "a sum of gathered rows": ("once for each", lambda rt: _of_gathered_rows(rt, reduction="sum")),
+    "a loop that runs once": ("several cross-entropies", _with_one_sample_each),
+    "a learned vector in compiled code": ("compiled code", _learning_a_compiled_vector),
+}
+
+
+def _refused_programs(rt):
+    found = {}
+    for name, (_, program) in REFUSED_PROGRAMS.items():
+        try:
+            program(devkit.Runtime(rt.job, precision="fp32"))
         except devkit.Refusal as refusal:
             found[name] = str(refusal)
     return found
@@ -274,7 +366,9 @@ def _run_all(rt, folder):
     found = {(name, mode): _run_case(rt, folder, name, mode) for name in LOSSES for mode in modes}
     found["t5"] = [_run_t5(rt, find_unused_parameters=True), _run_t5(rt, dp_mode="fsdp")]
     found |= {"micro-batches": _in_micro_batches(rt), "short": _samples_of_a_short_batch(rt)}
-    return found | {"summed": [_in_summed_micro_batches(rt, mode) for mode in modes], "refused": _refusals(rt)}
+    found["gathered"] = [_gathered(rt, mode) for mode in modes]
+    found["summed"] = [_in_summed_micro_batches(rt, mode) for mode in modes]
+    return found | {"refused": _refusals(rt) | _refused_programs(rt)}
 
 
 @pytest.fixture(scope="module", params=[1, 2, 3])
@@ -322,10 +416,21 @@ def test_a_mean_of_each_samples_own_stays_one_in_a_short_batch(runs):
         torch.testing.assert_close(found["short"], _gradients(model), rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", REFUSED)
-def test_a_loss_that_would_depend_on_the_ranks_is_refused_on_several(runs, name):
+def test_a_contrastive_loss_of_gathered_rows_is_the_whole_batchs(runs):
+    (model, inputs, _), expected = _problem(), []
+    for rows in inputs.split(13):
+        (loss := _contrastive(model(rows))).backward()
+        expected.append((loss.detach(), _gradients(model)))
+        model.zero_grad()
     for found in runs[1]:
-        assert REFUSED[name][0] in found["refused"].get(name, "") if runs[1][1:] else not found["refused"]
+        torch.testing.assert_close(found["gathered"], [expected] * len(found["gathered"]), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", REFUSED | REFUSED_PROGRAMS)
+def test_a_loss_that_would_depend_on_the_ranks_is_refused_on_several(runs, name):
+    cause, _ = (REFUSED | REFUSED_PROGRAMS)[name]
+    for found in runs[1]:
+        assert cause in found["refused"].get(name, "") if runs[1][1:] else not found["refused"]
 
 
 def test_t5_trains_validates_and_generates_as_in_one_process(runs):

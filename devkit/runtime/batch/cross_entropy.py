@@ -1,4 +1,4 @@
-"""torch's cross-entropy and NLL, made to remember their sums and what they divided by.
+"""torch's cross-entropy and NLL, made to remember their results and what they divided by.
 
 Ignored targets and class weights give each rank another denominator. The autograd node of the plain case keeps it, but
 label smoothing and compiled code do not, and a rank's 0 / 0 would spoil the terms that are added to it. So the two
@@ -29,7 +29,7 @@ recent_means = deque[tuple[torch.Tensor, torch.Tensor]](maxlen=8)  # each with i
 def install() -> None:
     private.wrap_loss_operators(_remembering)
     # The compiler's cache cannot see the wrappers, and would hand out graphs that were made without them.
-    torch.compiler.config.cache_key_tag += "devkit-cross-entropy-terms"
+    torch.compiler.config.cache_key_tag += "devkit-cross-entropy-means"
 
 
 def _remembering(operator: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -45,9 +45,10 @@ def _remembering(operator: Callable[..., torch.Tensor]) -> Callable[..., torch.T
             return operator(logits, target, weight, reduction, ignore_index, *smoothing)
         each = operator(logits, target, weight, _NONE, ignore_index, *smoothing)
         if reduction != _NONE:
-            result = _reduced(whole(each), target, _count(target, weight, ignore_index, each), reduction == _MEAN)
+            count = _count(target, weight, ignore_index, each)
+            result = _reduced(whole(each), logits, target, count, reduction == _MEAN)
         elif each.requires_grad and each.dim() and each.numel() and dist.get_world_size() > 1:
-            result = _followed(each, target, _count(target, None, ignore_index, each))
+            result = _followed(each, logits, target, _count(target, None, ignore_index, each))
         else:
             return each
         return type(each).from_local(result, each.device_mesh) if is_dtensor(each) else result  # under loss_parallel
@@ -77,22 +78,24 @@ def _is_opaque(tensor: torch.Tensor) -> bool:
     return torch.compiler.is_compiling() or type(tensor) is not torch.Tensor
 
 
-def _reduced(each: torch.Tensor, target: torch.Tensor, count: torch.Tensor, is_mean: bool) -> torch.Tensor:
-    total = _total(each)
-    if is_opaque := _is_opaque(total):
-        total = _OpaqueTerm.apply(total, count, is_mean)
-    elif total.grad_fn:
-        Term(total.detach().clone(), count, is_mean, call_stack(), Cover.of(target)).attach(total)
-    result = (total / nonzero(count) if is_mean else total).to(each.dtype)
-    if is_mean and not is_opaque:
-        recent_means.append((result.detach().clone(), count))
-    return result
+def _reduced(
+    each: torch.Tensor, logits: torch.Tensor, target: torch.Tensor, count: torch.Tensor, is_mean: bool
+) -> torch.Tensor:
+    value = _total(each) / nonzero(count) if is_mean else _total(each)
+    if _is_opaque(value):
+        return _OpaqueTerm.apply(value, count, is_mean).to(each.dtype)
+    kept = value.detach().clone()  # The program may change its loss in place.
+    if value.grad_fn:
+        Term(kept, count, is_mean, call_stack(), Cover.of(target, logits)).attach(value)
+    if is_mean:
+        recent_means.append((kept.to(each.dtype), count))
+    return value.to(each.dtype)
 
 
-def _followed(each: torch.Tensor, target: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+def _followed(each: torch.Tensor, logits: torch.Tensor, target: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
     if _is_opaque(each):
         return _OpaqueTerm.apply(whole(each), count, True)
-    return Unreduced.of(each, _Origin(each.numel(), count, Cover.of(target)))
+    return Unreduced.of(each, _Origin(each.numel(), count, Cover.of(target, logits)))
 
 
 class _Origin(NamedTuple):
@@ -137,16 +140,17 @@ class Unreduced(torch.Tensor):
 
     def _term(self, name: str, result: torch.Tensor) -> torch.Tensor:
         origin, is_mean = self.origin, name == "mean"
-        total = _total(self.as_subclass(torch.Tensor) if is_mean else result)
+        value = _total(self.as_subclass(torch.Tensor) if is_mean else result)
         # Ignored targets may be padding, of which the whole batch has more than its parts.
         hides_count = is_mean and self.numel() == origin.size and origin.targets < origin.size
-        divisor = max(self.numel(), 1) if is_mean else None
+        size, divisor = origin.targets.new_full((), self.numel()), None
         if origin.divisor is not None:  # It is moved behind the sum, where `Runtime.backward` looks for it.
-            total, divisor, is_mean = total * origin.divisor, origin.divisor * (divisor or 1), False
-        # A mask may have left a sum no target.
-        count = origin.targets.new_full((), self.numel()) if is_mean else origin.targets * (total != 0)
-        Term(total.detach().clone(), count, is_mean, call_stack(), origin.cover, hides_count).attach(total)
-        return (total if divisor is None else total / divisor).to(result.dtype)
+            value, divisor, is_mean = value * origin.divisor, origin.divisor * (nonzero(size) if is_mean else 1), False
+        elif is_mean:
+            value = value / max(self.numel(), 1)
+        count = size if is_mean else origin.targets * (value != 0)  # A mask may have left a sum no target.
+        Term(value.detach().clone(), count, is_mean, call_stack(), origin.cover, hides_count).attach(value)
+        return (value if divisor is None else value / divisor).to(result.dtype)
 
 
 def _keeps_targets(name: str, argument: object, *, is_smaller: bool) -> bool:
@@ -159,22 +163,22 @@ def _keeps_targets(name: str, argument: object, *, is_smaller: bool) -> bool:
 
 
 @torch.library.custom_op("devkit::term_gradient", mutates_args=())
-def _term_gradient(gradient: torch.Tensor, total: torch.Tensor, count: torch.Tensor, is_mean: bool) -> torch.Tensor:
-    term = Term(total.clone(), count.clone(), is_mean, hides_count=bool(total.dim()))
+def _term_gradient(gradient: torch.Tensor, value: torch.Tensor, count: torch.Tensor, is_mean: bool) -> torch.Tensor:
+    term = Term(value.clone(), count.clone(), is_mean, hides_count=bool(value.dim()))
     return term.on_gradient(gradient).clone(memory_format=torch.contiguous_format)
 
 
-_term_gradient.register_fake(lambda gradient, total, count, is_mean: gradient.new_empty(gradient.shape))
+_term_gradient.register_fake(lambda gradient, value, count, is_mean: gradient.new_empty(gradient.shape))
 
 
 class _OpaqueTerm(torch.autograd.Function):
     """A compiled graph has no hooks, but it calls an operator that it cannot see into."""
 
     @staticmethod
-    def forward(ctx: Any, total: torch.Tensor, count: torch.Tensor, is_mean: bool) -> torch.Tensor:
-        ctx.save_for_backward(total, count)
+    def forward(ctx: Any, value: torch.Tensor, count: torch.Tensor, is_mean: bool) -> torch.Tensor:
+        ctx.save_for_backward(value, count)
         ctx.is_mean = is_mean
-        return total.clone()
+        return value.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:

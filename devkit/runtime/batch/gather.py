@@ -6,11 +6,21 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.autograd.function import once_differentiable
 
 from devkit.core.errors import Refusal
 from devkit.core.shards import whole
 from devkit.runtime.batch.group import DataGroup
 from devkit.runtime.batch.handed_out import Split
+
+_OTHER_ROWS = (
+    "The loss is made of gathered rows that are not one for each sample of the batch, so their order depends on the "
+    "ranks. Give rt.gather_rows each view on its own, and join or flatten them afterwards."
+)
+_SUMMED = (
+    'A loss of gathered rows is the whole batch\'s on every rank, so reduction="sum" would count it once for each. '
+    "Give rt.backward their mean, times their number if need be, without that option."
+)
 
 
 def gather_rows(group: DataGroup, rows: Any, pad: float | None) -> Any:
@@ -35,8 +45,29 @@ def gather_rows(group: DataGroup, rows: Any, pad: float | None) -> Any:
         parts = group.job.cpu_collectives.gather(rows)[:: group.tp]
         joined = [row for part in parts for row in part]
         return [joined[index] for index in _order([len(part) for part in parts], splits)]
-    tensors = _gather_tensors(group, whole(rows).detach().as_subclass(torch.Tensor), pad)
-    return torch.cat(tensors)[_order([len(part) for part in tensors], splits)]
+    own = whole(rows).as_subclass(torch.Tensor)
+    tensors = _gather_tensors(group, own.detach(), pad)
+    lengths = [len(part) for part in tensors]
+    fits = not group.split or (list(splits) == [group.split] and _fit(lengths, _owners(splits, group.size)))
+    return _Joined.apply(own, tensors, group, fits)[_order(lengths, splits)]
+
+
+class _Joined(torch.autograd.Function):
+    """The ranks' rows after each other. Every rank's loss depends on this rank's, so their gradients add up."""
+
+    @staticmethod
+    def forward(ctx: Any, own: torch.Tensor, parts: list[torch.Tensor], group: DataGroup, fits: bool) -> torch.Tensor:
+        ctx.shape, ctx.group, ctx.fits, ctx.start = own.shape, group, fits, sum(map(len, parts[: group.rank]))
+        return torch.cat(parts)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        if ctx.group.size > 1 and (ctx.group.adds_losses or not ctx.fits):
+            raise Refusal(_SUMMED if ctx.fits else _OTHER_ROWS)
+        total = ctx.group.sum_(gradient.clone(memory_format=torch.contiguous_format))
+        own = total[ctx.start :][tuple(map(slice, ctx.shape))] if ctx.shape[0] else total.new_zeros(ctx.shape)
+        return own, None, None, None
 
 
 def _length(splits: Sequence[Split]) -> int:
@@ -49,12 +80,18 @@ def _without_fillers(rows: Any, splits: Sequence[Split]) -> Any:
     return [rows[index] for index in kept] if isinstance(rows, list) else rows[kept]
 
 
+def _owners(splits: Sequence[Split], ranks: int) -> np.ndarray:
+    return np.array([row % ranks for split in splits for row in range(split.size)], dtype=np.int64)
+
+
+def _fit(lengths: list[int], owners: np.ndarray) -> bool:
+    return np.bincount(owners, minlength=len(lengths)).tolist() == lengths
+
+
 def _order(lengths: list[int], splits: Sequence[Split]) -> list[int]:
     """For each place in the batches, the index of its row when the ranks' rows follow each other."""
-    owners = np.array([row % len(lengths) for split in splits for row in range(split.size)], dtype=np.int64)
-    if np.bincount(owners, minlength=len(lengths)).tolist() != lengths:
-        return list(range(sum(lengths)))
-    return owners.argsort(kind="stable").argsort().tolist()
+    owners = _owners(splits, len(lengths))
+    return owners.argsort(kind="stable").argsort().tolist() if _fit(lengths, owners) else list(range(sum(lengths)))
 
 
 def _gather_tensors(group: DataGroup, own: torch.Tensor, pad: float | None) -> list[torch.Tensor]:

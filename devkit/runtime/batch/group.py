@@ -25,6 +25,7 @@ class DataGroup:
         self._shared_seed: int | None = seed  # of Python and NumPy, until training begins
         self.models = weakref.WeakSet[nn.Module]()  # the prepared ones
         self.handed_out = HandedOut(job.placement.world_size)
+        self.adds_losses = False  # whether the backward pass under way sums the ranks' losses
         self.use_mesh(None)
         DataGroup.active = self
 

@@ -50,7 +50,7 @@ class Pass:
     habit: Habit
     splits: list["Split"] = field(default_factory=list)  # up to the one at hand. A Loop's batches are not listed.
     functions: set[CodeType] = field(default_factory=running_functions)  # that were running when it began
-    is_reduced: bool = False  # whether the ranks have put any of its numbers together
+    reduced_in: set[CodeType] | None = None  # those running when the ranks first put any of its numbers together
     has_trained: bool = False
     is_read_ahead: bool = False  # whether its first batch waited for a backward pass until another had come
     _tensors: list[list[weakref.ref[torch.Tensor]]] = field(default_factory=list)
@@ -64,6 +64,15 @@ class Pass:
     @property
     def is_kept(self) -> bool:
         return all(map(_are_alive, self._tensors[-1:] if self.is_read_ahead else self._tensors))
+
+    @property
+    def is_reduced(self) -> bool:
+        return self.reduced_in is not None
+
+    @property
+    def is_done_with(self) -> bool:
+        """Whether a function has made this pass, put its numbers together, and returned."""
+        return bool(self.reduced_in and self.reduced_in & self.functions - running_functions())
 
     def note_backward(self) -> None:
         self.is_read_ahead |= not self.has_trained and len(self._tensors) > 1 and _are_alive(self._tensors[0])
@@ -99,6 +108,7 @@ class HandedOut:
         self._at_hand: list[Split] = []  # those of them that came together, with no backward pass in between
         self._is_trained_on = False
         self._unreduced: list[Pass] = []  # whole passes since the last backward pass
+        self._trained: list[Split] = []  # the batches of the last pass that trained
         self._uneven: list[Pass] = []  # that have ended, and whose batches are still alive
         self._filled: Pass | None = None  # the last with a filler row
         self._validation: dict[Pass, list[Split]] | None = None
@@ -129,19 +139,21 @@ class HandedOut:
     @contextmanager
     def validating(self) -> Iterator[dict[Pass, list[Split]]]:
         """A block apart from the training's batches, with the batches that each pass hands out in it."""
-        before = self._at_hand, self._filled
+        before = self._at_hand, self._filled, self.last_pass
         self._at_hand, self._unreduced, self._validation, self.last_pass = [], [], {}, None
         self._open.append(None)
         try:
             yield self._validation
         finally:
             self._open.remove(None)
-            self._at_hand, self._filled = before
+            self._at_hand, self._filled, self.last_pass = before
             self._unreduced, self._validation = [], None
 
     def end_pass(self, ended: Pass, is_whole: bool) -> None:
         self.last_pass = ended if ended.splits else None
-        if is_whole and not ended.has_trained:
+        if ended.has_trained:
+            self._trained = ended.splits
+        elif is_whole:
             self._unreduced = [each for each in (*self._unreduced[-7:], ended) if not each.is_reduced]
         if any(map(self._cut, ended.splits)):
             self._uneven = [each for each in (*self._uneven, ended) if each.is_kept]
@@ -153,7 +165,7 @@ class HandedOut:
 
     def note_reduction(self) -> None:
         for each in [self.last_pass] if self.last_pass else [split.of for split in self._at_hand]:
-            each.is_reduced = True
+            each.reduced_in = each.reduced_in if each.is_reduced else running_functions()
 
     def check_backward(self, is_by_samples: Callable[[], bool]) -> None:
         """Refuse a loss that may be of another batch than the one at hand, where that would matter."""
@@ -185,7 +197,10 @@ class HandedOut:
             others = [
                 each for each in self._unreduced if not (has_count or each.is_reduced or last.is_apart_from(each))
             ]
-            return self.problem_of_passes([each.splits for each in (*others, last) if each.splits])
+            passes = [each.splits for each in (*others, last)]
+            if not (has_count or last.has_trained) and last.is_done_with:  # The number may then be the training's.
+                passes.append([self.split] if self.split else self._trained)
+            return self.problem_of_passes(list(filter(None, passes)))
         if has_count:
             return None
         alike = [each for each in self._at_hand if self.split and each.with_gradients == self.split.with_gradients]

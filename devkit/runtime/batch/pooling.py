@@ -5,7 +5,7 @@ is in doubt that one process would compute that, the term is accepted only while
 """
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ class Doubt(IntEnum):
     # From here on, they are refused even if the ranks' counts are alike.
     CLAMPED = auto()
     DIVIDED_BY_ZERO = auto()
+    COUPLED = auto()
     UNDIVIDED = auto()
     WHOLE_COUNT = auto()
     NOT_LINEAR = auto()
@@ -42,7 +43,7 @@ _REFUSALS = {
         f"learned divisor. Write it as a sum over its count, outside compiled code. Or: {_COUNT}."
     ),
     Doubt.REPEATED_CALLS: (
-        "A loop computes several cross-entropies, whose denominators differ between the ranks, and rt.backward "
+        "A loop may compute several cross-entropies, whose denominators differ between the ranks, and rt.backward "
         "cannot tell whether each is of the whole batch. For a mean of each sample's own, give it count=len(x). "
         "Otherwise compute them in one call, or write each call out."
     ),
@@ -60,8 +61,14 @@ _REFUSALS = {
         "count.clamp(min=1)."
     ),
     Doubt.UNDIVIDED: (
-        'The loss is a sum of cross-entropies that nothing divides. Give rt.backward reduction="sum", or divide the '
-        "sum by its count."
+        "The loss has a sum of cross-entropies that nothing divides, or only a constant. Give rt.backward "
+        'reduction="sum". If the number is a count, divide by it on its own, as in `total / len(x) / 2`, or as a '
+        f"tensor, outside compiled code. Or: {_COUNT}."
+    ),
+    Doubt.COUPLED: (
+        "The loss is contrastive: each sample is to pick its partner among those of its own rank, whose number depends "
+        "on the ranks. Compute it from rt.gather_rows(features), which keeps the gradients. To compare within each "
+        "rank's part on purpose, give rt.backward count=len(x)."
     ),
     Doubt.WHOLE_COUNT: (
         "A summed cross-entropy is divided by the whole batch's count, so the ranks' losses add up. Give rt.backward "
@@ -85,7 +92,9 @@ class Row(NamedTuple):
     count_: torch.Tensor
     coefficient: torch.Tensor
     doubt: torch.Tensor
-    # Of a sum that the caller divides: whether it is over nothing and divided by 1, and what the divisor is not.
+    may_be_coupled: torch.Tensor
+    # Of a sum that the caller divides: what the divisor may be, whether it is 1 for no target, and what it is not.
+    may_be_constant: torch.Tensor
     is_one_for_none: torch.Tensor
     is_not_samples: torch.Tensor
     is_not_targets: torch.Tensor
@@ -109,9 +118,10 @@ class Calls(NamedTuple):
     are_samples: bool = False  # Their targets are the rows of one tensor.
     may_be_whole: bool = True  # each of this rank's whole part
     are_whole: bool = False
+    is_looped: bool = False  # whether a loop made them, which on a rank with one sample may be over the samples
 
     @classmethod
-    def of(cls, covers: Sequence[Cover], split: Split | None) -> "Calls":
+    def of(cls, covers: Sequence[Cover], split: Split | None, is_looped: bool) -> "Calls":
         number, samples = len(covers), split.rows if split else covers[0].of_rows
         # A row of a tensor whose second dimension is the batch's is of the whole batch too.
         are_whole = all(each.rows == samples or (each.rows == 1 and each.length == samples) for each in covers)
@@ -120,7 +130,7 @@ class Calls(NamedTuple):
         may_be_samples = number == samples and not are_columns
         are_samples = may_be_samples and all(each.rows == 1 and each.of_rows == number for each in covers)
         may_be_whole = are_whole or (are_copies and not covers[0].size % max(samples, 1))
-        return cls(number, may_be_samples, are_samples, may_be_whole, are_whole)
+        return cls(number, may_be_samples, are_samples, may_be_whole, are_whole, is_looped)
 
 
 class _Reading(Enum):
@@ -131,6 +141,7 @@ class _Reading(Enum):
 class _Offer(NamedTuple):
     calls: Mapping[str, Calls]
     weight: float
+    later: Iterable[frozenset[str]]  # the places that the program may come to after those calls
 
 
 class Pool:
@@ -140,6 +151,8 @@ class Pool:
         self._group = group
         # What each site was last seen to be. A short batch, with a single call, does not show that.
         self._readings: dict[str, _Reading | Doubt] = {}
+        self._known = set[str]()  # the sites that several ranks have compared
+        self._first_factors: dict[str, torch.Tensor] = {}  # of terms in compiled code
         self._batch: Split | None = None
         self._changed: dict[str, torch.Tensor | None] = {}  # by pooling, in this batch's passes since the last update
         self._has_accumulated = False  # whether one of those was under `no_sync`
@@ -149,22 +162,37 @@ class Pool:
         """Refuse the passes so far if they depend on the ranks. It waits for the device."""
         doubt, self._doubt = self._doubt, None
         if doubt is not None and (found := Doubt(int(doubt))):
+            self._known.clear()  # The program may catch this, and try again.
             raise Refusal(_REFUSALS[found])
+
+    def is_new(self, site: str) -> bool:
+        return site not in self._known
+
+    def has_moved(self, site: str, factor: torch.Tensor) -> torch.Tensor:
+        """Whether a term's factor is no longer what it was at first. A learned one soon is not."""
+        first = self._first_factors.setdefault(site, factor)
+        return (factor - first).abs() > 1e-5 * first.abs()
 
     def note_update(self) -> None:
         self._changed, self._has_accumulated = {}, False
 
     def exchange(
-        self, calls: Mapping[str, Calls], rows: Mapping[Key, torch.Tensor], *, is_accumulating: bool
+        self,
+        calls: Mapping[str, Calls],
+        rows: Mapping[Key, torch.Tensor],
+        later: Iterable[frozenset[str]] = (),
+        *,
+        is_accumulating: bool,
     ) -> dict[Key, Pooled]:
         """The terms whose gradients may change. Under DDP's `no_sync`, ranks may make unequally many passes."""
-        pooled, others_accumulate = self._round(_Offer(calls, self._group.weight), rows, is_accumulating)
+        pooled, others_accumulate = self._round(_Offer(calls, self._group.weight, later), rows, is_accumulating)
         while others_accumulate and not is_accumulating:
             _, others_accumulate = self._round(None, {}, False)
         return pooled
 
     def exchange_one(self, site: str, row: torch.Tensor) -> Pooled:
         """A term that shows only during the backward pass, as in compiled code. Every rank must have it."""
+        self._known.add(site)
         return self._pool({(site, 0): row}, {site: self._read(site, [Calls()])}, {site: 1.0}, [(site, 0)])[site, 0]
 
     def doubt_if_changed(self, sites: Sequence[str], doubt: Doubt) -> None:
@@ -190,12 +218,14 @@ class Pool:
                 "The ranks are at different batches of rt.loader. Each pass over it is the next epoch, so begin one on "
                 "every rank or on none, even to look at a single batch."
             )
-        offers = [offer for offer in ([own] if same_calls else hosts.gather(own)) if offer]
+        gathered = [own] if same_calls else hosts.gather(own and own._replace(later=list(own.later)))
+        offers = [offer for offer in gathered if offer]
         readings = {
             site: self._read(site, [offer.calls[site] for offer in offers if site in offer.calls])
             for site in sorted({site for offer in offers for site in offer.calls})
         }
         self._has_accumulated |= bool(any_accumulates)
+        self._known |= {site for site in readings if same_calls or sum(site in each.calls for each in offers) > 1}
         if not any_accumulates and not _can_match(offers, readings):
             raise Refusal(_UNMATCHED)
         keys = [
@@ -213,7 +243,7 @@ class Pool:
 
     def _read(self, site: str, calls: Sequence[Calls]) -> _Reading | Doubt:
         """What the ranks' calls at a site are."""
-        _, may_be_samples, are_samples, may_be_whole, are_whole = map(all, zip(*calls, strict=True))
+        _, may_be_samples, are_samples, may_be_whole, are_whole, is_looped = map(all, zip(*calls, strict=True))
         reading = self._readings.get(site)
         if (site in self._changed or self._has_accumulated) and not are_whole:
             reading = Doubt.MICRO_BATCHES
@@ -225,6 +255,8 @@ class Pool:
                 reading = _Reading.SAMPLES
             else:
                 reading = _Reading.WHOLE if may_be_whole else Doubt.REPEATED_CALLS
+        elif is_looped:
+            reading = reading or Doubt.REPEATED_CALLS
         self._changed.setdefault(site, None)
         if reading:
             self._readings[site] = reading
@@ -252,11 +284,18 @@ class Pool:
         gradients, per_count = weighted.sum(0) / total, ranks.weight.sum(0) / total
         changes = ((gradients * counts - weighted).abs() > 1e-5 * weighted.abs()).any(0)
         doubts = torch.maximum(ranks.doubt.amax(0), is_either * int(Doubt.CLAMPED))
-        is_whole = ranks.is_not_samples.any(0) & ranks.is_not_targets.any(0) & ((ranks.weight > 0).sum(0) > 1)
-        divides_by = [
-            ((ranks.sole_divisor == each) | (ranks.weight == 0)).all(0)
-            for each in (ranks.targets.sum(0), group.split.size if group.split else -1)
-        ]
+        is_absent = ranks.weight == 0
+        is_shared = (~is_absent).sum(0) > 1
+
+        def on_all(holds: torch.Tensor) -> torch.Tensor:
+            return (holds | is_absent).all(0) & is_shared
+
+        doubts = doubts.masked_fill(on_all(ranks.may_be_coupled > 0), int(Doubt.COUPLED))
+        is_constant = ranks.may_be_constant.any(0) & on_all(ranks.count_ == ranks.count_.amax(0))
+        doubts = doubts.where(~is_constant, doubts.clamp(min=int(Doubt.UNDIVIDED)))
+        is_whole = ranks.is_not_samples.any(0) & ranks.is_not_targets.any(0)
+        whole_counts = ranks.targets.sum(0), group.split.size if group.split else -1
+        divides_by = [on_all(ranks.sole_divisor == each) for each in whole_counts]
         doubts = doubts.masked_fill(is_whole & (divides_by[0] | divides_by[1]), int(Doubt.WHOLE_COUNT))
         self._note((doubts * (changes | (doubts >= int(Doubt.CLAMPED)))).amax())
         pooled = {}
@@ -274,18 +313,25 @@ class Pool:
 
 def _is_plain(row: Row) -> bool:
     """Whether a row that every rank has needs no look at the whole batch."""
-    return bool(row.count_ and not row.doubt and not row.is_not_targets)
+    return bool(row.count_) and not any((row.doubt, row.may_be_coupled, row.may_be_constant, row.is_not_targets))
 
 
 def _can_match(offers: Sequence[_Offer], readings: Mapping[str, _Reading | Doubt]) -> bool:
-    """Ranks may leave a site out, or take wholly other branches, but not leave out some calls or different sites."""
+    """Ranks may leave a site out, or take an `if` and its `else`, but not leave out some calls or different sites."""
     sites = [set(offer.calls) for offer in offers if offer.calls]
-    if sites and set.intersection(*sites) and set(readings) not in sites:
+    is_split = bool(sites) and set(readings) not in sites
+    if is_split and (set.intersection(*sites) or any(_has_skipped(offer, readings) for offer in offers)):
         return False
     numbers = ({offer.calls[site].number for offer in offers if site in offer.calls} for site in readings)
     return all(
         len(each) == 1 or read is not _Reading.WHOLE for each, read in zip(numbers, readings.values(), strict=True)
     )
+
+
+def _has_skipped(offer: _Offer, sites: Iterable[str]) -> bool:
+    """Whether a rank has passed by one of these sites after a call of its own."""
+    others = " ".join(site for site in sites if site not in offer.calls)
+    return any(place in others for places in offer.later for place in places)
 
 
 def _boost(site: str, offers: Sequence[_Offer]) -> float:

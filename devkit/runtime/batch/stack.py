@@ -1,5 +1,6 @@
 """Where in the program a call was made. Ranks match their calls by it."""
 
+import dis
 import functools
 import inspect
 import itertools
@@ -10,6 +11,7 @@ from types import CodeType
 import torch
 
 _LIBRARY_FILES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_ENDS = ("JUMP_FORWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")  # of straight code
 
 Frame = tuple[int, CodeType, int]  # its id, its function and its instruction
 
@@ -35,9 +37,40 @@ def running_functions() -> set[CodeType]:
 
 def site_of(stack: Sequence[Frame], running: Sequence[Frame]) -> str:
     """The places that led to a call, from the first function that is still running."""
-    alive, lines = {frame[:2] for frame in running}, []
-    for identity, code, instruction in stack:
-        lines.append(_place(code, instruction))
-        if (identity, code) in alive:
-            break
-    return " ".join(lines)
+    return " ".join(_place(code, instruction) for _, code, instruction in _up_to(stack, running))
+
+
+def is_in_loop(stack: Sequence[Frame], running: Sequence[Frame]) -> bool:
+    """Whether a call was made in a `for` loop that has ended since."""
+    now = {frame[:2]: frame[2] for frame in running}
+    return any(
+        step.offset < instruction < step.argval and not step.offset < now.get((identity, code), -1) < step.argval
+        for identity, code, instruction in _up_to(stack, running)
+        for step in dis.get_instructions(code)
+        if step.opname == "FOR_ITER"
+    )
+
+
+def places_after(stack: Sequence[Frame], running: Sequence[Frame]) -> list[frozenset[str]]:
+    """For each function that led to a call, the calls that may follow in it. Those in an `else` cannot."""
+    return [_places_after(code, instruction) for _, code, instruction in _up_to(stack, running)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _places_after(code: CodeType, instruction: int) -> frozenset[str]:
+    steps = [step for step in dis.get_instructions(code) if step.offset > instruction]
+    reached = {step.offset for step in steps[:1]}
+    for step, following in itertools.pairwise(steps):
+        if step.offset in reached and step.opcode in dis.hasjrel:
+            reached.add(step.argval)
+        if step.offset in reached and step.opname not in _ENDS:
+            reached.add(following.offset)
+    calls = [step.offset for step in steps if step.offset in reached and step.opname.startswith("CALL")]
+    return frozenset(_place(code, offset) for offset in calls) - {_place(code, instruction)}
+
+
+def _up_to(stack: Sequence[Frame], running: Sequence[Frame]) -> Sequence[Frame]:
+    """A call's frames, up to the first that is still running."""
+    alive = {identity: code for identity, code, _ in running}  # Code is slow to hash.
+    ends = (index + 1 for index, (identity, code, _) in enumerate(stack) if alive.get(identity) is code)
+    return stack[: next(ends, None)]
