@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from workloads import BETAS, CLIP_NORM, LR, WEIGHT_DECAY, Task
+from workloads import BETAS, CLIP_NORM, LR, WEIGHT_DECAY, Task, trainer_arguments
 
 from backends.base import Backend
 from devkit.runtime.precision import DTYPES
@@ -113,28 +113,12 @@ def trainer_loop(task: Task, backend: Backend, meter: Meter) -> None:
             meter.step_done(trainer.last_loss)
 
     arguments = TrainingArguments(
-        output_dir=str(task.folder / "trainer"),
-        use_cpu=backend.device_type == "cpu",
-        bf16=task.precision == "bf16",
-        fp16=task.precision == "fp16",
         per_device_train_batch_size=task.workload.rows,
         max_steps=task.workload.steps,
         train_sampling_strategy="sequential",
         remove_unused_columns=False,
-        optim="adamw_torch_fused",
-        learning_rate=LR,
-        lr_scheduler_type="constant",
-        adam_beta1=BETAS[0],
-        adam_beta2=BETAS[1],
-        weight_decay=WEIGHT_DECAY,
-        max_grad_norm=CLIP_NORM,
-        # Its defaults for these two would only slow it down.
-        ddp_find_unused_parameters=False,
-        logging_nan_inf_filter=False,
         logging_strategy="no",
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **trainer_arguments(task, is_cpu=backend.device_type == "cpu"),
     )
     batches = task.global_batches()
     rows = [{name: batch[name][row] for name in batch} for batch in batches for row in range(task.batch_size)]

@@ -114,3 +114,28 @@ class Task:
             "--save-every": 0,
             "--out": out,
         }
+
+
+def trainer_arguments(task: Task, *, is_cpu: bool) -> dict[str, Any]:
+    """What transformers' Trainer and TRL's need to train as devkit does."""
+    return {
+        "output_dir": str(task.folder / "trainer"),
+        "use_cpu": is_cpu,
+        "bf16": task.precision == "bf16",
+        "fp16": task.precision == "fp16",
+        "optim": "adamw_torch_fused",
+        "learning_rate": LR,
+        "lr_scheduler_type": "constant",
+        "adam_beta1": BETAS[0],
+        "adam_beta2": BETAS[1],
+        "weight_decay": WEIGHT_DECAY,
+        "max_grad_norm": CLIP_NORM,
+        "seed": SEED,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        # Their defaults for these would only slow them down.
+        "gradient_checkpointing": False,
+        "ddp_find_unused_parameters": False,
+        "logging_nan_inf_filter": False,
+    }

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from measure import RECIPE, on_ranks, spread, take_device
 from tuning.finetune_task import ANSWER_SHARE, LENGTH_SPREAD, Finetuning
-from workloads import BETAS, CLIP_NORM, LR, SEED, WEIGHT_DECAY, WORKLOADS, Task
+from workloads import BETAS, SEED, WORKLOADS, Task, trainer_arguments
 
 import devkit
 from devkit.core.errors import Failure
@@ -112,31 +112,13 @@ def _run_trl(task: Task, pairs_a_pass: int) -> tuple[float, int, float, int]:
 
     backend, work, times = take_device(task), task.workload, {}
     arguments = DPOConfig(
-        output_dir=str(task.folder / "trl"),
-        use_cpu=backend.device_type == "cpu",
-        bf16=task.precision == "bf16",
-        fp16=task.precision == "fp16",
         precompute_ref_log_probs=True,  # The same passes as with a reference model, in less memory.
         per_device_train_batch_size=pairs_a_pass,
         gradient_accumulation_steps=PAIRS_A_STEP // pairs_a_pass,
         num_train_epochs=1,
-        optim="adamw_torch_fused",
-        learning_rate=LR,
-        lr_scheduler_type="constant",
-        adam_beta1=BETAS[0],
-        adam_beta2=BETAS[1],
-        weight_decay=WEIGHT_DECAY,
-        max_grad_norm=CLIP_NORM,
-        seed=SEED,
-        # Its defaults for these would only slow it down.
-        gradient_checkpointing=False,
-        ddp_find_unused_parameters=False,
-        logging_nan_inf_filter=False,
         pad_to_multiple_of=None if backend.device_type == "cpu" else "auto",
         logging_first_step=True,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **trainer_arguments(task, is_cpu=backend.device_type == "cpu"),
     )
 
     class Timed(DPOTrainer):

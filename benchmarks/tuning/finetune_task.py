@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from workloads import BETAS, CLIP_NORM, LR, SEED, WEIGHT_DECAY, WORKLOADS, Task, Workload
+from workloads import BETAS, SEED, WORKLOADS, Task, Workload, trainer_arguments
 
 from devkit.data.formats.conversation import IGNORE
 
@@ -63,31 +63,13 @@ def trl_trainer(task: Task, packing: bool, is_cpu: bool) -> Any:
     data = conversations(work)
     per_step = round(work.rows * work.seq_len / np.mean([len(each["input_ids"]) for each in data]))
     arguments = SFTConfig(
-        output_dir=str(task.folder / "trl"),
-        use_cpu=is_cpu,
-        bf16=task.precision == "bf16",
-        fp16=task.precision == "fp16",
         packing=packing,
         max_length=work.seq_len,
         per_device_train_batch_size=work.rows if packing else per_step,
         max_steps=work.steps,
-        optim="adamw_torch_fused",
-        learning_rate=LR,
-        lr_scheduler_type="constant",
-        adam_beta1=BETAS[0],
-        adam_beta2=BETAS[1],
-        weight_decay=WEIGHT_DECAY,
-        max_grad_norm=CLIP_NORM,
-        seed=SEED,
-        # Its defaults for these would only slow it down.
-        gradient_checkpointing=False,
-        ddp_find_unused_parameters=False,
-        logging_nan_inf_filter=False,
         pad_to_multiple_of=None if is_cpu else "auto",
         logging_strategy="no",
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **trainer_arguments(task, is_cpu=is_cpu),
     )
     lora = None
     if work.lora_rank:
