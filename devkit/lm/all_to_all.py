@@ -1,4 +1,4 @@
-"""The differentiable all-to-all that tensor, context and expert parallelism share."""
+"""The differentiable all-to-all that tensor and context parallelism share."""
 
 from typing import Any
 

@@ -36,9 +36,10 @@ class Compiler:
         vars(module)["forward"] = _Compiled(self, type(module).__name__, module.forward, selective)
 
     def function(self, function: Forward) -> Forward:
-        """The function, compiled whenever the modules are."""
+        """The function, compiled whenever the modules are. If that fails, as it may on one rank, only it is eager."""
         private.configure_compiler()
-        return _Compiled(self, function.__name__, function, selective=False)
+        compiled = _Compiled(Compiler(refuses=False), function.__name__, function, selective=False)
+        return lambda *args: (compiled if self.is_on and not self.failure else function)(*args)
 
     def note_break(self, kind: str, cause: str) -> None:
         self.breaks[kind] = cause

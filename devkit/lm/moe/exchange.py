@@ -17,7 +17,7 @@ import torch.nn.functional as F
 
 from devkit.core.shards import local
 from devkit.lm.moe.grouped_mm import grouped_linear
-from devkit.lm.moe.mlp import activate, matrix_names, multiply, project, weight_gradients
+from devkit.lm.moe.mlp import activate, converts_stacks, matrix_names, multiply, project, weight_gradients
 from devkit.lm.private import mark_rows_dynamic
 from devkit.runtime.compiling import Compiler
 
@@ -110,7 +110,8 @@ def exchange(
 ) -> torch.Tensor:
     """The layer's output in `dtype`. `tokens` is [token, feature], and the others are [token, choice]."""
     trained = {name: local(weight) for name, weight in module.named_parameters() if weight.requires_grad}
-    return _Exchange.apply(tokens, routing_weights, top_k, module, dtype, tuple(trained), *trained.values())
+    names = tuple(trained) if torch.is_grad_enabled() else None
+    return _Exchange.apply(tokens, routing_weights, top_k, module, dtype, names, *trained.values())
 
 
 class _Exchange(torch.autograd.Function):
@@ -122,13 +123,13 @@ class _Exchange(torch.autograd.Function):
         top_k: torch.Tensor,
         module: Any,
         dtype: torch.dtype,
-        trained: tuple[str, ...],
+        trained: tuple[str, ...] | None,  # the names of the `weights`, or None if no backward pass will follow
         *weights: torch.Tensor,
     ) -> torch.Tensor:
         context, (up, down), device_type = module.devkit_experts, matrix_names(module), tokens.device.type
         group, experts = context.ep_group, top_k.flatten()
         held = module.num_experts // group.size()
-        chunk_size = math.ceil(held / _CHUNKS)
+        chunk_size = held if converts_stacks(module, tokens.dtype) else math.ceil(held / _CHUNKS)
         leaving = experts.new_zeros(module.num_experts).scatter_add(0, experts, torch.ones_like(experts))
         arriving = torch.empty_like(leaving)
         order, sources, inverse = module.devkit_fusible.sort_choices(top_k, module.num_experts, held, chunk_size)
@@ -146,9 +147,12 @@ class _Exchange(torch.autograd.Function):
             first, span = chunk * chunk_size, slice(start, start + size)
             own_counts = F.pad(own := counts[first : first + chunk_size], (first, held - first - len(own)))
             rows = there.receive(chunk).index_select(0, by_expert[span] - start)
-            kept += [rows] if context.keeps_rows else []
-            inner.append(project(module, up, rows, own_counts))
-            rows = project(module, down, _activate(module, inner[-1]), own_counts)
+            if trained is not None and context.keeps_rows:
+                kept.append(rows)
+            rows = project(module, up, rows, own_counts)
+            if trained is not None and not module.devkit_fusible.recomputes:
+                inner.append(rows)
+            rows = project(module, down, _activate(module, rows), own_counts)
             back.send(chunk, rows.index_select(0, by_sender[span] - start))
             start += size
         del there, rows
@@ -156,7 +160,7 @@ class _Exchange(torch.autograd.Function):
         ctx.module, ctx.trained, ctx.sent, ctx.received = module, trained, sent, received
         ctx.autocast = device_type, torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
         inputs = torch.cat(kept) if kept else tokens
-        joined = None if module.devkit_fusible.recomputes else torch.cat(inner)
+        joined = torch.cat(inner) if inner else None
         ctx.save_for_backward(inputs, joined, routing_weights, counts, order, sources, inverse, by_expert, by_sender)
         del kept, inner
         return module.devkit_fusible.combine(back.receive_all(), inverse, routing_weights.detach(), dtype)

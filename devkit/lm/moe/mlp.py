@@ -13,6 +13,12 @@ def matrix_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
+def converts_stacks(module: Any, dtype: torch.dtype) -> bool:
+    """Whether each product first unpacks or casts its whole stack."""
+    stacks = [module.devkit_casts.get(name, getattr(module, name, None)) for name in matrix_names(module)]
+    return any(stack is None or stack.dtype != dtype for stack in stacks)
+
+
 def activate(module: Any, inner: torch.Tensor, scales: torch.Tensor | None = None) -> torch.Tensor:
     """The input of the down projection, from the output of the up projection, times any scale of each row."""
     active = apply_gate(module, inner) if module.has_gate else module.act_fn(inner)

@@ -9,6 +9,7 @@ from devkit.config.flags import as_flags
 from devkit.config.layout import Layout, candidate_layouts, divisors
 from devkit.config.settings import BatchShape, Settings
 from devkit.lm.build.constraints import batch_problem, model_problem
+from devkit.lm.moe.exchange import keeps_rows
 from devkit.lm.parallel.pipeline_schedule import AUTOMATIC, choose_schedule
 from devkit.run.batch_shape import MEMORY_SHARE, MICRO_BATCH_TOKENS, may_shard_optimizer, most_tokens
 from devkit.run.memory.estimate import Memory, estimate_memory
@@ -130,7 +131,10 @@ def _traffic(
     regathers = model.overlaps(settings)  # each column layer's input, which is half of an exchange
     yield _Traffic(2 * _others(tp) * residual * (2 * passes + stage.blocks * regathers + 2), tp, overlaps=regathers)
     yield _Traffic(_others(layout.cp) * residual / tp * (2 + 2 * model.kv_heads / model.heads) * passes, tp * layout.cp)
-    yield _Traffic(2 * _others(experts.ep_size) * residual / tp * model.routed_rows * passes, experts.ep_size)
+    is_repeated = settings.activation_checkpointing is True
+    transfers = 4 + 2 * is_repeated + (not keeps_rows(experts.ep_size, settings.activation_checkpointing))
+    routed = residual / tp * model.routed_rows * stage.blocks
+    yield _Traffic(_others(experts.ep_size) * routed * transfers, experts.ep_size)
     tied = FP32 * model.state.head.trained / tp / layout.shards * (model.state.is_tied and layout.pp > 1)
     yield _Traffic(residual * min(layout.pp * stages_a_rank - 1, 2 * stages_a_rank) + tied, stage_ranks * layout.pp)
     for weights, block, shards, replicas, stride in (

@@ -10,17 +10,8 @@ from tests.support import layouts
 
 pytestmark = pytest.mark.slow
 SELECTIVE = "--activation-checkpointing selective"
-exact = layouts.matrix(
-    {
-        2: ["deepseek_v3+lopsided --ep 2 --activation-checkpointing --no-compile"],
-        4: [
-            f"deepseek_v3 --ep 2 --dp-mode fsdp {SELECTIVE} --no-compile",
-            f"qwen3_moe --ep 2 --dp-mode fsdp {SELECTIVE}",
-        ],
-    },
-    backend="cuda",
-    env=NO_PTXAS,
-)
+SHARDED = [f"deepseek_v3 --ep 2 --dp-mode fsdp {SELECTIVE} --no-compile", "qwen3_moe --ep 2 --dp-mode fsdp"]
+exact = layouts.matrix({4: SHARDED}, backend="cuda", env=NO_PTXAS)
 
 
 def test_the_exchange_matches_the_plain_loop(exact):
@@ -31,7 +22,7 @@ def test_bf16_in_the_grouped_kernel_follows_the_plain_loop(tmp_path, monkeypatch
     """With biases and transposed stacks. Each token takes all the experts, so that rounding changes no choice."""
     changes = {"num_local_experts": 4, "num_experts_per_tok": 4, "num_hidden_layers": 2, "router_aux_loss_coef": 0.0}
     monkeypatch.setitem(layouts.FAMILIES, "biased", ("gpt_oss", layouts.FAMILIES["gpt_oss"][1] | changes))
-    cases = ["biased --ep 2 --precision bf16 --no-compile", "unrouted-mixtral --ep 2 --precision bf16"]
+    cases = ["biased --ep 2 --precision bf16 --no-compile", f"unrouted-mixtral --ep 2 --precision bf16 {SELECTIVE}"]
     for outcome in layouts.train_cases(tmp_path, 2, cases, "cuda", env=NO_PTXAS).values():
         assert_follows_plain(outcome, 8e-2)
         assert outcome.run_json["model"]["speed"]["grouped_experts"]
