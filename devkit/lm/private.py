@@ -22,6 +22,17 @@ def gradient_hook_count(tensor: torch.Tensor) -> int:
     return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
 
 
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """All that are called for it or for its own weights' gradients, those of every module included."""
+    every = nn.modules.module
+    tables: list[Any] = [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks]
+    tables += [module._backward_hooks, every._global_forward_pre_hooks, every._global_forward_hooks]
+    tables += [every._global_backward_pre_hooks, every._global_backward_hooks]
+    for weight in module.parameters(recurse=False):
+        tables += [weight._backward_hooks, weight._post_accumulate_grad_hooks]
+    return [hook for table in tables if table for hook in table.values()]
+
+
 def strip_module(module: nn.Module) -> None:
     """Remove its weights, buffers, children and forward hooks."""
     for table in (

@@ -16,6 +16,8 @@ def test_hooks_are_counted_and_stripped():
     norm.weight.register_post_accumulate_grad_hook(print)
     assert private.module_hook_count(norm) == 3
     assert (private.gradient_hook_count(norm.weight), private.gradient_hook_count(norm.bias)) == (2, 0)
+    with torch.nn.modules.module.register_module_forward_hook(len), norm.register_full_backward_pre_hook(print):
+        assert sorted(hook.__name__ for hook in private.hooks_of(norm)) == ["len", *["print"] * 6]
     private.strip_module(norm)
     assert not module.state_dict() and private.module_hook_count(norm) == 1
     private.strip_module(module)

@@ -51,11 +51,16 @@ def model_problem(settings: Settings, config: PretrainedConfig) -> str | None:
     return None
 
 
+def position_multiple(settings: Settings) -> int:
+    """What a row's length must be a multiple of to be cut. An uncut FP8 layer may get only one rank's positions."""
+    return settings.tp * (1 if settings.fp8 == "off" or settings.sequence_parallel else FP8_MULTIPLE)
+
+
 def splits_positions(settings: Settings, config: PretrainedConfig) -> bool:
     """Whether a run has sequence parallelism, as far as its settings and the model's shape can tell."""
     if settings.tp == 1 or settings.sequence_parallel is not None:
         return settings.tp > 1 and bool(settings.sequence_parallel)
-    if (settings.seq_len or 0) % (settings.cp * settings.tp * (1 if settings.fp8 == "off" else FP8_MULTIPLE)):
+    if (settings.seq_len or 0) % (settings.cp * position_multiple(settings)):
         return False
     if is_built_in(find_plan(config)):
         return True

@@ -18,7 +18,13 @@ from devkit.core.seeds import random_state_kept
 from devkit.lm.amp.mixed_precision import lookup_tables
 from devkit.lm.attention.interface import AttentionContext, use_shared_attention
 from devkit.lm.build.choose_loss import choose_loss
-from devkit.lm.build.constraints import check_layout, check_quantisation, check_rotary, splits_positions
+from devkit.lm.build.constraints import (
+    check_layout,
+    check_quantisation,
+    check_rotary,
+    position_multiple,
+    splits_positions,
+)
 from devkit.lm.build.meta_init import fill_weights
 from devkit.lm.build.optimize import tune
 from devkit.lm.build.sharding import partial_gradients, shard, split_tensors
@@ -36,9 +42,9 @@ from devkit.lm.moe.expert_parallel import count_experts, lay_out_experts
 from devkit.lm.nf4.layers import pack_weights, with_packed_weights
 from devkit.lm.parallel.meshes import Meshes, create_meshes
 from devkit.lm.parallel.pipeline_schedule import PipelineSchedule, choose_schedule
-from devkit.lm.parallel.sequence import SequenceParallel, code_of
+from devkit.lm.parallel.sequence import SequenceParallel, callers_of, code_of, is_patched
 from devkit.lm.plans.derive import choose_plan
-from devkit.lm.plans.plan import Plan, check_plan, rebuild_layers
+from devkit.lm.plans.plan import Plan, check_plan, is_built_in, rebuild_layers
 from devkit.lm.verify.plan_parity import check_plan_parity, check_sequence_parallel
 from devkit.models.config.moe import find_experts
 from devkit.models.config.size import count_parameters, flops_per_token
@@ -108,18 +114,11 @@ def _lay_out(
         lora = Lora(spec, settings) if settings.lora_rank else None
         model = _build(rt, spec, settings, plan, trains)
         details: dict[str, Any] = {"type": spec.config.model_type, "fp8": None}
-        by_position, is_required = splits_positions(settings, spec.config), bool(settings.sequence_parallel)
+        code, callers = (code_of(model, plan), callers_of(model, plan)) if plan else ([], [])
         if transform is not None:
-            code = code_of(plan.blocks_of(model)) if plan else []
             details["transform"] = {"changed": apply_transform(rt, model, transform, settings, plan)}
-            if plan and by_position and not is_required and any(rt.gather(code_of(plan.blocks_of(model)) != code)):
-                by_position = False
-                say(
-                    "note: training without sequence parallelism, because the transform's code in the blocks would see "
-                    "only some positions. If it takes each position alone, add --sequence-parallel."
-                )
-        sequence = SequenceParallel(rt, meshes.tp, is_used=by_position, is_required=is_required)
-        details["sequence_parallel"] = by_position
+        sequence = _choose_sequence_parallel(rt, spec, settings, meshes, model, plan, code, callers)
+        details["sequence_parallel"] = sequence.is_used
 
         # What must be read from the whole model, before this rank is left with its part.
         details["parameters"], flops = count_parameters(model), flops_per_token(model, shape.seq_len)
@@ -177,7 +176,8 @@ def _lay_out(
             has_user_code=loss is not None or transform is not None,
             trains=trains,
         )
-        sequence.watch(network.blocks)
+        if plan is not None:
+            sequence.watch(model, plan)
 
     stored = {first_names.get(name, name) for name in model.state_dict()}
     if lora is not None:  # The frozen weights are in the base model's files.
@@ -199,6 +199,36 @@ def _lay_out(
         _pipeline=pipeline,
         _sums=sums + join_stages(rt, pipeline, meshes, tensors, first_names),
     )
+
+
+def _choose_sequence_parallel(
+    rt: Runtime,
+    spec: ModelSpec,
+    settings: Settings,
+    meshes: Meshes,
+    model: nn.Module,
+    plan: Plan | None,
+    code: list[object],
+    callers: list[object],
+) -> SequenceParallel:
+    """`code` and `callers` are the model's before any transform."""
+    is_used, is_required = splits_positions(settings, spec.config), bool(settings.sequence_parallel)
+    if is_used and plan is not None:
+        if is_required and any(rt.gather(callers_of(model, plan) != callers)):
+            raise Refusal(
+                "The transform replaces the code that calls the blocks, and --sequence-parallel gives each rank only "
+                "some positions there. Drop --sequence-parallel."
+            )
+        # Any other plan has had its parity check with the patched classes.
+        has_user_code = code_of(model, plan) != code or (is_built_in(plan) and is_patched(model, plan))
+        if not is_required and any(rt.gather(has_user_code)):
+            is_used = False
+            say(
+                "note: training without sequence parallelism, because your code in or between the blocks would see "
+                "only some positions. If it is inside them, and takes each position alone, add --sequence-parallel."
+            )
+    multiple = position_multiple(settings)
+    return SequenceParallel(rt, meshes.tp, is_used=is_used, is_required=is_required, multiple=multiple)
 
 
 def _build(rt: Runtime, spec: ModelSpec, settings: Settings, plan: Plan | None, trains: bool) -> PreTrainedModel:

@@ -39,6 +39,14 @@ def _centre_a_block(model):
     model.model.layers[1].register_forward_hook(_centre)
 
 
+def _wrapped(forward):
+    return lambda *args, **kwargs: forward(*args, **kwargs)
+
+
+def _call_the_blocks_itself(model):
+    model.model.forward = _wrapped(model.model.forward)
+
+
 def _batch(rt, lengths):
     """Each of the two replicas has two rows, of its own length."""
     rows = TOKENS.chunk(2)[rt.rank // 2][None, :, : lengths[rt.rank // 2] + 1]
@@ -74,6 +82,11 @@ def _give_way(rt):
             model.forward_backward(_batch(rt, lengths))
         _assert_plain_gradients(model, "qwen3", *steps)
 
+    seeded = torch.get_rng_state()  # Without dropout it leaves no trace, by which the start-up check would go.
+    with torch.no_grad(), model._runner.network.sequence.switched(True):
+        model.module(TOKENS[:1, :16])
+    assert torch.equal(seeded, torch.get_rng_state())
+
     twin, odd = plain.load(layouts.config_of("qwen3"), layouts.first_weights("qwen3")), _batch(rt, (13, 16))
     wanted = twin(odd.inputs[0]).logits.log_softmax(-1).gather(-1, odd.targets[0, ..., None])[..., 0]
     torch.testing.assert_close(model.log_probs(odd)[0], wanted, rtol=0, atol=1e-4)
@@ -92,16 +105,28 @@ def _give_way(rt):
     _assert_plain_gradients(model, "qwen3", (16, 16))
     for hook in hooks:
         hook.remove()
-    assert model._runner.network.sequence.agree(16)
+    sequence, layers = model._runner.network.sequence, model.module.model.layers
+    with torch.no_grad():
+        model.module(prompt, output_hidden_states=True)
+    assert sequence.agree(16)
+    with block.input_layernorm.weight.register_hook(torch.sign):
+        assert not sequence.agree(16)
+    layers.append(torch.nn.Identity())
+    assert not sequence.agree(16)
 
     assert lay_out(transform=layouts.freeze).details["sequence_parallel"]
     with collected() as notes:
         model = lay_out(transform=_centre_a_block)
-    assert any("the transform's code" in note for note in notes)
+    assert any("your code in or between" in note for note in notes)
     model.forward_backward(_batch(rt, (16, 16)))
     _assert_plain_gradients(model, "qwen3", (16, 16), change=_centre_a_block)
     with pytest.raises(devkit.Refusal, match="Use --no-sequence-parallel"):
         lay_out(transform=_centre_a_block, sequence_parallel=True)
+    assert not lay_out(transform=_call_the_blocks_itself).details["sequence_parallel"]
+    with pytest.raises(devkit.Refusal, match="code that calls the blocks"):
+        lay_out(transform=_call_the_blocks_itself, sequence_parallel=True)
+    with mock.patch.object(kind := type(block), "forward", _wrapped(kind.forward)):
+        assert not lay_out().details["sequence_parallel"]
     with pytest.raises(devkit.Refusal, match="does not divide a batch's 13 positions"):
         lay_out(sequence_parallel=True).forward_backward(_batch(rt, (16, 13)))
 
