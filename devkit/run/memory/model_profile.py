@@ -60,6 +60,7 @@ class ModelProfile:
         self._has_dropout = any(facts.number(spec.config, name) for name in ("attention_dropout", "attn_pdrop"))
         self._derives_plan = backend.is_accelerator
         self._plans: dict[tuple[bool, bool], Plan | None] = {}
+        self._splits: dict[tuple[object, ...], bool] = {}
         # A plan is made with no device at hand. Where a backend cannot answer without one, it is taken to be recent.
         is_fused = backend.is_accelerator and dtype != torch.float32
         self._has_kernel = self._groups_heads = self._takes_caps_and_sinks = is_fused
@@ -101,7 +102,7 @@ class ModelProfile:
 
     def overlaps(self, settings: Settings) -> bool:
         """Whether tensor parallelism's collectives run beside its multiplies."""
-        return can_overlap(self.backend, settings) and splits_positions(settings, self.config)
+        return can_overlap(self.backend, settings) and self._splits_positions(settings)
 
     def unfused_attention(self, settings: Settings) -> str | None:
         """Why SDPA would hold all of this model's attention scores, if it would."""
@@ -130,7 +131,7 @@ class ModelProfile:
             is_unfused=self.unfused_attention(settings) is not None,
             exchanges_tokens=ep_size > 1,
         )
-        is_fp8, by_position = settings.fp8 != "off", tp if splits_positions(settings, self.config) else 1
+        is_fp8, by_position = settings.fp8 != "off", tp if self._splits_positions(settings) else 1
         overlaps = self.overlaps(settings)
         is_frozen_ready = settings.quantize or (settings.lora_rank and self.dtype != torch.float16)
         saved, working = self._block_memory(
@@ -161,6 +162,12 @@ class ModelProfile:
         else:
             saved += repeated
         return Activations(saved / cp, working / cp, residual / cp)
+
+    def _splits_positions(self, settings: Settings) -> bool:
+        key = (settings.tp, settings.cp, settings.fp8, settings.sequence_parallel)
+        if key not in self._splits:
+            self._splits[key] = splits_positions(settings, self.config)
+        return self._splits[key]
 
     def _plan(self, settings: Settings) -> Plan | None:
         key = (needs_plan(settings), self._derives_plan)
