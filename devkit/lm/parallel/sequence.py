@@ -45,7 +45,8 @@ def code_of(model: nn.Module, plan: Plan) -> list[object]:
 def is_patched(model: nn.Module, plan: Plan) -> bool:
     """Whether a program has given the classes of the blocks' layers code of its own."""
     layers = model.get_submodule(plan.blocks).modules()
-    return not all(_is_from(type(layer).forward, "devkit.", "torch.", "transformers.") for layer in layers)
+    libraries = ("devkit.", "torch.", "transformers.", "kernels.")  # transformers has the last wrap its attention.
+    return not all(_is_from(type(layer).forward, *libraries) for layer in layers)
 
 
 def _forward_of(module: nn.Module) -> tuple[object, ...]:
