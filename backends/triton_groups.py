@@ -14,12 +14,10 @@ def multiply_groups(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, 
     """A `GroupedKernel`. It takes any strides and widths."""
     sums_rows = out.dim() == 3
     (height, depth), width, experts = left.shape, right.size(-1), len(counts)
-    # Less than 128 only for an adapter's narrow matrices. The matrix units take no less than 16.
+    # Less than 128 for an adapter's matrices, a bias or a few rows. The matrix units take no less than 16.
     tile_height, tile_width = (min(max(triton.next_power_of_2(size), 16), 128) for size in (height, width))
     # The host does not know the counts, so it allows for a partly filled tile at the end of each expert's rows.
     row_tiles = triton.cdiv(height, tile_height) if sums_rows else height // tile_height + experts
-    is_fp32 = left.dtype == torch.float32
-    takes_tf32 = is_fp32 and getattr(torch.backends.cuda.matmul, "fp32_precision", None) == "tf32"
     _multiply[row_tiles * triton.cdiv(width, tile_width), experts if sums_rows else 1](
         *(out, left, right, counts.contiguous()),
         *(experts, height if sums_rows else 0, width, 0 if sums_rows else depth),  # No count of rows: it varies.
@@ -30,8 +28,7 @@ def multiply_groups(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, 
         tile_height=tile_height,
         tile_width=tile_width,
         tile_depth=_DEPTH_BYTES // left.itemsize,
-        precision="tf32" if takes_tf32 else "ieee",
-        num_warps=8 if is_fp32 else 4,  # fp32 needs more registers.
+        num_warps=8 if left.dtype == torch.float32 else 4,  # fp32 needs more registers.
         num_stages=4,
     )
 
@@ -58,7 +55,6 @@ def _multiply(
     tile_height: tl.constexpr,
     tile_width: tl.constexpr,
     tile_depth: tl.constexpr,
-    precision: tl.constexpr,
 ) -> None:
     """One tile of one expert's product. Its count is the product's depth if it `sums_rows`, and else its height."""
     program, column_tiles = tl.program_id(0), tl.cdiv(width, tile_width)
@@ -95,7 +91,7 @@ def _multiply(
     for done in range(0, depth, tile_depth):
         lefts = tl.load(left, (rows < height) & (steps[None, :] < depth - done), other=0.0)
         rights = tl.load(right, (steps[:, None] < depth - done) & (columns < width), other=0.0)
-        total = tl.dot(lefts, rights, total, input_precision=precision)
+        total = tl.dot(lefts, rights, total, input_precision="ieee")
         left += tile_depth * left_depth_stride
         right += tile_depth * right_depth_stride
     out += rows.to(tl.int64) * out_row_stride + columns.to(tl.int64) * out_column_stride

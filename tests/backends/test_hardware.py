@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from backends.registry import load_backend
 from devkit.data.sampling.sampler import step_indices
 from devkit.lm.loss.chunked import HeadLoss, summed_loss
-from devkit.lm.moe.grouped_mm import grouped_linear, kernel_problem
+from devkit.lm.moe.grouped_mm import Stack, grouped_linear, kernel_problem
 from tests.lm.test_documents import each_alone
 from tests.support import checkpoint_kit as kit
 from tests.support import harness, layouts, plain
@@ -48,13 +48,14 @@ def test_the_fused_loss_matches_autograd(name):
     assert loss_gap < 1e-4 and max(gradient_gaps) < 1e-2
 
 
-def grouped_gaps(rt, dtypes):
-    """By format, the largest error in the experts' products or gradients. Each size ends inside its second tile."""
+def grouped_gaps(rt, dtypes, counts=(0, 130, 1, 0, 19), outputs=133, inputs=144):
+    """By format, the largest error in the experts' products or gradients. Default sizes end in a second tile."""
     torch.manual_seed(0)
-    counts, gaps = torch.tensor([0, 130, 1, 0, 19]), {}
+    shapes = (sum(counts), inputs), (len(counts), outputs, inputs), (sum(counts), outputs)
+    counts, gaps = torch.tensor(counts), {}
     for dtype in filter(rt.backend.multiplies_groups, dtypes):
-        assert kernel_problem(rt.backend, dtype) is None
-        *leaves, grad = (torch.randn(shape).to(dtype).float() for shape in ((150, 144), (5, 133, 144), (150, 133)))
+        assert kernel_problem(rt.backend, dtype, [Stack(len(counts), outputs, inputs)]) is None
+        *leaves, grad = (torch.randn(shape).to(dtype).float() for shape in shapes)
         rows, weight = (leaf.requires_grad_() for leaf in leaves)
         expected = torch.cat([own @ matrix.T for own, matrix in zip(rows.split(counts.tolist()), weight, strict=True)])
         found = grouped_linear(rows.to(rt.device, dtype), weight.to(rt.device), None, counts.to(rt.device), True)

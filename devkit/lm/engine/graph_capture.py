@@ -25,7 +25,7 @@ def graph_obstacle(backend: Backend, settings: PrepareOptions, layout: Layout, n
     if settings.activation_checkpointing:
         return "--activation-checkpointing restores the random state in the middle of a pass"
     if network.balance is not None:
-        return "the host must learn how many tokens each of an MoE's experts gets"
+        return "no graph is recorded for an MoE, where the host may have to learn how many tokens the experts get"
     if network.plan is None:
         return "an architecture without a plan may decide on the host what each pass does"
     return None

@@ -7,6 +7,7 @@ are left copy them or, under FSDP, shard them further.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,7 +24,8 @@ from devkit.core.shards import EXPERT_AXIS, local
 from devkit.launchers.cpu_collectives import first_problem
 from devkit.lm.moe.exchange import keeps_rows
 from devkit.lm.moe.experts import ExpertContext, replace_forward
-from devkit.lm.moe.grouped_mm import kernel_problem
+from devkit.lm.moe.grouped_mm import Stack, kernel_problem
+from devkit.lm.moe.mlp import matrix_names
 from devkit.lm.moe.private import checkpoint_without_profiler_marks
 from devkit.lm.parallel.meshes import Meshes
 from devkit.lm.parallel.sequence import SequenceParallel
@@ -67,7 +69,8 @@ def lay_out_experts(
     """Give each rank its experts. Call it on all, once the model is down to its stage, before tensor parallelism."""
     if not count:
         return ExpertLayout()
-    modules, layout, kernel = find_experts(model), meshes.layout, _takes_kernel(rt)
+    modules, layout = find_experts(model), meshes.layout
+    kernel = _takes_kernel(rt, modules, layout.expert_ranks(count).ep_size)
     if layout.ep * layout.tp == 1:
         replace_forward(modules, ExpertContext(kernel=kernel))
         return ExpertLayout(modules=modules, kernel=kernel, are_gathered=meshes.fsdp is not None)
@@ -101,10 +104,15 @@ def lay_out_experts(
     )
 
 
-def _takes_kernel(rt: Runtime) -> bool:
+def _takes_kernel(rt: Runtime, modules: Sequence[Any], ep_size: int) -> bool:
     if not all(rt.gather(rt.backend.multiplies_groups(rt.dtype))):
         return False
-    if found := first_problem(rt, kernel_problem(rt.backend, rt.dtype)):
+    stacks = []
+    for module in modules:
+        for weight in (getattr(module, name) for name in matrix_names(module)):
+            experts, outputs, inputs = (weight.mT if module.is_transposed else weight).shape
+            stacks.append(Stack(experts // ep_size, outputs, inputs, module.is_transposed))
+    if found := first_problem(rt, kernel_problem(rt.backend, rt.dtype, stacks)):
         say(f"note: the experts multiply one by one, and not in the grouped kernel, because {found[1]}.")
     return found is None
 

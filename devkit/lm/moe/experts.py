@@ -25,7 +25,7 @@ from devkit.lm.parallel.sequence import SequenceParallel
 class ExpertContext:
     """How the ranks share one layer of experts' work."""
 
-    kernel: bool = False  # whether torch's grouped matrix multiply serves
+    kernel: bool = False  # whether one kernel multiplies for all experts
     is_split: bool = False  # whether the weights are DTensors
     ep_group: dist.ProcessGroup | None = None  # the ranks that each have other experts
     keeps_rows: bool = False  # that have arrived, for the backward pass, which otherwise has them sent again

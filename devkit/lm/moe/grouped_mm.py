@@ -4,7 +4,8 @@ These are operators, so that the compiler sees fixed shapes however the rows are
 """
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,7 @@ from devkit.core.errors import summarise
 from devkit.lm.private import grouped_mm
 
 _KERNEL_ALIGNMENT = 16  # bytes, of each row that the grouped kernel reads
-_KERNEL_TOLERANCE = 2e-2  # Either route rounds its result to bf16 once.
+_KERNEL_TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 1e-4}  # Either route rounds once.
 # The backend's kernel, or None for torch's, by device type and format. An operator's arguments cannot be functions.
 _kernels: dict[tuple[str, torch.dtype], GroupedKernel | None] = {}
 
@@ -103,29 +104,48 @@ grouped_linear.register_fake(lambda rows, weight, *_: rows.new_empty(rows.size(0
 weight_gradient.register_fake(lambda grad_output, rows, weight, *_: torch.empty_like(weight))
 
 
-def kernel_problem(backend: Backend, dtype: torch.dtype) -> str | None:
-    """Take up the backend's grouped kernel, and say how it fails, if it does. Some experts idle; no count is round."""
-    draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    counts = torch.tensor([0, 37, 1, 0, 131, 0]).to(backend.device)
-    rows, grad_output = (draw(169, width).to(backend.device, dtype) for width in (72, 48))
-    weight = draw(6, 48, 72).to(backend.device)
+class Stack(NamedTuple):
+    """The sizes of a rank's stack of experts' matrices."""
 
-    def results(kernel: bool) -> list[torch.Tensor]:
-        return [
-            grouped_linear(rows, weight, None, counts, kernel).float(),
-            grouped_linear(grad_output, weight.mT, None, counts, kernel).float(),
-            weight_gradient(grad_output, rows, weight, counts, kernel),
-        ]
+    experts: int = 6
+    outputs: int = 48
+    inputs: int = 72
+    is_transposed: bool = False  # whether it is stored as [expert, input, output]
 
+
+def kernel_problem(backend: Backend, dtype: torch.dtype, stacks: Sequence[Stack] = ()) -> str | None:
+    """Take up the backend's grouped kernel, and say how it fails on this device, if it does."""
     try:
-        _kernels[backend.device.type, dtype] = backend.grouped_kernel(dtype)
-        found = results(kernel=True)
+        own = _kernels[backend.device.type, dtype] = backend.grouped_kernel(dtype)
+        # A backend's own may be compiled for each kind of shape, so it is checked on the model's.
+        for stack in dict.fromkeys(stacks) if own and stacks else [Stack()]:
+            for name, gap in _gaps(backend.device, dtype, stack).items():
+                if not gap <= _KERNEL_TOLERANCES[dtype]:
+                    return f"its {name} is off by {gap:.2g} of the plain path's"
     except Exception as error:
         return f"it raises {summarise(error)}"
-    for name, fast, plain in zip(
-        ("product", "input's gradient", "weight's gradient"), found, results(False), strict=True
-    ):
-        gap = ((fast - plain).abs().max() / plain.abs().max()).item()
-        if not gap <= _KERNEL_TOLERANCE:
-            return f"its {name} is off by {gap:.2g} of the plain path's"
     return None
+
+
+def _gaps(device: torch.device, dtype: torch.dtype, stack: Stack) -> dict[str, float]:
+    """The kernel's errors against the loop. Some experts are idle, and no count is round."""
+    draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    # Narrower, but still more than a tile of 128, and with the same remainder by 16.
+    outputs, inputs = (min(width, 144 + width % 16) for width in (stack.outputs, stack.inputs))
+    busy = torch.tensor([1, 2, -2]).repeat_interleave(torch.tensor([37, 1, 131])) % stack.experts
+    counts = busy.bincount(minlength=stack.experts).to(device)
+    rows, grad_output = (draw(len(busy), width).to(device, dtype) for width in (inputs, outputs))
+    if stack.is_transposed:
+        weight = draw(stack.experts, inputs, outputs).to(device).mT
+    else:
+        weight = draw(stack.experts, outputs, inputs).to(device)
+
+    def results(kernel: bool) -> dict[str, torch.Tensor]:
+        return {
+            "product": grouped_linear(rows, weight, None, counts, kernel).float(),
+            "input's gradient": grouped_linear(grad_output, weight.mT, None, counts, kernel).float(),
+            "weight's gradient": weight_gradient(grad_output, rows, weight, counts, kernel),
+        }
+
+    fast, plain = results(kernel=True), results(kernel=False)
+    return {name: ((fast[name] - each).abs().max() / each.abs().max()).item() for name, each in plain.items()}

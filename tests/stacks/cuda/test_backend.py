@@ -7,6 +7,7 @@ import torch
 from backends.attention import flash_attention
 from devkit.lm.amp import grad_buckets
 from devkit.lm.attention.sdpa import plain_attention
+from devkit.lm.moe.grouped_mm import Stack, kernel_problem
 from tests.backends.test_hardware import GROUPED_TOLERANCES, grouped_gaps
 from tests.lm.test_attention import SHAPES, assert_dropout_follows_the_seed, by_the_formula, results
 from tests.stacks.cuda.kit import NO_PTXAS, in_a_rank, on_gpu
@@ -110,6 +111,14 @@ def test_flex_attention_fits_each_gpus_shared_memory_at_its_widest(gpu, width):
 def test_the_grouped_kernel_compiles_for_each_gpu_and_matches_autograd(gpu):
     gaps = on_gpu(grouped_gaps, list(GROUPED_TOLERANCES), env={"NULL_GPU": gpu})
     assert all(gaps[dtype] < most for dtype, most in GROUPED_TOLERANCES.items()), gaps
+
+
+@pytest.mark.slow
+@in_a_rank(env={"NULL_GPU": "A100"})
+def test_the_grouped_kernel_takes_a_bias_an_adapter_and_a_lone_expert(rt):
+    for sizes in (((3, 0, 130), 48, 1), ((3, 0, 130), 8, 48), ((20,), 144, 160)):
+        assert grouped_gaps(rt, [torch.bfloat16], *sizes)[torch.bfloat16] < GROUPED_TOLERANCES[torch.bfloat16], sizes
+    assert kernel_problem(rt.backend, torch.bfloat16, [Stack(3, 5760, 2880, is_transposed=True)]) is None
 
 
 @in_a_rank(env={"NULL_GPU_NO_NUMBERS": "1", **NO_PTXAS})
