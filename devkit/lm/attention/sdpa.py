@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from backends.attention import masked_sdpa
 
 _MASKED_QUERIES = 2048  # queries that share a mask
+_MOST_SCORES = 2**25  # of a row, that are held at once. The backward pass has several fp32 copies of them.
 _MASK_ALIGNMENT = 16  # Fused kernels read a mask in vectors, and copy or refuse one whose rows start elsewhere.
 _SHORTEST_DOCUMENTS = 32  # on average. For shorter ones a call each costs more than the mask.
 
@@ -130,7 +131,8 @@ def attention_by_scores(
 
     if documents is None:
         documents = torch.arange(key.size(2), device=key.device).unsqueeze(0)
-    return _in_chunks(attend, query, key, value, documents, window, dropout, _MASKED_QUERIES // 4, keeps_one=False)
+    chunk = min(_MASKED_QUERIES // 4, max(_MOST_SCORES // (query.size(1) * key.size(2)), 16))
+    return _in_chunks(attend, query, key, value, documents, window, dropout, chunk, keeps_one=False)
 
 
 def _visible(keys: torch.Tensor, reach: torch.Tensor) -> torch.Tensor:

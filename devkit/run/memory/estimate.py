@@ -1,7 +1,7 @@
 """An estimate of the peak of a rank's allocator in a step: the largest of the moments at which memory is highest."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from devkit.config.layout import Layout
 from devkit.config.settings import BatchShape, Settings
@@ -56,11 +56,13 @@ class _StageMemory:
         return max(peak, self._start_up_check()) + _WORKSPACES * (self._model.backend.device_type != "cpu")
 
     def _start_up_check(self) -> float:
-        """The plain path's loss, on one row of checkpointed blocks. Under LoRA that can be more than a step takes."""
+        """The plain path on one row, in checkpointed blocks. Under LoRA its loss or attention can outgrow a step."""
         held, gradients = self._held_and_gradients()
         held += self._teacher()[0] - FP32 * self.stage.sharded.moments + gradients * (self._rows > 1)
-        residual = self._model.activations(self._settings, self._layout.shards).residual
-        return held + self.stage.blocks * residual + self._loss(residual, is_plain_row=True) * self._is_last
+        plain = replace(self._settings, compile=False, activation_checkpointing=True)
+        row = self._model.without_kernel().activations(plain, self._layout.shards)
+        in_loss = self._loss(row.residual, is_plain_row=True) * self._is_last
+        return held + self.stage.blocks * row.residual + max(in_loss, row.working + self._unpacked())
 
     def moments(self) -> list[float]:
         """The bytes in the loss, in the last and the first block's backward pass, at its end, in the update, and in

@@ -85,10 +85,16 @@ class ModelProfile:
         """The size of a weight that FSDP has gathered. fp16 has too little range for that."""
         return 2 if self.dtype == torch.bfloat16 else FP32
 
+    def without_kernel(self) -> "ModelProfile":
+        """The profile with the plain path's attention."""
+        profile = copy.copy(self)
+        profile._has_kernel = profile._takes_caps_and_sinks = False
+        return profile
+
     def with_own_attention(self) -> "ModelProfile":
         """The profile with no attention kernel, and no derived plan unless the layout needs one."""
-        profile = copy.copy(self)
-        profile._derives_plan = profile._has_kernel = profile._takes_caps_and_sinks = False
+        profile = self.without_kernel()
+        profile._derives_plan = False
         return profile
 
     def is_compiled(self, settings: Settings) -> bool:
