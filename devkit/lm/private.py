@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch._dynamo.exc import TorchDynamoException as CompileError
+from torch._inductor.inductor_prims import force_stride_order
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PretrainedConfig
 
@@ -69,6 +70,21 @@ def scaled_mm(
 def group_named(name: Any) -> dist.ProcessGroup:
     """An operator's arguments cannot hold the group itself."""
     return dist.distributed_c10d._resolve_process_group(name)
+
+
+def stored(matrix: torch.Tensor) -> torch.Tensor:
+    """The same values. Compiled code writes them to memory, and keeps them if the backward pass needs them."""
+    return force_stride_order(matrix, [matrix.size(1), 1]) if torch.compiler.is_compiling() else matrix
+
+
+def fp8_master_and_scale(shard: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """What is inside torchao's wrapper around a shard that FSDP gathers in FP8."""
+    return shard._tensor, shard._precomputed_scale
+
+
+def fp8_values_and_scale(gathered: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """What is inside the weight that such a gather gives."""
+    return gathered._data, gathered._scale
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -24,10 +24,10 @@ _MATMULS |= {"cast_linear", "grouped_linear", "nf4_linear", "overlapped_linear"}
 class Compiler:
     """Compiles the modules of one model, and reports each graph break."""
 
-    def __init__(self, *, refuses: bool = True) -> None:
+    def __init__(self, *, refuses: bool = True, options: dict[str, Any] | None = None) -> None:
         """Where the compiler fails, a Refusal is raised, or without `refuses` all parts go on in eager code."""
         self.is_on = True
-        self.refuses = refuses
+        self.refuses, self.options = refuses, options
         self.failure: str | None = None
         self.breaks: dict[str, str] = {}  # the cause, by the module's class
 
@@ -61,8 +61,8 @@ class _Compiled:
     def __init__(self, compiler: Compiler, kind: str, forward: Forward, selective: bool) -> None:
         self._compiler, self._kind, self._selective = compiler, kind, selective
         self._eager = functools.partial(_checkpointed, forward, True) if selective else forward
-        self._whole = torch.compile(forward, dynamic=False, fullgraph=True)
-        self._in_pieces = torch.compile(forward, dynamic=False)
+        self._whole = torch.compile(forward, dynamic=False, fullgraph=True, options=compiler.options)
+        self._in_pieces = torch.compile(forward, dynamic=False, options=compiler.options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         compiler, cause = self._compiler, None

@@ -13,10 +13,11 @@ from torch import nn
 
 from backends.base import Placement
 from backends.cpu import CpuBackend
-from devkit.core.shards import local, plain
+from devkit.core.private import fp8_gathered_shard
+from devkit.core.shards import local, plain, whole
 from devkit.lm.amp.grad_buckets import GradientBuckets
 from devkit.lm.amp.mixed_precision import MixedPrecision
-from devkit.runtime.fp8 import convert_to_fp8, precompute_fp8_scales_in_forward
+from devkit.runtime.fp8 import convert_to_fp8, precompute_fp8_scales, precompute_fp8_scales_in_forward
 from tests.support import checkpoint_kit as kit
 from tests.support import harness, layouts
 
@@ -39,10 +40,7 @@ outcome = layouts.matrix(
         ],
     },
     slow={
-        2: [
-            "wide --fp8 tensorwise --compile",
-            "wide --fp8 tensorwise --compile --no-packing",
-        ],
+        2: ["wide --fp8 tensorwise --compile", "wide --fp8 tensorwise --compile --no-packing"],
         4: ["wide --fp8 tensorwise --tp 2 --dp-mode fsdp --deferred-init --precision bf16"],
     },
 )
@@ -70,10 +68,29 @@ def test_fp8_rounds_but_follows_the_plain_loop_and_moves_every_weight(outcome):
     assert report["not_converted"] == {"the output head": ["lm_head"]}
 
 
+class _Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(64, width) for width in (64, 32, 32))
+        self.layers[1].weight.data.mul_(3)
+
+    def forward(self, inputs):
+        return [layer(inputs) for layer in self.layers]
+
+
+def _uneven_tokens():
+    """Inputs and gradients for `_Heads`, whose sizes differ between tokens and between layers. One token is padding."""
+    sizes = torch.logspace(-1, 1, 48).unsqueeze(1)
+    gradients = [torch.randn(2, 48, width) * size / sizes for width, size in ((64, 1e-6), (32, 1e-4), (32, 1e-3))]
+    for gradient in gradients:
+        gradient[0, 0] = 0
+    return torch.randn(2, 48, 64) * sizes, gradients
+
+
 @pytest.mark.parametrize("scaling", SCALINGS)
 def test_joined_layers_round_no_worse_than_torchaos_and_follow_changed_weights(scaling):
     torch.manual_seed(0)
-    backend, exact = CpuBackend(), nn.ModuleList(nn.Linear(64, width) for width in (64, 32, 32))
+    backend, exact = CpuBackend(), _Heads().layers
     backend.device = torch.device("cpu")
     convert_to_fp8(SimpleNamespace(backend=backend), ours := copy.deepcopy(exact), scaling, shards=1, head=None)
     torchaos = pickle.loads(pickle.dumps(ours))
@@ -82,10 +99,7 @@ def test_joined_layers_round_no_worse_than_torchaos_and_follow_changed_weights(s
     precision.write_to(buckets := GradientBuckets(backend, units, None, written_directly=True))
     buckets.begin()
     precision.switch.is_on = True
-    inputs = torch.randn(2, 48, 64) * torch.logspace(-1, 1, 48).unsqueeze(1)
-    gradients = [
-        torch.randn(2, 48, layer.out_features) * size for layer, size in zip(exact, (1e-6, 1e-4, 1e-3), strict=True)
-    ]
+    inputs, gradients = _uneven_tokens()
 
     def results(layers):
         for change in (1, -3):  # The weights' gradients add up over the two passes.
@@ -156,12 +170,59 @@ def _gather_in_fp8(rank):
     CpuBackend.carries_fp8 = lambda *args: True
 
 
-def test_gathering_weights_in_fp8_gives_the_losses_of_replicas(tmp_path):
-    cases = ["wide --fp8 tensorwise", "wide --fp8 tensorwise --dp-mode fsdp --deferred-init"]
+# In bf16 FSDP would round the norms and the embedding too.
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("fp16", marks=pytest.mark.slow)])
+def test_gathering_weights_in_fp8_gives_the_losses_of_replicas(tmp_path, precision):
+    cases = [
+        f"wide --fp8 tensorwise --precision {precision} --dp-mode {mode}" for mode in ("ddp", "fsdp --deferred-init")
+    ]
     replicated, gathered = layouts.train_cases(tmp_path, 2, cases, before=_gather_in_fp8).values()
     assert gathered.run_json["fp8"]["all_gather"]
+    assert gathered.run_json["model"]["speed"]["mixed_precision"] == (precision == "fp16")
     assert gathered.metrics[0]["loss"] == pytest.approx(replicated.metrics[0]["loss"], abs=1e-5)
     assert gathered.metrics[-1]["val_loss"] == pytest.approx(replicated.metrics[-1]["val_loss"], abs=1e-2)
+    assert _gradient_error(gathered) == pytest.approx(_gradient_error(replicated), rel=0.1)
+
+
+def _shards_cast_once(rt):
+    """The tuned path's errors against torchao's, whose second pass would find any copy that was left behind."""
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    exact, inputs, gradients = _Heads(), *_uneven_tokens()
+    convert_to_fp8(rt.job, ours := copy.deepcopy(exact), "tensorwise", shards=2, head=None)
+    fully_shard(ours, mesh=rt.backend.create_mesh((2,), ("shard",)), reshard_after_forward=True)
+    precision = MixedPrecision(rt.backend, ours, [list(ours.layers)], torch.float32, chunked_head=None, is_sharded=True)
+
+    def results(model):
+        model.zero_grad()
+        torch.autograd.backward(outputs := model(leaf := inputs.clone().requires_grad_()), gradients)
+        return [*outputs, leaf.grad, *(whole(weight.grad) for weight in model.parameters())]
+
+    ratios = []
+    for change in (1, -3):
+        for weight in (*ours.parameters(), *exact.parameters()):
+            local(plain(weight)).data.mul_(change)
+        precompute_fp8_scales(ours)
+        right, torchaos = results(exact), results(ours)
+        precision.switch.is_on = True
+        unprepared = results(ours)  # Each weight has a scale of its own.
+        precision.cast_weights()
+        with mock.patch.object(type(fp8_gathered_shard(ours.layers[0].weight)), "fsdp_pre_all_gather", None):
+            found = results(ours)
+        precision.switch.is_on = False
+        precision.end_step()
+        errors = [
+            torch.stack([(value - true).norm() / true.norm() for value, true in zip(each, right, strict=True)])
+            for each in (torchaos, unprepared, found)
+        ]
+        assert errors[0].max() < 0.1
+        ratios += [float((each / (errors[0] + 1e-6)).max()) for each in errors[1:]]
+    return ratios
+
+
+def test_shards_cast_once_round_no_worse_than_torchaos_and_are_dropped_after_the_step():
+    assert max(harness.run_ranks(_shards_cast_once, 2, before=_gather_in_fp8)[0]) < 1.2
 
 
 def _scales_in_one_collective(rt):

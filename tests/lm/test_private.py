@@ -50,6 +50,24 @@ def test_fp8_matrices_are_multiplied_with_their_factors():
     assert private.scaled_mm(ones, ones.T, two, three, torch.bfloat16, fast=False).eq(96).all()
 
 
+def test_the_insides_of_torchaos_weights():
+    from torchao.float8 import LinearMMConfig
+    from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor
+
+    master, scale = torch.tensor([-2.0, 1]), torch.tensor(4.0)
+    shard = WeightWithDynamicFloat8CastTensor(master, LinearMMConfig(), torch.float8_e4m3fn, scale)
+    assert private.fp8_master_and_scale(shard) == (master, scale)
+    gathered, _ = shard.fsdp_post_all_gather(*shard.fsdp_pre_all_gather(None), torch.float32)
+    values, found = private.fp8_values_and_scale(gathered)
+    assert (values.float().tolist(), found) == ([-8, 4], 4)
+
+
+def test_a_stored_matrix_keeps_its_values(monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    matrix = torch.arange(6.0).view(2, 3)
+    assert torch.equal(private.stored(matrix), matrix)
+
+
 def test_the_compilers_limit_and_error():
     with private.recompile_limit(63):
         assert torch._dynamo.config.recompile_limit == 63

@@ -274,7 +274,8 @@ def _train(rt, argv, extras):
             assert counters["stats"]["unique_graphs"] and not breaks, counters
             # All blocks share their graphs: 4 at most for each piece. Embeddings, the final norm and the loss have 6.
             pieces = 1 if settings.ep == 1 else 5  # The exchange's own functions count as two.
-            assert settings.cp > 1 or counters["stats"]["unique_graphs"] <= 4 * pieces + 6, counters
+            casts = 4 * (settings.fp8 != "off")  # of weights: one for each of a block's projections
+            assert settings.cp > 1 or counters["stats"]["unique_graphs"] <= 4 * pieces + 6 + casts, counters
         return [*snapshots, {name: _part(weight) for name, weight in weights.items()}]
 
 

@@ -45,7 +45,8 @@ class Projection:
     def take_over(self) -> None:
         """Give the layers our subclass. Given a `forward` of their own, each block would be compiled anew."""
         for index, layer in enumerate(self.layers):
-            layer.__class__ = Linear if type(layer) is nn.Linear else _taken_over(type(layer))
+            kind: Any = type(layer)
+            layer.__class__ = Linear if kind is nn.Linear else _taken_over(kind)
             vars(layer).update(devkit_projection=self, devkit_index=index)
 
     def free_copies(self) -> None:

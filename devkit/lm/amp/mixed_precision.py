@@ -15,8 +15,10 @@ from torch import nn
 
 from backends.base import Backend
 from devkit.config.layout import Layout
+from devkit.core.private import fp8_gathered_shard
 from devkit.core.shards import local, local_region
-from devkit.lm.amp.fp8 import Fp8Projection, WeightCast, is_fp8
+from devkit.lm.amp.fp8 import is_fp8
+from devkit.lm.amp.fp8_linear import Fp8Projection, ShardCast, WeightCast
 from devkit.lm.amp.grad_buckets import GradientBuckets
 from devkit.lm.amp.linear import Projection, Switch, use_backend
 from devkit.lm.plans.plan import Plan
@@ -79,8 +81,9 @@ class MixedPrecision:
         self._is_sharded = is_sharded
         owners = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
         alone = {layer: None for layer in model.modules() if is_plain(layer, nn.Linear) and layer is not chunked_head}
-        # FSDP casts FP8 weights as it gathers them. Copies of frozen 16-bit ones would double their memory.
-        alone |= {layer: None for layer in model.modules() if not is_sharded and _is_fp8_from_fp32(layer)}
+        if is_sharded and dtype != torch.float16:  # FSDP has cast those.
+            alone = {}
+        alone |= {layer: None for layer in model.modules() if _takes_fp8_layer(layer, is_sharded)}
         units: list[list[Any]] = []
         for group, in_fp8 in itertools.product(groups, (False, True)):
             layers: list[Any] = [layer for layer in group if layer in alone and is_fp8(layer) == in_fp8]
@@ -92,7 +95,8 @@ class MixedPrecision:
                 alone = {layer: None for layer in alone if layer not in layers}
         units += [[layer] for layer in alone]
         self._projections = [(Fp8Projection if is_fp8(unit[0]) else Projection)(unit, self.switch) for unit in units]
-        self.fp8_cast = WeightCast()
+        self._in_fp8 = [each for each in self._projections if isinstance(each, Fp8Projection)]
+        self.fp8_cast = ShardCast() if is_sharded else WeightCast()
         for projection in self._projections:
             projection.take_over()
         self.head = None
@@ -123,7 +127,9 @@ class MixedPrecision:
     @torch.no_grad()
     def cast_weights(self) -> None:
         """Refresh the cast copies, before every step and validation: anything may have changed the weights."""
-        if self._is_sharded:
+        if isinstance(self.fp8_cast, ShardCast):
+            for each in self._in_fp8:
+                each.cast_shards(self.fp8_cast)
             return
         copies, sources = [], []
         for projection in self._projections:
@@ -142,6 +148,11 @@ class MixedPrecision:
         if copies:
             copy_all(copies, sources)
 
+    def end_step(self) -> None:
+        """From here on the weights may change, so FSDP must not gather their copies."""
+        for projection in self._in_fp8:
+            projection.end_step()
+
     def free_copies(self) -> None:
         for projection in self._projections:
             projection.free_copies()
@@ -158,8 +169,11 @@ def is_plain(layer: nn.Module, kind: type) -> bool:
     )
 
 
-def _is_fp8_from_fp32(layer: Any) -> bool:
-    return is_fp8(layer) and is_plain(layer, type(layer)) and layer.weight.dtype == torch.float32
+def _takes_fp8_layer(layer: Any, is_sharded: bool) -> bool:
+    """Weights that FSDP gathers in 16 bits stay torchao's. So do frozen 16-bit ones, which copies would double."""
+    if not (is_fp8(layer) and is_plain(layer, type(layer))):
+        return False
+    return fp8_gathered_shard(layer.weight) is not None if is_sharded else layer.weight.dtype == torch.float32
 
 
 def lookup_tables(model: nn.Module) -> list[nn.Embedding]:

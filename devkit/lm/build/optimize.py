@@ -11,6 +11,8 @@ from transformers import PretrainedConfig
 from devkit.config.settings import BatchShape, Settings, first_given
 from devkit.core.errors import Refusal
 from devkit.core.messages import say
+from devkit.core.private import fp8_gathered_shard
+from devkit.lm.amp.fp8 import COMPILER_OPTIONS
 from devkit.lm.amp.mixed_precision import MixedPrecision, downcast_output, downcast_residual_stream, shared_inputs
 from devkit.lm.attention.interface import AttentionContext
 from devkit.lm.build.fast_paths import choose_fast_paths, fast_paths, switch_on
@@ -63,13 +65,16 @@ def tune(
     if trains and network.plan is not None and network.sequence.is_used and can_overlap(backend, settings):
         overlap_collectives(backend, blocks, network.plan, network.sequence)
         network.sequence.uses_overlap = True
-    compiler = Compiler(refuses=False) if compiles else None
+    options = None if settings.fp8 == "off" else COMPILER_OPTIONS
+    compiler = Compiler(refuses=False, options=options) if compiles else None
     wrap_blocks(backend, blocks, compile=compiler or False, activation_checkpointing=settings.activation_checkpointing)
     tables = [table for table in tables if hasattr(table, "weight")]  # Another stage may have them.
     if compiler is not None:
         for module in (*tables, *_final_norms(network)):
             compiler.compile(module)
         compile_exchange(network.experts.modules, compiler, settings.activation_checkpointing == "selective")
+        if precision is not None:
+            compiler.compile(precision.fp8_cast)
     if precision is not None and meshes.fsdp is None:
         for table in tables:
             precision.scatter_gradient(table)
@@ -113,7 +118,8 @@ def _mix_precision(
     postpones = meshes.pp is not None and settings.pp_schedule == "zero-bubble"
     if postpones and (is_sharded or settings.fp8 != "off" or settings.lora_rank):
         say("note: zero-bubble postpones no gradient under FSDP, FP8 or LoRA, so interleaved is likely faster.")
-    if is_sharded and rt.dtype != torch.float16:
+    gathers_fp8 = any(fp8_gathered_shard(weight) is not None for weight in network.parameters())
+    if is_sharded and rt.dtype != torch.float16 and not gathers_fp8:
         return None  # FSDP casts as it gathers, and upcasts the gradients as it copies them to be summed.
     if rt.dtype == torch.float32 and not (rt.backend.is_accelerator or postpones):
         return None  # On a CPU, joined weights and gradients that stay allocated would only cost memory.

@@ -51,21 +51,25 @@ class StepRunner:
         """Switch the fast paths on for a step or a validation. Outside it, the model is plain eager PyTorch."""
         if self._has_fp8:
             precompute_fp8_scales(self.network)
-        if self.precision is not None and self.uses_precision:
-            if not self.precision.is_intact() or (self._buckets is not None and self._buckets.has_other_hooks()):
-                say("note: a weight has been replaced or given a hook, so autocast casts them from here on.")
-                self.uses_precision = False
-                self._drop_graph()
-                self.precision.free_copies()
-            else:
-                self.precision.cast_weights()
+        if self.precision is not None and self.uses_precision and self._has_changed_weights(self.precision):
+            say("note: a weight has been replaced or given a hook, so autocast casts them from here on.")
+            self.uses_precision = False
+            self._drop_graph()
+            self.precision.free_copies()
         experts = self.network.experts
         self._switch(on=True)
         try:
+            if self.precision is not None and self.uses_precision:
+                self.precision.cast_weights()
             with weights_cast(() if experts.are_gathered else experts.modules, self._rt.dtype):
                 yield
         finally:
             self._switch(on=False)
+            if self.precision is not None:
+                self.precision.end_step()
+
+    def _has_changed_weights(self, precision: MixedPrecision) -> bool:
+        return not precision.is_intact() or (self._buckets is not None and self._buckets.has_other_hooks())
 
     def _switch(self, *, on: bool) -> None:
         self.network.switch_attention(on=on)

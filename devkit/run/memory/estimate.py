@@ -100,14 +100,15 @@ class _StageMemory:
         if stage.expert_ranks.shards == 1:
             held += self._cast(experts)
         if layout.shards > 1:
+            held += model.gathers_fp8(self._settings) * stage.blocks * stage.block.count / layout.shards  # cast once
             return held + model.gathered_bytes * stage.outside.count * (layout.pp == 1), gradients
         if self._adds_in_place or layout.replicas > 1:  # The buckets stay allocated.
             held, gradients = held + FP32 * stage.dense.trained, gradients - FP32 * stage.dense.trained
         unsplit_experts = model.state.experts * (not stage.experts.count)
-        block = stage.block if self._settings.fp8 == "off" else unsplit_experts
-        held += stage.blocks * self._cast(block) + self._cast(self._head) * self._is_last
+        # An FP8 weight's copies, by rows and by columns, are as large as a 16-bit one.
+        held += stage.blocks * self._cast(stage.block) + self._cast(self._head) * self._is_last
         if self._adds_in_place and model.compute_bytes == FP32:  # Layers with one input are joined in a copy.
-            held += stage.blocks * FP32 * (block.trained - unsplit_experts.trained) * 2 / 3
+            held += stage.blocks * FP32 * (stage.block.trained - unsplit_experts.trained) * 2 / 3
         return held, gradients
 
     def _teacher(self) -> tuple[float, float]:

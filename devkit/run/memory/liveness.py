@@ -63,6 +63,11 @@ class Trace:
         for buffer in {self.hidden, *(buffer for _, outputs in self.steps for buffer in outputs)}:
             buffer.nbytes *= factor
 
+    def multiplied(self, shares: Mapping[Region, float]) -> float:
+        """The bytes for each row of all that the forward pass's linear layers read."""
+        made = {self.hidden, *(buffer for _, outputs in self.steps[: self.backward_starts] for buffer in outputs)}
+        return sum(buffer.nbytes * shares[buffer.region] for buffer in made if buffer.feeds_matmul)
+
     def memory(
         self, shares: Mapping[Region, float], *, compiled: bool, fp8: bool, joins: bool, checkpointing: object
     ) -> BlockMemory:

@@ -110,6 +110,10 @@ class ModelProfile:
         """Whether tensor parallelism's collectives run beside its multiplies."""
         return can_overlap(self.backend, settings) and self._splits_positions(settings)
 
+    def gathers_fp8(self, settings: Settings) -> bool:
+        """Whether FSDP, if the layout has it, gathers the blocks' matrices in FP8."""
+        return settings.fp8 == "tensorwise" and self.backend.is_accelerator
+
     def unfused_attention(self, settings: Settings) -> str | None:
         """Why SDPA would hold all of this model's attention scores, if it would."""
         is_planned = self._plan(settings) is not None
@@ -140,6 +144,9 @@ class ModelProfile:
         is_fp8, by_position = settings.fp8 != "off", tp if self._splits_positions(settings) else 1
         overlaps = self.overlaps(settings)
         is_frozen_ready = settings.quantize or (settings.lora_rank and self.dtype != torch.float16)
+        # Such layers keep their input in FP8, and their outputs are scaled apart.
+        scales_tokens = settings.fp8 == "tensorwise" and tp == 1 and not settings.lora_rank
+        scales_tokens = scales_tokens and (self.casts_weights(shards) or self.gathers_fp8(settings))
         saved, working = self._block_memory(
             route,
             tp,
@@ -147,7 +154,8 @@ class ModelProfile:
             overlaps=overlaps,
             compiled=compiled and not (experts and tp > ep_size == 1),  # Experts that --tp only copies are eager.
             fp8=is_fp8,
-            joins=overlaps or (self.casts_weights(shards) and cp == 1 and not is_frozen_ready),
+            joins=overlaps or (self.casts_weights(shards) and cp == 1 and not (is_frozen_ready or scales_tokens)),
+            keeps_casts=scales_tokens and self.is_compiled(settings),
             checkpointing=settings.activation_checkpointing,
         )
         if ep_size > 1:
@@ -191,6 +199,7 @@ class ModelProfile:
         compiled: bool,
         fp8: bool,
         joins: bool,
+        keeps_casts: bool,
         checkpointing: object,
     ) -> tuple[float, float]:
         shares: dict[Region, float] = {
@@ -202,5 +211,7 @@ class ModelProfile:
         saved = working = 0.0
         for trace, share in self._trace(route):
             memory = trace.memory(shares, compiled=compiled, fp8=fp8, joins=joins, checkpointing=checkpointing)
-            saved, working = saved + share * memory.saved, max(working, memory.peak - memory.saved)
+            casts = keeps_casts * trace.multiplied(shares) / self.compute_bytes
+            kept = memory.saved + casts * (not checkpointing)
+            saved, working = saved + share * kept, max(working, memory.peak + casts - kept)
         return saved, working

@@ -111,11 +111,13 @@ def test_fp16_on_a_t4_follows_the_plain_loop(fp16):
 
 FP8 = "--precision bf16 --fp8"
 fp8 = _matrix(
-    _eager({2: [f"wide {FP8} tensorwise --dp-mode fsdp"]}),
+    _eager({2: [f"wide {FP8} tensorwise --dp-mode {mode}" for mode in ("ddp", "fsdp")]}),
     slow={
         1: [f"wide {FP8} tensorwise", f"wide {FP8} rowwise"],
         2: [
             f"wide {FP8} tensorwise --dp-mode fsdp",
+            f"wide {FP8} tensorwise --dp-mode fsdp --activation-checkpointing selective",
+            f"wide {FP8} tensorwise --pp 2",
             f"wide {FP8} rowwise --tp 2",
             f"wide {FP8} tensorwise --tp 2 --sequence-parallel",
         ],
