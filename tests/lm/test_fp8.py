@@ -59,6 +59,9 @@ def test_fp8_rounds_but_follows_the_plain_loop_and_moves_every_weight(outcome):
     expected = layouts.reference(outcome.family, outcome.packing)
     # bf16 alone stays below the lower bound. e5m2 keeps 2 bits of a gradient.
     assert 0.06 < _gradient_error(outcome) < 0.5
+    for name in (name for name in outcome.last if name.endswith("c_proj.bias")):  # Under --tp each rank adds a share.
+        ratio = outcome.gradients[0][name].norm() / expected.gradients[0][name].norm()
+        assert 0.75 < ratio < 1.33, name
     assert [line["loss"] for line in outcome.metrics] == pytest.approx(expected.losses, rel=0.02)
     assert outcome.metrics[-1]["val_loss"] == pytest.approx(expected.val_loss, rel=0.02)
     assert outcome.last.keys() == layouts.first_weights(outcome.family).keys()
@@ -112,6 +115,7 @@ def test_joined_layers_round_no_worse_than_torchaos_and_follow_changed_weights(s
 
     with mock.patch.object(type(torchaos[0]), "forward", side_effect=AssertionError("torchao's path was taken")):
         found = results(ours)
+    assert type(pickle.loads(pickle.dumps(ours[0]))) is type(ours[0])
     for own, theirs, right in zip(found, results(torchaos), results(exact), strict=True):
         assert (own - right).norm() <= 1.2 * (theirs - right).norm() + 1e-6 * right.norm()
 

@@ -99,15 +99,15 @@ class Recipe:
         self, left: Scaled, right: Scaled, dtype: torch.dtype, *, fast: bool
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """A product, and the factors that it still lacks, which the kernel that reads it can apply for nothing."""
-        rows, columns, factors = left[0], right[0].T, [left[1], right[1].t()]
+        rows, columns, factors = left[0].contiguous(), right[0].contiguous().T, [left[1], right[1].t()]
+        lacking = [factor for factor in factors if factor.dim()]
+        wide = torch.bfloat16 if lacking and dtype == torch.float16 else dtype  # Unscaled sums would overflow fp16.
         if self.is_emulated:
             with torch.autocast(rows.device.type, enabled=False):
-                return (rows.float() * factors[0]) @ (columns.float() * factors[1]), []
+                return ((rows.float() * factors[0]) @ (columns.float() * factors[1])).to(wide), []
         if self.is_rowwise and fast:  # This kernel writes only bf16, and is slow unless it accumulates fast.
             return scaled_mm(rows, columns, factors[0], factors[1], torch.bfloat16, fast=True), []
         inside = [factor.new_ones(()) if factor.dim() else factor for factor in factors]
-        lacking = [factor for factor in factors if factor.dim()]
-        wide = torch.bfloat16 if lacking and dtype == torch.float16 else dtype  # Unscaled sums would overflow fp16.
         return scaled_mm(rows, columns, inside[0], inside[1], wide, fast=fast), lacking
 
     def keep_input(self, inputs: torch.Tensor, cast: Scaled) -> tuple[torch.Tensor, ...]:

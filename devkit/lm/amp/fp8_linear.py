@@ -91,7 +91,9 @@ class Fp8Projection(Projection):
         outputs = [output.unflatten(0, inputs.shape[:-1]) for output in outputs]
         if self.layers[0].bias is None:
             return outputs
-        biases = [local(layer.bias) * bias_share for layer in self.layers]
+        biases = [local(layer.bias) for layer in self.layers]
+        if bias_share != 1:  # Each rank adds its share, but needs the whole gradient.
+            biases = [bias + bias.detach() * (bias_share - 1) for bias in biases]
         # Added in fp32, so that their gradients are summed in it.
         return [(output + bias).to(output.dtype) for output, bias in zip(outputs, biases, strict=True)]
 

@@ -123,7 +123,14 @@ class Linear(nn.Linear):
 
 @functools.cache
 def _taken_over(kind: type) -> type[Linear]:
-    return type(kind.__name__, (Linear, kind), {})
+    def for_pickle(layer: nn.Module, protocol: int) -> tuple[Any, ...]:  # It cannot find this class by its name.
+        return _empty_layer, (kind,), layer.__getstate__()
+
+    return type(kind.__name__, (Linear, kind), {"__reduce_ex__": for_pickle})
+
+
+def _empty_layer(kind: Any) -> Linear:
+    return object.__new__(_taken_over(kind))
 
 
 def joined(parts: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
