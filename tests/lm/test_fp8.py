@@ -1,6 +1,7 @@
 """FP8 really runs, within bounds of the plain loop, under each layout; and what cannot work is refused."""
 
 import copy
+import io
 import pickle
 import sys
 from types import SimpleNamespace
@@ -115,7 +116,8 @@ def test_joined_layers_round_no_worse_than_torchaos_and_follow_changed_weights(s
 
     with mock.patch.object(type(torchaos[0]), "forward", side_effect=AssertionError("torchao's path was taken")):
         found = results(ours)
-    assert type(pickle.loads(pickle.dumps(ours[0]))) is type(ours[0])
+    torch.save(ours[0], stored := io.BytesIO())  # pickle itself cannot hold a tensor in FP8.
+    assert type(torch.load(io.BytesIO(stored.getvalue()), weights_only=False)) is type(ours[0])
     for own, theirs, right in zip(found, results(torchaos), results(exact), strict=True):
         assert (own - right).norm() <= 1.2 * (theirs - right).norm() + 1e-6 * right.norm()
 

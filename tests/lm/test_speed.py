@@ -200,7 +200,8 @@ def _plant_faults(rt):
                 model = prepared(rt)
             chosen = model.details["speed"]
             at_fault = [key, "fused_loss"] if key == "mixed_precision" else [key]  # Both call add_product.
-            assert list(chosen["declined"]) == [name for name, taken in chosen.items() if taken is False] == at_fault
+            left = [name for name, taken in chosen.items() if taken is False and name != "overlap"]  # That needs --tp.
+            assert list(chosen["declined"]) == left == at_fault
             assert "on rank 1" in chosen["declined"][key] and said in chosen["declined"][key], chosen
             assert (said in output.getvalue()) == rt.is_main
             model.forward_backward(small_batch(rt))

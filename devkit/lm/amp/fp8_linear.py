@@ -56,7 +56,7 @@ class Fp8Projection(Projection):
 
     def cast_shards(self, cast: ShardCast) -> None:
         """Cast now what torchao would cast anew for each of FSDP's gathers. The scales must have been precomputed."""
-        shards = [fp8_gathered_shard(layer.weight) for layer in self.layers]
+        shards: list[Any] = [fp8_gathered_shard(layer.weight) for layer in self.layers]
         if all(shard is not None for shard in shards):  # Otherwise they are gathered already.
             masters, scales = zip(*map(private.fp8_master_and_scale, shards), strict=True)
             copies, scale = cast(self._recipe.value_dtype, masters, torch.stack(scales))

@@ -61,7 +61,8 @@ class _OverlappedProjection(Projection):
 
     def take_over(self) -> None:
         for index, layer in enumerate(self.layers):
-            layer.__class__ = _overlapping(type(layer))
+            kind: Any = type(layer)
+            layer.__class__ = _overlapping(kind)
             vars(layer).update(devkit_overlap=self, devkit_overlap_index=index)
 
     def serves(self, inputs: Any) -> bool:
