@@ -29,6 +29,10 @@ _UNSUPPORTED = ("position_bias", "indices")
 Options = dict[str, Any]  # the keywords of an `AttentionKernel`, and for some families `cap` and `sinks`
 
 
+def _no_branch() -> None:
+    return None
+
+
 @dataclass(frozen=True, kw_only=True)
 class AttentionContext:
     """How the ranks share one attention layer's work."""
@@ -40,7 +44,7 @@ class AttentionContext:
     cp_size: int = 1
     cp_rank: int = 0
     # Gives a number for this rank, while ranks hold different heads but draw the same random numbers.
-    dropout_branch: Callable[[], int | None] = lambda: None
+    dropout_branch: Callable[[], int | None] = _no_branch
 
 
 def choose_kernel(backend: Backend, dtype: torch.dtype, config: PretrainedConfig) -> AttentionKernel | None:

@@ -267,8 +267,9 @@ def _share_attention(
         cp_group=meshes.cp,
         cp_size=meshes.layout.cp,
         cp_rank=meshes.at.cp,
-        dropout_branch=sequence.dropout_branch,
     )
+    if meshes.tp is not None:  # Otherwise the model holds nothing of the job, and can be pickled.
+        context = replace(context, dropout_branch=sequence.dropout_branch)
     use_shared_attention(model, context)
     return context
 

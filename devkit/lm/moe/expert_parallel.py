@@ -90,7 +90,7 @@ def lay_out_experts(
         is_split=True,
         ep_group=ep_mesh.get_group() if ranks.ep_size > 1 else None,
         keeps_rows=keeps_rows(ranks.ep_size, settings.activation_checkpointing),
-        sequence=sequence,
+        sequence=sequence if meshes.tp else None,
     )
     replace_forward(modules, context)
     fsdp = replicas = None

@@ -76,6 +76,9 @@ class SequenceParallel:
         self._has_user_code = False
         self._noted: set[str] = set()
 
+    def __deepcopy__(self, memo: dict[int, object]) -> "SequenceParallel":
+        return self  # A copy of the model, such as a moving average, cannot copy the job.
+
     @property
     def residual(self) -> Placement:
         """How the ranks hold the residual stream."""
