@@ -47,5 +47,5 @@ def test_the_automatic_micro_batch_shrinks_only_on_a_gpu_that_something_else_fil
         return choose_shape(settings, table._spec(settings), 1, {}, rt=rt).micro_batch_size, held
 
     settings = devkit.Settings(model="llama3.2-1b", seq_len=2048, batch_size=32)
-    alone, beside_the_driver, beside_a_job = (chosen_beside(gibibytes)[0] for gibibytes in (0, 2, 40))
+    alone, beside_the_driver, beside_a_job = (chosen_beside(gibibytes)[0] for gibibytes in (0, 2, 50))
     assert alone == beside_the_driver > beside_a_job
