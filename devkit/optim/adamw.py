@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.optim.adamw import adamw
 
+from devkit.core.collectives import all_gather_single
 from devkit.core.errors import Refusal
 from devkit.core.shards import is_dtensor, local, local_region, plain
 
@@ -110,8 +111,7 @@ class ShardedAdamW(torch.optim.AdamW):
     def _gather(self, weight: torch.Tensor) -> None:
         parts, group = self._parts(weight), self._mesh.get_group()
         if len(weight) % len(parts) == 0:
-            all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
-            all_gather(weight, parts[group.rank()].clone(), group)
+            all_gather_single(weight, parts[group.rank()].clone(), group=group)
             return
         for owner, part in zip(dist.get_process_group_ranks(group), parts, strict=True):
             if len(part):

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from backends.base import Backend
 from devkit.config.settings import Settings
+from devkit.core.collectives import all_gather_single, reduce_scatter_single
 from devkit.core.shards import local
 from devkit.lm.amp.linear import Linear, Projection, Switch, add_weight_gradient, joined, use_backend
 from devkit.lm.parallel.sequence import BY_POSITION, SequenceParallel
@@ -209,10 +209,9 @@ def _linear_backward(
 def _gather(own: torch.Tensor, name: str, chunks: int) -> tuple[torch.Tensor, _Pending]:
     """All ranks' tokens, and what to wait for before reading each chunk of them."""
     group = group_named(name)
-    all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
     whole = own.new_empty(len(own) * group.size(), own.size(1))
     pairs = zip(whole.chunk(chunks), own.contiguous().chunk(chunks), strict=True)
-    return whole, [(all_gather(chunk, sent, group=group, async_op=True), sent) for chunk, sent in pairs]
+    return whole, [(all_gather_single(chunk, sent, group=group, async_op=True), sent) for chunk, sent in pairs]
 
 
 def _multiply_arriving(whole: torch.Tensor, pending: _Pending, matrix: torch.Tensor) -> torch.Tensor:
@@ -228,12 +227,11 @@ def _scatter(
 ) -> tuple[torch.Tensor, _Pending]:
     """The ranks' sum of `whole`, or of `whole @ matrix`, for this rank's tokens, and what to wait for."""
     group = group_named(name)
-    reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
     own = whole.new_empty(len(whole) // group.size(), (whole if matrix is None else matrix).size(1))
     pending: _Pending = []
     for summed, chunk in zip(own.chunk(chunks), whole.chunk(chunks), strict=True):
         sent = chunk if matrix is None else chunk @ matrix
-        pending.append((reduce_scatter(summed, sent, group=group, async_op=True), sent))
+        pending.append((reduce_scatter_single(summed, sent, group=group, async_op=True), sent))
     return own, pending
 
 

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from devkit.core.collectives import all_gather_single, reduce_scatter_single
 from devkit.runtime.precision import DTYPES
 from devkit.runtime.runtime import Runtime
 from devkit.tools.doctor.check import Check, Probe, difference, outcome_of
@@ -78,14 +79,12 @@ def _broadcast(rt: Runtime, size: int, dtype: torch.dtype) -> tuple[torch.Tensor
 
 
 def _all_gather(rt: Runtime, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
-    all_gather(whole := _blank(rt, size * rt.world_size, dtype), _own(rt, size, dtype))
+    all_gather_single(whole := _blank(rt, size * rt.world_size, dtype), _own(rt, size, dtype))
     return whole, _of_all(rt, size)
 
 
 def _reduce_scatter(rt: Runtime, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-    reduce_scatter(part := _blank(rt, size, dtype), _own(rt, size * rt.world_size, dtype))
+    reduce_scatter_single(part := _blank(rt, size, dtype), _own(rt, size * rt.world_size, dtype))
     return part, _of_all(rt, size, start=rt.rank * size).sum(dim=0)
 
 
