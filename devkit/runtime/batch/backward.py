@@ -14,7 +14,7 @@ from devkit.core import private
 from devkit.runtime.batch.cross_entropy import nonzero
 from devkit.runtime.batch.group import DataGroup
 from devkit.runtime.batch.pooling import Calls, Doubt, Pool, Pooled, Row
-from devkit.runtime.batch.stack import call_stack, is_in_loop, places_after, site_of
+from devkit.runtime.batch.stack import call_stack, ended_loops, innermost_label, places_after, site_of
 from devkit.runtime.batch.terms import Cover, LossGraph, Term, Use
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -73,7 +73,7 @@ class BackwardPass:
     ) -> None:
         self._group, self._pool, self._weight, self._device = group, pool, group.weight, group.job.backend.device
         self._loss_scale, self._is_accumulating = loss_scale, is_accumulating
-        self._running = call_stack() if group.size > 1 else []
+        self._running = call_stack(with_loops=False) if group.size > 1 else []
         self._settled: dict[Term, torch.Tensor | None] = {}  # each term's new gradient; None keeps torch's
         self._learned: list[Pair] = []  # factors of terms, each with the gradient that it would lack
         self._opaque_sites: list[str] = []
@@ -129,12 +129,13 @@ class BackwardPass:
     def _settle(self, uses: Mapping[Term, Use]) -> bool:
         """Agree with the other ranks on the terms' new gradients. Returns whether each site was called once."""
         by_site = defaultdict[str, list[Term]](list)
-        for term in uses:
+        loops = {term: ended_loops(term.stack, self._running) for term in uses}
+        for term in sorted(uses, key=lambda term: repr(loops[term])):  # A set has another order in each process.
             by_site[site_of(term.stack, self._running)].append(term)
         by_key = {(site, call): term for site, terms in by_site.items() for call, term in enumerate(terms)}
         calls, rows = {}, {}
         if self._weight:
-            calls = {site: self._calls(site, terms) for site, terms in by_site.items()}
+            calls = {site: self._calls(site, terms, [loops[term] for term in terms]) for site, terms in by_site.items()}
             rows = {key: self._row(key[0], term, uses[term]) for key, term in by_key.items()}
         # Ranks that draw their own batches may each draw another task.
         stacks = [by_site[site][0].stack for site in calls if self._group.split]
@@ -144,12 +145,16 @@ class BackwardPass:
             self._settled[term] = self._new_gradient(term, uses[term].derivative, pooled.get(key))
         return len(by_key) == len(by_site)
 
-    def _calls(self, site: str, terms: Sequence[Term]) -> Calls:
+    def _calls(self, site: str, terms: Sequence[Term], loops: Sequence[object]) -> Calls:
         split, is_looped = self._group.split, False
         if self._pool.is_new(site):
             self._totals[site] = sum(term.count for term in terms), sum(term.cover.size for term in terms)
-            is_looped = split is not None and split.rows == 1 and is_in_loop(terms[0].stack, self._running)
-        return Calls.of([term.cover for term in terms], split, is_looped)
+            is_looped = split is not None and split.rows == 1 and any(loops)
+        calls = Calls.of([term.cover for term in terms], split, is_looped)
+        if any(loops):
+            return calls._replace(iterations=repr(loops))
+        is_of_heads = calls.are_whole and split is not None and split.rows > 1  # A loop may make a pass for each.
+        return calls._replace(iterations=innermost_label(terms[0].stack)) if is_of_heads else calls
 
     def _row(self, site: str, term: Term, use: Use, may_be_learned: torch.Tensor | bool = False) -> torch.Tensor:
         derivative, is_learned = use.derivative.detach(), use.derivative.requires_grad

@@ -81,7 +81,8 @@ _REFUSALS = {
 }
 _UNMATCHED = (
     "The ranks compute different cross-entropies, as when each loops over its own longest row, or leaves out another "
-    "term, so they cannot be matched. Make the same calls on every rank: one over no target is 0."
+    "term or head, so they cannot be matched. Make the same calls on every rank, in loops over the same values: a "
+    "call over no target is 0. For a mean of each sample's own, give rt.backward count=len(x)."
 )
 
 
@@ -119,6 +120,7 @@ class Calls(NamedTuple):
     may_be_whole: bool = True  # each of this rank's whole part
     are_whole: bool = False
     is_looped: bool = False  # whether a loop made them, which on a rank with one sample may be over the samples
+    iterations: object = None  # of that loop, if they are known
 
     @classmethod
     def of(cls, covers: Sequence[Cover], split: Split | None, is_looped: bool) -> "Calls":
@@ -152,6 +154,7 @@ class Pool:
         # What each site was last seen to be. A short batch, with a single call, does not show that.
         self._readings: dict[str, _Reading | Doubt] = {}
         self._known = set[str]()  # the sites that several ranks have compared
+        self._over_samples = set[str]()  # the sites whose loops may be, and so differ between the ranks
         self._first_factors: dict[str, torch.Tensor] = {}  # of terms in compiled code
         self._batch: Split | None = None
         self._changed: dict[str, torch.Tensor | None] = {}  # by pooling, in this batch's passes since the last update
@@ -243,7 +246,7 @@ class Pool:
 
     def _read(self, site: str, calls: Sequence[Calls]) -> _Reading | Doubt:
         """What the ranks' calls at a site are."""
-        _, may_be_samples, are_samples, may_be_whole, are_whole, is_looped = map(all, zip(*calls, strict=True))
+        _, may_be_samples, are_samples, may_be_whole, are_whole, is_looped, _ = map(all, zip(*calls, strict=True))
         reading = self._readings.get(site)
         if (site in self._changed or self._has_accumulated) and not are_whole:
             reading = Doubt.MICRO_BATCHES
@@ -257,10 +260,22 @@ class Pool:
                 reading = _Reading.WHOLE if may_be_whole else Doubt.REPEATED_CALLS
         elif is_looped:
             reading = reading or Doubt.REPEATED_CALLS
+        if reading is not Doubt.MICRO_BATCHES:
+            self._compare_iterations(site, calls, may_be_samples)
         self._changed.setdefault(site, None)
         if reading:
             self._readings[site] = reading
         return reading or _Reading.WHOLE
+
+    def _compare_iterations(self, site: str, calls: Sequence[Calls], may_be_samples: bool) -> None:
+        """Refuse ranks that have made equally many calls, but for different heads."""
+        numbers = {each.number for each in calls}
+        if not may_be_samples:
+            self._over_samples.discard(site)
+        elif max(numbers) > 1:
+            self._over_samples.add(site)
+        if site not in self._over_samples and len(numbers) == 1 < len({each.iterations for each in calls} - {None}):
+            raise Refusal(_UNMATCHED)
 
     def _pool(
         self,

@@ -5,24 +5,35 @@ import functools
 import inspect
 import itertools
 import os
-from collections.abc import Sequence
-from types import CodeType
+from collections.abc import Iterator, Sequence
+from types import CodeType, FrameType
+from typing import NamedTuple
 
 import torch
+
+from devkit.runtime.batch.for_loops import Iteration, Label, iterations_of
 
 _LIBRARY_FILES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _ENDS = ("JUMP_FORWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")  # of straight code
 
-Frame = tuple[int, CodeType, int]  # its id, its function and its instruction
+
+class Frame(NamedTuple):
+    identity: int
+    code: CodeType
+    instruction: int
+    iterations: Sequence[Iteration]
 
 
-def call_stack() -> list[Frame]:
-    """The frames outside torch and the Runtime, innermost first."""
-    frame, stack = inspect.currentframe(), []
+def _frames() -> Iterator[FrameType]:
+    """Those outside torch and the Runtime, innermost first."""
+    frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if not frame.f_code.co_filename.startswith(_LIBRARY_FILES):
-            stack.append((id(frame), frame.f_code, frame.f_lasti))
-    return stack
+            yield frame
+
+
+def call_stack(*, with_loops: bool = True) -> list[Frame]:
+    return [Frame(id(each), each.f_code, each.f_lasti, iterations_of(each) if with_loops else ()) for each in _frames()]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -32,28 +43,33 @@ def _place(code: CodeType, instruction: int) -> str:
 
 
 def running_functions() -> set[CodeType]:
-    return {code for _, code, _ in call_stack()}
+    return {frame.f_code for frame in _frames()}
 
 
 def site_of(stack: Sequence[Frame], running: Sequence[Frame]) -> str:
     """The places that led to a call, from the first function that is still running."""
-    return " ".join(_place(code, instruction) for _, code, instruction in _up_to(stack, running))
+    return " ".join(_place(each.code, each.instruction) for each in _up_to(stack, running))
 
 
-def is_in_loop(stack: Sequence[Frame], running: Sequence[Frame]) -> bool:
-    """Whether a call was made in a `for` loop that has ended since."""
-    now = {frame[:2]: frame[2] for frame in running}
-    return any(
-        step.offset < instruction < step.argval and not step.offset < now.get((identity, code), -1) < step.argval
-        for identity, code, instruction in _up_to(stack, running)
-        for step in dis.get_instructions(code)
-        if step.opname == "FOR_ITER"
-    )
+def ended_loops(stack: Sequence[Frame], running: Sequence[Frame]) -> list[tuple[Label, ...]]:
+    """The iterations in which a call was made, of the `for` loops that have ended since."""
+    return [
+        iteration.labels
+        for frame in _up_to(stack, running)
+        for iteration in frame.iterations
+        if not any(_is_same(frame, now) and now.instruction in iteration.body for now in running)
+    ]
+
+
+def innermost_label(stack: Sequence[Frame]) -> Label | None:
+    """The first variable of the loop around a call, if it is a name or a number, and so no batch."""
+    labels = next((iteration.labels for frame in stack for iteration in frame.iterations), ())
+    return labels[0] if labels and not isinstance(labels[0], tuple) else None
 
 
 def places_after(stack: Sequence[Frame], running: Sequence[Frame]) -> list[frozenset[str]]:
     """For each function that led to a call, the calls that may follow in it. Those in an `else` cannot."""
-    return [_places_after(code, instruction) for _, code, instruction in _up_to(stack, running)]
+    return [_places_after(each.code, each.instruction) for each in _up_to(stack, running)]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -71,6 +87,9 @@ def _places_after(code: CodeType, instruction: int) -> frozenset[str]:
 
 def _up_to(stack: Sequence[Frame], running: Sequence[Frame]) -> Sequence[Frame]:
     """A call's frames, up to the first that is still running."""
-    alive = {identity: code for identity, code, _ in running}  # Code is slow to hash.
-    ends = (index + 1 for index, (identity, code, _) in enumerate(stack) if alive.get(identity) is code)
+    ends = (index + 1 for index, frame in enumerate(stack) if any(_is_same(frame, now) for now in running))
     return stack[: next(ends, None)]
+
+
+def _is_same(frame: Frame, other: Frame) -> bool:
+    return frame.identity == other.identity and frame.code is other.code
