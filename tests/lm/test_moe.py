@@ -150,6 +150,27 @@ def test_experts_multiply_in_the_runs_precision_and_a_rank_holds_its_share():
             assert gradient.dtype == torch.float32 and (gradient - expected[name]).norm() < 0.1 * expected[name].norm()
 
 
+def _finite_scales(rt):
+    """With large down projections, the gradients of their inputs are the first to overflow."""
+    found = {}
+    for ep in (1, 2):
+        own = devkit.Runtime(rt.job, precision="fp16")
+        model = layouts.prepared(own, "olmoe", config={"num_experts_per_tok": 8}, ep=ep)
+        for name, weight in model.tensors().items():
+            if ".experts." in name:
+                local(weight.data).mul_(1000 if "down" in name else 0.01)
+        for exponent in range(12, 24):
+            own.scaler.load_state_dict({"scale": 2.0**exponent, "clean_steps": 0})
+            model.forward_backward(layouts.small_batch(own))
+            found[ep, exponent] = bool(own.step(torch.optim.SGD(model.parameters(), lr=0)).isfinite())
+    return [[exponent for (each, exponent), is_finite in found.items() if is_finite and each == ep] for ep in (1, 2)]
+
+
+def test_fp16_overflows_at_the_same_loss_scale_under_ep():
+    whole_experts, shared_out = harness.run_ranks(_finite_scales, 2, threads=1)[0]
+    assert whole_experts == shared_out and 0 < len(shared_out) < 12
+
+
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="its grouped multiply is missing or fragile on the CPU")
 def test_the_grouped_kernel_is_held_to_the_loop(monkeypatch):
     backend, kernel = devkit.Backend(), torch._grouped_mm

@@ -23,6 +23,7 @@ from devkit.runtime.compiling import Compiler
 
 _CHUNKS = 2  # of a rank's experts: one's rows travel while the other multiplies. With more, the host falls behind.
 _HOST_RANKS = 8  # More than these exchange over a network.
+_LEAST_WEIGHT = 2.0**-10  # that an fp16 gradient is multiplied by. The routing weight's own must not underflow.
 Splits = list[list[int]]  # numbers of rows, by chunk and rank
 
 
@@ -183,14 +184,21 @@ class _Exchange(torch.autograd.Function):
             return (lambda: inputs) if context.keeps_rows else functools.cache(to_experts(inputs, sources))
 
         trains_up = any(name.startswith(up) for name in ctx.trained)
-        get_scales = to_experts(routing_weights.float().reshape(-1, 1), order)
+        scales, grad_order, early = routing_weights.float(), sources, None
+        if inputs.dtype == torch.float16:  # Unweighted, a gradient would overflow sooner than in other layouts.
+            early = scales.abs().clamp(min=_LEAST_WEIGHT)
+            scales, grad_order = scales / early, order
+            grad_output = (grad_output.unsqueeze(1) * early.unsqueeze(2)).flatten(0, 1)
+        grad_output = grad_output.to(inputs.dtype)
+        get_scales = to_experts(scales.reshape(-1, 1), order)
         if inner is None:  # The all-to-alls run in turn, so what is needed first goes first.
-            get_inputs, get_grad = inputs_to_experts(), to_experts(grad_output.to(inputs.dtype), sources)
+            get_inputs, get_grad = inputs_to_experts(), to_experts(grad_output, grad_order)
             inner = project(module, up, get_inputs(), counts)
         else:
-            get_grad = to_experts(grad_output.to(inputs.dtype), sources)
+            get_grad = to_experts(grad_output, grad_order)
             if trains_up:
                 get_inputs = inputs_to_experts()
+        del grad_output
         inner, scales = inner.detach().requires_grad_(), get_scales().requires_grad_()
         with torch.enable_grad(), torch.autocast(*ctx.autocast):
             active = _activate(module, inner, scales)
@@ -209,7 +217,8 @@ class _Exchange(torch.autograd.Function):
         if trains_up:  # last, since nothing waits for it and the rows' gradients can travel meanwhile
             found |= weight_gradients(module, up, get_inputs(), torch.ones_like(scales), grad_inner, counts)
 
-        grad_weights = get_grad_scales().flatten()[inverse].to(routing_weights.dtype)
+        grad_weights = get_grad_scales().flatten()[inverse]
+        grad_weights = (grad_weights if early is None else grad_weights / early).to(routing_weights.dtype)
         grad_tokens = module.devkit_fusible.combine(get_grad_rows(), inverse, None, inner.dtype)
         return grad_tokens, grad_weights, None, None, None, None, *(found[name] for name in ctx.trained)
 
