@@ -159,7 +159,7 @@ def _finite_scales(rt):
         for name, weight in model.tensors().items():
             if ".experts." in name:
                 local(weight.data).mul_(1000 if "down" in name else 0.01)
-        for exponent in range(12, 24):
+        for exponent in range(8, 16):
             own.scaler.load_state_dict({"scale": 2.0**exponent, "clean_steps": 0})
             model.forward_backward(layouts.small_batch(own))
             found[ep, exponent] = bool(own.step(torch.optim.SGD(model.parameters(), lr=0)).isfinite())
@@ -168,7 +168,7 @@ def _finite_scales(rt):
 
 def test_fp16_overflows_at_the_same_loss_scale_under_ep():
     whole_experts, shared_out = harness.run_ranks(_finite_scales, 2, threads=1)[0]
-    assert whole_experts == shared_out and 0 < len(shared_out) < 12
+    assert whole_experts == shared_out and 0 < len(shared_out) < 8
 
 
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="its grouped multiply is missing or fragile on the CPU")

@@ -53,7 +53,7 @@ def _row(model, seq_len, micro_batch_size, flags="", *, layers=None, ranks=1, ba
     return ranks, f"--model {model} {depth} {shape} --batch-size {batch_size or 2 * ranks * micro_batch_size} {flags}"
 
 
-_LORA, _FSDP = "--pretrained --lora-rank 16", "--dp-mode fsdp"
+_LORA, _FSDP, _SELECTIVE = "--pretrained --lora-rank 16", "--dp-mode fsdp", "--activation-checkpointing selective"
 QLORA = f"{_LORA} --quantize nf4 --activation-checkpointing"
 ROWS = {
     "gpt2": _row("gpt2-124m", 1024, 32),
@@ -93,6 +93,13 @@ ROWS = {
     "graphs": _row("gpt2-124m", 1024, 8, "--graphs --no-compile"),
     "graphs-compiled": _row("llama3.2-1b", 1024, 4, "--graphs", layers=6),
     "nf4-fsdp": _row("llama3.2-1b", 4096, 1, f"{QLORA} {_FSDP}", layers=4, ranks=2),
+    "sharded-optimizer": _row("llama3.2-1b", 2048, 2, "--shard-optimizer --no-compile", layers=4, ranks=2),
+    "lora-sinks": _row("gpt_oss", 8192, 1, f"{_LORA} --activation-checkpointing", layers=2),
+    "fp8-selective": _row("llama3.2-1b", 2048, 8, f"--fp8 tensorwise {_SELECTIVE}", layers=8),
+    "fp8-rowwise": _row("llama3.2-1b", 2048, 8, f"--fp8 rowwise {_SELECTIVE}", layers=8),
+    "fp8-fsdp": _row("llama3-8b", 4096, 4, f"--fp8 tensorwise {_FSDP} {_SELECTIVE}", layers=8, ranks=2),
+    "tp-moe": _row("qwen3-30b-a3b", 4096, 4, "--tp 2 --no-compile", layers=2, ranks=2),
+    "tp-lora": _row("llama3-8b", 2048, 4, f"--tp 2 {_LORA} --no-compile", layers=4, ranks=2),
     "capped": _row("gemma2", 4096, 4, "--no-compile", layers=4),
     "sequence-parallel": _row("llama3-8b", 4096, 4, "--tp 2 --sequence-parallel --no-compile", layers=3, ranks=2),
     "cp-fsdp": _row(
