@@ -100,9 +100,11 @@ def _route(
     counts = experts.new_zeros(module.num_experts).scatter_add(0, experts, torch.ones_like(experts))
     order, inverse = sorting(experts)
     rows = _Reorder.apply(tokens, order, inverse, top_k.size(1))
-    rows = project(module, down, activate(module, project(module, up, rows, counts)), counts)
-    by_choice = _Reorder.apply(rows, inverse, order, 1).unflatten(0, top_k.shape)
-    return (by_choice * routing_weights.unsqueeze(-1)).sum(1).to(dtype)
+    rows = project(module, up, rows, counts)  # One name for all, which frees what the backward pass does not need.
+    rows = activate(module, rows)
+    rows = project(module, down, rows, counts)
+    rows = _Reorder.apply(rows, inverse, order, 1).unflatten(0, top_k.shape)
+    return (rows * routing_weights.unsqueeze(-1)).sum(1).to(dtype)
 
 
 class _Reorder(torch.autograd.Function):

@@ -29,7 +29,9 @@ def project(module: Any, name: str, rows: torch.Tensor, counts: torch.Tensor) ->
     products = multiply(module, name, rows, counts)
     if not module.has_bias:
         return products
-    bias = local(getattr(module, f"{name}_bias")).float()  # so that its gradient is summed in fp32
+    bias = local(getattr(module, f"{name}_bias"))
+    is_trained = bias.requires_grad and torch.is_grad_enabled()
+    bias = bias.to(torch.float32 if is_trained else rows.dtype)  # Its gradient must be summed in fp32.
     repeats = counts.to(bias.device, non_blocking=True)
     return products + bias.repeat_interleave(repeats, 0, output_size=len(rows)).to(rows.dtype)
 

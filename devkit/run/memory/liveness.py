@@ -7,7 +7,8 @@ attention and the like, and stores only what those read and write. The backward 
 import functools
 import itertools
 import re
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -40,6 +41,7 @@ class Buffer:
     is_stored: bool = True  # by compiled code
     is_product: bool = False
     feeds_matmul: bool = False
+    freed_at: int = 0  # A variable may hold it long after its last use.
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,9 @@ class Trace:
             if stored := [buffer for buffer in outputs if buffer.is_stored or not compiled]:
                 reads = [each for buffer in inputs for each in read(buffer, time >= self.backward_starts)]
                 last_use |= dict.fromkeys([*reads, *stored], time)
+        for buffer in last_use if not compiled else ():
+            if buffer.freed_at < self.backward_starts:
+                last_use[buffer] = max(last_use[buffer], buffer.freed_at)
         for views in self.joined if joins else ():  # Any one of them keeps the whole result.
             last_use |= dict.fromkeys(views, max(last_use[view] for view in views))
         changes = [0.0] * (len(self.steps) + 1)
@@ -98,13 +103,15 @@ class Trace:
             changes[time + 1] -= size(buffer)
         saved = [buffer for buffer, time in last_use.items() if buffer.made_at < self.backward_starts <= time]
         if checkpointing == "selective" and compiled:  # The compiler sees little gain in recomputing narrow inputs.
-            narrow = [buffer for buffer in saved if buffer.feeds_matmul and buffer.nbytes <= self.hidden.nbytes]
+            narrow = [each for each in saved if fp8 or (each.feeds_matmul and each.nbytes <= self.hidden.nbytes)]
             saved = list({self.hidden, *narrow, *(buffer for buffer in saved if buffer.is_product)})
         elif checkpointing == "selective":
             products = [buffer for buffer in last_use if buffer.is_product and buffer.made_at < self.backward_starts]
             saved = [self.hidden, *products]
         elif checkpointing:
             saved = [self.hidden]
+            changes[0] += size(self.hidden)  # The gradient has arrived when the forward pass runs again.
+            changes[self.backward_starts] -= size(self.hidden)
         return BlockMemory(sum(map(size, saved)), max(itertools.accumulate(changes)))
 
 
@@ -116,7 +123,8 @@ class Recorder(TorchDispatchMode):
         self._operators_left = most_operators
         self.region: Region = "outer"
         self.trace = Trace(hidden=Buffer(hidden.nbytes / ROWS))
-        self._buffers = {hidden.untyped_storage(): self.trace.hidden}
+        self._buffers = weakref.WeakKeyDictionary({hidden.untyped_storage(): self.trace.hidden})
+        self._watches: dict[int, object] = {}  # A result in place takes its input's over.
 
     def buffer_of(self, tensor: torch.Tensor) -> Buffer:
         return self._buffers.setdefault(tensor.untyped_storage(), Buffer(0))
@@ -158,12 +166,17 @@ class Recorder(TorchDispatchMode):
             is_stored = bool(is_reduction or is_product or not is_fused)
             made = Buffer(nbytes, self.region, len(steps), None if is_stored else inputs, is_stored, bool(is_product))
             self._buffers[storage] = made
+            self._watches[id(storage)] = weakref.ref(storage, functools.partial(_note_freed, made, steps))
             outputs.append(made)
         for buffer in inputs if outputs and not is_fused else ():
             buffer.is_stored, buffer.feeds_matmul = True, buffer.feeds_matmul or name in ("mm", "addmm")
         if outputs:
             steps.append((inputs, outputs))
         return result
+
+
+def _note_freed(buffer: Buffer, steps: Sized, storage: object) -> None:
+    buffer.freed_at = len(steps) - 1
 
 
 def _tensors(value: object) -> list[torch.Tensor]:

@@ -2,8 +2,8 @@
 
     tests/stacks/cuda/run.sh python -m tests.stacks.memory.table [ROW...]
 
-The device computes no large tensor here, so that 80 GiB take no real memory. The weights are left unset, and under --ep
-the experts get equal shares of the tokens. The check of the fast paths runs and takes its memory, but always passes.
+The device computes no large tensor here, so that 80 GiB take no real memory. The weights are left unset, and where
+ranks share them the experts get equal shares of the tokens. The check of the fast paths runs and takes its memory, but always passes.
 """
 
 import contextlib
@@ -98,6 +98,7 @@ ROWS = {
     "fp8-selective": _row("llama3.2-1b", 2048, 8, f"--fp8 tensorwise {_SELECTIVE}", layers=8),
     "fp8-rowwise": _row("llama3.2-1b", 2048, 8, f"--fp8 rowwise {_SELECTIVE}", layers=8),
     "fp8-fsdp": _row("llama3-8b", 4096, 4, f"--fp8 tensorwise {_FSDP} {_SELECTIVE}", layers=8, ranks=2),
+    "fsdp-selective": _row("llama3-8b", 4096, 4, f"{_FSDP} {_SELECTIVE}", layers=8, ranks=2),
     "tp-moe": _row("qwen3-30b-a3b", 4096, 4, "--tp 2 --no-compile", layers=2, ranks=2),
     "tp-lora": _row("llama3-8b", 2048, 4, f"--tp 2 {_LORA} --no-compile", layers=4, ranks=2),
     "capped": _row("gemma2", 4096, 4, "--no-compile", layers=4),
@@ -145,12 +146,13 @@ def _route_evenly(counts, dim, experts, ones, scatter_add=torch.Tensor.scatter_a
 
 @contextlib.contextmanager
 def _without_numbers(settings):
+    shares_experts = settings.ep * settings.tp > 1
     with (
         mock.patch.object(prepare, "fill_weights", return_value={}),
         mock.patch.object(prepare, "check_plan_parity"),
         _with_outcome(PassResult, "is_finite", True),
         _with_outcome(fast_paths, "disagreement", None),
-        mock.patch.object(torch.Tensor, "scatter_add", _route_evenly) if settings.ep > 1 else contextlib.nullcontext(),
+        mock.patch.object(torch.Tensor, "scatter_add", _route_evenly) if shares_experts else contextlib.nullcontext(),
     ):
         yield
 
