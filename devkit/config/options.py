@@ -90,7 +90,7 @@ class PrepareOptions(LayoutOptions):
     activation_checkpointing: bool | Literal["selective"] | None = _speed(
         None,
         "recompute each block's activations to save memory; selective keeps matrix multiplies and attention "
-        "(default: selective for compiled blocks under FSDP or --pp)",
+        "(default: selective for compiled blocks under FSDP, --pp or --fp8 tensorwise)",
         former_defaults=(False,),
     )
 

@@ -91,8 +91,10 @@ def _gains_from_checkpointing(rt: Runtime, settings: Settings, config: "Pretrain
     An unknown block may change a product in place, as LoRA does, and in eager code the selective form forbids that.
     """
     is_compiled = rt.backend.is_accelerator and first_given(settings.compile, rt.backend.compiles_by_default)
-    is_plain = is_built_in(find_plan(config)) and layout.tp == 1 and not settings.lora_rank and settings.fp8 == "off"
-    return is_compiled and is_plain and layout.shards * layout.pp > 1
+    is_plain = is_built_in(find_plan(config)) and layout.tp == 1 and not settings.lora_rank
+    # Under `tensorwise` it also spares reading back each input that was cast.
+    gains = settings.fp8 == "tensorwise" or (settings.fp8 == "off" and layout.shards * layout.pp > 1)
+    return is_compiled and is_plain and gains
 
 
 def _choose_micro_batch(

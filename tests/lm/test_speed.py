@@ -350,6 +350,7 @@ def _choose_micro_batches(rt):
         require_room(rt, spec, chosen(4))
     sharded = chosen(80, dp_mode="fsdp")
     assert (sharded.activation_checkpointing, large.activation_checkpointing) == ("selective", False)
+    assert [chosen(80, fp8=each).activation_checkpointing for each in ("tensorwise", "rowwise")] == ["selective", False]
     assert not chosen(80, as_stored(large), dp_mode="fsdp").activation_checkpointing
     assert chosen(None).micro_batch_size == 4
     resumed = chosen(80, as_stored(small))
