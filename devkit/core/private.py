@@ -123,6 +123,19 @@ def aggressive_recomputation(mark_saved: Callable[[torch.fx.Graph], None], file:
     return stack
 
 
+def is_fsdp_unit(module: nn.Module) -> bool:
+    """Without importing FSDP, which takes a second."""
+    return hasattr(module, "_get_fsdp_state")
+
+
+def gathered_weights(unit: Any) -> list[tuple[int, torch.Tensor]]:
+    """The tensors that an FSDP unit gathers its own weights into, numbered. There are none before its first pass."""
+    state = unit._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    weights = enumerate(weight for group in groups if group for weight in group.fsdp_params)
+    return [(index, weight._unsharded_param) for index, weight in weights if hasattr(weight, "_unsharded_param")]
+
+
 def fp8_master_weight(shard: torch.Tensor) -> torch.Tensor | None:
     """The fp32 tensor inside torchao's wrapper for FP8 all-gather, or None for any other tensor."""
     return getattr(shard, "_tensor", None)

@@ -130,6 +130,7 @@ class Runtime:
         preparation = prepare.Preparation(self.job, asked, layout, units, parallelize, self.dtype)
         if fp8_details := preparation.run(model):
             self.prepared["fp8"] = fp8_details
+        group.sharded.add(model)
         # A frozen model, such as a teacher, takes the batches as the trained one has them.
         if tp > 1 or group.tp == 1 or any(weight.requires_grad for weight in model.parameters()):
             self.prepared["layout"] = asdict(layout)

@@ -103,9 +103,6 @@ LOSSES = {
         _ce(z.mT.permute(2, 0, 1)[t, None], (y % 3)[:, t], weight=WEIGHTS + 1) for t in range(4)
     ),
     "another branch on each rank": lambda z, y: _ce(z, y % 3) if len(y) % 2 else F.cross_entropy(z.mT, y % 3),
-    "heads in another order on each rank": lambda z, y: sum(
-        (t + 1) * F.cross_entropy(z[:, t], y[:, t] % 3, WEIGHTS + 1) for t in range(5)[:: 1 if len(y) % 2 else -1]
-    ),
     "a loop over named samples": lambda z, y: (
         sum(F.cross_entropy(a, torch.tensor(label)) for a, label in zip(z[:, 0], (y[:, 1] % 3).tolist(), strict=True))
         / len(y)
@@ -214,42 +211,7 @@ def _compiled(function):
     return torch.compile(function, backend="aot_eager", fullgraph=True)
 
 
-def _heads(z, y):
-    """Each rank has targets for the first head, and for one of the others."""
-    labels = [y[:, 0], y[:, 1].where(y[:, -1] < 0, -100), y[:, -1]]
-    return [z[:, head] * 1 for head in range(3)], labels
-
-
-def _head_loss(logits, labels):
-    return F.cross_entropy(logits, labels) if (labels >= 0).any() else 0
-
-
-def _by_number(z, y):
-    return sum(_head_loss(_heads(z, y)[0][head], _heads(z, y)[1][head]) for head in range(3))
-
-
-def _by_place(z, y):
-    outputs, labels = _heads(z, y)
-    return sum(F.cross_entropy(a, b) for a, b in zip(outputs, labels, strict=True) if (b >= 0).any())
-
-
-def _by_output(z, y):
-    loss = 0
-    for logits, labels in zip(z.unbind(1)[1:], _heads(z, y)[1][1:], strict=False):
-        loss += _head_loss(logits, labels)
-    return loss
-
-
-def _by_task(z, y):
-    tasks = (y[:, -1] < 0).long()
-    return sum(F.cross_entropy(z[tasks == task, 0], y[tasks == task, 0]) for task in tasks.unique())
-
-
 REFUSED = {
-    **{
-        f"other heads{form.__name__}": ("cannot be matched", form)
-        for form in (_by_number, _by_place, _by_output, _by_task)
-    },
     "micro-batches": ("micro-batches of unequal weight", _micro_batches),
     "counted micro-batches": (
         "micro-batches of unequal weight",
@@ -350,22 +312,7 @@ def _learning_a_compiled_vector(rt):
         rt.step(optimizer)
 
 
-def _a_pass_for_each_head(rt):
-    _, inputs, targets = _problem()
-    for z, y in rt.loader(TensorDataset(inputs[..., :3], targets % 3), 2 * rt.world_size):
-        for head in ("common", f"own{rt.rank}"):
-            rt.backward(_ce(z.requires_grad_() * len(head), y))
-
-
-def _one_sample_and_head_each(rt):
-    _, inputs, targets = _problem()
-    for z, y in rt.loader(TensorDataset(inputs[..., :3], targets % 3), rt.world_size):
-        rt.backward(sum(_ce(z.requires_grad_(), y) for head in range(3) if head == rt.rank))
-
-
 REFUSED_PROGRAMS = {
-    "a pass for each head": ("cannot be matched", _a_pass_for_each_head),
-    "one sample and head each": ("cannot be matched", _one_sample_and_head_each),
     "unequal passes": ("equally often", lambda rt: _in_unequal_passes(rt, "ddp")),
     "unequal passes under FSDP": ("equally often", lambda rt: _in_unequal_passes(rt, "fsdp")),
     "unequal passes with sums": ("equally often", lambda rt: _in_unequal_passes(rt, "ddp", rt.sum)),

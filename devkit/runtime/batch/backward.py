@@ -14,8 +14,8 @@ from devkit.core import private
 from devkit.runtime.batch.cross_entropy import nonzero
 from devkit.runtime.batch.group import DataGroup
 from devkit.runtime.batch.pooling import Calls, Doubt, Pool, Pooled, Row
-from devkit.runtime.batch.stack import call_stack, ended_loops, innermost_label, places_after, site_of
-from devkit.runtime.batch.terms import Cover, LossGraph, Term, Use
+from devkit.runtime.batch.stack import call_stack, ended_loops, may_be_skipped, places_after, site_of
+from devkit.runtime.batch.terms import Cover, LossGraph, Term, Use, head_of
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 # In a smaller part or batch, a classifier's labels may count up from 0 on every rank by chance.
@@ -106,11 +106,13 @@ class BackwardPass:
             group.handed_out.check_backward(lambda: is_pooled and not (are_sites_single and self._graph.has_only_terms))
         # Through NaN gradients every rank learns of one rank's bad loss, with no collective of its own.
         self._guarded_scale = value * 0 + self._loss_scale
-        roots = [(loss, factor), *self._learned]
-        gradients = [_times(self._guarded_scale, by).to(root).reshape(root.shape) for root, by in roots]
+        factors = [(loss, factor), *self._learned]
+        roots = [(root, _times(self._guarded_scale, by).to(root).reshape(root.shape)) for root, by in factors]
+        if not self._is_accumulating:  # Ranks may then make unequally many passes, through a model under DDP.
+            roots += group.sharded.zero_gradients(loss)
         Term.reweigh, group.adds_losses = self._reweigh if is_pooled else None, is_sum
         try:
-            torch.autograd.backward([root for root, _ in roots], gradients)
+            torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
         finally:
             Term.reweigh, group.adds_losses = None, False
         if group.split and 1 < group.split.rows == len(self._opaque_sites):  # They may be one for each sample.
@@ -129,13 +131,12 @@ class BackwardPass:
     def _settle(self, uses: Mapping[Term, Use]) -> bool:
         """Agree with the other ranks on the terms' new gradients. Returns whether each site was called once."""
         by_site = defaultdict[str, list[Term]](list)
-        loops = {term: ended_loops(term.stack, self._running) for term in uses}
-        for term in sorted(uses, key=lambda term: repr(loops[term])):  # A set has another order in each process.
+        for term in uses:
             by_site[site_of(term.stack, self._running)].append(term)
         by_key = {(site, call): term for site, terms in by_site.items() for call, term in enumerate(terms)}
         calls, rows = {}, {}
         if self._weight:
-            calls = {site: self._calls(site, terms, [loops[term] for term in terms]) for site, terms in by_site.items()}
+            calls = {site: self._calls(site, terms) for site, terms in by_site.items()}
             rows = {key: self._row(key[0], term, uses[term]) for key, term in by_key.items()}
         # Ranks that draw their own batches may each draw another task.
         stacks = [by_site[site][0].stack for site in calls if self._group.split]
@@ -145,16 +146,21 @@ class BackwardPass:
             self._settled[term] = self._new_gradient(term, uses[term].derivative, pooled.get(key))
         return len(by_key) == len(by_site)
 
-    def _calls(self, site: str, terms: Sequence[Term], loops: Sequence[object]) -> Calls:
+    def _calls(self, site: str, terms: Sequence[Term]) -> Calls:
         split, is_looped = self._group.split, False
+        loops = [ended_loops(term.stack, self._running) for term in terms]
         if self._pool.is_new(site):
             self._totals[site] = sum(term.count for term in terms), sum(term.cover.size for term in terms)
             is_looped = split is not None and split.rows == 1 and any(loops)
         calls = Calls.of([term.cover for term in terms], split, is_looped)
-        if any(loops):
-            return calls._replace(iterations=repr(loops))
-        is_of_heads = calls.are_whole and split is not None and split.rows > 1  # A loop may make a pass for each.
-        return calls._replace(iterations=innermost_label(terms[0].stack)) if is_of_heads else calls
+        if not any(loops):
+            return calls
+        weights = {id(weight): name for model in self._group.models for name, weight in model.named_parameters()}
+        weights |= {id(leaf): str(key) for key, leaf in self._group.sharded.leaves().items()}
+        heads = tuple(head_of(term.cover, weights) for term in terms)
+        names = tuple(tuple(iteration.name for _, iteration in each) for each in loops)
+        is_unclear = len(set(zip(heads, names, strict=True))) < len(terms) and may_be_skipped(terms[0].stack, loops[0])
+        return calls._replace(heads=heads, names=names, is_unclear=is_unclear)
 
     def _row(self, site: str, term: Term, use: Use, may_be_learned: torch.Tensor | bool = False) -> torch.Tensor:
         derivative, is_learned = use.derivative.detach(), use.derivative.requires_grad

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from devkit.core import private
 from devkit.core.shards import is_dtensor, whole
-from devkit.runtime.batch.stack import call_stack
+from devkit.runtime.batch.stack import Frame, call_stack
 from devkit.runtime.batch.terms import Cover, Term
 
 _NONE, _MEAN = 0, 1  # ATen's numbers for a reduction
@@ -70,6 +70,10 @@ def _count(target: torch.Tensor, weight: torch.Tensor | None, ignore_index: int,
     return terms.sum(dtype=torch.float32 if weight is None else torch.promote_types(weight.dtype, torch.float32))
 
 
+def _stack() -> list[Frame]:
+    return call_stack(with_loops=True) if dist.get_world_size() > 1 else []
+
+
 def _total(values: torch.Tensor) -> torch.Tensor:
     return values.sum(dtype=torch.promote_types(values.dtype, torch.float32))
 
@@ -86,7 +90,7 @@ def _reduced(
         return _OpaqueTerm.apply(value, count, is_mean).to(each.dtype)
     kept = value.detach().clone()  # The program may change its loss in place.
     if value.grad_fn:
-        Term(kept, count, is_mean, call_stack(), Cover.of(target, logits)).attach(value)
+        Term(kept, count, is_mean, _stack(), Cover.of(target, logits)).attach(value)
     if is_mean:
         recent_means.append((kept.to(each.dtype), count))
     return value.to(each.dtype)
@@ -149,7 +153,7 @@ class Unreduced(torch.Tensor):
         elif is_mean:
             value = value / max(self.numel(), 1)
         count = size if is_mean else origin.targets * (value != 0)  # A mask may have left a sum no target.
-        Term(value.detach().clone(), count, is_mean, call_stack(), origin.cover, hides_count).attach(value)
+        Term(value.detach().clone(), count, is_mean, _stack(), origin.cover, hides_count).attach(value)
         return (value if divisor is None else value / divisor).to(result.dtype)
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from devkit.core.seeds import branch_python_and_numpy
 from devkit.launchers.job import Job
 from devkit.runtime.batch.handed_out import HandedOut, Split
+from devkit.runtime.batch.unused_weights import ShardedUnits
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -24,6 +25,7 @@ class DataGroup:
         self.job = job
         self._shared_seed: int | None = seed  # of Python and NumPy, until training begins
         self.models = weakref.WeakSet[nn.Module]()  # the prepared ones
+        self.sharded = ShardedUnits(job)
         self.handed_out = HandedOut(job.placement.world_size)
         self.adds_losses = False  # whether the backward pass under way sums the ranks' losses
         self.use_mesh(None)

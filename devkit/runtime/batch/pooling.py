@@ -24,6 +24,7 @@ class Doubt(IntEnum):
     NONE = 0
     HIDDEN_COUNT = auto()
     REPEATED_CALLS = auto()
+    SKIPPED_CALLS = auto()
     MICRO_BATCHES = auto()
     # From here on, they are refused even if the ranks' counts are alike.
     CLAMPED = auto()
@@ -46,6 +47,10 @@ _REFUSALS = {
         "A loop may compute several cross-entropies, whose denominators differ between the ranks, and rt.backward "
         "cannot tell whether each is of the whole batch. For a mean of each sample's own, give it count=len(x). "
         "Otherwise compute them in one call, or write each call out."
+    ),
+    Doubt.SKIPPED_CALLS: (
+        "A loop may skip some of its cross-entropies, and rt.backward cannot tell that every rank computes the same "
+        "ones. Number them with `for index, ... in enumerate(...)`, and skip none: one over no target is 0."
     ),
     Doubt.MICRO_BATCHES: (
         "This batch is cut into micro-batches of unequal weight, so its gradient would depend on the number of ranks. "
@@ -81,8 +86,8 @@ _REFUSALS = {
 }
 _UNMATCHED = (
     "The ranks compute different cross-entropies, as when each loops over its own longest row, or leaves out another "
-    "term or head, so they cannot be matched. Make the same calls on every rank, in loops over the same values: a "
-    "call over no target is 0. For a mean of each sample's own, give rt.backward count=len(x)."
+    "term or head, so they cannot be matched. Make the same calls on every rank, in the same order, which a set "
+    "does not keep. A call over no target is 0."
 )
 
 
@@ -120,7 +125,10 @@ class Calls(NamedTuple):
     may_be_whole: bool = True  # each of this rank's whole part
     are_whole: bool = False
     is_looped: bool = False  # whether a loop made them, which on a rank with one sample may be over the samples
-    iterations: object = None  # of that loop, if they are known
+    # Of each call that a loop made: its head, and the loop's first variable.
+    heads: tuple[object, ...] = ()
+    names: tuple[object, ...] = ()
+    is_unclear: bool = False  # whether the loop may skip a call, and those do not show which
 
     @classmethod
     def of(cls, covers: Sequence[Cover], split: Split | None, is_looped: bool) -> "Calls":
@@ -154,7 +162,6 @@ class Pool:
         # What each site was last seen to be. A short batch, with a single call, does not show that.
         self._readings: dict[str, _Reading | Doubt] = {}
         self._known = set[str]()  # the sites that several ranks have compared
-        self._over_samples = set[str]()  # the sites whose loops may be, and so differ between the ranks
         self._first_factors: dict[str, torch.Tensor] = {}  # of terms in compiled code
         self._batch: Split | None = None
         self._changed: dict[str, torch.Tensor | None] = {}  # by pooling, in this batch's passes since the last update
@@ -246,7 +253,7 @@ class Pool:
 
     def _read(self, site: str, calls: Sequence[Calls]) -> _Reading | Doubt:
         """What the ranks' calls at a site are."""
-        _, may_be_samples, are_samples, may_be_whole, are_whole, is_looped, _ = map(all, zip(*calls, strict=True))
+        _, may_be_samples, are_samples, may_be_whole, are_whole, is_looped, *_ = map(all, zip(*calls, strict=True))
         reading = self._readings.get(site)
         if (site in self._changed or self._has_accumulated) and not are_whole:
             reading = Doubt.MICRO_BATCHES
@@ -260,22 +267,18 @@ class Pool:
                 reading = _Reading.WHOLE if may_be_whole else Doubt.REPEATED_CALLS
         elif is_looped:
             reading = reading or Doubt.REPEATED_CALLS
-        if reading is not Doubt.MICRO_BATCHES:
-            self._compare_iterations(site, calls, may_be_samples)
         self._changed.setdefault(site, None)
         if reading:
             self._readings[site] = reading
-        return reading or _Reading.WHOLE
-
-    def _compare_iterations(self, site: str, calls: Sequence[Calls], may_be_samples: bool) -> None:
-        """Refuse ranks that have made equally many calls, but for different heads."""
-        numbers = {each.number for each in calls}
-        if not may_be_samples:
-            self._over_samples.discard(site)
-        elif max(numbers) > 1:
-            self._over_samples.add(site)
-        if site not in self._over_samples and len(numbers) == 1 < len({each.iterations for each in calls} - {None}):
-            raise Refusal(_UNMATCHED)
+        reading = reading or _Reading.WHOLE
+        is_of_batch = reading is _Reading.WHOLE
+        if is_of_batch or (reading is Doubt.REPEATED_CALLS and not may_be_samples):
+            is_mismatched = _are_of_other_heads(calls, by_name=is_of_batch and self._group.split is not None)
+            if is_mismatched and self._group.split:  # Ranks that draw their own batches may each draw another task.
+                raise Refusal(_UNMATCHED)
+            if is_mismatched or (is_of_batch and any(each.is_unclear for each in calls)):
+                return Doubt.SKIPPED_CALLS
+        return reading
 
     def _pool(
         self,
@@ -331,6 +334,16 @@ def _is_plain(row: Row) -> bool:
     return bool(row.count_) and not any((row.doubt, row.may_be_coupled, row.may_be_constant, row.is_not_targets))
 
 
+def _are_of_other_heads(calls: Sequence[Calls], *, by_name: bool) -> bool:
+    """Whether the ranks have made equally many calls in a loop, but not the same ones."""
+    first, *others = calls
+    if any(each.number != first.number for each in others):
+        return False
+    is_told_by_heads = len(set(first.heads)) == first.number > 1
+    by_name = by_name and not is_told_by_heads  # A loop's variable may also be a count of the rank's own.
+    return any(each.heads != first.heads or (by_name and each.names != first.names) for each in others)
+
+
 def _can_match(offers: Sequence[_Offer], readings: Mapping[str, _Reading | Doubt]) -> bool:
     """Ranks may leave a site out, or take an `if` and its `else`, but not leave out some calls or different sites."""
     sites = [set(offer.calls) for offer in offers if offer.calls]
@@ -339,7 +352,8 @@ def _can_match(offers: Sequence[_Offer], readings: Mapping[str, _Reading | Doubt
         return False
     numbers = ({offer.calls[site].number for offer in offers if site in offer.calls} for site in readings)
     return all(
-        len(each) == 1 or read is not _Reading.WHOLE for each, read in zip(numbers, readings.values(), strict=True)
+        len(each) == 1 or read not in (_Reading.WHOLE, Doubt.SKIPPED_CALLS)
+        for each, read in zip(numbers, readings.values(), strict=True)
     )
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from devkit.runtime.batch.for_loops import Iteration, Label, iterations_of
+from devkit.runtime.batch.for_loops import Iteration, branches_before, iterations_of
 
 _LIBRARY_FILES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _ENDS = ("JUMP_FORWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")  # of straight code
@@ -32,8 +32,12 @@ def _frames() -> Iterator[FrameType]:
             yield frame
 
 
-def call_stack(*, with_loops: bool = True) -> list[Frame]:
-    return [Frame(id(each), each.f_code, each.f_lasti, iterations_of(each) if with_loops else ()) for each in _frames()]
+def call_stack(*, with_loops: bool) -> list[Frame]:
+    stack = []
+    for frame in _frames():
+        stack.append(Frame(id(frame), frame.f_code, frame.f_lasti, iterations_of(frame) if with_loops else ()))
+        with_loops = with_loops and "backward" not in frame.f_code.co_names  # Its callers' loops cannot end before it.
+    return stack
 
 
 @functools.lru_cache(maxsize=1024)
@@ -51,20 +55,23 @@ def site_of(stack: Sequence[Frame], running: Sequence[Frame]) -> str:
     return " ".join(_place(each.code, each.instruction) for each in _up_to(stack, running))
 
 
-def ended_loops(stack: Sequence[Frame], running: Sequence[Frame]) -> list[tuple[Label, ...]]:
-    """The iterations in which a call was made, of the `for` loops that have ended since."""
+def ended_loops(stack: Sequence[Frame], running: Sequence[Frame]) -> list[tuple[int, Iteration]]:
+    """The iterations in which a call was made, of the `for` loops that have ended since, with their frames' depths."""
     return [
-        iteration.labels
-        for frame in _up_to(stack, running)
+        (depth, iteration)
+        for depth, frame in enumerate(_up_to(stack, running))
         for iteration in frame.iterations
         if not any(_is_same(frame, now) and now.instruction in iteration.body for now in running)
     ]
 
 
-def innermost_label(stack: Sequence[Frame]) -> Label | None:
-    """The first variable of the loop around a call, if it is a name or a number, and so no batch."""
-    labels = next((iteration.labels for frame in stack for iteration in frame.iterations), ())
-    return labels[0] if labels and not isinstance(labels[0], tuple) else None
+def may_be_skipped(stack: Sequence[Frame], loops: Sequence[tuple[int, Iteration]]) -> bool:
+    """Whether an `if` lies on the way from one of these loops to the call."""
+    return any(
+        branches_before(frame.code, frame.instruction, iteration.body.start if frame is stack[depth] else 0)
+        for depth, iteration in loops
+        for frame in stack[: depth + 1]
+    )
 
 
 def places_after(stack: Sequence[Frame], running: Sequence[Frame]) -> list[frozenset[str]]:

@@ -3,7 +3,8 @@
 import graphlib
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -27,17 +28,19 @@ class Cover(NamedTuple):
     of_rows: int = 0  # which that tensor has
     is_view: bool = False
     matches: torch.Tensor | None = None  # the targets, if the classes may be their own rows, as in a contrastive loss
+    logits: tuple[Node | None, int] = (None, 0)  # the node that made them, and which of its outputs they are
 
     @classmethod
     def of(cls, target: torch.Tensor, logits: torch.Tensor) -> "Cover":
         base, length = private.view_base(target), len(target) if target.dim() else 1
         is_plain = type(target) is torch.Tensor and target.dim() == 1 and logits.dim() == 2
         matches = target if is_plain and length and not logits.size(1) % length else None
+        source = logits.grad_fn, logits.output_nr
         if base is None or not base.dim():
-            return cls(target.numel(), length, length, length, False, matches)
+            return cls(target.numel(), length, length, length, False, matches, source)
         extent = sum((size - 1) * stride for size, stride in zip(target.shape, target.stride(), strict=True))
         rows = min(extent // max(base.stride(0), 1) + 1, len(base))
-        return cls(target.numel(), length, rows, len(base), True, matches)
+        return cls(target.numel(), length, rows, len(base), True, matches, source)
 
 
 @dataclass(eq=False)
@@ -163,6 +166,27 @@ class LossGraph:
                     gradient = uses[edge].derivative + gradient if edge in uses else gradient
                     uses[edge] = Use(gradient, divisor, is_scaled, divisions)
         return dict(sorted(found.items(), key=lambda item: item[0].number))
+
+
+def head_of(cover: Cover, names: Mapping[int, str]) -> tuple[object, ...]:
+    """What tells one head's logits from another's: the nearest weight, and the outputs on the way, as of an `unbind`.
+
+    `names` are the weights', by id.
+    """
+    waiting, seen = deque[tuple[Any, int, tuple[int, ...]]]([(*cover.logits, ())]), set()
+    while waiting:
+        node, index, path = waiting.popleft()
+        if node is None or node in seen:
+            continue
+        if private.is_ddp_identity(node):
+            waiting.appendleft((*node.next_functions[index], path))
+            continue
+        seen.add(node)
+        path += (index,) if index else ()
+        if hasattr(node, "variable"):
+            return names.get(id(node.variable)), *path
+        waiting += [(*edge, path) for edge in node.next_functions]
+    return ()
 
 
 def _is_weight(node: Node, largest: int) -> bool:
