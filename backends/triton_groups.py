@@ -14,8 +14,10 @@ def multiply_groups(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, 
     """A `GroupedKernel`. It takes any strides and widths."""
     sums_rows = out.dim() == 3
     (height, depth), width, experts = left.shape, right.size(-1), len(counts)
-    # Less than 128 for an adapter's matrices, a bias or a few rows. The matrix units take no less than 16.
-    tile_height, tile_width = (min(max(triton.next_power_of_2(size), 16), 128) for size in (height, width))
+    # Less than 128 for an adapter's matrices or a bias. The matrix units take no less than 16. The number of rows
+    # must not choose a variant: it changes in mid-run, and only the variants of the start-up check are known to work.
+    sizes = height if sums_rows else 128, width
+    tile_height, tile_width = (min(max(triton.next_power_of_2(size), 16), 128) for size in sizes)
     # The host does not know the counts, so it allows for a partly filled tile at the end of each expert's rows.
     row_tiles = triton.cdiv(height, tile_height) if sums_rows else height // tile_height + experts
     _multiply[row_tiles * triton.cdiv(width, tile_width), experts if sums_rows else 1](

@@ -70,7 +70,7 @@ def lay_out_experts(
     if not count:
         return ExpertLayout()
     modules, layout = find_experts(model), meshes.layout
-    kernel = _takes_kernel(rt, modules, layout.expert_ranks(count).ep_size)
+    kernel = _takes_kernel(rt, modules, layout.expert_ranks(count).ep_size, settings.lora_rank)
     if layout.ep * layout.tp == 1:
         replace_forward(modules, ExpertContext(kernel=kernel))
         return ExpertLayout(modules=modules, kernel=kernel, are_gathered=meshes.fsdp is not None)
@@ -104,14 +104,18 @@ def lay_out_experts(
     )
 
 
-def _takes_kernel(rt: Runtime, modules: Sequence[Any], ep_size: int) -> bool:
+def _takes_kernel(rt: Runtime, modules: Sequence[Any], ep_size: int, lora_rank: int | None) -> bool:
     if not all(rt.gather(rt.backend.multiplies_groups(rt.dtype))):
         return False
     stacks = []
     for module in modules:
         for weight in (getattr(module, name) for name in matrix_names(module)):
             experts, outputs, inputs = (weight.mT if module.is_transposed else weight).shape
-            stacks.append(Stack(experts // ep_size, outputs, inputs, module.is_transposed))
+            stacks.append(Stack(held := experts // ep_size, outputs, inputs, module.is_transposed))
+            if lora_rank:
+                stacks += [Stack(held, lora_rank, inputs), Stack(held, outputs, lora_rank)]
+            if module.has_bias and ep_size > 1:  # The exchange takes a bias for a matrix with one input.
+                stacks += [Stack(held, outputs, 1), Stack(held, 1, outputs)]
     if found := first_problem(rt, kernel_problem(rt.backend, rt.dtype, stacks)):
         say(f"note: the experts multiply one by one, and not in the grouped kernel, because {found[1]}.")
     return found is None

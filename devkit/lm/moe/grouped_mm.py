@@ -141,10 +141,12 @@ def _gaps(device: torch.device, dtype: torch.dtype, stack: Stack) -> dict[str, f
         weight = draw(stack.experts, outputs, inputs).to(device)
 
     def results(kernel: bool) -> dict[str, torch.Tensor]:
+        gathered = weight.to(dtype if dtype == torch.bfloat16 else weight.dtype)  # as FSDP has them
         return {
             "product": grouped_linear(rows, weight, None, counts, kernel).float(),
             "input's gradient": grouped_linear(grad_output, weight.mT, None, counts, kernel).float(),
             "weight's gradient": weight_gradient(grad_output, rows, weight, counts, kernel),
+            "gathered weight's gradient": weight_gradient(grad_output, rows, gathered, counts, kernel).float(),
         }
 
     fast, plain = results(kernel=True), results(kernel=False)
