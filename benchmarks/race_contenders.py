@@ -76,7 +76,7 @@ def run_devkit(entry: Entry, folder: Path, measure: Measure) -> None:
         argv += ["--model-set", *work.model_set]
 
     def train(rt: devkit.Runtime, settings: devkit.Settings) -> None:
-        with devkit.Run(rt, settings) as run:
+        with devkit.Run(rt, settings, trains_all=True) as run:
             model = devkit.prepare_model(rt, run.spec, run.settings)
             optimizer = devkit.build_optimizer(model, run.settings)
             batches = run.batches(model, optimizer)

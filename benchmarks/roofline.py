@@ -131,7 +131,7 @@ def _passes_with_unwritten_gradients(*args: Any, **options: Any) -> StepRunner:
 
 
 def count_step(rt: devkit.Runtime, settings: devkit.Settings) -> Step:
-    with devkit.Run(rt, settings) as run:
+    with devkit.Run(rt, settings, trains_all=True) as run:  # as the recipe does, for its defaults
         settings, spec = run.settings, run.spec
     with ExitStack() as patches:
         patches.enter_context(mock.patch.object(prepare, "fill_weights", _leave_unwritten))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from backends.base import Backend
 from devkit.config.layout import Layout, LayoutRefusal, divisors
 from devkit.config.settings import BatchShape, Settings, first_given
 from devkit.core.errors import Refusal
@@ -70,7 +71,7 @@ def choose_shape(
     batch_size = settings.batch_size or max(math.ceil(settings.usual_batch_size / unit), layout.pp) * unit
     settings = replace(settings, batch_size=batch_size)
     if settings.activation_checkpointing is None:
-        is_chosen = trains_all and rt is not None and _gains_from_checkpointing(rt, settings, spec.config, layout)
+        is_chosen = trains_all and rt is not None and checkpoints_by_default(rt.backend, settings, spec.config, layout)
         settings = replace(settings, activation_checkpointing="selective" if is_chosen else False)
     return _choose_micro_batch(settings, spec, layout, earlier, rt, trains_all)
 
@@ -85,13 +86,14 @@ def _keep_speed_settings(settings: Settings, earlier: Mapping[str, Any]) -> Sett
     return replace(settings, **kept)
 
 
-def _gains_from_checkpointing(rt: Runtime, settings: Settings, config: "PretrainedConfig", layout: Layout) -> bool:
+def checkpoints_by_default(backend: Backend, settings: Settings, config: "PretrainedConfig", layout: Layout) -> bool:
     """A compiled block recomputes norms and activations inside other kernels, which costs next to nothing.
 
     An unknown block may change a product in place, as LoRA does, and in eager code the selective form forbids that.
+    A block with collectives cannot keep that form on a rank whose compiler has failed.
     """
-    is_compiled = rt.backend.is_accelerator and first_given(settings.compile, rt.backend.compiles_by_default)
-    is_plain = is_built_in(find_plan(config)) and layout.tp == 1 and not settings.lora_rank
+    is_compiled = backend.is_accelerator and first_given(settings.compile, backend.compiles_by_default)
+    is_plain = is_built_in(find_plan(config)) and layout.tp * layout.cp == 1 and not settings.lora_rank
     # Under `tensorwise` it also spares reading back each input that was cast.
     gains = settings.fp8 == "tensorwise" or (settings.fp8 == "off" and layout.shards * layout.pp > 1)
     return is_compiled and is_plain and gains

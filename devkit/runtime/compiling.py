@@ -24,10 +24,12 @@ _MATMULS |= {"cast_linear", "grouped_linear", "nf4_linear", "overlapped_linear"}
 class Compiler:
     """Compiles the modules of one model, and reports each graph break."""
 
-    def __init__(self, *, refuses: bool = True, options: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, *, refuses: bool = True, options: dict[str, Any] | None = None, has_collectives: bool = False
+    ) -> None:
         """Where the compiler fails, a Refusal is raised, or without `refuses` all parts go on in eager code."""
         self.is_on = True
-        self.refuses, self.options = refuses, options
+        self.refuses, self.options, self.has_collectives = refuses, options, has_collectives
         self.failure: str | None = None
         self.breaks: dict[str, str] = {}  # the cause, by the module's class
 
@@ -61,13 +63,17 @@ class _Compiled:
     def __init__(self, compiler: Compiler, kind: str, forward: Forward, selective: bool) -> None:
         self._compiler, self._kind, self._selective = compiler, kind, selective
         self._eager = functools.partial(_checkpointed, forward, True) if selective else forward
+        # Other ranks' blocks may still be compiled, and those do not repeat their collectives in the backward pass.
+        self._after_failure = forward if compiler.has_collectives else self._eager
         self._whole = torch.compile(forward, dynamic=False, fullgraph=True, options=compiler.options)
         self._in_pieces = torch.compile(forward, dynamic=False, options=compiler.options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         compiler, cause = self._compiler, None
-        if not compiler.is_on or compiler.failure:
+        if not compiler.is_on:
             return self._eager(*args, **kwargs)
+        if compiler.failure:
+            return self._after_failure(*args, **kwargs)
         errors = private.compiler_errors()
         with (
             private.aggressive_recomputation(_save_seeds_and_attention, __file__) if self._selective else nullcontext()
@@ -87,7 +93,7 @@ class _Compiled:
                 return output
         compiler.is_on = False  # for the functions that it calls too, which a recomputation will run eagerly
         try:
-            output = self._eager(*args, **kwargs)  # First, so that a fault of the model's own is raised as itself.
+            output = self._after_failure(*args, **kwargs)  # First, so that the model's own fault is raised as itself.
         finally:
             compiler.is_on = True
         compiler.note_failure(self._kind, failure)

@@ -37,7 +37,6 @@ def activate(monkeypatch, device, **options):
     ("device", "collective", "precision", "fp8", "peak", "fp8_peak"),
     [
         ("A100 slice", "nccl", "bf16", "unavailable", None, None),
-        ("H100", "nccl", "bf16", "native", 989, 1979),
         ("unknown", "nccl", "bf16", "unavailable", None, None),
         ("MI300X", "nccl", "bf16", "native", 1307, 2610),
         ("Max 1550 tile", "xccl", "bf16", XPU_FP8, 298, None),

@@ -293,6 +293,16 @@ def test_compile_failure_on_one_rank_falls_back_on_all():
     on_tuned(_lose_the_compiler_on_one_rank, 2)
 
 
+def _lose_it_beside_collectives(rt):
+    """Recomputed in eager code, a block would repeat its exchange on that rank alone."""
+    torch.compile = functools.partial(_COMPILE, backend=_no_compiler) if rt.rank else lambda function, **_: function
+    assert "compile" in prepared(rt, cp=2, activation_checkpointing="selective").details["speed"]["declined"]
+
+
+def test_compile_failure_on_one_rank_leaves_the_collectives_in_step():
+    on_tuned(_lose_it_beside_collectives, 2)
+
+
 def _raise_on_one_rank(rt):
     if rt.rank:
         TunedBackend.attention_kernel = lambda *args: lambda *tensors, **options: 1 / 0

@@ -251,7 +251,7 @@ def _train(rt, argv, extras):
     rt = devkit.Runtime(rt.job, precision=settings.precision)
     torch.compiler.reset()
     counters.clear()
-    with devkit.Run(rt, settings) as run:
+    with devkit.Run(rt, settings, trains_all=True) as run:  # as in the recipes, whose defaults depend on it
         own = {"loss": _chosen(LOSSES, extras), "transform": _chosen(TRANSFORMS, extras)}
         model = devkit.prepare_model(rt, run.spec, run.settings, **own)
         optimizer = devkit.build_optimizer(model, run.settings)

@@ -13,6 +13,7 @@ from devkit.core.errors import Failure, Refusal, summarise
 from devkit.core.messages import collected, say
 from devkit.launchers.cpu_collectives import first_problem
 from devkit.lm.attention.interface import AttentionContext, choose_kernel, use_shared_attention
+from devkit.lm.engine.graph_capture import RESTORES_RANDOM_STATE
 from devkit.lm.engine.step import StepRunner
 from devkit.lm.verify.compare import TOLERANCES, WIDE_TOLERANCE, PassResult, disagreement
 from devkit.lm.verify.kernel_parity import TrialPass
@@ -71,7 +72,9 @@ def choose_fast_paths(
         else:
             check = _ParityCheck(rt, settings, runner, trial)
             declined = check.keep_sound(paths)
-            if graphs and (problem := check.record()):
+            if graphs and settings.activation_checkpointing and "compile" in declined:
+                declined["graphs"] = RESTORES_RANDOM_STATE
+            elif graphs and (problem := check.record()):
                 declined["graphs"] = problem
     for key, problem in declined.items():
         if key in ("compile", "graphs") and getattr(settings, key):

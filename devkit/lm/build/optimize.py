@@ -56,7 +56,7 @@ def tune(
     is_worth_recording = not has_user_code and launches_dominate(
         backend, rt.precision, flops_per_token * shape[0] * shape[1], len(blocks)
     )
-    graphs = _chooses_graphs(rt, settings, meshes, network, is_worth_recording)
+    graphs = _chooses_graphs(rt, replace(settings, compile=compiles), meshes, network, is_worth_recording)
 
     head_loss = criterion.head_loss
     precision = _mix_precision(rt, network, meshes, settings, has_chunked_head=head_loss is not None)
@@ -66,7 +66,8 @@ def tune(
         overlap_collectives(backend, blocks, network.plan, network.sequence)
         network.sequence.uses_overlap = True
     options = None if settings.fp8 == "off" else COMPILER_OPTIONS
-    compiler = Compiler(refuses=False, options=options) if compiles else None
+    has_collectives = meshes.layout.tp * meshes.layout.cp * meshes.layout.ep > 1
+    compiler = Compiler(refuses=False, options=options, has_collectives=has_collectives) if compiles else None
     wrap_blocks(backend, blocks, compile=compiler or False, activation_checkpointing=settings.activation_checkpointing)
     tables = [table for table in tables if hasattr(table, "weight")]  # Another stage may have them.
     if compiler is not None:

@@ -14,6 +14,9 @@ from devkit.lm.private import gradient_hook_count, module_hook_count
 # What Python and the launches cost the host for one block, forward and backward: a generous round figure.
 _HOST_SECONDS_A_BLOCK = 1e-3
 _SHARE_OF_PEAK, _UNKNOWN_PEAK_TFLOPS = 0.5, 100.0
+RESTORES_RANDOM_STATE = (
+    "--activation-checkpointing restores the random state in mid-pass, unless selective and compiled"
+)
 
 
 def graph_obstacle(backend: Backend, settings: PrepareOptions, layout: Layout, network: Network) -> str | None:
@@ -22,8 +25,10 @@ def graph_obstacle(backend: Backend, settings: PrepareOptions, layout: Layout, n
         return obstacle
     if layout.shards * layout.tp * layout.cp * layout.pp > 1:
         return "with FSDP, --tp, --cp or --pp, ranks talk to each other in the middle of a pass"
-    if settings.activation_checkpointing:
-        return "--activation-checkpointing restores the random state in the middle of a pass"
+    if settings.activation_checkpointing and not (
+        settings.activation_checkpointing == "selective" and settings.compile
+    ):
+        return RESTORES_RANDOM_STATE
     if network.balance is not None:
         return "no graph is recorded for an MoE, where the host may have to learn how many tokens the experts get"
     if network.plan is None:

@@ -41,6 +41,7 @@ class Buffer:
     is_stored: bool = True  # by compiled code
     is_product: bool = False
     feeds_matmul: bool = False
+    feeds_attention: bool = False
     freed_at: int = 0  # A variable may hold it long after its last use.
 
 
@@ -103,7 +104,8 @@ class Trace:
             changes[time + 1] -= size(buffer)
         saved = [buffer for buffer, time in last_use.items() if buffer.made_at < self.backward_starts <= time]
         if checkpointing == "selective" and compiled:  # The compiler sees little gain in recomputing narrow inputs.
-            narrow = [each for each in saved if fp8 or (each.feeds_matmul and each.nbytes <= self.hidden.nbytes)]
+            narrow = [buffer for buffer in saved if buffer.feeds_matmul and buffer.nbytes <= self.hidden.nbytes]
+            narrow += [buffer for buffer in saved if fp8 and buffer.feeds_attention]
             saved = list({self.hidden, *narrow, *(buffer for buffer in saved if buffer.is_product)})
         elif checkpointing == "selective":
             products = [buffer for buffer in last_use if buffer.is_product and buffer.made_at < self.backward_starts]
@@ -170,6 +172,7 @@ class Recorder(TorchDispatchMode):
             outputs.append(made)
         for buffer in inputs if outputs and not is_fused else ():
             buffer.is_stored, buffer.feeds_matmul = True, buffer.feeds_matmul or name in ("mm", "addmm")
+            buffer.feeds_attention |= "attention" in name
         if outputs:
             steps.append((inputs, outputs))
         return result

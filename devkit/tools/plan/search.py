@@ -11,7 +11,13 @@ from devkit.config.settings import BatchShape, Settings
 from devkit.lm.build.constraints import batch_problem, model_problem
 from devkit.lm.moe.exchange import keeps_rows
 from devkit.lm.parallel.pipeline_schedule import AUTOMATIC, choose_schedule
-from devkit.run.batch_shape import MEMORY_SHARE, MICRO_BATCH_TOKENS, may_shard_optimizer, most_tokens
+from devkit.run.batch_shape import (
+    MEMORY_SHARE,
+    MICRO_BATCH_TOKENS,
+    checkpoints_by_default,
+    may_shard_optimizer,
+    most_tokens,
+)
 from devkit.run.memory.estimate import Memory, estimate_memory
 from devkit.run.memory.model_profile import ModelProfile
 from devkit.run.memory.state import FP32
@@ -23,6 +29,7 @@ _COMPUTE, _WITHIN_NODE, _BETWEEN_NODES = 400e12, 200e9, 25e9
 _HIDDEN_BY_COMPUTE = 0.7  # the share of overlapped traffic that the passes hide
 # For each form of activation checkpointing, the time that it adds, in forward passes.
 _RECOMPUTED: dict[bool | Literal["selective"], float] = {False: 0.0, "selective": 0.2, True: 1.0}
+_FUSED_RECOMPUTATION = 0.02  # the selective form's, in compiled blocks
 
 
 @dataclass(frozen=True)
@@ -93,7 +100,9 @@ def _variants(model: ModelProfile, settings: Settings, ranks: int) -> Iterator[S
     if settings.fp8 != "off":
         sizes = [size for size in sizes if size * model.seq_len // settings.cp % FP8_MULTIPLE == 0]
     schedules = AUTOMATIC if settings.pp > 1 else AUTOMATIC[:1]
-    for size, recompute, schedule in itertools.product(sizes, _RECOMPUTED, schedules):
+    is_default = checkpoints_by_default(model.backend, settings, model.config, Layout.of(settings, ranks))
+    forms = [form for form in _RECOMPUTED if form or not is_default]
+    for size, recompute, schedule in itertools.product(sizes, forms, schedules):
         variant = replace(settings, micro_batch_size=size, activation_checkpointing=recompute, pp_schedule=schedule)
         yield variant
         if may_shard_optimizer(variant, Layout.of(variant, ranks)):
@@ -104,7 +113,8 @@ def estimate(model: ModelProfile, settings: Settings, cluster: Cluster) -> Optio
     layout, shape = Layout.of(settings, cluster.ranks), BatchShape.of(settings)
     memory = estimate_memory(model, settings, layout)
     micro_batches = shape.batch_size // layout.dp // shape.micro_batch_size
-    passes = 3 + _RECOMPUTED[settings.activation_checkpointing or False]
+    is_fused = settings.activation_checkpointing == "selective" and model.is_compiled(settings)
+    passes = 3 + (_FUSED_RECOMPUTATION if is_fused else _RECOMPUTED[settings.activation_checkpointing or False])
     compute = model.flops_per_token * shape.batch_size * shape.seq_len / cluster.ranks * passes / 3 / _COMPUTE
     schedule = choose_schedule(settings, model.config, layout.dp) if layout.pp > 1 else None
     seconds = compute * (schedule.step_time() if schedule else 1)

@@ -36,7 +36,8 @@ def _answers(rt):
     assert backend.attention_kernel(torch.float32, 64) is None and not backend.shares_host_memory()
     assert backend.device_name() in backend.diagnose().devices[0] and backend.fuses_optimizer()
     assert backend.attends_grouped_heads(rt.dtype) == (rt.precision == "bf16")
-    assert (backend.peak_tflops("fp8") is None) == (backend.fp8_support().level != "native")
+    doubled = pytest.approx(2 * backend.peak_tflops(rt.precision), rel=0.01)
+    assert backend.peak_tflops("fp8") == (doubled if backend.fp8_support().level == "native" else None)
     return (
         round(backend.total_memory() / 2**30),
         rt.precision,

@@ -22,7 +22,8 @@ def _waits(rt, argv, *, needs_plan=False):
     """The waits of steps 3 and 4, or None for a model that needs a plan and has none."""
     settings = devkit.parse_settings(argv)
     rt = devkit.Runtime(rt.job, precision=settings.precision)
-    with contextlib.redirect_stdout(io.StringIO()), devkit.Run(rt, settings) as run, null_gpu.host_waits() as waits:
+    run = devkit.Run(rt, settings, trains_all=True)
+    with contextlib.redirect_stdout(io.StringIO()), run, null_gpu.host_waits() as waits:
         model = devkit.prepare_model(rt, run.spec, run.settings)
         if needs_plan and model._runner.network.plan is None:
             return None

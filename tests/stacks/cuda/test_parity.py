@@ -34,7 +34,7 @@ AXES = {
     4: ["llama --dp-mode hsdp --dp-shard 2", "llama --tp 2 --pp 2", "llama --cp 2 --dp-mode fsdp"],
 }
 COMPILED = {
-    2: ["llama", "gpt2 --pp 2 --activation-checkpointing", "gpt2 --tp 2"],
+    2: ["llama", "gpt2 --pp 2 --activation-checkpointing", "llama --pp 2", "gpt2 --tp 2"],
     4: ["llama --tp 2 --cp 2 --dp-mode fsdp"],
 }
 layout = _matrix(_eager(AXES), slow=_eager(test_parity_data.CASES, test_parity_model.CASES))
@@ -78,7 +78,7 @@ bf16 = _matrix(
 )
 fp16 = _matrix(
     _eager({2: ["llama --precision fp16", "gpt2 --precision fp16 --dp-mode fsdp"]}),
-    slow=_eager({4: ["gpt2 --precision fp16 --tp 2 --dp-mode fsdp"]}),
+    slow=_eager({2: ["unrouted-mixtral --precision fp16 --ep 2"], 4: ["gpt2 --precision fp16 --tp 2 --dp-mode fsdp"]}),
     NULL_GPU="T4",
 )
 
@@ -104,6 +104,15 @@ def test_sinks_in_compiled_blocks_follow_the_plain_loop(tmp_path, monkeypatch):
     assert all(outcome.run_json["model"]["speed"][path] for path in ("compile", "attention_kernel", "grouped_experts"))
 
 
+@pytest.mark.slow
+def test_soft_caps_in_compiled_blocks_follow_the_plain_loop(tmp_path, monkeypatch):
+    kind, config = layouts.FAMILIES["capped"]
+    monkeypatch.setitem(layouts.FAMILIES, "capped", (kind, config | {"head_dim": 16, "num_hidden_layers": 2}))
+    (outcome,) = layouts.train_cases(tmp_path, 1, ["capped --precision bf16"], "cuda", env=NO_PTXAS).values()
+    assert_follows_plain(outcome, 8e-2)
+    assert all(outcome.run_json["model"]["speed"][path] for path in ("compile", "attention_kernel"))
+
+
 def test_fp16_on_a_t4_follows_the_plain_loop(fp16):
     assert_follows_plain(fp16, 1e-2)
     assert "T4" in str(fp16.run_json["backend"]) and fp16.metrics[0]["loss_scale"] > 1
@@ -113,10 +122,10 @@ FP8 = "--precision bf16 --fp8"
 fp8 = _matrix(
     _eager({2: [f"wide {FP8} tensorwise --dp-mode {mode}" for mode in ("ddp", "fsdp")]}),
     slow={
-        1: [f"wide {FP8} tensorwise", f"wide {FP8} rowwise"],
+        1: [f"wide {FP8} tensorwise --no-activation-checkpointing", f"wide {FP8} rowwise"],
         2: [
             f"wide {FP8} tensorwise --dp-mode fsdp",
-            f"wide {FP8} tensorwise --dp-mode fsdp --activation-checkpointing selective",
+            f"wide {FP8} tensorwise --graphs",
             f"wide {FP8} tensorwise --pp 2",
             f"wide {FP8} rowwise --tp 2",
             f"wide {FP8} tensorwise --tp 2 --sequence-parallel",
@@ -131,6 +140,7 @@ def test_fp8_rounds_but_follows_the_plain_loop(fp8):
     )
     assert 0.06 < (ours - theirs).norm() / theirs.norm() < 0.5
     assert [line["loss"] for line in fp8.metrics] == pytest.approx(fp8.expected.losses, rel=0.02)
+    assert fp8.run_json["model"]["speed"]["graphs"] or not fp8.run_json["settings"]["graphs"]
     assert (fp8.run_json["fp8"]["level"], fp8.run_json["fp8"]["converted"]) == ("native", 21)
 
 

@@ -3,7 +3,8 @@
     tests/stacks/cuda/run.sh python -m tests.stacks.memory.table [ROW...]
 
 The device computes no large tensor here, so that 80 GiB take no real memory. The weights are left unset, and where
-ranks share them the experts get equal shares of the tokens. The check of the fast paths runs and takes its memory, but always passes.
+ranks share them the experts get equal shares of the tokens. The check of the fast paths runs and takes its memory, but
+always passes.
 """
 
 import contextlib
@@ -70,11 +71,11 @@ ROWS = {
     "nf4": _row("llama3-8b", 2048, 1, QLORA, layers=4, batch_size=1),
     "muon": _row("llama3.2-1b", 2048, 8, "--optimizer muon"),
     "muon-moe": _row("qwen3-30b-a3b", 2048, 1, "--optimizer muon --no-compile", layers=2),
-    "fp8": _row("llama3.2-1b", 2048, 8, "--fp8 tensorwise", layers=8),
+    "fp8": _row("llama3.2-1b", 2048, 8, "--fp8 tensorwise --no-activation-checkpointing", layers=8),
     "checkpointing": _row("llama-mini", 2048, 16, "--activation-checkpointing"),
     "selective": _row("llama-mini", 2048, 16, "--activation-checkpointing selective"),
     "ddp": _row("llama3.2-1b", 2048, 8, "--no-compile", layers=4, ranks=2),
-    "fsdp": _row("llama3-8b", 4096, 2, _FSDP, layers=4, ranks=2),
+    "fsdp": _row("llama3-8b", 4096, 2, f"{_FSDP} --no-activation-checkpointing", layers=4, ranks=2),
     "tp": _row("llama3.2-1b", 2048, 8, "--tp 2", layers=8, ranks=2),
     "cp": _row("llama3.2-1b", 16384, 2, "--cp 2", layers=8, ranks=2),
     "pp": _row("llama3.2-1b", 2048, 8, "--pp 2", layers=8, ranks=2),
@@ -95,10 +96,11 @@ ROWS = {
     "nf4-fsdp": _row("llama3.2-1b", 4096, 1, f"{QLORA} {_FSDP}", layers=4, ranks=2),
     "sharded-optimizer": _row("llama3.2-1b", 2048, 2, "--shard-optimizer --no-compile", layers=4, ranks=2),
     "lora-sinks": _row("gpt_oss", 8192, 1, f"{_LORA} --activation-checkpointing", layers=2),
-    "fp8-selective": _row("llama3.2-1b", 2048, 8, f"--fp8 tensorwise {_SELECTIVE}", layers=8),
+    "fp8-selective": _row("llama3.2-1b", 2048, 8, "--fp8 tensorwise", layers=8),
     "fp8-rowwise": _row("llama3.2-1b", 2048, 8, f"--fp8 rowwise {_SELECTIVE}", layers=8),
-    "fp8-fsdp": _row("llama3-8b", 4096, 4, f"--fp8 tensorwise {_FSDP} {_SELECTIVE}", layers=8, ranks=2),
-    "fsdp-selective": _row("llama3-8b", 4096, 4, f"{_FSDP} {_SELECTIVE}", layers=8, ranks=2),
+    "fp8-fsdp": _row("llama3-8b", 4096, 4, f"--fp8 tensorwise {_FSDP}", layers=8, ranks=2),
+    "fsdp-selective": _row("llama3-8b", 4096, 4, _FSDP, layers=8, ranks=2),
+    "fp8-moe": _row("qwen3-30b-a3b", 4096, 8, f"--fp8 tensorwise {_SELECTIVE}", layers=2),
     "tp-moe": _row("qwen3-30b-a3b", 4096, 4, "--tp 2 --no-compile", layers=2, ranks=2),
     "tp-lora": _row("llama3-8b", 2048, 4, f"--tp 2 {_LORA} --no-compile", layers=4, ranks=2),
     "capped": _row("gemma2", 4096, 4, "--no-compile", layers=4),
@@ -176,9 +178,10 @@ def _train(rt, flags):
     """Two steps and a validation. The optimizer has its moments from the second step on."""
     settings = devkit.parse_settings(shlex.split(f"{_COMMON} {flags}"))
     rt, spec = devkit.Runtime(rt.job, precision=settings.precision), _spec(settings)
-    is_chosen, settings = settings.micro_batch_size is None, choose_shape(settings, spec, rt.world_size, {}, rt=rt)
+    is_chosen = settings.micro_batch_size is None
+    settings = choose_shape(settings, spec, rt.world_size, {}, rt=rt, trains_all=True)
     if is_chosen:  # Micro-batches after the second add only time.
-        settings = replace(settings, batch_size=min(settings.batch_size, 2 * settings.micro_batch_size))
+        settings = replace(settings, batch_size=min(settings.batch_size, 2 * rt.world_size * settings.micro_batch_size))
     rows = Windows(np.arange(settings.batch_size * settings.seq_len + 1) % 1000, settings.seq_len)
     with _without_numbers(settings), collected():
         model = devkit.prepare_model(rt, spec, settings)

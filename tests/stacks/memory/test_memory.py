@@ -40,6 +40,14 @@ def test_the_automatic_micro_batch_fits_and_uses_the_device(gpu, layers, flags):
     assert 1 < peaks.micro_batch_size < 32 and -table.MOST_UNDER <= peaks.error <= table.MOST_OVER, peaks
 
 
+@pytest.mark.slow
+def test_the_automatic_micro_batch_fits_where_fsdp_and_fp8_leave_the_most_gaps():
+    """The plan puts 4 rows just inside its share of this much memory."""
+    flags = "--model llama3-8b --model-set num_hidden_layers=8 --seq-len 4096 --fp8 tensorwise --dp-mode fsdp"
+    peaks = table.measure(2, f"{flags} --batch-size 32", NULL_GPU_MEMORY_MIB=52 * 1024)
+    assert peaks.micro_batch_size == 4 and -table.MOST_UNDER <= peaks.error <= table.MOST_OVER, peaks
+
+
 @in_a_rank(env=table.ENVIRONMENT)
 def test_the_automatic_micro_batch_shrinks_only_on_a_gpu_that_something_else_fills(rt):
     def chosen_beside(gibibytes):
