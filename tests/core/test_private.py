@@ -5,10 +5,24 @@ import torch
 from torch import nn
 
 from devkit.core import private
+from tests.support import harness
 
 
 def test_pytree_tree_map_only():
     assert private.map_tensors(len, {"a": (torch.ones(3), "text")}) == {"a": (3, "text")}
+
+
+def _gathered_weights(rt):
+    model = rt.prepare(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1, bias=False)), dp_mode="fsdp", blocks=())
+    assert private.is_fsdp_unit(model) and not private.is_fsdp_unit(model[0]) and not private.gathered_weights(model)
+    model(torch.ones(1, 2))
+    assert [(index, id(leaf)) for index, leaf in private.gathered_weights(model)] == [
+        *enumerate(map(id, model.parameters()))
+    ]
+
+
+def test_fsdps_state_and_unsharded_parameters():
+    harness.run_ranks(_gathered_weights, 2)
 
 
 def test_pytree_tree_map():

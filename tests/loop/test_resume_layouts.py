@@ -47,11 +47,14 @@ def test_a_run_moves_through_layouts(tmp_path):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("stored", ["format-1", "format-2"])
-def test_a_run_of_each_format_still_resumes(tmp_path, stored):
+@pytest.mark.parametrize(
+    ("stored", "flags"),
+    [("format-1", ""), ("format-2", ""), ("format-2", "--spawn 2 --pp 2 --pp-schedule zero-bubble")],
+)
+def test_a_run_of_each_format_still_resumes(tmp_path, stored, flags):
     """Each fixture was stopped after step 4. Never write one again: add one for each new format."""
     out = shutil.copytree(FIXTURE.parent / stored / "run", tmp_path / "run")
-    assert "after step 4" in train(out, data=FIXTURE / "tokens.bin").stdout
+    assert "after step 4" in train(out, *flags.split(), data=FIXTURE / "tokens.bin").stdout
     expected = kit.numbers(FIXTURE.parent / stored / "uninterrupted")
     for ours, theirs in zip(kit.numbers(out), expected, strict=True):
         assert ours == pytest.approx(theirs, rel=1e-4, abs=0)
