@@ -23,7 +23,8 @@ from devkit.runtime.runtime import Runtime
 
 # Words in the name of a metric that rises as a model gets better, and words that turn it round.
 _RISING = {"acc", "accuracy", "auc", "bleu", "f1", "match", "precision", "recall", "reward", "rouge"}
-_FALLING = {"err", "error", "loss", "minus", "neg", "negative"}
+_RISING |= {"auroc", "correlation", "dice", "iou", "map", "miou", "mrr", "ndcg", "psnr", "r2", "spearman", "ssim"}
+_FALLING = {"err", "error", "loss", "mae", "minus", "mse", "neg", "negative", "rmse"}
 
 
 class Best(TypedDict):
