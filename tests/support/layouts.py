@@ -267,10 +267,9 @@ def _train(rt, argv, extras):
         assert not model.details["speed"]["declined"], model.details["speed"]
         assert not model._runner.network.sequence._noted, "Sequence parallelism has been turned off."
         if model.details["speed"]["compile"]:
-            # Under --ep the exchange stays in eager code by design, which cuts each block's graph in pieces.
-            breaks = [
-                cause for cause in counters["unimplemented"] if settings.ep == 1 or "_route_over_ranks" not in cause
-            ]
+            # Under --ep the exchange and FSDP's gather of the experts are eager, which cuts each block's graph.
+            intended = ("_route_over_ranks", "skipping FSDP hooks") if settings.ep > 1 else ()
+            breaks = [cause for cause in counters["unimplemented"] if not any(each in cause for each in intended)]
             assert counters["stats"]["unique_graphs"] and not breaks, counters
             # All blocks share their graphs: 4 at most for each piece. Embeddings, the final norm and the loss have 6.
             pieces = 1 if settings.ep == 1 else 5  # The exchange's own functions count as two.
