@@ -41,9 +41,13 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
-def is_ddp_identity(node: Node) -> bool:
-    """Whether this is the node through which DDP passes a model's outputs when it looks for unused weights."""
-    return node.name() == "_DDPSinkBackward"
+def past_ddp(node: Any, index: int) -> tuple[Node | None, int]:
+    """An edge, or the one behind it if it leads to the node through which DDP finds a model's unused weights."""
+    if node is None or node.name() != "_DDPSinkBackward":
+        return node, index
+    has_gradient = node.needs_input_grad[1:]  # Its outputs count a None among the model's, and its edges do not.
+    edges = [edge for edge in node.next_functions if edge[0] is not None]
+    return edges[sum(has_gradient[:index])] if has_gradient[index] else (None, 0)
 
 
 def call_node(node: Any, gradients: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:

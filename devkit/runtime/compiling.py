@@ -54,7 +54,7 @@ class Compiler:
         if self.refuses:
             raise Refusal(f"{kind} cannot be compiled ({cause}). Turn compiling off ({option('compile', False)}).")
         self.failure = f"{kind} cannot be compiled ({cause})"
-        say(f"note: {self.failure}, so the run goes on in eager code.")
+        say(f"note: {self.failure}, so the run goes on in eager code, which may need more memory.")
 
 
 class _Compiled:

@@ -130,13 +130,12 @@ class Runtime:
         preparation = prepare.Preparation(self.job, asked, layout, units, parallelize, self.dtype)
         if fp8_details := preparation.run(model):
             self.prepared["fp8"] = fp8_details
-        group.sharded.add(model)
         # A frozen model, such as a teacher, takes the batches as the trained one has them.
         if tp > 1 or group.tp == 1 or any(weight.requires_grad for weight in model.parameters()):
             self.prepared["layout"] = asdict(layout)
             if tp != group.tp:
                 group.use_mesh(self.backend.create_mesh((layout.dp, tp), ("dp", "tp")) if tp > 1 else None)
-        group.models.add(model)
+        group.add_model(model)
         prepare.branch_generators(group)
         if tp > 1:
             self.replicas.tensor_parallel.add(model)

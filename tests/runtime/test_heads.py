@@ -17,10 +17,11 @@ class _Net(nn.Module):
     def __init__(self):
         torch.manual_seed(0)
         super().__init__()
-        self.heads = nn.ModuleList(nn.Linear(4, 3) for _ in range(3))
+        self.norm, self.heads = nn.LayerNorm(4), nn.ModuleList(nn.Linear(4, 3, bias=False) for _ in range(3))
 
     def forward(self, inputs, compute, targets):
-        return compute(self, inputs, targets)
+        """DDP numbers the outputs with the None, and their gradients without it."""
+        return None, compute(self, self.norm(inputs), targets), 0 * self.norm.bias.sum()
 
 
 def _data(skipped):
@@ -45,7 +46,7 @@ def _by_module(net, x, y):
     loss = 0
     for head, labels in zip(net.heads, y.T, strict=True):
         if (labels >= 0).any():
-            loss = loss + F.cross_entropy(head(x) / 2, labels)
+            loss = loss + F.cross_entropy(head(x), labels.clone())
     return loss
 
 
@@ -61,7 +62,7 @@ def _filtered_first(net, x, y):
 
 def _one_head_by_name(net, x, y):
     logits = sum(head(x) for head in net.heads)
-    return sum(_if_any(logits, labels) for _name, labels in zip("abc", y.T, strict=True))
+    return sum(_if_any(logits, labels.clone()) for _name, labels in zip("abc", y.T, strict=True))
 
 
 def _with_own_counts(net, x, y):
@@ -69,14 +70,24 @@ def _with_own_counts(net, x, y):
     return sum(_if_any(head(x), labels) for _count, head, labels in zip(counts, net.heads, y.T, strict=True))
 
 
-def _one_head_unnamed(net, x, y):
+def _one_head_by_column(net, x, y):
     logits = sum(head(x) for head in net.heads)
     return sum(_if_any(logits, labels) for labels in y.T)
 
 
+def _one_head_unnamed(net, x, y):
+    logits = sum(head(x) for head in net.heads)
+    return sum(_if_any(logits, labels.clone()) for labels in y.T)
+
+
+def _one_head_and_target(net, x, y):
+    logits, labels = sum(head(x) for head in net.heads), y[:, 0].clone()
+    return sum(_if_any(each, labels) for each in (logits, 2 * logits, logits.tanh()))
+
+
 def _one_head_never_skipped(net, x, y):
     logits = sum(head(x) for head in net.heads)
-    return sum(F.cross_entropy(logits, labels) for labels in y.T)
+    return sum(F.cross_entropy(logits, labels.clone()) for labels in y.T)
 
 
 def _two_regressions(net, x, y):
@@ -86,9 +97,17 @@ def _two_regressions(net, x, y):
 
 
 MODES = {"ddp": {"find_unused_parameters": True}, "fsdp": {"dp_mode": "fsdp", "blocks": ()}}
-SKIPPING = (_by_number, _by_module, _by_output, _filtered_first, _one_head_by_name, _with_own_counts)
+SKIPPING = (
+    _by_number,
+    _by_module,
+    _by_output,
+    _filtered_first,
+    _one_head_by_name,
+    _one_head_by_column,
+    _with_own_counts,
+)
 CASES = [(form, skipped) for form in SKIPPING for skipped in (False, True)]
-CASES += [(_one_head_unnamed, False), (_one_head_never_skipped, True)]
+CASES += [(_one_head_unnamed, False), (_one_head_and_target, False), (_one_head_never_skipped, True)]
 
 
 def _gradients(model):
@@ -102,7 +121,7 @@ def _train(job, form, skipped, **options):
     model, found = rt.prepare(_Net(), **options), []
     try:
         for inputs, targets in rt.loader(TensorDataset(*_data(skipped)), BATCH, shuffle=False):
-            rt.backward(model(inputs, form, targets))
+            rt.backward(sum(model(inputs, form, targets)[1:]))
             found.append(_gradients(model))
     except devkit.Refusal as refusal:
         return str(refusal)
@@ -128,7 +147,7 @@ def ranks():
 def test_a_loop_over_heads_is_exact_or_refused(ranks, form, skipped, mode):
     net, expected = _Net(), []
     for inputs, targets in zip(*(each.split(BATCH) for each in _data(skipped)), strict=True):
-        form(net, inputs, targets).backward()
+        net(inputs, form, targets)[1].backward()
         expected.append(_gradients(net))
     for found in (each[form.__name__, skipped, mode] for each in ranks):
         if form is _one_head_unnamed:

@@ -108,8 +108,7 @@ class BackwardPass:
         self._guarded_scale = value * 0 + self._loss_scale
         factors = [(loss, factor), *self._learned]
         roots = [(root, _times(self._guarded_scale, by).to(root).reshape(root.shape)) for root, by in factors]
-        if not self._is_accumulating:  # Ranks may then make unequally many passes, through a model under DDP.
-            roots += group.sharded.zero_gradients(loss)
+        roots += group.sharded.zero_gradients(loss, is_accumulating=self._is_accumulating)
         Term.reweigh, group.adds_losses = self._reweigh if is_pooled else None, is_sum
         try:
             torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
@@ -155,12 +154,20 @@ class BackwardPass:
         calls = Calls.of([term.cover for term in terms], split, is_looped)
         if not any(loops):
             return calls
-        weights = {id(weight): name for model in self._group.models for name, weight in model.named_parameters()}
-        weights |= {id(leaf): str(key) for key, leaf in self._group.sharded.leaves().items()}
+        weights = self._group.weight_names()
         heads = tuple(head_of(term.cover, weights) for term in terms)
-        names = tuple(tuple(iteration.name for _, iteration in each) for each in loops)
-        is_unclear = len(set(zip(heads, names, strict=True))) < len(terms) and may_be_skipped(terms[0].stack, loops[0])
-        return calls._replace(heads=heads, names=names, is_unclear=is_unclear)
+        names = tuple(
+            (term.cover.column, *(iteration.name for _, iteration in each))
+            for term, each in zip(terms, loops, strict=True)
+        )
+        # Calls on the same targets lack them all together.
+        is_unclear = len(set(zip(heads, names, strict=True))) < len({term.cover.address for term in terms})
+        is_cut = not calls.may_be_whole and any(term.cover.is_view for term in terms)  # at places of the rank's own
+        return calls._replace(
+            heads=heads,
+            names=() if is_cut else names,
+            is_unclear=is_unclear and may_be_skipped(terms[0].stack, loops[0]),
+        )
 
     def _row(self, site: str, term: Term, use: Use, may_be_learned: torch.Tensor | bool = False) -> torch.Tensor:
         derivative, is_learned = use.derivative.detach(), use.derivative.requires_grad

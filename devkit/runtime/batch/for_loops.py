@@ -40,7 +40,8 @@ def _loops(code: CodeType, instruction: int) -> list[ForLoop]:
             steps = _steps(code, body)
             stored = next((step.argval for step in steps if step.opname.startswith("STORE_")), None)
             first = stored[0] if isinstance(stored, tuple) else stored  # From Python 3.13, one may have two names.
-            loops.append(ForLoop(body, None if any(step.argval == "backward" for step in steps) else first))
+            trains = any(step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval == "backward" for step in steps)
+            loops.append(ForLoop(body, None if trains else first))
     return loops
 
 

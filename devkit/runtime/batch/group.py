@@ -1,5 +1,6 @@
 """The ranks that share each batch, and the batch that they are working on."""
 
+import itertools
 import weakref
 from typing import TYPE_CHECKING, ClassVar
 
@@ -24,12 +25,26 @@ class DataGroup:
     def __init__(self, job: Job, seed: int) -> None:
         self.job = job
         self._shared_seed: int | None = seed  # of Python and NumPy, until training begins
-        self.models = weakref.WeakSet[nn.Module]()  # the prepared ones
+        self.models = weakref.WeakKeyDictionary[nn.Module, int]()  # the prepared ones, numbered in turn
+        self._numbers = itertools.count()
         self.sharded = ShardedUnits(job)
         self.handed_out = HandedOut(job.placement.world_size)
         self.adds_losses = False  # whether the backward pass under way sums the ranks' losses
         self.use_mesh(None)
         DataGroup.active = self
+
+    def add_model(self, model: nn.Module) -> None:
+        self.models[model] = next(self._numbers)
+        self.sharded.add(model)
+
+    def weight_names(self) -> dict[int, object]:
+        """By id, a name for each of autograd's leaves in the prepared models, which is the same on every rank."""
+        names: dict[int, object] = {id(leaf): key for key, leaf in self.sharded.leaves().items()}
+        for model, number in self.models.items():
+            names |= {
+                id(weight): (number, name) for name, weight in model.named_parameters() if id(weight) not in names
+            }
+        return names
 
     def use_mesh(self, mesh: "DeviceMesh | None") -> None:
         """Share batches along the axis "dp" of a mesh that also has "tp", or with None among all ranks."""

@@ -50,7 +50,7 @@ _REFUSALS = {
     ),
     Doubt.SKIPPED_CALLS: (
         "A loop may skip some of its cross-entropies, and rt.backward cannot tell that every rank computes the same "
-        "ones. Number them with `for index, ... in enumerate(...)`, and skip none: one over no target is 0."
+        "ones. Number them with `for index, ... in enumerate(...)`, or skip none: one over no target is 0."
     ),
     Doubt.MICRO_BATCHES: (
         "This batch is cut into micro-batches of unequal weight, so its gradient would depend on the number of ranks. "
@@ -125,7 +125,7 @@ class Calls(NamedTuple):
     may_be_whole: bool = True  # each of this rank's whole part
     are_whole: bool = False
     is_looped: bool = False  # whether a loop made them, which on a rank with one sample may be over the samples
-    # Of each call that a loop made: its head, and the loop's first variable.
+    # Of each call that a loop made: its head; its targets' column, and the loop's first variable.
     heads: tuple[object, ...] = ()
     names: tuple[object, ...] = ()
     is_unclear: bool = False  # whether the loop may skip a call, and those do not show which
@@ -273,11 +273,11 @@ class Pool:
         reading = reading or _Reading.WHOLE
         is_of_batch = reading is _Reading.WHOLE
         if is_of_batch or (reading is Doubt.REPEATED_CALLS and not may_be_samples):
-            is_mismatched = _are_of_other_heads(calls, by_name=is_of_batch and self._group.split is not None)
-            if is_mismatched and self._group.split:  # Ranks that draw their own batches may each draw another task.
-                raise Refusal(_UNMATCHED)
-            if is_mismatched or (is_of_batch and any(each.is_unclear for each in calls)):
-                return Doubt.SKIPPED_CALLS
+            is_unclear = is_of_batch and any(each.is_unclear for each in calls)
+            if is_unclear or _are_of_other_heads(calls, by_name=self._group.split is not None):
+                if self._group.split is None:  # Ranks that draw their own batches may each draw another task.
+                    return Doubt.SKIPPED_CALLS
+                raise Refusal(_REFUSALS[Doubt.SKIPPED_CALLS] if is_unclear else _UNMATCHED)
         return reading
 
     def _pool(

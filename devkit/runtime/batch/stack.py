@@ -14,6 +14,7 @@ import torch
 from devkit.runtime.batch.for_loops import Iteration, branches_before, iterations_of
 
 _LIBRARY_FILES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_INSTALLED = os.path.dirname(os.path.dirname(torch.__file__)) + os.sep
 _ENDS = ("JUMP_FORWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")  # of straight code
 
 
@@ -66,11 +67,12 @@ def ended_loops(stack: Sequence[Frame], running: Sequence[Frame]) -> list[tuple[
 
 
 def may_be_skipped(stack: Sequence[Frame], loops: Sequence[tuple[int, Iteration]]) -> bool:
-    """Whether an `if` lies on the way from one of these loops to the call."""
+    """Whether an `if` lies on the way from one of these loops to the call, but for those of installed libraries."""
     return any(
         branches_before(frame.code, frame.instruction, iteration.body.start if frame is stack[depth] else 0)
         for depth, iteration in loops
         for frame in stack[: depth + 1]
+        if frame is stack[depth] or not frame.code.co_filename.startswith(_INSTALLED)
     )
 
 

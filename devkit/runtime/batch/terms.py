@@ -3,7 +3,6 @@
 import graphlib
 import itertools
 import math
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -29,18 +28,22 @@ class Cover(NamedTuple):
     is_view: bool = False
     matches: torch.Tensor | None = None  # the targets, if the classes may be their own rows, as in a contrastive loss
     logits: tuple[Node | None, int] = (None, 0)  # the node that made them, and which of its outputs they are
+    address: int = 0  # of the targets
+    column: int | None = None  # where they begin in each row of that tensor, if they reach all its rows
 
     @classmethod
     def of(cls, target: torch.Tensor, logits: torch.Tensor) -> "Cover":
         base, length = private.view_base(target), len(target) if target.dim() else 1
         is_plain = type(target) is torch.Tensor and target.dim() == 1 and logits.dim() == 2
         matches = target if is_plain and length and not logits.size(1) % length else None
-        source = logits.grad_fn, logits.output_nr
+        source = (logits.grad_fn, logits.output_nr), target.data_ptr() if type(target) is torch.Tensor else 0
         if base is None or not base.dim():
-            return cls(target.numel(), length, length, length, False, matches, source)
+            return cls(target.numel(), length, length, length, False, matches, *source)
         extent = sum((size - 1) * stride for size, stride in zip(target.shape, target.stride(), strict=True))
         rows = min(extent // max(base.stride(0), 1) + 1, len(base))
-        return cls(target.numel(), length, rows, len(base), True, matches, source)
+        is_column = length == len(base) and target.stride()[:1] == base.stride()[:1]
+        column = int(target.storage_offset() - base.storage_offset()) if is_column else None
+        return cls(target.numel(), length, rows, len(base), True, matches, *source, column)
 
 
 @dataclass(eq=False)
@@ -81,8 +84,7 @@ def _metadata(node: Any) -> dict[object, Any]:
 
 def _edge(node: Node | None, index: int) -> tuple[Node, int] | None:
     """An edge along which the gradient is a number or a vector, as it is near the loss."""
-    if node and private.is_ddp_identity(node):
-        node, index = node.next_functions[index] if index < len(node.next_functions) else (None, 0)
+    node, index = private.past_ddp(node, index)
     return (node, index) if node and len(private.output_shapes(node)[index]) <= 1 else None
 
 
@@ -168,25 +170,32 @@ class LossGraph:
         return dict(sorted(found.items(), key=lambda item: item[0].number))
 
 
-def head_of(cover: Cover, names: Mapping[int, str]) -> tuple[object, ...]:
-    """What tells one head's logits from another's: the nearest weight, and the outputs on the way, as of an `unbind`.
+def head_of(cover: Cover, names: Mapping[int, object]) -> tuple[object, ...]:
+    """What tells one head's logits from another's: the nearest weights, by the operators with several inputs.
 
-    `names` are the weights', by id.
+    Each comes with the outputs that were taken on the way, as of an `unbind`. `names` are the weights', by id.
     """
-    waiting, seen = deque[tuple[Any, int, tuple[int, ...]]]([(*cover.logits, ())]), set()
-    while waiting:
-        node, index, path = waiting.popleft()
-        if node is None or node in seen:
-            continue
-        if private.is_ddp_identity(node):
-            waiting.appendleft((*node.next_functions[index], path))
-            continue
-        seen.add(node)
-        path += (index,) if index else ()
-        if hasattr(node, "variable"):
-            return names.get(id(node.variable)), *path
-        waiting += [(*edge, path) for edge in node.next_functions]
+    level: dict[Any, tuple[int, ...]] = dict([_along_single_inputs(*cover.logits, ())])
+    while level:
+        if found := [
+            (names.get(id(node.variable)), *path) for node, path in level.items() if hasattr(node, "variable")
+        ]:
+            return tuple(found)
+        level = dict(_along_single_inputs(*edge, path) for node, path in level.items() for edge in _onward(node))
     return ()
+
+
+def _along_single_inputs(node: Node | None, index: int, path: tuple[int, ...]) -> tuple[Node | None, tuple[int, ...]]:
+    while True:
+        node, index = private.past_ddp(node, index)
+        path += (index,) if index else ()
+        if len(edges := _onward(node)) != 1:
+            return node, path
+        node, index = edges[0]
+
+
+def _onward(node: Node | None) -> list[tuple[Node | None, int]]:
+    return [edge for edge in node.next_functions if edge[0] is not None] if node else []
 
 
 def _is_weight(node: Node, largest: int) -> bool:

@@ -33,12 +33,14 @@ class ShardedUnits:
         units = [(number, unit) for number, reference in enumerate(self._units) if (unit := reference()) is not None]
         return {(number, index): leaf for number, unit in units for index, leaf in private.gathered_weights(unit)}
 
-    def zero_gradients(self, loss: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    def zero_gradients(self, loss: torch.Tensor, *, is_accumulating: bool) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each weight that only other ranks' losses reach, with a gradient of zeros. All ranks call it together."""
         if not self._units:
             return []
         leaves, reached, hosts = self.leaves(), _leaf_ids(loss), self._job.cpu_collectives
         own = [key for key, leaf in leaves.items() if id(leaf) in reached]
+        if is_accumulating and not own:  # Under DDP's `no_sync`, ranks may make unequally many passes.
+            return []
         digest = zlib.crc32(repr(own).encode())
         if hosts.maximum([digest, -digest]) == [digest, -digest]:
             return []
