@@ -1,5 +1,7 @@
 """A loop over heads gives the whole batch's gradient, or is refused where the ranks skip different ones."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -160,3 +162,25 @@ def test_a_loop_over_heads_is_exact_or_refused(ranks, form, skipped, mode):
 
 def test_ranks_whose_losses_come_from_other_blocks_are_refused_under_fsdp(ranks):
     assert all("the same blocks" in found["heads as blocks"] for found in ranks)
+
+
+class _Decoder(nn.Sequential):
+    def forward(self, x, y):
+        """With one row, the head's input is contiguous, and the targets are a view and no copy."""
+        return sum(F.cross_entropy(self[0](x[:, t : t + 2]).mean(1), y[:, t].contiguous()) for t in range(2))
+
+
+def _with_one_row_on_a_rank(rt):
+    torch.manual_seed(0)
+    inputs, targets, net = torch.randn(11, 3, 4), torch.randint(3, (11, 3)), nn.Linear(4, 3)
+    plain, model = copy.deepcopy(_Decoder(net)), rt.prepare(_Decoder(net))
+    for rows, wanted in rt.loader(TensorDataset(inputs, targets), BATCH, shuffle=False):
+        rt.backward(model(rows, wanted))
+    found = _gradients(net)
+    for rows, wanted in zip(inputs.split(BATCH), targets.split(BATCH), strict=True):
+        plain(rows, wanted).backward()
+    torch.testing.assert_close(found, _gradients(plain))
+
+
+def test_a_rank_with_one_row_is_not_taken_to_have_other_heads():
+    harness.run_ranks(_with_one_row_on_a_rank, 2, precision="fp32", threads=1)

@@ -13,9 +13,10 @@ import torch
 from devkit.core import private
 from devkit.runtime.batch.cross_entropy import nonzero
 from devkit.runtime.batch.group import DataGroup
+from devkit.runtime.batch.heads import Head, nearest_weights
 from devkit.runtime.batch.pooling import Calls, Doubt, Pool, Pooled, Row
 from devkit.runtime.batch.stack import call_stack, ended_loops, may_be_skipped, places_after, site_of
-from devkit.runtime.batch.terms import Cover, LossGraph, Term, Use, head_of
+from devkit.runtime.batch.terms import Cover, LossGraph, Term, Use
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 # In a smaller part or batch, a classifier's labels may count up from 0 on every rank by chance.
@@ -154,20 +155,14 @@ class BackwardPass:
         calls = Calls.of([term.cover for term in terms], split, is_looped)
         if not any(loops):
             return calls
-        weights = self._group.weight_names()
-        heads = tuple(head_of(term.cover, weights) for term in terms)
-        names = tuple(
-            (term.cover.column, *(iteration.name for _, iteration in each))
-            for term, each in zip(terms, loops, strict=True)
-        )
-        # Calls on the same targets lack them all together.
-        is_unclear = len(set(zip(heads, names, strict=True))) < len({term.cover.address for term in terms})
+        names, heads = self._group.weight_names(), []
         is_cut = not calls.may_be_whole and any(term.cover.is_view for term in terms)  # at places of the rank's own
-        return calls._replace(
-            heads=heads,
-            names=() if is_cut else names,
-            is_unclear=is_unclear and may_be_skipped(terms[0].stack, loops[0]),
-        )
+        for term, ended in zip(terms, loops, strict=True):
+            labels = () if is_cut else (term.cover.column, *(iteration.name for _, iteration in ended))
+            heads.append(Head(nearest_weights(term.cover.logits, names), labels))
+        # Calls on the same targets lack them all together.
+        are_alike = len(set(heads)) < len({term.cover.address for term in terms})
+        return calls._replace(heads=tuple(heads), is_unclear=are_alike and may_be_skipped(terms[0].stack, loops[0]))
 
     def _row(self, site: str, term: Term, use: Use, may_be_learned: torch.Tensor | bool = False) -> torch.Tensor:
         derivative, is_learned = use.derivative.detach(), use.derivative.requires_grad

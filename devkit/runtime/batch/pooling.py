@@ -15,6 +15,7 @@ from devkit.core.errors import Refusal
 from devkit.runtime.batch.cross_entropy import nonzero
 from devkit.runtime.batch.group import DataGroup
 from devkit.runtime.batch.handed_out import Split
+from devkit.runtime.batch.heads import Head, are_other_heads
 from devkit.runtime.batch.terms import Cover
 
 Key = tuple[str, int]  # a call site, and which of its calls
@@ -125,9 +126,7 @@ class Calls(NamedTuple):
     may_be_whole: bool = True  # each of this rank's whole part
     are_whole: bool = False
     is_looped: bool = False  # whether a loop made them, which on a rank with one sample may be over the samples
-    # Of each call that a loop made: its head; its targets' column, and the loop's first variable.
-    heads: tuple[object, ...] = ()
-    names: tuple[object, ...] = ()
+    heads: tuple[Head, ...] = ()  # if a loop made them
     is_unclear: bool = False  # whether the loop may skip a call, and those do not show which
 
     @classmethod
@@ -274,7 +273,7 @@ class Pool:
         is_of_batch = reading is _Reading.WHOLE
         if is_of_batch or (reading is Doubt.REPEATED_CALLS and not may_be_samples):
             is_unclear = is_of_batch and any(each.is_unclear for each in calls)
-            if is_unclear or _are_of_other_heads(calls, by_name=self._group.split is not None):
+            if is_unclear or are_other_heads([each.heads for each in calls], by_label=self._group.split is not None):
                 if self._group.split is None:  # Ranks that draw their own batches may each draw another task.
                     return Doubt.SKIPPED_CALLS
                 raise Refusal(_REFUSALS[Doubt.SKIPPED_CALLS] if is_unclear else _UNMATCHED)
@@ -332,16 +331,6 @@ class Pool:
 def _is_plain(row: Row) -> bool:
     """Whether a row that every rank has needs no look at the whole batch."""
     return bool(row.count_) and not any((row.doubt, row.may_be_coupled, row.may_be_constant, row.is_not_targets))
-
-
-def _are_of_other_heads(calls: Sequence[Calls], *, by_name: bool) -> bool:
-    """Whether the ranks have made equally many calls in a loop, but not the same ones."""
-    first, *others = calls
-    if any(each.number != first.number for each in others):
-        return False
-    is_told_by_heads = len(set(first.heads)) == first.number > 1
-    by_name = by_name and not is_told_by_heads  # A loop's variable may also be a count of the rank's own.
-    return any(each.heads != first.heads or (by_name and each.names != first.names) for each in others)
 
 
 def _can_match(offers: Sequence[_Offer], readings: Mapping[str, _Reading | Doubt]) -> bool:

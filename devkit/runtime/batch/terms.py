@@ -3,7 +3,7 @@
 import graphlib
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -168,34 +168,6 @@ class LossGraph:
                     gradient = uses[edge].derivative + gradient if edge in uses else gradient
                     uses[edge] = Use(gradient, divisor, is_scaled, divisions)
         return dict(sorted(found.items(), key=lambda item: item[0].number))
-
-
-def head_of(cover: Cover, names: Mapping[int, object]) -> tuple[object, ...]:
-    """What tells one head's logits from another's: the nearest weights, by the operators with several inputs.
-
-    Each comes with the outputs that were taken on the way, as of an `unbind`. `names` are the weights', by id.
-    """
-    level: dict[Any, tuple[int, ...]] = dict([_along_single_inputs(*cover.logits, ())])
-    while level:
-        if found := [
-            (names.get(id(node.variable)), *path) for node, path in level.items() if hasattr(node, "variable")
-        ]:
-            return tuple(found)
-        level = dict(_along_single_inputs(*edge, path) for node, path in level.items() for edge in _onward(node))
-    return ()
-
-
-def _along_single_inputs(node: Node | None, index: int, path: tuple[int, ...]) -> tuple[Node | None, tuple[int, ...]]:
-    while True:
-        node, index = private.past_ddp(node, index)
-        path += (index,) if index else ()
-        if len(edges := _onward(node)) != 1:
-            return node, path
-        node, index = edges[0]
-
-
-def _onward(node: Node | None) -> list[tuple[Node | None, int]]:
-    return [edge for edge in node.next_functions if edge[0] is not None] if node else []
 
 
 def _is_weight(node: Node, largest: int) -> bool:
