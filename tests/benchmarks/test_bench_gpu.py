@@ -59,6 +59,7 @@ def _main_with_faults(report):
     return gpu.main([*TOY, "--minutes", "0.2", "--report", str(report)])
 
 
+@pytest.mark.slow
 def test_what_hangs_or_fails_is_reported_by_the_deadline(tmp_path):
     result = harness.start_call(_main_with_faults, report := tmp_path / "report.md").wait()
     rates = {cells[0] for (_, _, contender), cells in rows(report).items() if contender == "compiled loop"}

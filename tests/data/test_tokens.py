@@ -299,6 +299,7 @@ def _be_a_slow_host(log, rank):
     _disturb_tokenising(partial(_be_slow, log), rank)
 
 
+@pytest.mark.slow
 def test_one_host_tokenises_while_the_others_wait_past_the_timeout(text, tmp_path):
     slowly = partial(_be_a_slow_host, tmp_path / "log")
     kit.train(tmp_path / "run", *TEXT_FLAGS, "--spawn", 2, "--timeout", 6, data=text, before=slowly)

@@ -215,6 +215,7 @@ def test_spawn_inside_a_launcher_is_refused_once(tmp_path):
     assert "".join(result.output for result in results).count("Drop spawn=") == 1
 
 
+@pytest.mark.slow
 def test_a_loop_of_your_own_learns_alike_on_any_number_of_ranks_without_transformers():
     def losses(*flags):
         command = [sys.executable, "-X", "importtime", harness.ROOT / "examples" / "own_loop.py", "--backend", "cpu"]

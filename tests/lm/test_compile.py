@@ -49,6 +49,7 @@ traced = layouts.matrix(
 )
 
 
+@pytest.mark.slow
 def test_tracing_keeps_each_collectives_gradient(traced):
     layouts.assert_matches_plain(traced)
 

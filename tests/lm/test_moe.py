@@ -203,6 +203,7 @@ def test_a_selective_recomputation_may_set_other_marks_for_the_profiler():
     assert (len(passes), value.grad) == (2, 6)
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_sizes_of_ep(tmp_path):
     moved, one = tmp_path / "moved", tmp_path / "one"
     layouts.config_of("deepseek-with-loss").save_pretrained(tmp_path / "config")

@@ -92,6 +92,7 @@ def test_every_layout_matches_plain_muon(outcome):
 
 @needs_device
 @pytest.mark.usefixtures("simulated_backends")
+@pytest.mark.slow
 def test_a_device_with_a_strict_collective_matches_plain_muon(tmp_path):
     cases = [f"llama {MUON}", f"qwen3 {MUON} --dp-mode fsdp"]
     for each in layouts.train_cases(tmp_path, 2, cases, "sim", before=_small_rounds).values():

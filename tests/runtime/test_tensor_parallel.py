@@ -176,7 +176,7 @@ def test_a_model_on_meta_is_initialised_by_its_own_methods(fresh):
     assert torch.equal(frequencies, _llama().model.rotary_emb.inv_freq)
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_tensor_parallelism_trains_and_resumes_as_one_process(tmp_path, fresh, ranks):
     model, gradients, losses, norms = _with_weights(fresh[0]), [], [], []
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)

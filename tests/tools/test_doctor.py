@@ -34,6 +34,7 @@ def test_each_backend_is_listed_with_its_reason():
     assert "GLOO_SOCKET_IFNAME=nowhere0 names no network interface" in result.stdout
 
 
+@pytest.mark.slow
 def test_four_ranks_pass_every_check():
     groups = ("device", "collectives", "speed", "training", "resume")  # The last, which compiles, is tested below.
     report, checks = doctor("--backend", "cpu", "--share-device", "--timeout", 300, "--checks", *groups)

@@ -37,6 +37,7 @@ def test_an_8b_model_is_planned_without_its_weights(capsys):
     assert rows[0][5] in output.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_experts_are_divided_among_expert_parallel_ranks(capsys):
     status, output = plan(capsys, "--model qwen3-30b-a3b --ranks 16 --memory 80GiB --seq-len 4096 --all")
     rows = [line.split(maxsplit=5) for line in output.splitlines() if "  --dp " in line]
